@@ -1,0 +1,49 @@
+"""Teach a trained DINO detector a new class without losing the ones it has."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dino_extend.errors import DinoExtendError
+
+if TYPE_CHECKING:
+    from dino_extend.commands.compare import compare
+    from dino_extend.commands.demo import demo
+    from dino_extend.commands.evaluate import evaluate
+    from dino_extend.commands.inference import inference
+    from dino_extend.commands.inspect import inspect
+    from dino_extend.commands.load import load
+    from dino_extend.commands.remap import remap
+    from dino_extend.commands.train import train
+    from dino_extend.commands.validate import validate
+    from dino_extend.data.module import DinoDataModule
+    from dino_extend.spec import load_spec
+    from dino_extend.training.module import DinoModule
+
+__all__ = [
+    "DinoDataModule",
+    "DinoExtendError",
+    "DinoModule",
+    "compare",
+    "demo",
+    "evaluate",
+    "inference",
+    "inspect",
+    "load",
+    "load_spec",
+    "remap",
+    "train",
+    "validate",
+]
+
+_HOMES = {"DinoDataModule": "data.module", "DinoModule": "training.module", "load_spec": "spec"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use: PyTorch takes seconds to load, and `--help` needs none of it.
+    if name not in __all__:
+        raise AttributeError(f"module 'dino_extend' has no attribute {name!r}")
+    return getattr(import_module(f"dino_extend.{_HOMES.get(name, f'commands.{name}')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Running a detector over pictures, and scoring what it finds."""

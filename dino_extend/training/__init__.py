@@ -1,0 +1,1 @@
+"""Losses, retention and the Lightning module."""
