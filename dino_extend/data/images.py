@@ -1,0 +1,81 @@
+"""Opening pictures, and finding them in folders."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from PIL import ExifTags, Image, ImageOps
+
+from dino_extend.errors import DinoExtendError
+
+IMAGE_SUFFIXES = frozenset({".bmp", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".pgm", ".tif", ".tiff", ".webp"})
+MAX_PIXELS = 170_000_000  # just under the size at which Pillow itself refuses
+_QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+
+
+def open_image(path: str | Path) -> Image.Image:
+    """The picture in RGB, turned upright as its EXIF data says."""
+    with _opened(Path(path)) as image:
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I;16"):  # a plain conversion would clip 16-bit grey to white
+            return image.convert("I").point(lambda value: value / 257).convert("RGB")
+        return image.convert("RGB")
+
+
+def image_size(path: Path) -> tuple[int, int]:
+    """The (width, height) that `open_image` would give, from the header alone."""
+    with _opened(path) as image:
+        width, height = image.size
+        # For a PNG, Pillow's own getexif decodes every pixel in case the data follows them.
+        exif = Image.Image.getexif(image)
+        turned = image.format != "TIFF" and exif.get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+    return (height, width) if turned else (width, height)
+
+
+def list_images(paths: Iterable[str | Path]) -> list[Path]:
+    """The files named, and the pictures in and below the folders named, in a stable order."""
+    found: list[Path] = []
+    for path in map(Path, paths):
+        if path.is_dir():
+            found += [path / name for name in files_below(path) if is_image_name(name)]
+        elif path.exists():
+            found.append(path)
+        else:
+            raise DinoExtendError(f"{path} does not exist. Give a picture or a folder of pictures.")
+    return found
+
+
+def is_image_name(name: str) -> bool:
+    return "." + name.rpartition(".")[2].lower() in IMAGE_SUFFIXES
+
+
+def files_below(folder: Path) -> list[str]:
+    """Sorted relative paths with forward slashes. Hidden files, such as macOS's `._a.jpg`, are left out."""
+    names = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
+        names += [prefix + name for name in files if not name.startswith(".")]
+    return sorted(names)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    too_large = f"{path} has more than {MAX_PIXELS:,} pixels, which is the limit. Shrink it or cut it into tiles."
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Pillow's remarks on odd EXIF data and large sizes
+            with Image.open(path) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise DinoExtendError(too_large)
+                yield image
+    except Image.DecompressionBombError as error:
+        raise DinoExtendError(too_large) from error
+    except Image.UnidentifiedImageError as error:
+        raise DinoExtendError(f"{path} is not a picture, or its header is damaged. Replace or remove it.") from error
+    except (OSError, SyntaxError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise DinoExtendError(f"Cannot read the picture {path}: {cause}. Replace or remove it.") from error
