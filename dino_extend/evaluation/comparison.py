@@ -1,0 +1,175 @@
+"""Two models on the same pictures: what was learnt and what was forgotten."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from dino_extend.data.image_set import ImageSet
+from dino_extend.evaluation.agreement import CONFIDENT, SURVIVING, Agreement, agreement
+from dino_extend.evaluation.detections import Detections
+from dino_extend.evaluation.metrics import ClassScore, mean_of_measured, points, score
+from dino_extend.messages import text_table
+
+FORMAT_VERSION = 1
+AGREEMENT_NOTE = (
+    "Agreement is not accuracy. Where an old class has no boxes, it counts how many of the old model's detections "
+    f"that score {CONFIDENT} or more the new model still makes, at {SURVIVING} or more. Label some to measure AP."
+)
+
+
+@dataclass(frozen=True)
+class ClassChange:
+    row: int
+    status: Literal["old", "new", "removed"]
+    before: ClassScore  # a new class has no figures here
+    after: ClassScore
+    agreement: Agreement | None  # only where AP cannot be measured
+
+    @property
+    def name(self) -> str:
+        return self.after.name
+
+    @property
+    def drop(self) -> float | None:
+        """Points lost, of AP or else of agreement; negative for a gain; None if there is no telling."""
+        if self.before.ap is not None and self.after.ap is not None:
+            return 100 * (self.before.ap - self.after.ap)
+        if self.status == "removed":
+            return 100.0
+        return None if self.agreement is None else 100 - 100 * self.agreement.share
+
+    @property
+    def threshold(self) -> float | None:
+        """The score with the best F1, rounded down so that it keeps the detection that set it."""
+        return None if self.after.best_f1 is None else int(self.after.best_f1.threshold * 1000) / 1000
+
+    def cells(self) -> list[str]:
+        """Its line of the table."""
+        change = "" if self.drop is None or self.after.ap is None else signed(-self.drop)
+        threshold = "" if self.threshold is None else f"{self.threshold:.3f}"
+        before = "" if self.status == "new" else points(self.before.ap)
+        return [self.name, self.status, str(self.after.boxes), before, points(self.after.ap), change, threshold]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "row": self.row,
+            "name": self.name,
+            "status": self.status,
+            "boxes": self.after.boxes,
+            "before": {"AP": self.before.ap, "AP50": self.before.ap50},
+            "after": {"AP": self.after.ap, "AP50": self.after.ap50},
+            "agreement": self.agreement and {**asdict(self.agreement), "share": self.agreement.share},
+            "drop_points": self.drop,
+            "suggested_threshold": self.threshold,
+        }
+
+
+@dataclass(frozen=True)
+class Comparison:
+    changes: list[ClassChange]  # in row order, without background rows
+    classes: list[str] = field(repr=False)
+    images: ImageSet = field(repr=False)
+    before: Sequence[Detections] = field(repr=False)
+    after: Sequence[Detections] = field(repr=False)
+    history: Sequence[dict[str, Any]] = field(repr=False)
+
+    @property
+    def old(self) -> list[ClassChange]:
+        return [change for change in self.changes if change.status != "new"]
+
+    @property
+    def new(self) -> list[ClassChange]:
+        return [change for change in self.changes if change.status == "new"]
+
+    @property
+    def worst(self) -> ClassChange | None:
+        """The old class that lost most, if any lost."""
+        losers = [change for change in self.old if change.drop is not None and change.drop > 0]
+        return max(losers, key=lambda change: change.drop or 0, default=None)
+
+    @property
+    def worst_drop(self) -> float:
+        """In points of AP, or of agreement where a class has no boxes; 0 if no class lost."""
+        return (self.worst.drop or 0.0) if self.worst else 0.0
+
+    @property
+    def selection_score(self) -> float:
+        """Mean AP of the new classes, less the mean loss of the old ones, on AP's scale of 0 to 1.
+
+        A gain in one old class does not excuse a loss in another. If no new class is measured, mAP stands in.
+        """
+        learnt = mean_of_measured(change.after.ap for change in self.new)
+        if learnt is None:
+            learnt = mean_of_measured(change.after.ap for change in self.changes)
+        forgotten = mean_of_measured(max(change.drop, 0) for change in self.old if change.drop is not None)
+        return (learnt or 0.0) - (forgotten or 0.0) / 100
+
+    def means(self) -> dict[str, float | None]:
+        return {
+            "old_mAP_before": mean_of_measured(change.before.ap for change in self.old),
+            "old_mAP_after": mean_of_measured(change.after.ap for change in self.old),
+            "new_mAP": mean_of_measured(change.after.ap for change in self.new),
+            "mAP": mean_of_measured(change.after.ap for change in self.changes),
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "images": len(self.images),
+            **self.means(),
+            "worst_drop_points": self.worst_drop,
+            "selection_score": self.selection_score,
+            "per_class": [change.to_json() for change in self.changes],
+            "history": list(self.history),
+        }
+
+    def __str__(self) -> str:
+        headers = ["Class", "Status", "Boxes", "AP before", "AP after", "Change", "Threshold"]
+        lines = [change.cells() for change in self.changes]
+        means = self.means()
+        before, after = means["old_mAP_before"], means["old_mAP_after"]
+        if before is not None and after is not None:
+            lines.append(["Mean of old", "", "", points(before), points(after), signed(100 * (after - before)), ""])
+        return "\n\n".join([text_table(headers, lines), *self._agreement_text()])
+
+    def _agreement_text(self) -> list[str]:
+        lines = [
+            (change.name, found.confident, found.survived, f"{found.share:.1%}")
+            for change in self.old
+            if (found := change.agreement)
+        ]
+        headers = ["Old class without boxes", "Confident before", "Still found", "Agreement"]
+        return [text_table(headers, lines), AGREEMENT_NOTE] if lines else []
+
+
+def signed(change: float) -> str:
+    """A change in points as tables show it."""
+    return f"{change:+z.1f}"
+
+
+def compare_detections(
+    images: ImageSet,
+    classes: Sequence[str],
+    before: Sequence[Detections],
+    after: Sequence[Detections],
+    old_rows: Sequence[int],
+    history: Sequence[dict[str, Any]] = (),
+    removed_rows: Sequence[int] = (),
+) -> Comparison:
+    """Compare two models' detections, both in the rows of `classes`.
+
+    `old_rows` are the classes that the first model knew, and `removed_rows` those of them that the second lacks.
+    `history` holds {"epoch": number, "ap": {name: AP from 0 to 1, or None}} for the report to draw.
+    """
+    then = score(images, before, classes).per_class if len(old_rows) else []
+    now = score(images, after, classes).listed()
+    new_rows = [row for row in now if row not in old_rows]
+    unmeasured = [row for row in now if row in old_rows and now[row].ap is None]
+    agreements = agreement(images, before, after, unmeasured, new_rows)
+    changes = [
+        ClassChange(row, "new", ClassScore(entry.name, entry.boxes), entry, None)
+        if row in new_rows
+        else ClassChange(row, "removed" if row in removed_rows else "old", then[row], entry, agreements.get(row))
+        for row, entry in now.items()
+    ]
+    return Comparison(changes, list(classes), images, before, after, history)

@@ -1,0 +1,149 @@
+"""COCO average precision, computed by pycocotools."""
+
+import io
+from collections.abc import Iterable, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from dino_extend.classes import is_background
+from dino_extend.data.image_set import Coverage, ImageSet
+from dino_extend.evaluation.detections import Detections, coco_boxes
+from dino_extend.messages import text_table
+
+NOT_MEASURED = "not measured"
+
+
+@dataclass(frozen=True)
+class OperatingPoint:
+    """Precision and recall at IoU 0.5 when detections that score under `threshold` are dropped."""
+
+    threshold: float
+    precision: float
+    recall: float
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    """Figures run from 0 to 1. They are None for a class without boxes, which cannot be measured."""
+
+    name: str
+    boxes: int
+    ap: float | None = None
+    ap50: float | None = None
+    curve: tuple[float, ...] = field(default=(), repr=False)  # precision at IoU 0.5, for recalls 0, 0.01, ... 1
+    best_f1: OperatingPoint | None = None  # None also when nothing was found
+
+
+@dataclass(frozen=True)
+class Scores:
+    per_class: list[ClassScore]  # by row
+
+    @property
+    def mAP(self) -> float | None:
+        return mean_of_measured(entry.ap for entry in self.per_class)
+
+    @property
+    def mAP50(self) -> float | None:
+        return mean_of_measured(entry.ap50 for entry in self.per_class)
+
+    def listed(self) -> dict[int, ClassScore]:
+        """By row, without the background rows that have no boxes."""
+        return {row: entry for row, entry in enumerate(self.per_class) if entry.boxes or not is_background(entry.name)}
+
+    def to_json(self) -> dict[str, Any]:
+        per_class = [
+            {"row": row, "name": entry.name, "boxes": entry.boxes, "AP": entry.ap, "AP50": entry.ap50}
+            for row, entry in self.listed().items()
+        ]
+        return {"mAP": self.mAP, "mAP50": self.mAP50, "per_class": per_class}
+
+    def __str__(self) -> str:
+        lines = [(entry.name, entry.boxes, points(entry.ap), points(entry.ap50)) for entry in self.listed().values()]
+        total = ("Mean", sum(entry.boxes for entry in self.per_class), points(self.mAP), points(self.mAP50))
+        return text_table(["Class", "Boxes", "AP", "AP50"], [*lines, total])
+
+
+def points(fraction: float | None) -> str:
+    """A figure from 0 to 1 as tables show it."""
+    return NOT_MEASURED if fraction is None else f"{100 * fraction:.1f}"
+
+
+def mean_of_measured(values: Iterable[float | None]) -> float | None:
+    measured = [value for value in values if value is not None]
+    return fmean(measured) if measured else None
+
+
+def score(images: ImageSet, detections: Sequence[Detections], classes: Sequence[str]) -> Scores:
+    """AP over IoU 0.5 to 0.95 for each class, on the pictures that are labelled for it."""
+    counted = images.coverage != Coverage.UNLABELLED  # (images, classes)
+    owners = np.repeat(np.arange(len(images)), np.diff(images.starts))
+    counts = np.bincount(images.rows[counted[owners, images.rows] & ~images.crowd], minlength=len(classes))
+    per_class = [ClassScore(name, 0) for name in classes]
+    for row in np.flatnonzero(counts):
+        evaluation = _evaluate(images, detections, row, np.flatnonzero(counted[:, row]).tolist())
+        per_class[row] = _class_score(classes[row], int(counts[row]), evaluation)
+    return Scores(per_class)
+
+
+def _evaluate(images: ImageSet, detections: Sequence[Detections], row: int, pictures: list[int]) -> COCOeval:
+    truth, found = [], []
+    for picture in pictures:
+        span, predicted = images.span(picture), detections[picture]
+        real, mine = images.rows[span] == row, predicted.rows == row
+        truth += _annotations(picture, images.boxes[span][real], "iscrowd", images.crowd[span][real])
+        found += _annotations(picture, predicted.boxes[mine], "score", predicted.scores[mine])
+    with redirect_stdout(io.StringIO()):  # pycocotools prints at every step
+        evaluation = COCOeval(_dataset(pictures, truth), _dataset(pictures, found), "bbox")
+        evaluation.params.areaRng, evaluation.params.areaRngLbl = evaluation.params.areaRng[:1], ["all"]
+        evaluation.params.maxDets = [100]
+        evaluation.evaluate()
+        evaluation.accumulate()
+    return evaluation
+
+
+def _annotations(picture: int, boxes: np.ndarray, key: str, values: np.ndarray) -> list[dict[str, Any]]:
+    if not len(boxes):
+        return []
+    return [
+        {"image_id": picture, "category_id": 1, "bbox": box, "area": box[2] * box[3], key: value}
+        for box, value in zip(coco_boxes(boxes), values.tolist(), strict=True)
+    ]
+
+
+def _dataset(pictures: list[int], annotations: list[dict[str, Any]]) -> COCO:
+    dataset = COCO()
+    dataset.dataset = {
+        "images": [{"id": picture} for picture in pictures],
+        "categories": [{"id": 1}],
+        # From 1, since pycocotools scores a match with id 0 as a miss.
+        "annotations": [{**annotation, "id": number} for number, annotation in enumerate(annotations, 1)],
+    }
+    dataset.createIndex()
+    return dataset
+
+
+def _class_score(name: str, boxes: int, evaluation: COCOeval) -> ClassScore:
+    precision = evaluation.eval["precision"][:, :, 0, 0, 0]  # (10 IoU thresholds, 101 recalls)
+    at_half = precision[0]
+    best = _best_f1([picture for picture in evaluation.evalImgs if picture], boxes)
+    return ClassScore(name, boxes, float(precision.mean()), float(at_half.mean()), tuple(at_half.tolist()), best)
+
+
+def _best_f1(pictures: list[dict[str, Any]], boxes: int) -> OperatingPoint | None:
+    """From pycocotools' matches at IoU 0.5."""
+    counted = ~np.concatenate([picture["dtIgnore"][0] for picture in pictures]).astype(bool)
+    scores = np.concatenate([picture["dtScores"] for picture in pictures])[counted]
+    right = np.concatenate([picture["dtMatches"][0] > 0 for picture in pictures])[counted]
+    if not right.any():
+        return None
+    thresholds = np.unique(scores[right])
+    kept = len(scores) - np.searchsorted(np.sort(scores), thresholds)
+    hits = right.sum() - np.searchsorted(np.sort(scores[right]), thresholds)
+    best = np.argmax(hits / (kept + boxes))  # half of F1
+    return OperatingPoint(float(thresholds[best]), float(hits[best] / kept[best]), float(hits[best] / boxes))

@@ -1,0 +1,140 @@
+"""Run a detector over pictures. Nothing is padded, so a picture's result does not depend on its neighbours."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import track
+from torch.utils.data import DataLoader, Dataset
+
+from dino_extend.data.images import open_image
+from dino_extend.errors import DinoExtendError
+from dino_extend.evaluation.detections import Detections
+from dino_extend.messages import is_main_process
+from dino_extend.preprocessing import Preprocessing
+
+if TYPE_CHECKING:
+    from dino_extend.model import Detector
+
+
+def predict(
+    model: "Detector",
+    paths: Sequence[Path],
+    preprocessing: Preprocessing,
+    *,
+    count: int = 100,
+    batch_size: int = 1,
+    workers: int = 0,
+    progress: str | None = None,
+) -> list[Detections]:
+    """The best `count` detections of each picture, on the model's own device. `progress` titles a progress bar."""
+    results = predict_each(
+        model, paths, preprocessing, count=count, batch_size=batch_size, workers=workers, progress=progress
+    )
+    found = []
+    for result in results:
+        if isinstance(result, DinoExtendError):
+            raise result
+        found.append(result)
+    return found
+
+
+def predict_each(
+    model: "Detector",
+    paths: Sequence[Path],
+    preprocessing: Preprocessing,
+    *,
+    count: int = 100,
+    batch_size: int = 1,
+    workers: int = 0,
+    progress: str | None = None,
+) -> Iterator[Detections | DinoExtendError]:
+    """As `predict`, but lazily, and an unreadable picture gives its error in place of its detections."""
+    device = next(model.parameters()).device
+    # Batches gain nothing on a CPU, and would change the last bits of the results.
+    limit = 1 if device.type == "cpu" else batch_size
+    # With a generator of its own, the loader leaves the random state of a training run alone.
+    loader = DataLoader(_Inputs(paths, preprocessing), None, num_workers=workers, generator=torch.Generator())
+    for batch in _batches(_with_progress(loader, progress), limit):
+        if isinstance(batch, DinoExtendError):
+            yield batch
+            continue
+        with _evaluating(model):
+            images = torch.stack([item.tensor for item in batch]).to(device)
+            found = detect(model, images, [(item.width, item.height) for item in batch], count)
+        yield from found
+
+
+@torch.no_grad()
+def detect(model: "Detector", images: torch.Tensor, sizes: Sequence[tuple[int, int]], count: int) -> list[Detections]:
+    """Detect in normalised (B, 3, H, W) images whose originals have these (width, height)."""
+    scores, rows, boxes = (part.cpu() for part in model.select(model(images), count))
+    if not (scores.isfinite().all() and boxes.isfinite().all()):
+        raise DinoExtendError(
+            "The model's outputs are not finite numbers. Its weights are damaged or its training diverged: "
+            "use an earlier checkpoint, or train with a lower train.optim.lr."
+        )
+    pixels = boxes.float().clamp(0, 1) * torch.tensor(sizes).repeat(1, 2)[:, None]  # (B, K, 4)
+    return [Detections(*parts) for parts in zip(pixels.numpy(), scores.float().numpy(), rows.numpy(), strict=True)]
+
+
+class _Input(NamedTuple):
+    tensor: torch.Tensor  # (3, H, W)
+    width: int  # of the original
+    height: int
+
+
+class _Inputs(Dataset):
+    def __init__(self, paths: Sequence[Path], preprocessing: Preprocessing) -> None:
+        self.paths = paths
+        self.preprocessing = preprocessing
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> _Input | DinoExtendError:
+        try:
+            image = open_image(self.paths[index])
+        except DinoExtendError as error:
+            return error  # raised in a worker, it would end the loader and gain a traceback
+        return _Input(self.preprocessing(image), *image.size)
+
+
+def _batches(items: Iterable[_Input | DinoExtendError], limit: int) -> Iterator[list[_Input] | DinoExtendError]:
+    """Runs of neighbours of one input size, in order."""
+    batch: list[_Input] = []
+    for item in items:
+        if batch and (
+            isinstance(item, DinoExtendError) or len(batch) >= limit or item.tensor.shape != batch[0].tensor.shape
+        ):
+            yield batch
+            batch = []
+        if isinstance(item, DinoExtendError):
+            yield item
+        else:
+            batch.append(item)
+    if batch:
+        yield batch
+
+
+def _with_progress(loader: DataLoader, title: str | None) -> Iterable:
+    console = Console(stderr=True)
+    if title is None or not console.is_terminal or not is_main_process():
+        return loader
+    return track(loader, escape(title), console=console, transient=True)
+
+
+@contextmanager
+def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Restores each module's own mode, since frozen parts of a model in training stay in evaluation mode."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
