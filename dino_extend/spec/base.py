@@ -1,0 +1,57 @@
+"""What every section of the spec is made of."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+CLASS_FILE_SUFFIXES = (".txt", ".names", ".labels", ".csv", ".json", ".yaml", ".yml")
+
+
+class Section(BaseModel):
+    """A group of keys. The docstring under a field is its description."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+    )
+
+
+def is_class_file(text: str, folder: Path) -> bool:
+    """Whether `text` names a file of class names, and not a preset or the names themselves."""
+    return text.lower().endswith(CLASS_FILE_SUFFIXES) or os.path.isfile(folder / text)  # noqa: PTH113 (never raises)
+
+
+def _absolute(path: Path) -> Path:
+    # Links are kept, so that "beside the checkpoint" means beside the name that the user gave.
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
+def _one_or_more(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _split_at_commas(value: Any) -> Any:
+    return (
+        [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else _one_or_more(value)
+    )
+
+
+def _file_or_names(value: Any) -> Any:
+    if isinstance(value, Path) or (isinstance(value, str) and Path(value).is_absolute()):
+        return _absolute(Path(value))
+    if isinstance(value, list | tuple):
+        return [str(name) if isinstance(name, int | float) else name for name in value]
+    return value
+
+
+Item = TypeVar("Item")
+OneOrMore = Annotated[list[Item], BeforeValidator(_one_or_more)]
+CommaList = Annotated[list[Item], BeforeValidator(_split_at_commas)]
+AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
+ClassNames = Annotated[str | list[str] | Path, BeforeValidator(_file_or_names)]
+Fraction = Annotated[float, Field(ge=0, le=1)]

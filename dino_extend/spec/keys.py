@@ -1,0 +1,93 @@
+"""Dotted keys: which there are, what they hold, and which tasks read them."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic.fields import FieldInfo
+
+from dino_extend.spec.base import Section
+from dino_extend.spec.experiment import Spec
+from dino_extend.spec.tao_keys import NO_EFFECT, ONLY_VARIANT, OTHER_TASKS
+
+_TRAINING = ("train", "validate")
+_SCORING = ("evaluate", "compare")
+
+# The first entry that holds a key decides. Every task reads a key that none holds.
+_READERS = {
+    "results_dir": ("train", "evaluate", "inference", "compare"),
+    "train.results_dir": ("train",),
+    "train": _TRAINING,
+    "model.pretrained_backbone_path": _TRAINING,
+    "dataset.train_data_sources": _TRAINING,
+    "dataset.val_data_sources": _TRAINING,
+    "dataset.test_data_sources": _SCORING,
+    "dataset.infer_data_sources": ("inference",),
+    "dataset.quant_calibration_data_sources": (),
+    "evaluate.checkpoint": ("evaluate",),
+    "evaluate.results_dir": ("evaluate",),
+    "evaluate": _SCORING,
+    "inference": ("inference",),
+    "export": (),
+    "gen_trt_engine": (),
+    "distill": (),
+    "quantize": (),
+}
+
+
+def _types_in(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    for argument in get_args(annotation):
+        yield from _types_in(argument)
+
+
+def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        for inner in _types_in(field.annotation):
+            if isinstance(inner, type) and issubclass(inner, Section):
+                yield from _fields(inner, f"{prefix}{name}.")
+
+
+FIELDS = dict(_fields(Spec))
+_LEAVES = [*FIELDS, *NO_EFFECT, *ONLY_VARIANT, *OTHER_TASKS]
+SECTIONS = {"", *(key[:dot] for key in _LEAVES for dot, letter in enumerate(key) if letter == ".")}
+KNOWN = {*_LEAVES, *SECTIONS} - {""}
+
+
+def join(key: str, step: object) -> str:
+    return f"{key}.{step}" if key else str(step)
+
+
+def without_indices(key: str) -> str:
+    """`dataset.val_data_sources.0.json_file` -> `dataset.val_data_sources.json_file`."""
+    return re.sub(r"\.\d+(?=\.|$)", "", key)
+
+
+def is_within(key: str, outer: str) -> bool:
+    return f"{key}.".startswith(f"{outer}.")
+
+
+def can_hold(key: str, kind: type) -> bool:
+    """Whether `kind` (such as Path, str, list or dict) is part of the key's type."""
+    field = FIELDS.get(without_indices(key))
+    return field is not None and any(getattr(part, "__origin__", part) is kind for part in _types_in(field.annotation))
+
+
+def is_read_by(key: str, task: str | None) -> bool:
+    return next((task in tasks for outer, tasks in _READERS.items() if is_within(key, outer)), True)
+
+
+def nearest_key(key: str) -> str | None:
+    """The key that was most likely meant: a misspelt neighbour, or the same name in another section."""
+    section, _, name = without_indices(key).rpartition(".")
+    neighbours = {known.rpartition(".")[2]: known for known in KNOWN if known.rpartition(".")[0] == section}
+    # Reversed, so that of several keys with one name the first declared wins.
+    everywhere = {known.rpartition(".")[2]: known for known in reversed(_LEAVES)}
+    below = {known.rpartition(".")[2]: known for known in reversed(_LEAVES) if is_within(known, section)}
+    searches = [(below, 1.0), (neighbours, 0.85), (everywhere, 0.85), (neighbours, 0.5), (everywhere, 0.6)]
+    for candidates, cutoff in searches:
+        for match in difflib.get_close_matches(name.lower(), candidates, n=1, cutoff=cutoff):
+            return candidates[match]
+    return None

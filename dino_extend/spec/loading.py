@@ -1,0 +1,112 @@
+"""From a file, a mapping or a spec, and overrides, to a checked spec."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from dino_extend.errors import DinoExtendError
+from dino_extend.messages import notice
+from dino_extend.spec import keys
+from dino_extend.spec.experiment import Origin, Spec
+from dino_extend.spec.interpolation import interpolate
+from dino_extend.spec.overrides import apply_override
+from dino_extend.spec.paths import anchor
+from dino_extend.spec.reading import read_spec_file
+from dino_extend.spec.sifting import Sifter
+from dino_extend.spec.value_errors import describe_errors
+
+SpecSource = str | Path | Mapping[str, Any] | Spec
+
+
+def load_spec(source: SpecSource, overrides: Sequence[str] = (), *, task: str | None = None) -> Spec:
+    """Read and check an experiment spec.
+
+    Args:
+        source: A YAML file, a mapping with the same keys, or a spec. Relative paths start from
+            the file's folder; in a mapping, from the working directory.
+        overrides: `key=value` changes, as on the command line. Their relative paths start from
+            the working directory.
+        task: The command that the spec is for: `train`, `validate`, `evaluate`, `inference` or
+            `compare`. A `???` is an error only in a key that this task reads.
+
+    Raises:
+        DinoExtendError: Lists every problem found.
+    """
+    tree, origin, problems = _open(source)
+    folder = origin.path.parent if origin.path else Path.cwd()
+    tree = anchor(tree, folder)
+    overridden = _apply_overrides(tree, overrides, problems)
+    try:
+        tree = anchor(interpolate(tree), folder)  # a reference can itself give a relative path
+    except DinoExtendError as error:
+        raise _refusal(origin.path, [*problems, str(error)]) from error
+
+    sifter = Sifter(problems, _still_unfilled(origin, overridden), list(origin.unused))
+    values = sifter.sift(tree) or {}
+    problems += [f"{key}: {why}" for key, why in sifter.unfilled.items() if _is_needed(key, task, values)]
+    try:
+        spec = Spec.model_validate(values)
+    except ValidationError as error:
+        raise _refusal(origin.path, problems + describe_errors(error)) from None
+    if problems:
+        raise _refusal(origin.path, problems)
+    spec._origin = Origin(origin.path, sifter.unfilled, _mention_unused(sifter.unused, task))
+    return spec
+
+
+def _open(source: SpecSource) -> tuple[Any, Origin, list[str]]:
+    if isinstance(source, Spec):
+        return source, source._origin, []
+    if isinstance(source, Mapping):
+        return source, Origin(), []
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    tree, problems = read_spec_file(path)
+    return tree, Origin(path.parent.resolve() / path.name), problems
+
+
+def _apply_overrides(tree: dict[str, Any], overrides: Sequence[str], problems: list[str]) -> list[str]:
+    overridden = []
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        try:
+            overridden.append(apply_override(tree, override))
+        except DinoExtendError as error:
+            problems.append(str(error))
+    return overridden
+
+
+def _still_unfilled(origin: Origin, overridden: list[str]) -> dict[str, str]:
+    filled = [keys.without_indices(key) for key in overridden]
+    return {
+        key: why
+        for key, why in origin.unfilled.items()
+        if not any(keys.is_within(keys.without_indices(key), outer) for outer in filled)
+    }
+
+
+def _is_needed(key: str, task: str | None, values: dict[str, Any]) -> bool:
+    def is_set(section: str, name: str) -> bool:
+        return isinstance(values.get(section), dict) and name in values[section]
+
+    if task is None or not keys.is_read_by(key, task):
+        return False
+    if key == "results_dir":
+        return not is_set(task, "results_dir")
+    if key == "model.pretrained_backbone_path":
+        return not is_set("train", "pretrained_model_path")
+    return True
+
+
+def _mention_unused(unused: list[str], task: str | None) -> tuple[str, ...]:
+    """Give the notice for this task's keys, and return those of other tasks."""
+    if mentioned := [key for key in dict.fromkeys(unused) if keys.is_read_by(key, task)]:
+        notice(f"These TAO keys have no effect here: {', '.join(mentioned)}.")
+    return tuple(key for key in unused if key not in mentioned)
+
+
+def _refusal(path: Path | None, problems: list[str]) -> DinoExtendError:
+    count = "a problem" if len(problems) == 1 else f"{len(problems)} problems"
+    heading = f"The spec {path} has {count}:" if path else f"The spec has {count}:"
+    return DinoExtendError("\n".join([heading, *(f"  - {problem}" for problem in problems)]))

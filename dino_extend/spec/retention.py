@@ -1,0 +1,23 @@
+"""The `train.retention` section: how the old classes are kept."""
+
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from dino_extend.spec.base import OneOrMore, Section
+from dino_extend.spec.sources import DataSource
+
+
+class RetentionSpec(Section):
+    """How the old classes are kept while new ones are learned."""
+
+    mode: Literal["distill", "exact", "off"] = "distill"
+    """How to protect the old classes."""
+    replay_sources: OneOrMore[DataSource] = Field(default=[])
+    """More pictures of the old classes. They need only `image_dir`."""
+
+    @field_validator("mode", mode="before")
+    @classmethod
+    def _false_is_off(cls, value: Any) -> Any:
+        # Other YAML readers turn an unquoted `off` into false.
+        return "off" if str(value).lower() == "false" else value

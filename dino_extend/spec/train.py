@@ -1,0 +1,94 @@
+"""The `train` section."""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
+
+from dino_extend.spec.base import AbsolutePath, CommaList, Fraction, Section
+from dino_extend.spec.retention import RetentionSpec
+
+
+class OptimSpec(Section):
+    """The optimiser and its schedule."""
+
+    optimizer: Literal["AdamW", "SGD"] = "AdamW"
+    """The optimiser."""
+    lr: NonNegativeFloat = 2e-4
+    """Learning rate of all but the backbone."""
+    lr_backbone: NonNegativeFloat = 2e-5
+    """Learning rate of the backbone."""
+    momentum: Fraction = 0.9
+    """Momentum of SGD."""
+    weight_decay: NonNegativeFloat = 1e-4
+    """Weight decay."""
+    lr_scheduler: Literal["MultiStep", "StepLR"] = "MultiStep"
+    """Whether the rates drop at `lr_steps`, or every `lr_step_size` epochs."""
+    lr_steps: CommaList[NonNegativeInt] = Field(default=[11])
+    """Epochs after which `MultiStep` drops the rates."""
+    lr_step_size: PositiveInt = 11
+    """Epochs between the drops of `StepLR`."""
+    lr_decay: Fraction = 0.1
+    """What a drop multiplies the rates by."""
+
+
+class CudnnSpec(Section):
+    """cuDNN's switches."""
+
+    benchmark: bool = False
+    """Let cuDNN time its algorithms and keep the fastest."""
+    deterministic: bool = True
+    """Keep cuDNN to repeatable algorithms."""
+
+
+class TrainSpec(Section):
+    """What `train` does."""
+
+    pretrained_model_path: AbsolutePath | None = None
+    """The detector to start from."""
+    resume_training_checkpoint_path: AbsolutePath | None = None
+    """A training checkpoint to go on from. Unset: the latest in the output folder."""
+    results_dir: AbsolutePath | None = None
+    """The output folder. Unset: `<results_dir>/train`."""
+    num_epochs: PositiveInt = 10
+    """Passes over the training data."""
+    validation_interval: PositiveInt = 1
+    """Epochs between validations."""
+    conf_threshold: Fraction = 0.0
+    """Lowest score that counts in validation."""
+    checkpoint_interval: PositiveInt = 1
+    """Epochs or steps between checkpoints."""
+    checkpoint_interval_unit: Literal["epoch", "step"] = "epoch"
+    """What `checkpoint_interval` counts."""
+    keep_checkpoints: NonNegativeInt = 3
+    """How many numbered checkpoints are kept."""
+    freeze: CommaList[str] = Field(default=[])
+    """Parts of the model that do not learn, such as `backbone`."""
+    clip_grad_norm: NonNegativeFloat = 0.1
+    """Largest gradient norm; 0 turns clipping off."""
+    accumulate_grad_batches: PositiveInt = 1
+    """Batches that make one optimiser step."""
+    precision: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
+    """The number format; `auto` chooses for the device."""
+    activation_checkpoint: bool | None = None
+    """Recompute activations to save memory. Unset: chosen for the device."""
+    seed: int = Field(default=1234, ge=-1, lt=2**32)
+    """The random seed; -1 for none."""
+    is_dry_run: bool = False
+    """Only try the set-up, briefly."""
+    num_gpus: NonNegativeInt = 1
+    """GPUs on each machine."""
+    gpu_ids: CommaList[NonNegativeInt] = Field(default=[0])
+    """Which GPUs to use."""
+    num_nodes: PositiveInt = 1
+    """Machines."""
+    cudnn: CudnnSpec = Field(default_factory=CudnnSpec)
+    """cuDNN's switches."""
+    optim: OptimSpec = Field(default_factory=OptimSpec)
+    """The optimiser and its schedule."""
+    retention: RetentionSpec = Field(default_factory=RetentionSpec)
+    """How the old classes are kept."""
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return str(value).lower()
