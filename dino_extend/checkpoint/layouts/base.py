@@ -1,0 +1,79 @@
+"""What a family of checkpoints has to say about itself."""
+
+import re
+from collections.abc import Mapping
+from enum import Enum
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from dino_extend.checkpoint.metadata import Metadata
+from dino_extend.checkpoint.nested import entries, map_entries
+from dino_extend.checkpoint.writing import save_contents
+
+Tensors = Mapping[str, Tensor]
+Extras = dict[str, Any]
+
+
+class Role(Enum):
+    """What a tensor's class rows are for. They come first; any spare rows after them stay last."""
+
+    HEAD = "scores the final detections"
+    PROPOSAL_HEAD = "picks the queries"
+    LABEL_TABLE = "embeds labels for denoising"
+
+
+class Layout:
+    name: ClassVar[str]
+    title: ClassVar[str]
+    trainable: ClassVar[bool] = False
+    weights_key: ClassVar[str] = "state_dict"  # where the family's own loader looks
+    marker: ClassVar[str]  # a key that shows the family, and the prefix that the keys carry
+    head: ClassVar[str]  # the class head whose rows are counted
+    spare_head_rows: ClassVar[int] = 0
+    background_first: ClassVar[bool] = False  # whether row 0 is by convention no class
+    # By name, never by size: with four classes, the box heads have four rows too. The first match counts.
+    class_tensors: ClassVar[Mapping[str, Role]]
+
+    def claims(self, container: str | None, prefix: str, tensors: Tensors) -> bool:
+        """Whether weights that hold `marker`, found under the file's key `container`, are of this family."""
+        return self.head in tensors
+
+    def role_of(self, key: str) -> Role | None:
+        """The role of a tensor under any prefix, or None if it does not depend on the classes."""
+        return next((role for name, role in self.class_tensors.items() if re.search(rf"(^|\.){name}$", key)), None)
+
+    def count_classes(self, tensors: Tensors) -> int:
+        return len(tensors[self.head]) - self.spare_head_rows
+
+    def stored_names(self, extras: Extras) -> list[str] | None:
+        """The class names that the family's own framework keeps."""
+        return None
+
+    def stored_counts(self, extras: Extras) -> dict[str, int]:
+        """Each place where the file states its number of classes."""
+        return {path: value for path, value in entries(extras) if _is_class_count(path, value)}
+
+    def settings(self, extras: Extras) -> dict[str, int | float | list[int]]:
+        """Where the family computes differently from TAO's defaults."""
+        return {}
+
+    def updated_extras(self, extras: Extras, tensors: Tensors, prefix: str, metadata: Metadata) -> Extras:
+        """The rest of the file, brought into line with the weights."""
+        return map_entries(extras, lambda path, value: len(metadata.classes) if _is_class_count(path, value) else value)
+
+    def summary(self, tensors: Tensors, extras: Extras) -> dict[str, str]:
+        """The architecture, for a family that we do not run."""
+        return {}
+
+    def usage(self, tensors: Tensors, path: Path) -> str:
+        """How to use a remapped file in the family's own framework."""
+        raise NotImplementedError
+
+    def write(self, contents: dict[str, Any], path: Path, source: Path | None) -> None:
+        save_contents(contents, path)
+
+
+def _is_class_count(path: str, value: object) -> bool:
+    return path.split(".")[-1] == "num_classes" and "backbone" not in path and isinstance(value, int)

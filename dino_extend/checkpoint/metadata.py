@@ -1,0 +1,54 @@
+"""What our checkpoints record beside the weights."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from dino_extend.errors import DinoExtendError
+from dino_extend.preprocessing import Preprocessing
+
+METADATA_KEY = "dino_extend"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Metadata:
+    classes: tuple[str | None, ...]  # one for each row; None where the name is not known
+    untrained_rows: tuple[int, ...] = ()  # always the last rows; the old model is the checkpoint without them
+    preprocessing: Preprocessing | None = None  # None for a file that we did not write
+    source_fingerprint: str | None = None  # of the trained weights that this file was made from
+    settings: dict[str, int | float | list[int]] = field(default_factory=dict)  # what the tensors cannot show
+    branches: tuple[tuple[int, ...], ...] = ()  # exact mode: the rows that each branch answers for
+
+    def to_stored(self) -> dict[str, Any]:
+        """Plain values, which both `torch.load(weights_only=True)` and JSON take."""
+        return {"format_version": FORMAT_VERSION, **_ADAPTER.dump_python(self, mode="json")}
+
+    @staticmethod
+    def from_stored(stored: Any, source: object) -> "Metadata":
+        """The reverse of `to_stored`. `source` is the file, for messages."""
+        version = stored.get("format_version") if isinstance(stored, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise DinoExtendError(
+                f"{source} has format version {version}, and this dino-extend reads up to version {FORMAT_VERSION}: "
+                "upgrade dino-extend."
+            )
+        try:
+            metadata = _ADAPTER.validate_python(stored)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise _damaged(source, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+        rows = range(len(metadata.classes))
+        if metadata.untrained_rows != tuple(rows[len(rows) - len(metadata.untrained_rows) :]):
+            raise _damaged(source, "untrained_rows are not the last rows")
+        if any(row not in rows for branch in metadata.branches for row in branch):
+            raise _damaged(source, "branches name a row that does not exist")
+        return metadata
+
+
+_ADAPTER = TypeAdapter(Metadata)
+
+
+def _damaged(source: object, detail: str) -> DinoExtendError:
+    return DinoExtendError(f"The {METADATA_KEY!r} entry of {source} is damaged ({detail}): make the file again.")

@@ -1,0 +1,126 @@
+"""A checkpoint in memory, and its way from and to the disk."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dino_extend.checkpoint.layouts import FILE_LAYOUTS, TAO, TRANSFORMERS_DETR, Layout
+from dino_extend.checkpoint.layouts.tao import LIGHTNING_PREFIX
+from dino_extend.checkpoint.layouts.transformers_detr import folder_of, read_folder
+from dino_extend.checkpoint.metadata import METADATA_KEY, Metadata
+from dino_extend.checkpoint.reading import read_file
+from dino_extend.checkpoint.recognition import Weights, find_weights
+from dino_extend.checkpoint.writing import save_contents as save_contents
+from dino_extend.classes import check_names, names_for_rows
+from dino_extend.messages import warn
+
+ClassesSource = str | Path | Sequence[str]
+
+LABELS_FILE = "labels.txt"
+# What Lightning, IDEA's trainer and mmengine resume from. It describes the old tensors, so it is never written back.
+_TRAINING_STATE = re.compile(
+    r".*(optimizer|scheduler|scaler|precision|datamodule).*|epoch|global_step|iteration|loops|callbacks|message_hub",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    path: Path | None
+    layout: Layout
+    tensors: dict[str, Tensor] = field(repr=False)  # the weights, without `prefix`
+    prefix: str
+    metadata: Metadata
+    extras: dict[str, Any] = field(repr=False)  # the rest of the file
+
+    @property
+    def num_classes(self) -> int:
+        return self.layout.count_classes(self.tensors)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the weights alone: the same under any file name, container or class names."""
+        digest = hashlib.sha256()
+        for key, tensor in sorted(self.tensors.items()):
+            digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}\n".encode())
+            digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    @property
+    def trained_fingerprint(self) -> str:
+        """The fingerprint of the trained model in this file: its source's, while it has untrained rows."""
+        return (self.metadata.untrained_rows and self.metadata.source_fingerprint) or self.fingerprint
+
+    @property
+    def training_state(self) -> list[str]:
+        """The keys of `extras` that a trainer would resume from."""
+        return [key for key in self.extras if _TRAINING_STATE.fullmatch(str(key))]
+
+
+def open_checkpoint(path: str | Path, classes: ClassesSource | None = None) -> Checkpoint:
+    """Open a file or a transformers folder. Names come from `classes`, else the file, else `labels.txt` beside it."""
+    path = Path(path).expanduser()
+    if folder := folder_of(path):
+        path, weights = folder, find_weights(read_folder(folder), [TRANSFORMERS_DETR], folder)
+    else:
+        weights = find_weights(read_file(path), FILE_LAYOUTS, path)
+    extras = {key: value for key, value in weights.extras.items() if key != METADATA_KEY}
+    metadata = _stored_metadata(weights, path)
+    if classes is None and None in metadata.classes and (path.parent / LABELS_FILE).is_file():
+        found = _named(metadata, path.parent / LABELS_FILE, weights.layout).classes
+        names = tuple(stored or name for stored, name in zip(metadata.classes, found, strict=True))
+        metadata = replace(metadata, classes=names)
+    elif classes is not None:
+        metadata = _named(metadata, classes, weights.layout)
+    return Checkpoint(path, weights.layout, weights.tensors, weights.prefix, metadata, extras)
+
+
+def new_checkpoint(tensors: dict[str, Tensor], metadata: Metadata) -> Checkpoint:
+    """A checkpoint in TAO's layout."""
+    return Checkpoint(None, TAO, tensors, LIGHTNING_PREFIX, metadata, {})
+
+
+def file_contents(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What `torch.save` gets. The weights keep their keys, and all that is ours stays outside them."""
+    layout, stale = checkpoint.layout, checkpoint.training_state
+    extras = {key: value for key, value in checkpoint.extras.items() if key not in stale}
+    extras = layout.updated_extras(extras, checkpoint.tensors, checkpoint.prefix, checkpoint.metadata)
+    weights = {checkpoint.prefix + key: tensor for key, tensor in checkpoint.tensors.items()}
+    weights |= extras.pop(layout.weights_key, None) or {}
+    return {layout.weights_key: weights, **extras, METADATA_KEY: checkpoint.metadata.to_stored()}
+
+
+def save_checkpoint(checkpoint: Checkpoint, path: str | Path) -> None:
+    checkpoint.layout.write(file_contents(checkpoint), Path(path), checkpoint.path)
+
+
+def _named(metadata: Metadata, source: ClassesSource, layout: Layout) -> Metadata:
+    added = len(metadata.untrained_rows)
+    names = names_for_rows(source, metadata.classes, added, background_first=layout.background_first)
+    check_names(names, "With the names given, the checkpoint")
+    return replace(metadata, classes=tuple(names))
+
+
+def _stored_metadata(weights: Weights, path: Path) -> Metadata:
+    """What the file says of itself, as far as the tensors bear it out."""
+    layout, extras = weights.layout, weights.extras
+    count = layout.count_classes(weights.tensors)
+    metadata = Metadata((None,) * count, settings=layout.settings(extras))
+    if METADATA_KEY in extras:
+        metadata = Metadata.from_stored(extras[METADATA_KEY], path)
+    if names := layout.stored_names(extras):
+        untrained = metadata.untrained_rows if len(names) == len(metadata.classes) else ()
+        metadata = replace(metadata, classes=tuple(names), untrained_rows=untrained)
+    for place, stated in {**layout.stored_counts(extras), "its list of names": len(metadata.classes)}.items():
+        if stated != count:
+            warn(f"{path} states {stated} classes in {place}, but its tensors have {count} rows. The tensors win.")
+    if len(metadata.classes) != count:
+        metadata = replace(metadata, classes=(None,) * count, untrained_rows=())
+    return metadata

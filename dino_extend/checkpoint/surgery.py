@@ -1,0 +1,155 @@
+"""Adding, dropping and renaming class rows. Each function returns a new checkpoint and leaves its input as it is."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dino_extend.checkpoint.layouts import Role
+from dino_extend.checkpoint.nested import map_entries
+from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.classes import check_names, find_row, is_background, require_row
+from dino_extend.errors import DinoExtendError
+
+# How far a new row's logit lies below the mean of the rows that it starts from. A mean never exceeds its largest term,
+# so the proposal head needs only a margin over 16-bit rounding. A detection starts at a hundredth of the odds.
+BIAS_DROP = {Role.PROPOSAL_HEAD: 1.0, Role.HEAD: math.log(100)}
+
+_BRANCH_KEY = re.compile(r"branches\.(\d+)\.(.+)")
+_BRANCH_CLASS_TENSOR = re.compile(r"(proposals\.)?class_head\.(weight|bias)|label_embedding\.weight")
+
+
+def add_classes(checkpoint: Checkpoint, names: Sequence[str], init_from: str | None = None) -> Checkpoint:
+    """Append one untrained row for each name. Old-class logits and all boxes stay as they are."""
+    if not names:
+        return checkpoint
+    metadata, count = checkpoint.metadata, checkpoint.num_classes
+    classes = (*metadata.classes, *(name.strip() for name in names))
+    _refuse_existing(checkpoint, names)
+    check_names(classes, f"With the added classes, {_name_of(checkpoint)}")
+    parents = _parent_rows(checkpoint) if init_from is None else [require_row(metadata.classes, init_from)]
+
+    def grow(key: str, role: Role, tensor: Tensor) -> Tensor:
+        row = tensor[parents].double().mean(0, keepdim=True)
+        if key.endswith("bias"):
+            row -= BIAS_DROP[role]
+        return torch.cat([tensor[:count], *[row.to(tensor.dtype)] * len(names), tensor[count:]])
+
+    metadata = replace(
+        metadata,
+        classes=classes,
+        untrained_rows=(*metadata.untrained_rows, *range(count, len(classes))),
+        source_fingerprint=checkpoint.trained_fingerprint,
+    )
+    return replace(_edit_class_tensors(checkpoint, grow), metadata=metadata)
+
+
+def drop_rows(checkpoint: Checkpoint, rows: Iterable[int]) -> Checkpoint:
+    """Remove rows; later ones move up. This can change which queries are picked, unless the rows were untrained."""
+    metadata, count, dropped = checkpoint.metadata, checkpoint.num_classes, set(rows)
+    if not dropped:
+        return checkpoint
+    if outside := dropped - set(range(count)):
+        raise DinoExtendError(f"There is no row {min(outside)}: {_name_of(checkpoint)} has rows 0 to {count - 1}.")
+    if dropped.issuperset(_trunk_rows(checkpoint)):
+        raise DinoExtendError(f"That would drop every class that {_name_of(checkpoint)} first had. Keep at least one.")
+    kept = [row for row in range(count) if row not in dropped]
+    new_row = {row: index for index, row in enumerate(kept)}
+
+    def renumbered(old_rows: Iterable[int]) -> tuple[int, ...]:
+        return tuple(new_row[row] for row in old_rows if row in new_row)
+
+    edited = _edit_class_tensors(checkpoint, lambda _key, _role, tensor: torch.cat([tensor[kept], tensor[count:]]))
+    metadata = replace(
+        metadata,
+        classes=tuple(metadata.classes[row] for row in kept),
+        untrained_rows=renumbered(metadata.untrained_rows),
+        branches=tuple(filter(None, map(renumbered, metadata.branches))),
+    )
+    tensors = _drop_from_branches(edited.tensors, checkpoint.metadata.branches, dropped)
+    return replace(edited, tensors=tensors, metadata=metadata)
+
+
+def rename_class(checkpoint: Checkpoint, old: str, new: str) -> Checkpoint:
+    names = list(checkpoint.metadata.classes)
+    names[require_row(names, old)] = new
+    return with_names(checkpoint, names)
+
+
+def with_names(checkpoint: Checkpoint, names: Sequence[str | None]) -> Checkpoint:
+    """The same weights with one new name for each row."""
+    if len(names) != checkpoint.num_classes:
+        raise DinoExtendError(
+            f"{len(names)} names were given, but {_name_of(checkpoint)} has {checkpoint.num_classes} class rows. "
+            "Give one name for each row, from row 0."
+        )
+    classes = tuple(name and name.strip() for name in names)
+    check_names(classes, f"With the new names, {_name_of(checkpoint)}")
+    return replace(checkpoint, metadata=replace(checkpoint.metadata, classes=classes))
+
+
+def _name_of(checkpoint: Checkpoint) -> str:
+    return str(checkpoint.path or "the checkpoint")
+
+
+def _refuse_existing(checkpoint: Checkpoint, names: Sequence[str]) -> None:
+    classes = checkpoint.metadata.classes
+    for name in names:
+        if (row := find_row(classes, name)) is not None:
+            raise DinoExtendError(
+                f"Cannot add {name!r}: {_name_of(checkpoint)} already has {classes[row]!r} as row {row}. "
+                "Train on it as it is, or choose another name."
+            )
+
+
+def _trunk_rows(checkpoint: Checkpoint) -> list[int]:
+    """The trained rows that pick the main queries."""
+    others = set(checkpoint.metadata.untrained_rows).union(*checkpoint.metadata.branches)
+    return [row for row in range(checkpoint.num_classes) if row not in others]
+
+
+def _parent_rows(checkpoint: Checkpoint) -> list[int]:
+    """The rows whose mean knows what objects look like. Background rows only ever learnt to say no."""
+    rows = _trunk_rows(checkpoint) or list(range(checkpoint.num_classes))
+    return [row for row in rows if not is_background(checkpoint.metadata.classes[row])] or rows
+
+
+def _edit_class_tensors(checkpoint: Checkpoint, edit: Callable[[str, Role, Tensor], Tensor]) -> Checkpoint:
+    """Edit the weights, and every copy of them elsewhere in the file (EMA). Tied tensors stay tied."""
+    count = checkpoint.num_classes
+    done: dict[tuple[object, ...], Tensor] = {}
+
+    def edit_entry(key: str, value: Any) -> Any:
+        role = checkpoint.layout.role_of(key) if isinstance(value, Tensor) else None
+        if role is None or value.ndim == 0 or len(value) < count:
+            return value
+        memory = (value.data_ptr(), value.shape, value.stride())
+        if memory not in done:
+            done[memory] = edit(key, role, value.detach())
+        return done[memory]
+
+    tensors = map_entries(checkpoint.tensors, edit_entry)
+    return replace(checkpoint, tensors=tensors, extras=map_entries(checkpoint.extras, edit_entry))
+
+
+def _drop_from_branches(
+    tensors: dict[str, Tensor], branches: Sequence[Sequence[int]], dropped: set[int]
+) -> dict[str, Tensor]:
+    """Exact mode's branches have a row for each of their own classes. A branch that loses them all goes too."""
+    kept = [[index for index, row in enumerate(rows) if row not in dropped] for rows in branches]
+    survivors = [branch for branch, indices in enumerate(kept) if indices]
+    result = {}
+    for key, tensor in tensors.items():
+        match = _BRANCH_KEY.fullmatch(key)
+        if match is None:
+            result[key] = tensor
+        elif (branch := int(match[1])) in survivors:
+            has_class_rows = _BRANCH_CLASS_TENSOR.fullmatch(match[2])
+            result[f"branches.{survivors.index(branch)}.{match[2]}"] = (
+                tensor[kept[branch]] if has_class_rows else tensor
+            )
+    return result
