@@ -15,6 +15,8 @@ from dino_extend.checkpoint.writing import save_contents
 Tensors = Mapping[str, Tensor]
 Extras = dict[str, Any]
 
+_LAYERS = {part: rf"\b{part}\.layers\.(\d+)\." for part in ("encoder", "decoder")}
+
 
 class Role(Enum):
     """What a tensor's class rows are for. They come first; any spare rows after them stay last."""
@@ -31,6 +33,7 @@ class Layout:
     weights_key: ClassVar[str] = "state_dict"  # where the family's own loader looks
     marker: ClassVar[str]  # a key that shows the family, and the prefix that the keys carry
     head: ClassVar[str]  # the class head whose rows are counted
+    queries: ClassVar[str]  # the table with one row for each query
     spare_head_rows: ClassVar[int] = 0
     background_first: ClassVar[bool] = False  # whether row 0 is by convention no class
     # By name, never by size: with four classes, the box heads have four rows too. The first match counts.
@@ -64,8 +67,16 @@ class Layout:
         return map_entries(extras, lambda path, value: len(metadata.classes) if _is_class_count(path, value) else value)
 
     def summary(self, tensors: Tensors, extras: Extras) -> dict[str, str]:
-        """The architecture, for a family that we do not run."""
-        return {}
+        """What can be told of the architecture of a model that does not run here."""
+        layers = [
+            f"{len({found[1] for key in tensors if (found := re.search(pattern, key))})} {part}"
+            for part, pattern in _LAYERS.items()
+        ]
+        facts = {"layers": ", ".join(layers), "width": str(tensors[self.head].shape[-1])}
+        return facts | {"queries": str(len(tensor)) for key, tensor in tensors.items() if key.endswith(self.queries)}
+
+    def check_variant(self, extras: Extras, path: Path | None) -> None:
+        """Raise if the file was trained with an option that its tensors do not show and our model does not have."""
 
     def usage(self, tensors: Tensors, path: Path) -> str:
         """How to use a remapped file in the family's own framework."""

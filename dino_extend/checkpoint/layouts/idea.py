@@ -5,6 +5,7 @@ from pathlib import Path
 from dino_extend.checkpoint.layouts.base import Extras, Layout, Tensors
 from dino_extend.checkpoint.layouts.tao import Tao
 from dino_extend.checkpoint.metadata import Metadata
+from dino_extend.errors import DinoExtendError
 
 _SETTINGS_IN_ARGS = {
     "pe_temperature_h": "pe_temperatureH",
@@ -13,6 +14,7 @@ _SETTINGS_IN_ARGS = {
     "encoder_points": "enc_n_points",
     "decoder_points": "dec_n_points",
 }
+_STANDARD_ARGS = {"dilation": False, "transformer_activation": "relu", "decoder_module_seq": ["sa", "ca", "ffn"]}
 
 
 class Idea(Layout):
@@ -22,6 +24,7 @@ class Idea(Layout):
     weights_key = "model"
     marker = Tao.marker
     head = Tao.head
+    queries = Tao.queries
     background_first = True
     class_tensors = Tao.class_tensors
 
@@ -33,6 +36,14 @@ class Idea(Layout):
         args = _args(extras)
         stored = {ours: args[key] for ours, key in _SETTINGS_IN_ARGS.items() if isinstance(args.get(key), int | float)}
         return {"inverse_sigmoid_eps": 1e-3, **stored}
+
+    def check_variant(self, extras: Extras, path: Path | None) -> None:
+        for key, standard in _STANDARD_ARGS.items():
+            if (value := _args(extras).get(key, standard)) != standard:
+                raise DinoExtendError(
+                    f"{path} was trained with {key} = {value!r}, a variant of DINO that does not run here: "
+                    "add classes to it with `remap`, and train the result with IDEA's code."
+                )
 
     def updated_extras(self, extras: Extras, tensors: Tensors, prefix: str, metadata: Metadata) -> Extras:
         extras = super().updated_extras(extras, tensors, prefix, metadata)

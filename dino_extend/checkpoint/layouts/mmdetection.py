@@ -16,6 +16,7 @@ class MMDetection(Layout):
     title = "MMDetection DINO"
     marker = "dn_query_generator.label_embedding.weight"
     head = "bbox_head.cls_branches.0.weight"
+    queries = "query_embedding.weight"
     class_tensors = MappingProxyType(
         {
             r"bbox_head\.cls_branches\.6\.(weight|bias)": Role.PROPOSAL_HEAD,
@@ -43,15 +44,6 @@ class MMDetection(Layout):
         if isinstance(meta.get("cfg"), str):  # the inferencer builds the model from this text
             meta["cfg"] = re.sub(r"\b(num_classes ?= ?)\d+", rf"\g<1>{len(names)}", meta["cfg"])
         return extras | {"meta": meta}
-
-    def summary(self, tensors: Tensors, extras: Extras) -> dict[str, str]:
-        summary = {"Hidden size": str(tensors[self.head].shape[-1])}
-        if "query_embedding.weight" in tensors:
-            summary["Queries"] = str(len(tensors["query_embedding.weight"]))
-        for part in ("encoder", "decoder"):
-            layers = {key.split(".")[2] for key in tensors if key.startswith(f"{part}.layers.")}
-            summary[f"{part.capitalize()} layers"] = str(len(layers))
-        return summary
 
     def usage(self, tensors: Tensors, path: Path) -> str:
         return (

@@ -15,6 +15,7 @@ class Tao(Layout):
     trainable = True
     marker = "label_enc.weight"
     head = "class_embed.0.weight"
+    queries = "transformer.tgt_embed.weight"
     background_first = True
     class_tensors = MappingProxyType(
         {

@@ -16,19 +16,13 @@ from dino_extend.files import atomic_write, write_json
 
 CONFIG = "config.json"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_SUMMARY = {
-    "Backbone": "backbone",
-    "Hidden size": "d_model",
-    "Queries": "num_queries",
-    "Encoder layers": "encoder_layers",
-    "Decoder layers": "decoder_layers",
-}
 
 
 class TransformersDetr(Layout):
     name = "transformers"
     title = "transformers DETR"
     marker = head = "class_labels_classifier.weight"
+    queries = "query_position_embeddings.weight"
     spare_head_rows = 1  # "no object"
     class_tensors = MappingProxyType({r"class_labels_classifier\.(weight|bias)": Role.HEAD})
 
@@ -44,8 +38,8 @@ class TransformersDetr(Layout):
         return extras | {"config": config}
 
     def summary(self, tensors: Tensors, extras: Extras) -> dict[str, str]:
-        config = _config(extras)
-        return {title: str(config[key]) for title, key in _SUMMARY.items() if config.get(key) is not None}
+        backbone = _config(extras).get("backbone")
+        return ({"backbone": str(backbone)} if backbone else {}) | super().summary(tensors, extras)
 
     def usage(self, tensors: Tensors, path: Path) -> str:
         return f"In transformers, load it with DetrForObjectDetection.from_pretrained({str(path)!r})."

@@ -1,0 +1,74 @@
+"""`dino-extend inspect`: what a checkpoint is, and what its rows mean."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dino_extend.checkpoint.architecture import read_architecture
+from dino_extend.checkpoint.store import Checkpoint, open_checkpoint
+from dino_extend.classes import display_names, is_background
+from dino_extend.errors import DinoExtendError
+from dino_extend.messages import text_table
+
+
+@dataclass(frozen=True)
+class InspectResult:
+    path: Path
+    family: str
+    architecture: dict[str, str]  # for people to read
+    classes: tuple[str | None, ...]  # one for each row; None where the name is not known
+    untrained_rows: tuple[int, ...]
+    fingerprint: str
+    source_fingerprint: str | None
+    why_not_trainable: str | None  # None if it trains here
+
+    def __str__(self) -> str:
+        facts = {"family": self.family, **self.architecture, "class rows": str(len(self.classes))}
+        facts["fingerprint"] = self.fingerprint[:16]
+        if self.source_fingerprint:
+            facts["made from"] = self.source_fingerprint[:16]
+        facts["trains here"] = "yes" if self.why_not_trainable is None else f"no. {self.why_not_trainable}"
+        rows = [(row, name, self._note(row)) for row, name in enumerate(display_names(self.classes))]
+        parts = [
+            "\n".join([str(self.path), *(f"  {label + ':':<16} {value}" for label, value in facts.items())]),
+            text_table(("Row", "Class", "Note"), rows),
+        ]
+        if None in self.classes:
+            parts.append("Name the rows with --classes, or with a labels.txt beside the checkpoint.")
+        return "\n\n".join(parts)
+
+    def _note(self, row: int) -> str:
+        if row in self.untrained_rows:
+            return "untrained"
+        if self.classes[row] is None:
+            return "name not known"
+        return "not an object" if is_background(self.classes[row]) else ""
+
+
+def inspect(checkpoint: str | Path, *, classes: str | Path | Sequence[str] | None = None) -> InspectResult:
+    """Show a checkpoint's family, architecture and row-to-name table.
+
+    Args:
+        checkpoint: A TAO, IDEA or MMDetection DINO checkpoint, or a transformers DETR folder.
+        classes: Names of its rows: a file, a comma list, a list, "peoplenet" or "coco".
+    """
+    opened = open_checkpoint(checkpoint, classes)
+    architecture, obstacle = _architecture(opened)
+    return InspectResult(
+        path=Path(checkpoint),
+        family=opened.layout.title,
+        architecture=architecture,
+        classes=opened.metadata.classes,
+        untrained_rows=opened.metadata.untrained_rows,
+        fingerprint=opened.fingerprint,
+        source_fingerprint=opened.metadata.source_fingerprint,
+        why_not_trainable=obstacle,
+    )
+
+
+def _architecture(checkpoint: Checkpoint) -> tuple[dict[str, str], str | None]:
+    """What is known of the architecture, and why it does not run here, if so."""
+    try:
+        return read_architecture(checkpoint).summary(), None
+    except DinoExtendError as refusal:
+        return checkpoint.layout.summary(checkpoint.tensors, checkpoint.extras), str(refusal)

@@ -1,0 +1,179 @@
+"""`dino-extend remap`: add, rename and drop a checkpoint's classes."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from dino_extend.checkpoint.architecture import read_architecture
+from dino_extend.checkpoint.store import LABELS_FILE, Checkpoint, open_checkpoint, save_checkpoint
+from dino_extend.checkpoint.surgery import add_classes, drop_rows, with_names
+from dino_extend.classes import display_names, name_key, require_row
+from dino_extend.errors import DinoExtendError
+from dino_extend.files import refuse_to_overwrite
+from dino_extend.messages import notice, text_table, warn
+from dino_extend.preprocessing import Preprocessing
+
+MAX_ROWS_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class RemapResult:
+    output: Path
+    classes: tuple[str | None, ...]  # one for each row; None where the name is not known
+    _report: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self._report
+
+
+def remap(
+    checkpoint: str | Path,
+    add_class: str | Sequence[str] = (),
+    *,
+    output: str | Path | None = None,
+    classes: str | Path | Sequence[str] | None = None,
+    init_from: str | None = None,
+    rename_class: Mapping[str, str] | None = None,
+    drop_class: str | Sequence[str] = (),
+) -> RemapResult:
+    """Write a copy of a checkpoint with classes dropped, renamed and added, in that order.
+
+    Only the tensors that depend on the classes change. Adding a class leaves old-class logits and boxes as they were.
+
+    Args:
+        checkpoint: A TAO, IDEA or MMDetection DINO checkpoint, or a transformers DETR folder.
+        add_class: Names of the new classes, which become the last rows.
+        output: Where to write. By default, a new file beside the input.
+        classes: Names of the present rows: a file, a comma list, a list, "peoplenet" or "coco".
+        init_from: The class that new rows start from. By default, the mean of the trained classes.
+        rename_class: Old name to new name.
+        drop_class: Classes to remove. This can change which queries are picked.
+    """
+    added, dropped, renamed = _as_list(add_class), _as_list(drop_class), rename_class or {}
+    if init_from is not None and not added:
+        raise DinoExtendError("--init-from says where a new class starts from, so it needs --add-class.")
+    if not (added or dropped or renamed or classes):
+        raise DinoExtendError(
+            "There is nothing to change. Give --add-class, --rename-class, --drop-class or --classes."
+        )
+    source = open_checkpoint(checkpoint, classes)
+    assert source.path is not None
+    dropped_rows = {require_row(source.metadata.classes, name) for name in dropped}
+    kept_rows = [row for row in range(source.num_classes) if row not in dropped_rows]
+    edited = _rename(drop_rows(source, dropped_rows), renamed)
+    edited = _with_origin(add_classes(edited, added, init_from), source)
+
+    label = _slug("add", added) or _slug("drop", dropped) or _slug("rename", list(renamed.values())) or "named"
+    path = _output_path(source.path, label, output, edited)
+    save_checkpoint(edited, path)
+    if dropped_rows:
+        warn(
+            "Dropping a class can change which queries are picked, and so the other classes' detections. "
+            "Later rows have moved up: update any labels file."
+        )
+    report = [f"Wrote {path}", _row_changes(source, edited, kept_rows), _tensor_changes(source, edited)]
+    return RemapResult(path, edited.metadata.classes, "\n\n".join([*report, _next_step(edited, path)]))
+
+
+def _as_list(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _rename(checkpoint: Checkpoint, renamed: Mapping[str, str]) -> Checkpoint:
+    """All at once, so that two names can be swapped."""
+    names = list(checkpoint.metadata.classes)
+    for old, new in renamed.items():
+        names[require_row(checkpoint.metadata.classes, old)] = new
+    return with_names(checkpoint, names)
+
+
+def _with_origin(edited: Checkpoint, source: Checkpoint) -> Checkpoint:
+    preprocessing = source.metadata.preprocessing or (Preprocessing() if source.layout.trainable else None)
+    metadata = replace(edited.metadata, source_fingerprint=source.trained_fingerprint, preprocessing=preprocessing)
+    return replace(edited, metadata=metadata)
+
+
+def _slug(verb: str, names: Sequence[str]) -> str:
+    """Part of a file name, such as "add_baseball_bat". Empty if there are no names."""
+    words = re.findall(r"\w+", name_key(" ".join([verb, *names])))
+    return "_".join(words).encode()[:80].decode(errors="ignore") if names else ""
+
+
+def _output_path(source: Path, label: str, output: str | Path | None, edited: Checkpoint) -> Path:
+    is_folder = source.is_dir()
+    name = f"{source.resolve().name}_{label}" if is_folder else f"{source.stem}_{label}.pth"
+    if output is None:
+        path = (source.resolve() if is_folder else source).with_name(name)
+    else:
+        path = Path(output).expanduser()
+        if not is_folder and (path.is_dir() or str(output).endswith(("/", "\\"))):
+            path /= name
+    refuse_to_overwrite(path, [source, source.parent / LABELS_FILE])
+    if is_folder and path.is_file():
+        raise DinoExtendError(f"{path} is a file, but a transformers model is saved as a folder. Give -o a folder.")
+    if not is_folder and path.suffix in (".safetensors", ".onnx", ".tlt", ".etlt"):
+        raise DinoExtendError(f"The result is a PyTorch checkpoint, not a {path.suffix} file. End {path} with .pth.")
+    if path.exists() and not _is_empty_folder(path) and not _holds(path, edited):
+        if output is None or path != Path(output).expanduser():
+            raise DinoExtendError(f"{path} already exists and differs from this result. Choose a name with -o.")
+        notice(f"Replacing {path}.")
+    return path
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not any(path.iterdir())
+
+
+def _holds(path: Path, checkpoint: Checkpoint) -> bool:
+    """Whether `path` is what an earlier run of the same command wrote."""
+    try:
+        existing = open_checkpoint(path)
+    except DinoExtendError:
+        return False
+    same_names = display_names(existing.metadata.classes) == display_names(checkpoint.metadata.classes)
+    return same_names and existing.fingerprint == checkpoint.fingerprint
+
+
+def _row_changes(source: Checkpoint, edited: Checkpoint, kept_rows: list[int]) -> str:
+    before, after = display_names(source.metadata.classes), display_names(edited.metadata.classes)
+    rows: list[tuple[object, str, str]] = []
+    for row, name in enumerate(after):
+        if row >= len(kept_rows):
+            rows.append((row, name, "added, untrained"))
+        elif source.metadata.classes[kept_rows[row]] != edited.metadata.classes[row]:
+            rows.append((row, name, f"renamed from {before[kept_rows[row]]}"))
+        elif len(after) <= MAX_ROWS_SHOWN:
+            rows.append((row, name, "" if kept_rows[row] == row else f"was row {kept_rows[row]}"))
+    rows += [("-", before[row], f"dropped from row {row}") for row in sorted(set(range(len(before))) - set(kept_rows))]
+    lines = [f"Class rows: {len(before)} -> {len(after)}", text_table(("Row", "Class", "Change"), rows)]
+    if unnamed := edited.metadata.classes.count(None):
+        lines.append(f"{unnamed} rows have no name. Give --classes, or training will look for names in the dataset.")
+    return "\n".join(lines)
+
+
+def _tensor_changes(source: Checkpoint, edited: Checkpoint) -> str:
+    changed = {key: tensor for key, tensor in edited.tensors.items() if tensor is not source.tensors.get(key)}
+    # One line for all the layers' copies of a head.
+    shapes = {
+        re.sub(r"\.\d+\.", ".*.", key): (list(source.tensors[key].shape), list(tensor.shape))
+        for key, tensor in changed.items()
+        if not key.startswith("branches.")
+    }
+    lines = [f"{len(changed)} tensors changed; the other {len(edited.tensors) - len(changed)} are kept bit for bit."]
+    if shapes:
+        lines.append(text_table(("Tensor", "Before", "After"), [(key, *pair) for key, pair in shapes.items()]))
+    if source.training_state:
+        lines.append(f"Left out, as stale training state: {', '.join(source.training_state)}.")
+    return "\n".join(lines)
+
+
+def _next_step(edited: Checkpoint, path: Path) -> str:
+    try:
+        read_architecture(edited)
+    except DinoExtendError:
+        return f"Next: this model trains in its own framework, not here. {edited.layout.usage(edited.tensors, path)}"
+    if edited.metadata.untrained_rows:
+        return f"Next: dino-extend train -e train.yaml {shlex.quote(f'train.pretrained_model_path={path}')}"
+    return f"Next: dino-extend inference {shlex.quote(str(path))} IMAGES"
