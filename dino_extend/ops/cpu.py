@@ -1,0 +1,83 @@
+"""Calls the C kernels in csrc/ through ctypes."""
+
+import ctypes
+import math
+from dataclasses import dataclass
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dino_extend.ops.reference import Gradients, LevelShapes
+from dino_extend.ops.threads import run_on_threads
+
+LIBRARY_FOLDER = Path(__file__).with_name("csrc")
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+
+_SIZES = ("batch", "pixels", "heads", "channels", "queries", "levels", "points")
+_INPUTS = ("level_sizes", "value", "offsets", "logits", "anchors")
+_RESULTS = ("output", "grad_output", "grad_value", "grad_offsets", "grad_logits")
+
+
+class _Job(ctypes.Structure):
+    """Mirrors `Job` in csrc/job.h."""
+
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in _SIZES),
+        *((name, ctypes.c_void_p) for name in _INPUTS + _RESULTS),
+        ("parts", ctypes.c_int64),
+        ("next_task", ctypes.c_int64),
+    )
+
+
+@dataclass(frozen=True)
+class CpuKernel:
+    """The kernels for one instruction set. They take any floating type, and answer in float32."""
+
+    library: ctypes.CDLL
+    instruction_set: str
+
+    def forward(
+        self, value: Tensor, level_shapes: LevelShapes, offsets: Tensor, logits: Tensor, anchors: Tensor
+    ) -> Tensor:
+        batch, _, heads, channels = value.shape
+        output = value.new_empty(batch, logits.shape[1], heads * channels, dtype=torch.float32)
+        parts = math.ceil(torch.get_num_threads() / (batch * heads))  # so that no thread is left without work
+        self._run(level_shapes, parts, value=value, offsets=offsets, logits=logits, anchors=anchors, output=output)
+        return output
+
+    def backward(
+        self,
+        grad_output: Tensor,
+        value: Tensor,
+        level_shapes: LevelShapes,
+        offsets: Tensor,
+        logits: Tensor,
+        anchors: Tensor,
+    ) -> Gradients:
+        inputs = {"value": value, "offsets": offsets, "logits": logits}
+        grads = {f"grad_{name}": like.new_empty(like.shape, dtype=torch.float32) for name, like in inputs.items()}
+        self._run(level_shapes, 1, anchors=anchors, grad_output=grad_output, **inputs, **grads)
+        return grads["grad_value"], grads["grad_offsets"], grads["grad_logits"]
+
+    def _run(self, level_shapes: LevelShapes, parts: int, **tensors: Tensor) -> None:
+        tensors = {name: tensor.float().contiguous() for name, tensor in tensors.items()}
+        tensors["level_sizes"] = torch.tensor(level_shapes, dtype=torch.int64, device="cpu")
+        _, queries, _, levels, points = tensors["logits"].shape
+        addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+        job = _Job(*tensors["value"].shape, queries, levels, points, parts=parts, **addresses)
+        entry = getattr(self.library, f"attend_{self.instruction_set}")
+        run_on_threads(entry, ctypes.byref(job), torch.get_num_threads())
+        if job.next_task == 0:
+            raise MemoryError("Deformable attention ran out of memory. Use smaller images or a smaller batch.")
+
+
+def load_kernels() -> list[CpuKernel]:
+    """The kernels that this processor can run, the fastest last. Raises OSError if the library cannot be loaded."""
+    for suffix in EXTENSION_SUFFIXES:
+        path = LIBRARY_FOLDER / f"attention{suffix}"
+        if path.exists():
+            library = ctypes.CDLL(str(path))
+            return [CpuKernel(library, name) for name in INSTRUCTION_SETS[: library.widest_instruction_set() + 1]]
+    raise FileNotFoundError("it was not compiled when the package was installed")

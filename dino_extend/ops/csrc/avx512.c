@@ -1,0 +1,6 @@
+#ifdef __x86_64__
+#define LANES 16
+#define TARGET __attribute__((target("avx512f,avx2,fma")))
+#define ENTRY attend_avx512
+#include "kernel.h"
+#endif
