@@ -2,6 +2,7 @@
 
 import os
 import warnings
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,11 +14,13 @@ from dino_extend.errors import DinoExtendError
 IMAGE_SUFFIXES = frozenset({".bmp", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".pgm", ".tif", ".tiff", ".webp"})
 MAX_PIXELS = 170_000_000  # just under the size at which Pillow itself refuses
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+_ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+_TAIL_BYTES = 4096
 
 
 def open_image(path: str | Path) -> Image.Image:
     """The picture in RGB, turned upright as its EXIF data says."""
-    with _opened(Path(path)) as image:
+    with _opened(path) as image:
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I;16"):  # a plain conversion would clip 16-bit grey to white
@@ -25,14 +28,22 @@ def open_image(path: str | Path) -> Image.Image:
         return image.convert("RGB")
 
 
-def image_size(path: Path) -> tuple[int, int]:
-    """The (width, height) that `open_image` would give, from the header alone."""
+def probe_image(path: str | Path) -> tuple[tuple[int, int], int]:
+    """The (width, height) that `open_image` would give, and a positive number that equal files share.
+
+    Reads the header and the last bytes. Only a file that does not end as its format should is decoded.
+    """
     with _opened(path) as image:
         width, height = image.size
         # For a PNG, Pillow's own getexif decodes every pixel in case the data follows them.
-        exif = Image.Image.getexif(image)
-        turned = image.format != "TIFF" and exif.get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-    return (height, width) if turned else (width, height)
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        turned = orientation in _QUARTER_TURNS and image.format != "TIFF"  # Pillow turns a TIFF's size itself
+        with Path(path).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            tail = file.read()
+        if not tail.endswith(_ENDINGS.get(image.format or "", b"")):
+            image.load()
+    return (height, width) if turned else (width, height), 1 + zlib.crc32(tail)
 
 
 def list_images(paths: Iterable[str | Path]) -> list[Path]:
@@ -63,7 +74,7 @@ def files_below(folder: Path) -> list[str]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: str | Path) -> Iterator[Image.Image]:
     too_large = f"{path} has more than {MAX_PIXELS:,} pixels, which is the limit. Shrink it or cut it into tiles."
     try:
         with warnings.catch_warnings():

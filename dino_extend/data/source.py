@@ -1,0 +1,51 @@
+"""Reading one of the spec's data sources, with every check that needs no model."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dino_extend.data.annotations import Annotations, BoxList, Picture
+from dino_extend.data.boxes import clean_boxes
+from dino_extend.data.findings import Findings
+from dino_extend.data.folder import PictureFolder
+from dino_extend.data.picture_files import PictureFiles, check_pictures
+from dino_extend.data.readers import read_coco, read_label_folder
+from dino_extend.errors import DinoExtendError
+from dino_extend.spec import DataSource
+
+
+@dataclass(frozen=True)
+class Source:
+    role: str  # train, replay, val or test
+    spec: DataSource
+    annotations: Annotations  # the sound boxes, in pixels, in the order of their pictures
+    files: PictureFiles
+
+    @property
+    def is_trained_on(self) -> bool:
+        return self.role in ("train", "replay")
+
+
+def load_source(role: str, spec: DataSource, findings: Findings) -> Source:
+    """Raises only if nothing can be read. Other problems go to `findings`."""
+    if spec.image_dir is None:
+        raise DinoExtendError(f"A {role} source has no image_dir. Set it to the folder of the pictures.")
+    folder = PictureFolder(spec.image_dir)
+    annotations = _read(role, spec, folder, findings)
+    if not annotations.pictures:
+        findings.error("no_images", f"{annotations.origin} has no pictures. Correct the path, or remove the source.")
+    files = check_pictures(annotations, folder, findings)
+    boxes = clean_boxes(annotations, files.sizes, findings)
+    boxes = boxes.select(np.argsort(boxes.pictures, kind="stable"))
+    return Source(role, spec, replace(annotations, boxes=boxes), files)
+
+
+def _read(role: str, spec: DataSource, folder: PictureFolder, findings: Findings) -> Annotations:
+    if spec.json_file:
+        return read_coco(spec.json_file, findings)
+    if spec.label_dir:
+        return read_label_folder(spec.label_dir, folder, findings, spec.format, spec.class_names)
+    if role != "replay":
+        raise DinoExtendError(f"The {role} source {folder.path} has no labels. Set its json_file or label_dir.")
+    pictures = [Picture(number, name) for number, name in enumerate(folder.names, start=1)]
+    return Annotations(folder.path, "none", [], pictures, BoxList().finish())

@@ -1,0 +1,66 @@
+"""Reading the pictures that a checkpoint is measured on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.data.annotations import Identifier
+from dino_extend.data.findings import Findings
+from dino_extend.data.image_set import ImageSet
+from dino_extend.errors import DinoExtendError
+from dino_extend.experiment.alignment import Aligned, align, note_lacking
+from dino_extend.experiment.evidence import check_by_evidence
+from dino_extend.experiment.loading import join_images, load_sources, note_names_from_data
+from dino_extend.experiment.report import raise_on_errors
+from dino_extend.experiment.start import StartChooser
+from dino_extend.experiment.vocabulary import Vocabulary
+from dino_extend.messages import notice, warn
+from dino_extend.spec import DataSource, Spec
+
+
+@dataclass(frozen=True)
+class EvaluationData:
+    checkpoint: Checkpoint
+    classes: list[str]
+    images: ImageSet
+    image_ids: list[Identifier]  # the data set's own
+    category_ids: dict[int, Identifier]  # by row, for the rows that the data set lists
+
+
+def prepare_evaluation(spec: Spec, checkpoint: Checkpoint, sources: Sequence[DataSource]) -> EvaluationData:
+    """Prints notes and warnings, and raises one DinoExtendError with all the errors."""
+    if not sources:
+        raise DinoExtendError("There is nothing to evaluate on. Set dataset.test_data_sources.")
+    findings = Findings()
+    vocabulary = Vocabulary(spec.dataset.class_aliases, spec.dataset.ignore_classes)
+    loaded = load_sources({"test": sources}, findings)
+    start = StartChooser(loaded, vocabulary, spec.dataset.num_classes, findings).for_evaluation(checkpoint)
+    aligned = [align(source, start.classes, vocabulary, findings) for source in loaded]
+    if start.named_by_data:
+        note_names_from_data(start, findings)
+        check_by_evidence(start, aligned, spec, spec.preprocessing(checkpoint.metadata.preprocessing), findings)
+    raise_on_errors(findings)
+
+    for source in loaded:
+        note_lacking(source, start.classes, vocabulary, findings)
+    for finding in findings.at("note"):
+        notice(str(finding))
+    for finding in findings.at("warning"):
+        warn(str(finding))
+    image_ids = [picture.id for source in loaded for picture in source.annotations.pictures]
+    images = join_images(aligned, len(start.classes))
+    return EvaluationData(
+        start.checkpoint or checkpoint, start.classes, images, image_ids, _category_ids(aligned, vocabulary)
+    )
+
+
+def _category_ids(aligned: Sequence[Aligned], vocabulary: Vocabulary) -> dict[int, Identifier]:
+    """Where categories share a row, one with boxes goes before one without, and the class's own name before an alias."""
+    ids: dict[int, Identifier] = {}
+    for part in aligned:
+        annotations = part.source.annotations
+        entries = zip(annotations.categories, annotations.box_counts, part.rows, strict=True)
+        for category, _, row in sorted(entries, key=lambda entry: (not entry[1], vocabulary.is_aliased(entry[0].name))):
+            if row is not None:
+                ids.setdefault(row, category.id)
+    return ids

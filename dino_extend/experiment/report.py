@@ -1,0 +1,121 @@
+"""What validation found, for people and for programs."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dino_extend.classes import is_background
+from dino_extend.data.annotations import Identifier
+from dino_extend.data.findings import Findings, Level, counted
+from dino_extend.errors import DinoExtendError
+from dino_extend.experiment.alignment import Aligned
+from dino_extend.experiment.forgetting import ClassSummary
+from dino_extend.experiment.start import Start
+from dino_extend.experiment.vocabulary import Vocabulary, in_id_order
+from dino_extend.messages import text_table
+
+FORMAT_VERSION = 1
+_LEVELS: tuple[Level, ...] = ("note", "warning", "error")  # the worst comes last, where a terminal shows it
+
+
+@dataclass(frozen=True)
+class CategorySummary:
+    id: Identifier
+    name: str
+    row: int | None
+    boxes: int
+    ignored: bool
+
+
+@dataclass(frozen=True)
+class SourceSummary:
+    role: str
+    path: str
+    format: str
+    pictures: int
+    categories: list[CategorySummary]
+    classes_without_boxes: list[str]
+
+    def text(self, classes: list[str]) -> str:
+        lines = [f"{self.role}: {self.path} ({counted(self.pictures, 'picture')})"]
+        cells = [
+            (
+                one.id,
+                one.name,
+                *(("-", "(ignored)" if one.ignored else "") if one.row is None else (one.row, classes[one.row])),
+                one.boxes,
+            )
+            for one in self.categories
+        ]
+        if cells:
+            lines.append(text_table(("id", "category", "row", "class", "boxes"), cells))
+        if cells and self.classes_without_boxes:
+            lines.append(f"The model has, and this source lacks: {', '.join(self.classes_without_boxes)}")
+        return "\n".join(lines)
+
+
+def summarise_source(aligned: Aligned, start: Start, vocabulary: Vocabulary) -> SourceSummary:
+    annotations = aligned.source.annotations
+    row_of = dict(zip(annotations.categories, aligned.rows, strict=True))
+    categories = [
+        CategorySummary(category.id, category.name, row_of[category], boxes, vocabulary.is_ignored(category.name))
+        for category, boxes in in_id_order(aligned.source)
+    ]
+    counts = zip(start.classes, aligned.images.box_counts(), strict=True)
+    lacking = [name for name, count in counts if start.settled and not count and not is_background(name)]
+    origin = str(annotations.origin)
+    return SourceSummary(aligned.source.role, origin, annotations.format, len(aligned.images), categories, lacking)
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `validate`. `str()` is what the command prints."""
+
+    checkpoint: Path | None
+    classes: list[ClassSummary]
+    sources: list[SourceSummary]
+    findings: Findings
+    written: list[Path] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        """Whether there are no errors. There may be warnings."""
+        return not self.findings.at("error")
+
+    def raise_on_errors(self) -> None:
+        raise_on_errors(self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        findings = {
+            f"{level}s": [
+                {"kind": one.kind, "message": one.message, "cases": list(one.cases)} for one in self.findings.at(level)
+            ]
+            for level in reversed(_LEVELS)
+        }
+        return {
+            "format_version": FORMAT_VERSION,
+            "ok": self.ok,
+            "checkpoint": str(self.checkpoint) if self.checkpoint else None,
+            "classes": [asdict(summary) for summary in self.classes],
+            "sources": [asdict(summary) for summary in self.sources],
+            **findings,
+            "written": list(map(str, self.written)),
+        }
+
+    def __str__(self) -> str:
+        parts = [f"Checkpoint: {self.checkpoint}"] if self.checkpoint else []
+        parts += [source.text([summary.name for summary in self.classes]) for source in self.sources]
+        lines = [f"{level.capitalize()}: {finding}" for level in _LEVELS for finding in self.findings.at(level)]
+        lines += [f"Wrote {path}" for path in self.written]
+        verdict = ", ".join(counted(len(self.findings.at(level)), level) for level in ("error", "warning"))
+        return "\n\n".join(
+            filter(None, [*parts, "\n".join(lines), f"{'Valid' if self.ok else 'Not valid'}: {verdict}."])
+        )
+
+
+def raise_on_errors(findings: Findings) -> None:
+    errors = findings.at("error")
+    if len(errors) == 1:
+        raise DinoExtendError(str(errors[0]))
+    if errors:
+        raise DinoExtendError("\n- ".join([f"There are {len(errors)} problems:", *map(str, errors)]))

@@ -1,0 +1,127 @@
+"""Everything that happens to a spec before the first training step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dino_extend.checkpoint.architecture import contradictions, read_architecture
+from dino_extend.checkpoint.store import Checkpoint, open_checkpoint
+from dino_extend.classes import read_class_names
+from dino_extend.data.findings import Findings
+from dino_extend.data.image_set import ImageSet
+from dino_extend.data.source import Source
+from dino_extend.experiment import checks
+from dino_extend.experiment.alignment import Aligned, align, note_lacking
+from dino_extend.experiment.evidence import check_by_evidence
+from dino_extend.experiment.forgetting import check_retention, summarise_classes
+from dino_extend.experiment.loading import join_images, load_sources, note_names_from_data
+from dino_extend.experiment.report import Report, summarise_source
+from dino_extend.experiment.start import Start, StartChooser
+from dino_extend.experiment.vocabulary import Vocabulary
+from dino_extend.preprocessing import Preprocessing
+from dino_extend.spec import DataSource, Spec
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Fit to train on only if `report.ok`."""
+
+    checkpoint: Checkpoint | None
+    classes: list[str]
+    preprocessing: Preprocessing
+    train: ImageSet  # the training sources, then the replay sources
+    replay: np.ndarray  # (training pictures,) bool
+    val: ImageSet | None
+    report: Report
+
+
+def prepare_training(spec: Spec) -> Experiment:
+    """Read and check the checkpoint and the data. Problems go to the report; none is raised."""
+    findings = Findings()
+    if not spec.dataset.train_data_sources:
+        findings.error("no_sources", "dataset.train_data_sources is empty. Give it an image_dir and a json_file.")
+    return prepare(spec, training_sources(spec), spec.train.pretrained_model_path, findings)[0]
+
+
+def training_sources(spec: Spec) -> dict[str, Sequence[DataSource]]:
+    return {
+        "train": spec.dataset.train_data_sources,
+        "replay": spec.train.retention.replay_sources,
+        "val": spec.dataset.val_data_sources,
+    }
+
+
+def prepare(
+    spec: Spec, by_role: Mapping[str, Sequence[DataSource]], checkpoint: Path | None, findings: Findings
+) -> tuple[Experiment, list[Aligned]]:
+    """The experiment, and each of its sources. With no training source, it is checked as for evaluation."""
+    vocabulary = Vocabulary(spec.dataset.class_aliases, spec.dataset.ignore_classes)
+    sources = load_sources(by_role, findings)
+    trains = bool(by_role["train"])
+    deciding = [source for source in sources if source.is_trained_on or not trains]
+    start = _choose_start(
+        spec, checkpoint, StartChooser(deciding, vocabulary, spec.dataset.num_classes, findings), trains
+    )
+    preprocessing = spec.preprocessing(start.checkpoint.metadata.preprocessing if start.checkpoint else None)
+
+    aligned = [align(source, start.classes, vocabulary, findings) for source in sources]
+    trained = [part for part in aligned if part.source.is_trained_on]
+    train = join_images(trained, len(start.classes))
+    classes = summarise_classes(start, train)
+    checks.check_leaks(sources, findings)
+    if start.settled:
+        _check_against_model(spec, start, aligned, vocabulary, preprocessing, findings)
+    if start.settled and trained and not vocabulary.lacking(deciding, start.classes):
+        _check_something_to_learn(train, deciding, findings)
+        check_retention(start, classes, spec.train.retention.mode, findings)
+
+    summaries = [summarise_source(part, start, vocabulary) for part in aligned]
+    report = Report((start.checkpoint and start.checkpoint.path) or checkpoint, classes, summaries, findings)
+    replay = np.repeat([part.source.role == "replay" for part in trained], [len(part.images) for part in trained])
+    validated = [part for part in aligned if part.source.role == "val"]
+    val = join_images(validated, len(start.classes)) if validated else None
+    return Experiment(start.checkpoint, start.classes, preprocessing, train, replay.astype(bool), val, report), aligned
+
+
+def _choose_start(spec: Spec, path: Path | None, chooser: StartChooser, trains: bool) -> Start:
+    with chooser.findings.catching("checkpoint"):
+        if path is None:
+            return chooser.from_data(read_class_names(spec.model.classes) if spec.model.classes else ())
+        checkpoint = open_checkpoint(path, spec.model.classes)
+        return chooser.for_training(checkpoint) if trains else chooser.for_evaluation(checkpoint)
+    return Start(None, [], settled=False)
+
+
+def _check_against_model(
+    spec: Spec,
+    start: Start,
+    aligned: Sequence[Aligned],
+    vocabulary: Vocabulary,
+    preprocessing: Preprocessing,
+    findings: Findings,
+) -> None:
+    note_names_from_data(start, findings)
+    if spec.dataset.num_classes not in (None, len(start.classes)):
+        message = f"dataset.num_classes is {spec.dataset.num_classes}, but the model has {len(start.classes)} rows."
+        findings.note("spec_contradiction", f"{message} The model's number counts.")
+    for part in aligned:
+        checks.check_ids(part, len(start.classes), findings)
+        if not part.source.is_trained_on:
+            note_lacking(part.source, start.classes, vocabulary, findings)
+    num_queries = spec.model.num_queries
+    if start.checkpoint:
+        with findings.catching("checkpoint"):
+            num_queries = read_architecture(start.checkpoint, spec.model).num_queries
+            for text in contradictions(start.checkpoint, spec.model):
+                findings.note("spec_contradiction", text)
+            check_by_evidence(start, aligned, spec, preprocessing, findings)
+    for part in aligned if num_queries else ():
+        checks.check_box_counts(part, num_queries or 0, findings)
+
+
+def _check_something_to_learn(train: ImageSet, sources: Sequence[Source], findings: Findings) -> None:
+    if not train.box_counts().any():
+        origins = (str(source.annotations.origin) for source in sources)
+        findings.error("no_boxes", "The training data has no boxes to learn from. Export it with its labels.", origins)
