@@ -1,0 +1,178 @@
+"""Reads a detector's architecture from its tensors, and the spec for what they cannot show."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from dino_extend.checkpoint.keys import BODY
+from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.errors import DinoExtendError
+from dino_extend.model import Architecture
+from dino_extend.model.architecture import BACKBONES, BranchShape, FanShape, ResNetShape
+from dino_extend.spec import ModelSpec
+
+# Key in the spec's model section -> field of Architecture.
+_SPEC_KEYS = {
+    "num_queries": "num_queries",
+    "hidden_dim": "width",
+    "dim_feedforward": "feedforward_width",
+    "enc_layers": "encoder_layers",
+    "dec_layers": "decoder_layers",
+    "nheads": "num_heads",
+    "enc_n_points": "encoder_points",
+    "dec_n_points": "decoder_points",
+    "pe_temperatureH": "pe_temperature_h",
+    "pe_temperatureW": "pe_temperature_w",
+}
+_HIDDEN_SETTINGS = ("num_heads", "pe_temperature_h", "pe_temperature_w", "inverse_sigmoid_eps")
+_STAGES = f"{BODY}patch_embed.backbone.stages."
+_SUPPORTED = ", ".join(BACKBONES)
+
+
+def read_architecture(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Architecture:
+    if not checkpoint.layout.trainable:
+        raise DinoExtendError(
+            f"{checkpoint.path} is a checkpoint of the {checkpoint.layout.name} family, which `inspect` and `remap` "
+            "handle but which does not run here. Train and evaluate it in its own framework."
+        )
+    settings = {**checkpoint.metadata.settings, **_fields_set_by(model_spec)}
+    try:
+        return _from_tensors(checkpoint, settings)
+    except KeyError as missing:
+        raise DinoExtendError(
+            f"{checkpoint.path} has no tensor {missing}, so it is incomplete or a variant of DINO that does not run "
+            "here. Use a whole checkpoint of the standard two-stage DINO."
+        ) from None
+
+
+def architecture_from_spec(model_spec: ModelSpec, num_classes: int) -> Architecture:
+    """For training with no starting detector."""
+    name = model_spec.backbone or "resnet_50"
+    if name not in BACKBONES:
+        raise DinoExtendError(f"model.backbone is {name!r}, which does not train here. Choose one of {_SUPPORTED}.")
+    count = model_spec.num_feature_levels or 4
+    indices = model_spec.return_interm_indices or range(0 if count == 5 else 1, 5)
+    levels = tuple(sorted(index for index in indices if index < 4))
+    if not 0 < len(levels) <= count:
+        raise DinoExtendError(
+            f"model.return_interm_indices is {list(indices)}, which does not fit model.num_feature_levels = {count}. "
+            "List between one and that many of the backbone's levels 0 to 3."
+        )
+    architecture = Architecture(
+        BACKBONES[name], num_classes, num_classes + 1, levels, count - len(levels), **_fields_set_by(model_spec)
+    )
+    if architecture.width % 32 or architecture.width % architecture.num_heads:
+        raise DinoExtendError(f"model.hidden_dim is {architecture.width}. Use a multiple of 32 and of model.nheads.")
+    return architecture
+
+
+def hidden_settings(architecture: Architecture) -> dict[str, Any]:
+    """What a checkpoint must store beside its tensors to give this architecture back."""
+    settings = {name: getattr(architecture, name) for name in _HIDDEN_SETTINGS}
+    if isinstance(architecture.backbone, FanShape):
+        settings["tapped_block"] = architecture.backbone.tapped_block
+    return settings
+
+
+def contradictions(checkpoint: Checkpoint, model_spec: ModelSpec) -> list[str]:
+    """A sentence for each key of the spec that the checkpoint's tensors overrule."""
+    architecture = read_architecture(checkpoint, model_spec)
+    actual = {key: getattr(architecture, field) for key, field in _SPEC_KEYS.items()}
+    actual |= {"backbone": architecture.backbone_name, "num_feature_levels": architecture.num_levels}
+    asked = {key: getattr(model_spec, key) for key in actual}
+    if model_spec.return_interm_indices is not None:  # TAO lists the extra level as 4
+        asked["return_interm_indices"] = [index for index in model_spec.return_interm_indices if index < 4]
+        actual["return_interm_indices"] = list(architecture.backbone_levels)
+    return [
+        f"model.{key} is {getattr(model_spec, key)} in the spec, but {checkpoint.path} has {actual[key]}, which is used."
+        for key, value in asked.items()
+        if value is not None and value != actual[key]
+    ]
+
+
+def _fields_set_by(model_spec: ModelSpec | None) -> dict[str, Any]:
+    values = {field: getattr(model_spec, key, None) for key, field in _SPEC_KEYS.items()}
+    return {field: value for field, value in values.items() if value is not None}
+
+
+def _from_tensors(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Architecture:
+    tensors = checkpoint.tensors
+    num_levels, width = tensors["transformer.level_embed"].shape
+    backbone = _backbone(checkpoint, settings)
+    projections = {level: tensors.get(f"input_proj.{level}.0.weight") for level in range(num_levels)}
+    lateral = [weight for weight in projections.values() if weight is None or weight.shape[-1] == 1]
+    architecture = Architecture(
+        backbone=backbone,
+        num_classes=checkpoint.num_classes,
+        num_labels=len(tensors["label_enc.weight"]),
+        backbone_levels=_backbone_levels(tensors, backbone, [width if w is None else w.shape[1] for w in lateral]),
+        extra_levels=num_levels - len(lateral),
+        unprojected_levels=tuple(level for level, weight in projections.items() if weight is None),
+        width=width,
+        feedforward_width=len(tensors["transformer.decoder.layers.0.linear1.weight"]),
+        encoder_layers=_count(tensors, "transformer.encoder.layers."),
+        decoder_layers=_count(tensors, "transformer.decoder.layers."),
+        num_queries=len(tensors["transformer.tgt_embed.weight"]),
+        branches=tuple(_branch(tensors, index, rows) for index, rows in enumerate(checkpoint.metadata.branches)),
+        **{name: settings[name] for name in _HIDDEN_SETTINGS if name in settings},
+    )
+    # The tensors show only heads x levels x points, so the points follow from the heads.
+    samples = [
+        len(tensors[f"transformer.{attention}.attention_weights.weight"]) // num_levels
+        for attention in ("encoder.layers.0.self_attn", "decoder.layers.0.cross_attn")
+    ]
+    heads = architecture.num_heads
+    if any(size % heads for size in (width, *samples)):
+        raise DinoExtendError(
+            f"The tensors of {checkpoint.path} do not divide among {heads} attention heads. "
+            "Set model.nheads to the number that it was trained with."
+        )
+    return replace(architecture, encoder_points=samples[0] // heads, decoder_points=samples[1] // heads)
+
+
+def _backbone(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> FanShape | ResNetShape:
+    tensors = checkpoint.tensors
+    if f"{BODY}layer4.0.conv1.weight" in tensors:
+        depths = tuple(_count(tensors, f"{BODY}layer{stage}.") for stage in (1, 2, 3, 4))
+        return ResNetShape(bottleneck=f"{BODY}layer1.0.conv3.weight" in tensors, stage_depths=depths)
+    if f"{BODY}blocks.0.mlp.temperature" in tensors:
+        width, blocks = len(tensors[f"{BODY}blocks.0.gamma1"]), _count(tensors, f"{BODY}blocks.")
+        taps = {(fan.width, fan.blocks): fan.tapped_block for fan in BACKBONES.values() if isinstance(fan, FanShape)}
+        tapped_block = settings.get("tapped_block", taps.get((width, blocks)))
+        if tapped_block is not None:
+            return FanShape(
+                width,
+                blocks,
+                heads=len(tensors[f"{BODY}blocks.0.mlp.temperature"]),
+                tapped_block=tapped_block,
+                stage_depths=tuple(_count(tensors, f"{_STAGES}{stage}.blocks.") for stage in (0, 1)),
+                stage_widths=tuple(len(tensors[f"{_STAGES}{stage}.blocks.0.gamma"]) for stage in (0, 1)),
+                last_width=len(tensors[f"{BODY}learnable_downsample.bias"]),
+            )
+    raise DinoExtendError(
+        f"The backbone of {checkpoint.path} is none of {_SUPPORTED}, so it does not run here: "
+        "add classes to it with `remap`, and train the result in the framework that it came from."
+    )
+
+
+def _backbone_levels(
+    tensors: Mapping[str, Tensor], backbone: FanShape | ResNetShape, widths: list[int]
+) -> tuple[int, ...]:
+    if isinstance(backbone, FanShape):
+        return tuple(level for level in range(4) if f"{BODY}out_norm{level}.weight" in tensors)
+    first_width = 256 if backbone.bottleneck else 64
+    return tuple(level for level in range(4) if first_width * 2**level in widths)
+
+
+def _branch(tensors: Mapping[str, Tensor], index: int, rows: tuple[int, ...]) -> BranchShape:
+    queries = len(tensors[f"branches.{index}.query_embedding.weight"])
+    return BranchShape(rows, queries, _count(tensors, f"branches.{index}.decoder.layers."))
+
+
+def _count(tensors: Mapping[str, Tensor], prefix: str) -> int:
+    """How many numbered modules lie under `prefix`."""
+    pattern = re.compile(re.escape(prefix) + r"(\d+)\.")
+    return len({found[1] for key in tensors if (found := pattern.match(key))})

@@ -1,0 +1,82 @@
+"""Turns a checkpoint into a detector and back, accounting for every tensor."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from dino_extend.checkpoint.architecture import hidden_settings, read_architecture
+from dino_extend.checkpoint.keys import is_unused, stored_keys, unused_shapes
+from dino_extend.checkpoint.metadata import Metadata
+from dino_extend.checkpoint.store import Checkpoint, new_checkpoint
+from dino_extend.checkpoint.surgery import drop_rows
+from dino_extend.classes import display_names
+from dino_extend.errors import DinoExtendError
+from dino_extend.model import Detector
+from dino_extend.spec import ModelSpec
+
+
+def build_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Detector:
+    """In fp32, on the CPU and in evaluation mode."""
+    architecture = read_architecture(checkpoint, model_spec)
+    with torch.random.fork_rng(devices=[]):  # the starting weights are thrown away, and must not move a seeded run
+        detector = Detector(architecture, display_names(checkpoint.metadata.classes))
+    load_tensors(detector, checkpoint.tensors, str(checkpoint.path))
+    return detector.eval()
+
+
+def old_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Detector:
+    """The detector as it was before its untrained rows were added."""
+    untrained = checkpoint.metadata.untrained_rows
+    return build_detector(drop_rows(checkpoint, untrained) if untrained else checkpoint, model_spec)
+
+
+def load_tensors(detector: Detector, tensors: Mapping[str, Tensor], source: str) -> None:
+    """Fill every weight from a checkpoint's tensors, or raise with all that does not fit."""
+    state, problems = {}, []
+    unclaimed = {key for key in tensors if not is_unused(key)}
+    for name, own in detector.state_dict().items():
+        keys = stored_keys(name, detector.architecture)
+        unclaimed -= set(keys)
+        copies = [tensors[key] for key in keys if key in tensors]
+        if not copies and is_unused(keys[0]):
+            state[name] = own
+        elif not copies:
+            problems.append(f"{keys[0]} is missing")
+        elif copies[0].shape != own.shape:
+            problems.append(f"{keys[0]} has shape {list(copies[0].shape)}, not {list(own.shape)}")
+        elif not copies[0].isfinite().all():
+            problems.append(f"{keys[0]} holds NaN or infinity")
+        elif not all(torch.equal(copies[0], copy) for copy in copies[1:]):
+            problems.append(f"{keys[0]} is not shared by the decoder's layers")
+        else:
+            state[name] = copies[0]
+    problems += [f"{key} has no place in the model" for key in sorted(unclaimed)]
+    if problems:
+        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
+        raise DinoExtendError(
+            f"{source} is damaged, or is a variant of DINO that does not run here: {'; '.join(problems[:3])}{more}. "
+            "Use a whole checkpoint of the standard two-stage DINO."
+        )
+    detector.load_state_dict(state)
+
+
+def checkpoint_of(detector: Detector, like: Checkpoint | None, metadata: Metadata) -> Checkpoint:
+    """The detector's present weights, under exactly the keys of the checkpoint that it was built from."""
+    architecture = detector.architecture
+    if like is None:
+        tensors = {key: torch.zeros(shape) for key, shape in unused_shapes(architecture).items()}
+    else:
+        tensors = {key: tensor for key, tensor in like.tensors.items() if not key.startswith("branches.")}
+    for name, tensor in detector.state_dict().items():
+        keys = stored_keys(name, architecture)
+        if like is not None and not name.startswith("branches."):
+            keys = [key for key in keys if key in tensors]
+        tensors |= dict.fromkeys(keys, tensor.to("cpu", copy=True))
+    branches = tuple(branch.rows for branch in architecture.branches)
+    metadata = replace(metadata, settings=hidden_settings(architecture), branches=branches)
+    if like is None:
+        return new_checkpoint(tensors, metadata)
+    # The rest of the file, such as an EMA copy, describes the weights that these replace.
+    return replace(like, path=None, tensors=tensors, metadata=metadata, extras={})

@@ -1,0 +1,83 @@
+"""The numbers that define a detector. The defaults are TAO's."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class FanShape:
+    width: int
+    blocks: int
+    heads: int
+    tapped_block: int  # its output is level 2
+    stage_depths: tuple[int, ...] = (3, 3)
+    stage_widths: tuple[int, ...] = (128, 256)
+    last_width: int = 768
+
+
+@dataclass(frozen=True)
+class ResNetShape:
+    bottleneck: bool
+    stage_depths: tuple[int, ...] = (3, 4, 6, 3)
+
+
+BACKBONES: dict[str, FanShape | ResNetShape] = {
+    "fan_tiny": FanShape(width=192, blocks=8, heads=8, tapped_block=7),
+    "fan_small": FanShape(width=384, blocks=10, heads=8, tapped_block=9),
+    "fan_base": FanShape(width=448, blocks=16, heads=8, tapped_block=15),
+    "fan_large": FanShape(width=480, blocks=22, heads=10, tapped_block=18, stage_depths=(3, 5)),
+    "resnet_34": ResNetShape(bottleneck=False),
+    "resnet_50": ResNetShape(bottleneck=True),
+}
+
+
+@dataclass(frozen=True)
+class BranchShape:
+    """A second set of queries that answers for some rows and leaves the first set's outputs alone."""
+
+    rows: tuple[int, ...]
+    num_queries: int
+    decoder_layers: int
+
+
+@dataclass(frozen=True)
+class Architecture:
+    backbone: FanShape | ResNetShape
+    num_classes: int
+    num_labels: int  # rows of the denoising label table
+    backbone_levels: tuple[int, ...] = (1, 2, 3)  # level i has stride 4 * 2**i
+    extra_levels: int = 1  # each halves the one before
+    unprojected_levels: tuple[int, ...] = ()  # positions in backbone_levels that are used as they are
+    width: int = 256
+    feedforward_width: int = 2048
+    encoder_layers: int = 6
+    decoder_layers: int = 6
+    num_queries: int = 300
+    num_heads: int = 8
+    encoder_points: int = 4
+    decoder_points: int = 4
+    pe_temperature_h: float = 20
+    pe_temperature_w: float = 20
+    inverse_sigmoid_eps: float = 1e-5
+    branches: tuple[BranchShape, ...] = ()
+
+    @property
+    def num_levels(self) -> int:
+        return len(self.backbone_levels) + self.extra_levels
+
+    @property
+    def backbone_name(self) -> str:
+        named = (name for name, shape in BACKBONES.items() if shape == self.backbone)
+        return next(named, "fan_custom" if isinstance(self.backbone, FanShape) else "resnet_custom")
+
+    def summary(self) -> dict[str, str]:
+        facts = {
+            "backbone": self.backbone_name,
+            "feature levels": str(self.num_levels),
+            "layers": f"{self.encoder_layers} encoder, {self.decoder_layers} decoder",
+            "width": f"{self.width}, feed-forward {self.feedforward_width}",
+            "queries": str(self.num_queries),
+        }
+        for number, branch in enumerate(self.branches, 1):
+            rows = ", ".join(map(str, branch.rows))
+            facts[f"exact branch {number}"] = f"{branch.num_queries} more queries, for rows {rows}"
+        return facts

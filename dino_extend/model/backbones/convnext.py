@@ -1,0 +1,51 @@
+"""The ConvNeXt stages that FAN starts with, on (B, H, W, C) maps."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dino_extend.model.layers import Conv, Recomputable
+
+
+class UnbiasedLayerNorm(nn.LayerNorm):
+    """Divides the variance by C - 1, as FAN's weights were trained, at the speed of an ordinary LayerNorm."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, eps=1e-6)
+        self.ratio = (width - 1) / width
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight * math.sqrt(self.ratio)
+        return F.layer_norm(x, self.normalized_shape, weight, self.bias, self.eps * self.ratio)
+
+
+class ConvNeXtBlock(Recomputable):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.depthwise = Conv(width, width, 7, padding=3, groups=width)
+        self.norm = UnbiasedLayerNorm(width)
+        self.expand = Conv(width, 4 * width, 1)
+        self.reduce = Conv(4 * width, width, 1)
+        self.gamma = nn.Parameter(torch.full((width,), 1e-6))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.addcmul(x, self.reduce(F.gelu(self.expand(self.norm(self.depthwise(x))))), self.gamma)
+
+
+class ConvNeXtStage(nn.Module):
+    def __init__(self, entry: nn.Module, width: int, depth: int) -> None:
+        super().__init__()
+        self.entry = entry
+        self.blocks = nn.Sequential(*(ConvNeXtBlock(width) for _ in range(depth)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.blocks(self.entry(x))
+
+
+def convnext_stages(widths: tuple[int, ...], depths: tuple[int, ...]) -> nn.ModuleList:
+    """Two stages, of strides 4 and 8. Only the stem's norm is an ordinary one."""
+    stem = nn.Sequential(Conv(3, widths[0], 4, stride=4), nn.LayerNorm(widths[0], eps=1e-6))
+    downsample = nn.Sequential(UnbiasedLayerNorm(widths[0]), Conv(widths[0], widths[1], 2, stride=2))
+    return nn.ModuleList(ConvNeXtStage(*stage) for stage in zip((stem, downsample), widths, depths, strict=True))

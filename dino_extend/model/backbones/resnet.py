@@ -1,0 +1,36 @@
+"""torchvision's ResNet, with frozen batch norm."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torchvision.models import resnet
+from torchvision.ops import FrozenBatchNorm2d
+
+from dino_extend.model.architecture import ResNetShape
+from dino_extend.model.layers import Recomputable
+
+
+class Stage(Recomputable, nn.Sequential):
+    pass
+
+
+class ResNet(nn.Module):
+    def __init__(self, shape: ResNetShape, levels: Sequence[int]) -> None:
+        super().__init__()
+        block = resnet.Bottleneck if shape.bottleneck else resnet.BasicBlock
+        body = resnet.ResNet(block, list(shape.stage_depths), norm_layer=FrozenBatchNorm2d)
+        self.stem = nn.Sequential(body.conv1, body.bn1, body.relu, body.maxpool)
+        self.stages = nn.ModuleList(Stage(*stage) for stage in (body.layer1, body.layer2, body.layer3, body.layer4))
+        self.levels = tuple(levels)
+        self.widths = [64 * 2**level * block.expansion for level in levels]
+        self.stem.requires_grad_(False)
+        self.stages[0].requires_grad_(False)
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        x = self.stem(images.contiguous(memory_format=torch.channels_last))
+        maps = []
+        for stage in self.stages:
+            x = stage(x)
+            maps.append(x.permute(0, 2, 3, 1))
+        return [maps[level] for level in self.levels]

@@ -1,0 +1,86 @@
+"""Small parts that several modules share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+class Conv(nn.Conv2d):
+    """A convolution on (B, H, W, C) maps, the layout that norms and linear layers want."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.kernel_size == (1, 1):
+            return F.linear(x, self.weight.flatten(1), self.bias)
+        return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+class MLP(nn.Module):
+    def __init__(self, *widths: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
+
+    def forward(self, x: Tensor) -> Tensor:
+        *hidden, last = self.layers
+        for layer in hidden:
+            x = F.relu(layer(x))
+        return last(x)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, width: int, hidden_width: int) -> None:
+        super().__init__()
+        self.expand = nn.Linear(width, hidden_width)
+        self.dropout = nn.Dropout(0.0)
+        self.reduce = nn.Linear(hidden_width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Flattened so that the widest activation is no view, which autograd would copy to change in place.
+        hidden = self.expand(x.flatten(0, -2)).relu_()
+        return self.reduce(self.dropout(hidden)).view(x.shape)
+
+
+class Recomputable(nn.Module):
+    """A block that can drop its activations and compute them again in the backward pass."""
+
+    recompute = False
+
+    def __call__(self, *args: Any) -> Any:
+        if not (self.recompute and self.training and torch.is_grad_enabled()):
+            return super().__call__(*args)
+        return checkpoint(
+            super().__call__, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), _held_statistics(self))
+        )
+
+
+@contextmanager
+def _held_statistics(block: nn.Module) -> Iterator[None]:
+    """Keeps batch norms from counting a recomputed batch twice."""
+    momenta = {norm: norm.momentum for norm in batch_norms(block)}
+    for norm in momenta:
+        norm.momentum = 0.0
+    try:
+        yield
+    finally:
+        for norm, momentum in momenta.items():
+            norm.momentum = momentum
+
+
+def batch_norms(module: nn.Module) -> list[nn.BatchNorm2d | nn.SyncBatchNorm]:
+    return [part for part in module.modules() if isinstance(part, nn.BatchNorm2d | nn.SyncBatchNorm)]
+
+
+def in_full_precision(module: nn.Module, x: Tensor) -> Tensor:
+    """Runs `module` outside autocast: half precision cannot place a box to the pixel, or rank close scores."""
+    with torch.autocast(x.device.type, enabled=False):
+        return module(x.to(next(module.parameters()).dtype))
+
+
+def inverse_sigmoid(x: Tensor, eps: float) -> Tensor:
+    x = x.clamp(0, 1)
+    return (x.clamp(min=eps) / (1 - x).clamp(min=eps)).log()
