@@ -51,7 +51,8 @@ class Spec(Section):
 
     def to_yaml(self) -> str:
         """The keys that were set, with absolute paths."""
-        return yaml.safe_dump(self.model_dump(mode="json", exclude_unset=True), sort_keys=False, allow_unicode=True)
+        values = self.model_dump(mode="json", exclude_unset=True)
+        return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=10_000)  # one path, one line
 
     def task_dir(self, task: str) -> Path:
         """The folder that `task` writes to."""

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
@@ -82,12 +82,16 @@ def is_read_by(key: str, task: str | None) -> bool:
 def nearest_key(key: str) -> str | None:
     """The key that was most likely meant: a misspelt neighbour, or the same name in another section."""
     section, _, name = without_indices(key).rpartition(".")
-    neighbours = {known.rpartition(".")[2]: known for known in KNOWN if known.rpartition(".")[0] == section}
-    # Reversed, so that of several keys with one name the first declared wins.
-    everywhere = {known.rpartition(".")[2]: known for known in reversed(_LEAVES)}
-    below = {known.rpartition(".")[2]: known for known in reversed(_LEAVES) if is_within(known, section)}
+    neighbours = _by_name(known for known in KNOWN if known.rpartition(".")[0] == section)
+    below = _by_name(known for known in _LEAVES if is_within(known, section))
+    everywhere = _by_name(_LEAVES)
     searches = [(below, 1.0), (neighbours, 0.85), (everywhere, 0.85), (neighbours, 0.5), (everywhere, 0.6)]
     for candidates, cutoff in searches:
-        for match in difflib.get_close_matches(name.lower(), candidates, n=1, cutoff=cutoff):
-            return candidates[match]
+        if matches := difflib.get_close_matches(name.lower(), candidates, n=1, cutoff=cutoff):
+            return candidates[matches[0]]
     return None
+
+
+def _by_name(keys: Iterable[str]) -> dict[str, str]:
+    """Of several keys with the same last part, the first wins."""
+    return {key.rpartition(".")[2].lower(): key for key in reversed(list(keys))}

@@ -90,6 +90,8 @@ def _is_needed(key: str, task: str | None, values: dict[str, Any]) -> bool:
     def is_set(section: str, name: str) -> bool:
         return isinstance(values.get(section), dict) and name in values[section]
 
+    if task == "validate" and key.startswith(("dataset.test_data_sources", "evaluate.checkpoint")):
+        return not is_set("dataset", "train_data_sources")  # such a spec is checked as `evaluate` would see it
     if task is None or not keys.is_read_by(key, task):
         return False
     if key == "results_dir":

@@ -1,0 +1,52 @@
+# Teach PeopleNet (BG, Person, Face, Bag) a fifth class. Set the paths, then:
+#
+#   dino-extend remap model/peoplenet.pth --add-class "Baseball bat" --classes peoplenet
+#   dino-extend train -e peoplenet_baseball_bat.yaml
+#   dino-extend evaluate -e peoplenet_baseball_bat.yaml
+#   dino-extend inference -e peoplenet_baseball_bat.yaml
+#
+# Relative paths start from this file's folder. Every key is described in docs/spec.md.
+
+results_dir: results
+
+model:
+  # TAO's checkpoints hold no names. The architecture needs no keys: it is read from the tensors.
+  classes: peoplenet
+  num_select: 100
+
+dataset:
+  train_data_sources:
+    - image_dir: data/train/data
+      json_file: data/train/labels.json
+  val_data_sources:
+    - image_dir: data/validation/data
+      json_file: data/validation/labels.json
+  test_data_sources: ${dataset.val_data_sources}
+  infer_data_sources:
+    image_dir: [data/validation/data]
+  # Categories are matched by name, whatever their ids. Open Images has several names for people.
+  class_aliases: {Man: Person, Woman: Person, Boy: Person, Girl: Person, Human face: Face}
+  # One more than the checkpoint has, so `train` adds the class itself if `remap` was skipped.
+  num_classes: 5
+  batch_size: 2
+  workers: 4
+
+train:
+  # The original. `train` finds the remapped file beside it.
+  pretrained_model_path: model/peoplenet.pth
+  num_epochs: 12
+  optim:
+    lr: 2e-4
+    lr_backbone: 2e-5
+    lr_steps: [11]
+  # Keeps Person, Face and Bag, even where the new pictures have no boxes for them: docs/retention.md.
+  retention:
+    mode: distill
+
+evaluate:
+  checkpoint: ${results_dir}/train/dino_model_latest.pth
+
+inference:
+  checkpoint: ${evaluate.checkpoint}
+  conf_threshold: 0.5
+  color_map: {Person: green, Face: blue, Bag: orange, Baseball bat: red}

@@ -1,0 +1,6 @@
+"""`python -m dino_extend`."""
+
+from dino_extend.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""The `dino-extend` command: arguments and printing only. The API is imported when a command runs."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from dino_extend.cli import checkpoints, experiments
+from dino_extend.errors import DinoExtendError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # plain help is quicker, and shows brackets as typed
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (
+    experiments.demo,
+    checkpoints.inspect,
+    checkpoints.remap,
+    experiments.validate,
+    experiments.train,
+    experiments.evaluate,
+    experiments.inference,
+    experiments.compare,
+):
+    app.command()(_command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata  # slow to import, and `--help` does not need it
+
+        try:
+            print("dino-extend", metadata.version("dino-extend"))
+        except metadata.PackageNotFoundError:
+            print("dino-extend, run from a checkout that is not installed")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Teach a trained DINO detector a new class without losing the ones it has."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command and exit: with 1 after a problem, 2 after wrong usage, and 130 after Ctrl-C."""
+    try:
+        app(arguments, prog_name="dino-extend")
+    except (DinoExtendError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)
