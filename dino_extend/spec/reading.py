@@ -76,8 +76,8 @@ def _syntax_message(path: Path, content: bytes, error: yaml.MarkedYAMLError) -> 
         problem += f" (see also line {error.context_mark.line + 1})"
     if "\t" in line[: len(line) - len(line.lstrip())]:
         fix = "This line is indented with a tab; YAML allows only spaces."
-    elif "\N{NO-BREAK SPACE}" in "".join(lines[max(0, number - 1) : number + 1]):
-        fix = "This line or the one above holds a non-breaking space. Retype it with plain spaces."
+    elif odd := [index for index, text in enumerate(lines[: number + 1]) if "\N{NO-BREAK SPACE}" in text]:
+        fix = f"Line {odd[-1] + 1} holds a non-breaking space. Retype it with plain spaces."
     elif line.startswith("```"):
         fix = "Remove the lines of backticks, which were copied from a web page."
     elif '"' in line and "\\" in line:

@@ -51,8 +51,9 @@ class Sifter:
         return kept if kept and not is_unfinished_source else None
 
     def _list(self, items: list[Any], key: str) -> list[Any] | None:
-        if None in items:
-            self.problems.append(f"{key}: entry {items.index(None)} is empty or null. Remove it, or quote a name.")
+        # TAO writes [''] for an unset list. A gap among other entries would move the class names after it.
+        if items != [""] and (gaps := [index for index, item in enumerate(items) if item in (None, "")]):
+            self.problems.append(f"{key}: entry {gaps[0]} is empty or null. Remove it, or quote a name.")
         sifted = [self.sift(item, keys.join(key, index)) for index, item in enumerate(items)]
         return [item for item in sifted if item is not None] or None
 
@@ -88,7 +89,7 @@ def _means(value: Any, wanted: object) -> bool:
 
 
 def _unknown_key(key: str, name: str) -> str:
-    if keys.without_indices(key) in keys.KNOWN:
+    if "." in name:
         return f"{name} is not a key. In a spec, write each part of a dotted key on its own, indented line."
     if any(letter.isspace() and letter != " " for letter in name):
         return f"{key!r} is not a key: it holds a non-breaking or other special space. Retype it with plain spaces."

@@ -71,6 +71,7 @@ def test_anchors_and_merges_work(write):
         ("train:\n  seed:1", "train: should be a section"),
         ("train:\n  freeze: [backbone\nmodel: {}", "not valid YAML at line 3"),
         ("train: {optim: {lr: '0,001'}}", "with a point"),
+        ("model: {classes: [a, '', b]}", "entry 1 is empty or null"),
         ("model: {classes: [a, null]}", "entry 1 is empty or null"),
         ("inference:\n  color_map:\n    cat: #ff0000", "color_map.cat: has no value.*quotes"),
         ("results_dir: !!python/name:os.getcwd", "not valid YAML"),
