@@ -39,6 +39,13 @@ class ClassChange:
         return None if self.agreement is None else 100 - 100 * self.agreement.share
 
     @property
+    def loss_unit(self) -> str:
+        """What `drop` counts."""
+        if self.before.ap is not None:
+            return "points of AP"
+        return "points, since the class is gone" if self.status == "removed" else "points of agreement"
+
+    @property
     def threshold(self) -> float | None:
         """The score with the best F1, rounded down so that it keeps the detection that set it."""
         return None if self.after.best_f1 is None else int(self.after.best_f1.threshold * 1000) / 1000

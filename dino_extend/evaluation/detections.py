@@ -1,7 +1,7 @@
 """What a model found in one picture."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,6 +20,10 @@ class Detections:
     def __getitem__(self, chosen: np.ndarray | slice) -> "Detections":
         return Detections(self.boxes[chosen], self.scores[chosen], self.rows[chosen])
 
+    def entries(self) -> Iterator[tuple[list[float], float, int]]:
+        """Each (box, score, row) as plain numbers."""
+        return zip(self.boxes.tolist(), self.scores.tolist(), self.rows.tolist(), strict=True)
+
     def above(self, threshold: float | np.ndarray) -> "Detections":
         """Those that score at least `threshold`: one number, or one per detection."""
         return self[self.scores >= threshold]
@@ -27,9 +31,10 @@ class Detections:
     def of_rows(self, rows: Sequence[int]) -> "Detections":
         return self[np.isin(self.rows, rows)]
 
-    def renumbered(self, new_rows: Sequence[int]) -> "Detections":
-        """In the rows of another model, where row r is `new_rows[r]`."""
-        return Detections(self.boxes, self.scores, np.asarray(new_rows, dtype=np.int64)[self.rows])
+    def renumbered(self, new_rows: Mapping[int, int]) -> "Detections":
+        """In the rows of another model, without those that `new_rows` gives no place."""
+        kept = self.of_rows(list(new_rows))
+        return replace(kept, rows=np.array([new_rows[row] for row in kept.rows], dtype=np.int64))
 
 
 def coco_boxes(boxes: np.ndarray) -> list[list[float]]:

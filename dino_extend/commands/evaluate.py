@@ -1,0 +1,86 @@
+"""`dino-extend evaluate`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dino_extend.evaluation import task
+from dino_extend.evaluation.detections import Detections, coco_boxes
+from dino_extend.evaluation.metrics import Scores, score
+from dino_extend.evaluation.predict import predict
+from dino_extend.experiment import EvaluationData
+from dino_extend.files import write_json
+from dino_extend.messages import warn
+from dino_extend.results import StatusLog
+from dino_extend.spec import SpecSource, load_spec
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class EvaluateResult:
+    scores: Scores
+    results_file: Path
+    detections_file: Path
+
+    @property
+    def mAP(self) -> float | None:
+        return self.scores.mAP
+
+    @property
+    def mAP50(self) -> float | None:
+        return self.scores.mAP50
+
+    def __str__(self) -> str:
+        return f"{self.scores}\n\nFigures: {self.results_file}\nDetections: {self.detections_file}"
+
+
+def evaluate(spec: SpecSource, overrides: Sequence[str] = ()) -> EvaluateResult:
+    """Measure a checkpoint's COCO AP, class by class.
+
+    Runs `evaluate.checkpoint` (else the latest of `train`) on `dataset.test_data_sources` (else the validation
+    sources), and writes `results.json` and `detections.json` in `<results_dir>/evaluate/`.
+
+    Args:
+        spec: A YAML file, a mapping with the same keys, or a loaded spec.
+        overrides: `key=value` changes, as on the command line.
+
+    Returns:
+        `.mAP` and `.mAP50` from 0 to 1, `.scores.per_class` by row, and the two files' paths.
+        A figure is None where there are no boxes to measure it with.
+    """
+    spec = load_spec(spec, overrides, task="evaluate")
+    folder, path = spec.task_dir("evaluate"), task.checkpoint_path(spec, "evaluate")
+    results_file, detections_file = folder / "results.json", folder / "detections.json"
+    task.protect_inputs([results_file, detections_file], spec, path)
+    with StatusLog(folder) as status:
+        data = task.labelled_data(spec, task.open_named(path, spec))
+        model = task.ready_detector(data.checkpoint, spec, "evaluate")
+        preprocessing = spec.preprocessing(data.checkpoint.metadata.preprocessing, "evaluate")
+        options = task.predict_options(spec, "evaluate", model)
+        found = predict(model, data.images.paths(), preprocessing, progress="Evaluating", **options)
+        found = [detections.above(spec.evaluate.conf_threshold) for detections in found]
+        scores = score(data.images, found, data.classes)
+        write_json(detections_file, _coco_results(data, found, list(scores.listed())), indent=None)
+        write_json(results_file, {"format_version": FORMAT_VERSION, "images": len(found), **scores.to_json()})
+        status.write(kpi={"test_mAP": scores.mAP, "test_mAP50": scores.mAP50})
+    return EvaluateResult(scores, results_file, detections_file)
+
+
+def _coco_results(data: EvaluationData, found: list[Detections], rows: list[int]) -> list[dict[str, Any]]:
+    """In the data set's own ids, so a class that it does not list is left out."""
+    if len(set(data.image_ids)) < len(data.image_ids):
+        warn(
+            "The sources share image ids, so detections.json cannot tell their pictures apart. The figures are "
+            "not affected. To pass that file to another tool, evaluate one source at a time."
+        )
+    rows = [row for row in rows if row in data.category_ids]
+    results = []
+    for image_id, detections in zip(data.image_ids, found, strict=True):
+        kept = detections.of_rows(rows)
+        results += [
+            {"image_id": image_id, "category_id": data.category_ids[row], "bbox": box, "score": confidence}
+            for box, confidence, row in zip(coco_boxes(kept.boxes), kept.scores.tolist(), kept.rows, strict=True)
+        ]
+    return results

@@ -1,0 +1,147 @@
+"""`dino-extend inference`."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from pathlib import Path
+
+from PIL import ImageColor
+
+from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
+from dino_extend.checkpoint.surgery import with_names
+from dino_extend.classes import find_row, is_background, read_class_names, short_list
+from dino_extend.errors import DinoExtendError
+from dino_extend.evaluation import annotated, task
+from dino_extend.evaluation.detections import Detections
+from dino_extend.evaluation.predict import predict_each
+from dino_extend.messages import notice, text_table, warn
+from dino_extend.results import StatusLog
+from dino_extend.spec import Spec, SpecSource, load_spec
+
+
+@dataclass(frozen=True)
+class InferenceResult:
+    folder: Path
+    classes: list[str]
+    threshold: float
+    detections: dict[Path, Detections] = field(repr=False)
+    skipped: list[Path]
+
+    def __str__(self) -> str:
+        counts = Counter(self.classes[row] for found in self.detections.values() for row in found.rows)
+        table = text_table(["Class", "Detections"], counts.most_common())
+        skipped = f" ({len(self.skipped)} more could not be read)" if self.skipped else ""
+        return (
+            f"{table if counts else f'Nothing scored {self.threshold:g} or more. Try a lower threshold.'}\n\n"
+            f"Pictures: {len(self.detections)}{skipped}\nOutput: {self.folder}"
+        )
+
+
+def inference(
+    spec: SpecSource | None = None,
+    overrides: Sequence[str] = (),
+    *,
+    checkpoint: str | Path | None = None,
+    images: str | Path | Sequence[str | Path] | None = None,
+    output: str | Path | None = None,
+    threshold: float | None = None,
+    classes: ClassesSource | None = None,
+) -> InferenceResult:
+    """Detect objects in pictures, and write annotated copies, KITTI labels and `detections.json`.
+
+    Args:
+        spec: A YAML file, a mapping or a loaded spec. Not needed with `checkpoint` and `images`.
+        overrides: `key=value` changes, as on the command line.
+        checkpoint: Replaces `inference.checkpoint`.
+        images: Pictures and folders of them. Replaces `dataset.infer_data_sources.image_dir`.
+        output: The folder to write to. Replaces `<results_dir>/inference`.
+        threshold: The lowest score kept, from 0 to 1. Replaces `inference.conf_threshold`.
+        classes: The checkpoint's class names from row 0: a file, a list, a comma list or a preset.
+
+    Returns:
+        `.detections` by picture (each with `.boxes`, `.scores` and `.rows`), `.classes`, the unreadable
+        pictures as `.skipped`, and `.folder`.
+    """
+    # As overrides, the arguments are checked as the keys are, and can fill a `???`.
+    arguments = {"checkpoint": checkpoint, "results_dir": output, "conf_threshold": threshold}
+    given = [f"inference.{key}='{value}'" for key, value in arguments.items() if value is not None]
+    if images is not None:
+        given.append("dataset.infer_data_sources.image_dir=[]")
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    spec = load_spec({} if spec is None else spec, [*overrides, *given], task="inference")
+    folder, path = spec.task_dir("inference"), task.checkpoint_path(spec, "inference")
+    pictures = annotated.find_pictures(_inputs(spec, images), folder)
+    annotated.refuse_foreign_files(folder)
+    with StatusLog(folder):
+        opened = (
+            _with_classmap(task.open_named(path, spec), spec) if classes is None else open_checkpoint(path, classes)
+        )
+        if None in opened.metadata.classes:
+            notice(f"{path} lacks class names, so its rows are shown by number. Give the names with --classes.")
+        return _annotate(spec, opened, pictures)
+
+
+def _inputs(spec: Spec, images: str | Path | Sequence[str | Path] | None) -> list[Path]:
+    if isinstance(images, str | Path):
+        images = [images]
+    inputs = spec.dataset.infer_data_sources.image_dir if images is None else images
+    if not inputs:
+        raise DinoExtendError(
+            "There are no pictures to run on. Name some, or set dataset.infer_data_sources.image_dir."
+        )
+    return [Path(os.path.abspath(os.path.expanduser(path))) for path in inputs]  # noqa: PTH100, PTH111 (keeps links)
+
+
+def _with_classmap(checkpoint: Checkpoint, spec: Spec) -> Checkpoint:
+    """TAO's classmap starts at row 1. It names only the rows that have no name yet."""
+    classmap, known = spec.dataset.infer_data_sources.classmap, checkpoint.metadata.classes
+    if classmap is None:
+        return checkpoint
+    listed = read_class_names(classmap)
+    names = listed if is_background(listed[0]) else ["BG", *listed]
+    if any(own and find_row(names, own) != row for row, own in enumerate(known[: len(names)]) if row):
+        notice(f"{classmap} disagrees with the class names of {checkpoint.path}, and the checkpoint's are used.")
+        return checkpoint
+    if len(names) > len(known) and None in known:
+        raise DinoExtendError(
+            f"{classmap} names rows 1 to {len(names) - 1}, but the last row of {checkpoint.path} is {len(known) - 1}. "
+            "A classmap starts at row 1. For names that start at row 0, use --classes or model.classes."
+        )
+    return with_names(checkpoint, [own or name for own, name in zip_longest(known, names[: len(known)])])
+
+
+def _colors(color_map: dict[str, str], classes: list[str]) -> dict[int, str]:
+    for name, color in color_map.items():
+        try:
+            ImageColor.getrgb(color)
+        except ValueError as error:
+            raise DinoExtendError(
+                f"inference.color_map gives {name} the colour {color!r}. Use a name such as red, or '#ff0000'."
+            ) from error
+    if unknown := [name for name in color_map if find_row(classes, name) is None]:
+        notice(f"inference.color_map has classes that the model lacks: {short_list(unknown)}.")
+    return {row: color for name, color in color_map.items() if (row := find_row(classes, name)) is not None}
+
+
+def _annotate(spec: Spec, checkpoint: Checkpoint, pictures: list[Path]) -> InferenceResult:
+    model, settings = task.ready_detector(checkpoint, spec, "inference"), spec.inference
+    folder, classes = spec.task_dir("inference"), model.classes
+    writer = annotated.Writer(folder, classes, _colors(settings.color_map, classes), settings.outline_width)
+    preprocessing = spec.preprocessing(checkpoint.metadata.preprocessing, "inference")
+    options = task.predict_options(spec, "inference", model)
+    results = predict_each(model, pictures, preprocessing, progress="Detecting", **options)
+    objects = [row for row, name in enumerate(classes) if not is_background(name)]
+    detections, entries = {}, []
+    for picture, stem, result in zip(pictures, annotated.output_stems(pictures), results, strict=True):
+        if isinstance(result, DinoExtendError):
+            warn(f"Skipped. {result}")
+            continue
+        detections[picture] = result.above(settings.conf_threshold).of_rows(objects)
+        entries.append(writer.write(picture, stem, detections[picture]))
+    if not detections:
+        raise DinoExtendError("None of the pictures could be read. The warnings above give the reason for each.")
+    skipped = [picture for picture in pictures if picture not in detections]
+    writer.write_index(entries, skipped, settings.conf_threshold)
+    return InferenceResult(folder, classes, settings.conf_threshold, detections, skipped)
