@@ -11,8 +11,9 @@ from dino_extend.data.annotations import Boxes
 from dino_extend.data.findings import Findings
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.source import Source
+from dino_extend.experiment.advice import quoted
 from dino_extend.experiment.coverage import coverage_of, row_array
-from dino_extend.experiment.vocabulary import Vocabulary, quoted
+from dino_extend.experiment.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

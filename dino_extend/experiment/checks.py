@@ -29,8 +29,8 @@ def check_ids(aligned: Aligned, num_classes: int, findings: Findings) -> None:
         )
     findings.note(
         "ids_remapped",
-        f"{annotations.origin}: the category ids are not the model's rows, and are remapped here by name. TAO takes the "
-        f"id as the row, so it would {harm}. `validate --write-fixed DIR` writes a copy for TAO.",
+        f"{annotations.origin}: the category ids are not the model's rows, and are remapped here by name. "
+        f"TAO takes the id as the row, so it would {harm}. `validate --write-fixed DIR` writes a copy for TAO.",
     )
 
 

@@ -55,7 +55,7 @@ def prepare_evaluation(spec: Spec, checkpoint: Checkpoint, sources: Sequence[Dat
 
 
 def _category_ids(aligned: Sequence[Aligned], vocabulary: Vocabulary) -> dict[int, Identifier]:
-    """Where categories share a row, one with boxes goes before one without, and the class's own name before an alias."""
+    """Where categories share a row, one with boxes goes first, and then one that is no alias."""
     ids: dict[int, Identifier] = {}
     for part in aligned:
         annotations = part.source.annotations

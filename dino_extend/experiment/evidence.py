@@ -17,11 +17,10 @@ from dino_extend.data.image_set import Coverage
 from dino_extend.devices import pick_device
 from dino_extend.evaluation.detections import Detections
 from dino_extend.evaluation.predict import predict
+from dino_extend.experiment.advice import ASK_FOR_NAMES, quoted
 from dino_extend.experiment.alignment import Aligned
-from dino_extend.experiment.naming import ASK_FOR_NAMES
 from dino_extend.experiment.sample import choose_sample
 from dino_extend.experiment.start import Start
-from dino_extend.experiment.vocabulary import quoted
 from dino_extend.preprocessing import Preprocessing
 from dino_extend.spec import Spec
 
@@ -47,9 +46,8 @@ def detect_old_classes(
     checkpoint: Checkpoint, spec: Spec, paths: Sequence[Path], preprocessing: Preprocessing
 ) -> list[Detections]:
     """The only place where validation runs a model."""
-    with torch.random.fork_rng(devices=[]):  # building a model draws numbers, which must not shift a seeded run
-        model = old_detector(checkpoint, spec.model).to(pick_device(spec.train.gpu_ids))
-        return predict(model, paths, preprocessing)
+    model = old_detector(checkpoint, spec.model).to(pick_device(spec.train.gpu_ids))
+    return predict(model, paths, preprocessing)
 
 
 def check_by_evidence(
@@ -59,10 +57,9 @@ def check_by_evidence(
     if start.checkpoint is None or not sample:
         return
     paths = [sources[source].images.path(picture) for source, picture in sample]
+    detections = detect_old_classes(start.checkpoint, spec, paths, preprocessing)
     sightings = defaultdict(list)
-    for (source, picture), found in zip(
-        sample, detect_old_classes(start.checkpoint, spec, paths, preprocessing), strict=True
-    ):
+    for (source, picture), found in zip(sample, detections, strict=True):
         images, found = sources[source].images, found.above(DETECTED)
         overlaps = box_iou(torch.tensor(images.boxes[images.span(picture)]), torch.tensor(found.boxes).float())
         sightings[source].append(Sighting(picture, found, overlaps.numpy()))
@@ -88,10 +85,8 @@ def _report_confusion(start: Start, aligned: Aligned, sightings: Sequence[Sighti
     annotations, confused = aligned.source.annotations, False
     for category, votes in sorted(_votes(aligned, sightings).items()):
         row, name = aligned.rows[category], annotations.categories[category].name
-        count, other = max(
-            ((count, other) for other, count in votes.items() if other not in (row, None)), default=(0, 0)
-        )
-        if other is None or count < FEWEST_CONFUSED or count <= votes.total() / 2:
+        other, count = votes.most_common(1)[0]
+        if other is None or other == row or count < FEWEST_CONFUSED or count <= votes.total() / 2:
             continue
         seen = (
             f'{annotations.origin}: the old model detects {count} of {votes.total()} sampled boxes of "{name}" '
@@ -130,7 +125,8 @@ def _report_unboxed(start: Start, aligned: Aligned, sightings: Sequence[Sighting
         tallies = ", ".join(f"{unboxed[row]} of {confident[row]} for {start.classes[row]}" for row in rows)
         findings.warn(
             "incomplete_labels",
-            f"{aligned.source.annotations.origin}: many of the old model's confident detections in a sample have no box "
-            f"({tallies}). If those objects are real, they would be taught as background. Add this line to that source:",
+            f"{aligned.source.annotations.origin}: in a sample, many of the old model's confident detections have no "
+            f"box ({tallies}). If those objects are real, they would be taught as background. "
+            "Add this line to that source:",
             [f"incomplete_classes: [{quoted([*aligned.source.spec.incomplete_classes, *names])}]"],
         )

@@ -8,8 +8,8 @@ import numpy as np
 from dino_extend.classes import is_background
 from dino_extend.data.findings import Findings
 from dino_extend.data.image_set import Coverage, ImageSet
+from dino_extend.experiment.advice import quoted
 from dino_extend.experiment.start import Start
-from dino_extend.experiment.vocabulary import quoted
 
 
 @dataclass(frozen=True)

@@ -41,5 +41,5 @@ def join_images(parts: Sequence[Aligned], num_classes: int) -> ImageSet:
 def note_names_from_data(start: Start, findings: Findings) -> None:
     if start.named_by_data:
         table = text_table(("row", "name"), enumerate(start.classes)).replace("\n", "\n    ")
-        message = "The checkpoint's unnamed rows take their names from the data, in id order. If that is wrong, set model.classes."
+        message = "The unnamed rows take their names from the data, in id order. model.classes overrides this."
         findings.note("names_from_data", f"{message}\n    {table}")

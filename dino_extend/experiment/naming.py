@@ -6,19 +6,12 @@ from dino_extend.classes import name_key
 from dino_extend.data.source import Source
 from dino_extend.experiment.vocabulary import BACKGROUND, Vocabulary, in_id_order
 
-ASK_FOR_NAMES = (
-    "Give the names of its rows, from row 0: set model.classes (a file, a list, peoplenet or coco), "
-    "pass --classes to remap, or put a labels.txt beside the checkpoint."
-)
-
 
 def names_from_data(known: Sequence[str | None], sources: Sequence[Source], vocabulary: Vocabulary) -> list[str] | None:
     """`known` with its gaps filled, or None if no source fits or those that fit disagree.
 
     A source fits if it lists one category a row, and in id order has the known names where they are in `known`.
     """
-    if None not in known:
-        return [name for name in known if name is not None]
     fits = [names for source in sources if (names := _fit(known, source, vocabulary))]
     return fits[0] if len({tuple(map(name_key, names)) for names in fits}) == 1 else None
 
@@ -28,7 +21,7 @@ def _fit(known: Sequence[str | None], source: Source, vocabulary: Vocabulary) ->
         return None
     # A Roboflow parent or an ignored class may or may not have been a row; only the count can tell.
     for keep_parents, keep_ignored in ((False, False), (True, False), (False, True), (True, True)):
-        listed = _listed(source, vocabulary, keep_parents, keep_ignored)
+        listed = listed_classes(source, vocabulary, keep_parents, keep_ignored)
         if len(listed) != len(known):
             continue
         pairs = list(zip(known, listed, strict=True))
@@ -37,7 +30,9 @@ def _fit(known: Sequence[str | None], source: Source, vocabulary: Vocabulary) ->
     return None
 
 
-def _listed(source: Source, vocabulary: Vocabulary, keep_parents: bool, keep_ignored: bool) -> list[str]:
+def listed_classes(
+    source: Source, vocabulary: Vocabulary, keep_parents: bool = False, keep_ignored: bool = False
+) -> list[str]:
     """The source's classes in id order. An alias takes no place of its own if its meaning has one."""
     categories = in_id_order(source)
     direct = {name_key(category.name) for category, _ in categories if not vocabulary.is_aliased(category.name)}

@@ -26,6 +26,11 @@ class CategorySummary:
     boxes: int
     ignored: bool
 
+    def cells(self, classes: list[str]) -> tuple[object, ...]:
+        if self.row is None:
+            return self.id, self.name, "-", "(ignored)" if self.ignored else "-", self.boxes
+        return self.id, self.name, self.row, classes[self.row], self.boxes
+
 
 @dataclass(frozen=True)
 class SourceSummary:
@@ -38,15 +43,7 @@ class SourceSummary:
 
     def text(self, classes: list[str]) -> str:
         lines = [f"{self.role}: {self.path} ({counted(self.pictures, 'picture')})"]
-        cells = [
-            (
-                one.id,
-                one.name,
-                *(("-", "(ignored)" if one.ignored else "") if one.row is None else (one.row, classes[one.row])),
-                one.boxes,
-            )
-            for one in self.categories
-        ]
+        cells = [category.cells(classes) for category in self.categories]
         if cells:
             lines.append(text_table(("id", "category", "row", "class", "boxes"), cells))
         if cells and self.classes_without_boxes:

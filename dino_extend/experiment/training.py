@@ -88,7 +88,7 @@ def prepare(
 def _choose_start(spec: Spec, path: Path | None, chooser: StartChooser, trains: bool) -> Start:
     with chooser.findings.catching("checkpoint"):
         if path is None:
-            return chooser.from_data(read_class_names(spec.model.classes) if spec.model.classes else ())
+            return chooser.without_detector(read_class_names(spec.model.classes) if spec.model.classes else ())
         checkpoint = open_checkpoint(path, spec.model.classes)
         return chooser.for_training(checkpoint) if trains else chooser.for_evaluation(checkpoint)
     return Start(None, [], settled=False)
@@ -117,8 +117,9 @@ def _check_against_model(
             for text in contradictions(start.checkpoint, spec.model):
                 findings.note("spec_contradiction", text)
             check_by_evidence(start, aligned, spec, preprocessing, findings)
-    for part in aligned if num_queries else ():
-        checks.check_box_counts(part, num_queries or 0, findings)
+    if num_queries:
+        for part in aligned:
+            checks.check_box_counts(part, num_queries, findings)
 
 
 def _check_something_to_learn(train: ImageSet, sources: Sequence[Source], findings: Findings) -> None:

@@ -44,7 +44,3 @@ def in_id_order(source: Source) -> list[tuple[Category, int]]:
     """Each category and its number of boxes. Where ids have no order, that of the names stands in."""
     pairs = zip(source.annotations.categories, source.annotations.box_counts.tolist(), strict=True)
     return sorted(pairs, key=lambda pair: (pair[0].position is None, pair[0].position or 0, name_key(pair[0].name)))
-
-
-def quoted(names: Iterable[str]) -> str:
-    return ", ".join(f'"{name}"' for name in names)

@@ -8,7 +8,7 @@ from dino_extend.data.findings import Findings
 from dino_extend.data.folder import PictureFolder
 from dino_extend.data.readers.coco import read_coco
 from dino_extend.data.readers.kitti import FIELDS, read_kitti
-from dino_extend.data.readers.label_files import label_files, read_lines
+from dino_extend.data.readers.label_files import names_in, read_lines
 from dino_extend.data.readers.voc import read_voc
 from dino_extend.data.readers.yolo import is_class_number, read_yolo
 from dino_extend.errors import DinoExtendError
@@ -35,9 +35,9 @@ def read_label_folder(
 
 
 def _infer_format(folder: Path) -> str:
-    if label_files(folder, ".xml"):
+    if names_in(folder, ".xml"):
         return "voc"
-    for name in label_files(folder, ".txt"):
+    for name in names_in(folder, ".txt"):
         for _, fields in read_lines(folder / name):
             if len(fields) > FIELDS and not is_class_number(fields[0]):
                 return "kitti"

@@ -35,13 +35,13 @@ def read_lines(path: Path) -> list[tuple[int, list[str]]]:
     return [(number, fields) for number, fields in lines if fields and not fields[0].startswith("#")]
 
 
-def label_files(folder: Path, suffix: str) -> list[str]:
+def names_in(folder: Path, suffix: str) -> list[str]:
     return [name for name in files_below(folder) if name.lower().endswith(suffix)]
 
 
 def pair_with_pictures(folder: Path, suffix: str, pictures: PictureFolder) -> Iterator[tuple[Path, str, list[str]]]:
     """Each label file, its relative name without the suffix, and the pictures that have that stem."""
-    for name in label_files(folder, suffix):
+    for name in names_in(folder, suffix):
         stem = name[: -len(suffix)]
         fits = pictures.with_stem(stem)
         # Exports put class lists, lists of pictures and notes among the labels.

@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from dino_extend.data import images
+from dino_extend.data.images import list_images, open_image, probe_image
+from dino_extend.errors import DinoExtendError
+from tests.datasets import SIZE, write_picture
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "colour", "expected"),
+    [
+        ("grey.jpg", "L", 100, (100, 100, 100)),
+        ("cmyk.jpg", "CMYK", (0, 255, 255, 0), (255, 0, 0)),
+        ("alpha.png", "RGBA", (10, 20, 30, 128), (10, 20, 30)),
+        ("grey_alpha.png", "LA", (100, 255), (100, 100, 100)),
+        ("deep.png", "I;16", 100 * 257, (100, 100, 100)),
+        ("deep.tif", "I;16", 100 * 257, (100, 100, 100)),
+    ],
+)
+def test_every_mode_opens_as_rgb(tmp_path, name, mode, colour, expected):
+    Image.new(mode, SIZE, colour).save(tmp_path / name)
+    picture = open_image(tmp_path / name)
+    assert picture.mode == "RGB"
+    assert picture.getpixel((5, 5)) == pytest.approx(expected, abs=2)
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp", ".tif"])
+@pytest.mark.parametrize("orientation", [1, 3, 6, 8])
+def test_the_header_gives_the_upright_size(tmp_path, suffix, orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    path = write_picture(tmp_path / f"a{suffix}", exif=exif)
+    assert probe_image(path)[0] == open_image(path).size == (SIZE[::-1] if orientation > 4 else SIZE)
+
+
+def test_exif_rotation_turns_the_pixels(tmp_path):
+    exif = Image.Exif()
+    exif[274] = 6
+    stored = np.asarray(Image.open(write_picture(tmp_path / "a.png")))
+    turned = open_image(write_picture(tmp_path / "other" / "a.png", exif=exif))
+    assert np.array_equal(turned, np.rot90(stored, -1))
+
+
+@pytest.mark.parametrize("read", [open_image, probe_image])
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+@pytest.mark.parametrize("kept", [0, 10, 2000])
+def test_a_truncated_picture_is_named(tmp_path, read, name, kept):
+    path = write_picture(tmp_path / name)
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(DinoExtendError, match=name):
+        read(path)
+
+
+def test_data_after_a_jpeg_is_no_damage(tmp_path):
+    path = write_picture(tmp_path / "motion.jpg")
+    path.write_bytes(path.read_bytes() + b"a phone's video")
+    assert probe_image(path)[0] == SIZE
+
+
+def test_a_picture_over_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(images, "MAX_PIXELS", 1000)
+    with pytest.raises(DinoExtendError, match="more than 1,000 pixels"):
+        open_image(write_picture(tmp_path / "a.png"))
+
+
+def test_listing_takes_files_and_folders_but_nothing_hidden(tmp_path):
+    wanted = [write_picture(tmp_path / "set" / name) for name in ("a.JPG", "deeper/b.png")]
+    for name in ("._a.jpg", "notes.txt", "Thumbs.db"):
+        (tmp_path / "set" / name).touch()
+    write_picture(tmp_path / "set" / ".cache" / "c.jpg")
+    single = write_picture(tmp_path / "z.jpg")
+    assert list_images([single, str(tmp_path / "set")]) == [single, *wanted]
+    with pytest.raises(DinoExtendError, match="nowhere does not exist"):
+        list_images([tmp_path / "nowhere"])
