@@ -4,6 +4,7 @@ The problem is one encoder layer at 960 x 544, batch 2. Run: python scripts/benc
 """
 
 import argparse
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -101,6 +102,7 @@ def peak_bytes_of(step: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # silences the profiler
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
         step()
     changes = [event for event in record.profiler.kineto_results.events() if event.name() == "[memory]"]
