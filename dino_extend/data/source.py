@@ -28,8 +28,6 @@ class Source:
 
 def load_source(role: str, spec: DataSource, findings: Findings) -> Source:
     """Raises only if nothing can be read. Other problems go to `findings`."""
-    if spec.image_dir is None:
-        raise DinoExtendError(f"A {role} source has no image_dir. Set it to the folder of the pictures.")
     folder = PictureFolder(spec.image_dir)
     annotations = _read(role, spec, folder, findings)
     if not annotations.pictures:
@@ -41,6 +39,11 @@ def load_source(role: str, spec: DataSource, findings: Findings) -> Source:
 
 
 def _read(role: str, spec: DataSource, folder: PictureFolder, findings: Findings) -> Annotations:
+    if spec.json_file and spec.label_dir:
+        raise DinoExtendError(f"The {role} source {folder.path} has both json_file and label_dir. Keep one of them.")
+    needed = "json_file" if spec.format == "coco" else "label_dir"
+    if spec.format and not getattr(spec, needed):
+        raise DinoExtendError(f"The {role} source {folder.path} has format {spec.format}, which needs a {needed}.")
     if spec.json_file:
         return read_coco(spec.json_file, findings)
     if spec.label_dir:

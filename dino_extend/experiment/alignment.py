@@ -43,7 +43,7 @@ def align(source: Source, classes: Sequence[str], vocabulary: Vocabulary, findin
         rows=box_rows[box_rows >= 0],
         crowd=boxes.crowd,
     )
-    if unseen := [classes[row] for row in np.flatnonzero(images.box_counts()) if is_background(classes[row])]:
+    if unseen := [classes[row] for row in np.flatnonzero(images.box_counts()).tolist() if is_background(classes[row])]:
         message = f"{annotations.origin} has boxes of {quoted(unseen)}, which stands for no object."
         findings.warn("background_boxes", f"{message} Rename that category, or add it to dataset.ignore_classes.")
     return Aligned(source, rows, boxes, images)

@@ -29,6 +29,7 @@ CONFIDENT = 0.5  # the score from which a detection with no box counts against t
 SAME_OBJECT = 0.5  # IoU
 UNRELATED = 0.3  # IoU
 FEWEST_CONFUSED = 3
+SCATTER = 5  # detections of a row for each box that it hits; beyond that, the hits are luck
 FEWEST_UNBOXED = 5
 UNBOXED_SHARE = 0.2
 
@@ -80,6 +81,15 @@ def _votes(aligned: Aligned, sightings: Sequence[Sighting]) -> dict[int, Counter
     return votes
 
 
+def _detections_of(row: int, category: int, aligned: Aligned, sightings: Sequence[Sighting]) -> int:
+    """How many detections of `row` there are in the pictures that have a box of `category`."""
+    return sum(
+        int((sighting.detections.rows == row).sum())
+        for sighting in sightings
+        if category in aligned.boxes.categories[aligned.images.span(sighting.picture)]
+    )
+
+
 def _report_confusion(start: Start, aligned: Aligned, sightings: Sequence[Sighting], findings: Findings) -> bool:
     """Returns whether an old class was taken for another."""
     annotations, confused = aligned.source.annotations, False
@@ -87,6 +97,8 @@ def _report_confusion(start: Start, aligned: Aligned, sightings: Sequence[Sighti
         row, name = aligned.rows[category], annotations.categories[category].name
         other, count = votes.most_common(1)[0]
         if other is None or other == row or count < FEWEST_CONFUSED or count <= votes.total() / 2:
+            continue
+        if _detections_of(other, category, aligned, sightings) > SCATTER * count:
             continue
         seen = (
             f'{annotations.origin}: the old model detects {count} of {votes.total()} sampled boxes of "{name}" '

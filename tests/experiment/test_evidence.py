@@ -40,6 +40,11 @@ def test_an_old_category_detected_as_another_row(request, bats, old_model_sees, 
     assert report.ok == (kind == "named")
 
 
+def test_lucky_hits_among_scattered_detections_are_no_objection(nameless, bats, old_model_sees):
+    old_model_sees.update({name: [(3, CORNERS, 0.9), *[(3, ELSEWHERE, 0.8)] * 10] for name in PEOPLE})
+    assert prepare(nameless, bats, num_classes=5).report.ok
+
+
 def test_a_new_class_taken_for_an_old_one_is_a_note(nameless, bats, old_model_sees):
     old_model_sees.update({name: [(3, CORNERS, 0.9)] for name in BATS})
     report = prepare(nameless, bats, num_classes=5).report

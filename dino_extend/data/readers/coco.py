@@ -134,16 +134,17 @@ def _read_boxes(
             attributes = entry["attributes"] if isinstance(entry.get("attributes"), dict) else {}
             if attributes and (degrees := _number(attributes.get("rotation"))):
                 corners, rotated = _enclose_rotated(corners, degrees), rotated + 1
-            crowd = any(
-                flag in _YES for flag in (entry.get("iscrowd"), entry.get("IsGroupOf"), attributes.get("IsGroupOf"))
-            )
-            boxes.add(picture, category, corners, crowd, _number(entry.get("area")) or math.nan)
+            boxes.add(picture, category, corners, _is_crowd(entry, attributes), _number(entry.get("area")) or math.nan)
     if problems:
         message = f"{path}: {counted(len(problems), 'annotation')} cannot be used. Correct or remove them."
         findings.error("bad_label", message, problems)
     if rotated:
         findings.note("rotated_boxes", f"{path}: took the upright box around {counted(rotated, 'rotated box')}.")
     return boxes.finish()
+
+
+def _is_crowd(entry: Entry, attributes: Entry) -> bool:
+    return entry.get("iscrowd") in _YES or (entry.get("IsGroupOf") or attributes.get("IsGroupOf")) in _YES
 
 
 def _corners(bbox: object) -> tuple[float, ...] | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from dino_extend.classes import read_class_names
+from dino_extend.classes import check_names, read_class_names
 from dino_extend.data.annotations import Annotations, BoxList, Category, Picture
 from dino_extend.data.findings import Findings, counted
 from dino_extend.data.folder import PictureFolder
@@ -97,4 +97,5 @@ def _read_yaml_names(path: Path) -> dict[int, str]:
         names = {str(number): name for number, name in enumerate(names)}
     if not isinstance(names, dict) or not all(key.isdecimal() and isinstance(names[key], str) for key in names):
         raise DinoExtendError(f"{path} needs `names`: a list of class names, or a map from numbers to names.")
+    check_names(list(names.values()), str(path))
     return {int(key): name for key, name in names.items()}
