@@ -93,8 +93,8 @@ def _data_of(record: Record) -> Any:
         return record.state.get("_content", record.state.get("_val"))
     if name.endswith("Namespace"):
         return record.state or {}
-    if name in ("set", "frozenset") and record.arguments:
-        return record.arguments[0]
+    if len(record.arguments) == 1 and isinstance(record.arguments[0], dict | list):
+        return record.arguments[0]  # built from its contents, as sets and mmengine's ConfigDict are
     return record.entries or record.elements or None
 
 

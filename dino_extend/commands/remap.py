@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dino_extend.checkpoint.architecture import read_architecture
-from dino_extend.checkpoint.store import LABELS_FILE, Checkpoint, open_checkpoint, save_checkpoint
+from dino_extend.checkpoint.store import Checkpoint, open_checkpoint, save_checkpoint
 from dino_extend.checkpoint.surgery import add_classes, drop_rows, with_names
 from dino_extend.classes import display_names, name_key, require_row
 from dino_extend.errors import DinoExtendError
@@ -16,6 +16,7 @@ from dino_extend.messages import notice, text_table, warn
 from dino_extend.preprocessing import Preprocessing
 
 MAX_ROWS_SHOWN = 20
+_OTHER_FORMATS = (".safetensors", ".onnx", ".tlt", ".etlt", ".txt", ".names", ".json", ".yaml")
 
 
 @dataclass(frozen=True)
@@ -110,10 +111,10 @@ def _output_path(source: Path, label: str, output: str | Path | None, edited: Ch
         path = Path(output).expanduser()
         if not is_folder and (path.is_dir() or str(output).endswith(("/", "\\"))):
             path /= name
-    refuse_to_overwrite(path, [source, source.parent / LABELS_FILE])
+    refuse_to_overwrite(path, [source])
     if is_folder and path.is_file():
         raise DinoExtendError(f"{path} is a file, but a transformers model is saved as a folder. Give -o a folder.")
-    if not is_folder and path.suffix in (".safetensors", ".onnx", ".tlt", ".etlt"):
+    if not is_folder and path.suffix.lower() in _OTHER_FORMATS:
         raise DinoExtendError(f"The result is a PyTorch checkpoint, not a {path.suffix} file. End {path} with .pth.")
     if path.exists() and not _is_empty_folder(path) and not _holds(path, edited):
         if output is None or path != Path(output).expanduser():

@@ -15,8 +15,6 @@ from dino_extend.checkpoint.writing import save_contents
 Tensors = Mapping[str, Tensor]
 Extras = dict[str, Any]
 
-_LAYERS = {part: rf"\b{part}\.layers\.(\d+)\." for part in ("encoder", "decoder")}
-
 
 class Role(Enum):
     """What a tensor's class rows are for. They come first; any spare rows after them stay last."""
@@ -68,12 +66,11 @@ class Layout:
 
     def summary(self, tensors: Tensors, extras: Extras) -> dict[str, str]:
         """What can be told of the architecture of a model that does not run here."""
-        layers = [
-            f"{len({found[1] for key in tensors if (found := re.search(pattern, key))})} {part}"
-            for part, pattern in _LAYERS.items()
-        ]
-        facts = {"layers": ", ".join(layers), "width": str(tensors[self.head].shape[-1])}
-        return facts | {"queries": str(len(tensor)) for key, tensor in tensors.items() if key.endswith(self.queries)}
+        layers = ", ".join(f"{_count_layers(tensors, part)} {part}" for part in ("encoder", "decoder"))
+        facts = {"layers": layers, "width": str(tensors[self.head].shape[-1])}
+        if self.queries in tensors:
+            facts["queries"] = str(len(tensors[self.queries]))
+        return facts
 
     def check_variant(self, extras: Extras, path: Path | None) -> None:
         """Raise if the file was trained with an option that its tensors do not show and our model does not have."""
@@ -88,3 +85,7 @@ class Layout:
 
 def _is_class_count(path: str, value: object) -> bool:
     return path.split(".")[-1] == "num_classes" and "backbone" not in path and isinstance(value, int)
+
+
+def _count_layers(tensors: Tensors, part: str) -> int:
+    return len({found[1] for key in tensors if (found := re.search(rf"\b{part}\.layers\.(\d+)\.", key))})

@@ -22,7 +22,7 @@ class TransformersDetr(Layout):
     name = "transformers"
     title = "transformers DETR"
     marker = head = "class_labels_classifier.weight"
-    queries = "query_position_embeddings.weight"
+    queries = "model.query_position_embeddings.weight"
     spare_head_rows = 1  # "no object"
     class_tensors = MappingProxyType({r"class_labels_classifier\.(weight|bias)": Role.HEAD})
 

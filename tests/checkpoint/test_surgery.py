@@ -1,0 +1,140 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import layer_norm, linear
+
+from dino_extend import DinoExtendError
+from dino_extend.checkpoint.metadata import Metadata
+from dino_extend.checkpoint.store import new_checkpoint, open_checkpoint, save_checkpoint
+from dino_extend.checkpoint.surgery import add_classes, drop_rows, rename_class, with_names
+from tests.checkpoint import samples
+
+NAMES = ("BG", "Person", "Face", "Bag")
+ENCODER_HEAD = "transformer.enc_out_class_embed"
+
+
+def sample(names=NAMES, **options):
+    return new_checkpoint(samples.dino_weights(len(names), **options), Metadata(tuple(names)))
+
+
+def has_class_rows(key):
+    return "class_embed" in key or "label_enc" in key
+
+
+@given(st.integers(1, 5), st.sampled_from([torch.float32, torch.float16, torch.bfloat16]), st.data())
+def test_any_sequence_of_edits_leaves_surviving_rows_intact(count, dtype, data):
+    original = checkpoint = sample([f"old {row}" for row in range(count)], dtype=dtype)
+    untouched = {key: tensor.clone() for key, tensor in original.tensors.items()}
+    rows = {
+        name: {k: t[row] for k, t in untouched.items() if has_class_rows(k)}
+        for row, name in enumerate(original.metadata.classes)
+    }
+    names, added = list(rows), 0
+    for step, edit in enumerate(data.draw(st.lists(st.sampled_from(["add", "drop", "rename"]), max_size=10))):
+        row, new = data.draw(st.integers(0, len(names) - 1)), f"new {step}"
+        is_added = row >= len(names) - added
+        if edit == "add":
+            checkpoint = add_classes(checkpoint, [new], data.draw(st.sampled_from([None, names[row]])))
+            rows[new] = {key: checkpoint.tensors[key][len(names)].clone() for key in rows[names[0]]}
+            names, added = [*names, new], added + 1
+        elif edit == "rename":
+            checkpoint = rename_class(checkpoint, names[row].upper(), new)
+            rows[new], names[row] = rows[names[row]], new
+        elif is_added or len(names) - added > 1:
+            checkpoint, added = drop_rows(checkpoint, [row]), added - is_added
+            del names[row]
+
+    assert checkpoint.metadata.classes == tuple(names)
+    assert checkpoint.metadata.untrained_rows == tuple(range(len(names) - added, len(names)))
+    assert list(checkpoint.tensors) == list(untouched)
+    for key, before in untouched.items():
+        expected = (
+            torch.cat([torch.stack([rows[name][key] for name in names]), before[count:]])
+            if has_class_rows(key)
+            else before
+        )
+        torch.testing.assert_close(checkpoint.tensors[key], expected, rtol=0, atol=0)
+    torch.testing.assert_close(original.tensors, untouched, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("names", "init_from"), [(NAMES, None), (NAMES, "Face"), (["Car"], None), (["BG"], None)])
+def test_a_new_row_never_holds_the_highest_encoder_logit(dtype, names, init_from):
+    checkpoint = sample(names, dtype=dtype)
+    checkpoint.tensors[f"{ENCODER_HEAD}.weight"] = torch.randn(len(names), 256).to(dtype)
+    grown = add_classes(checkpoint, ["Bat"], init_from).tensors
+    tokens = layer_norm(torch.randn(2000, 256), [256])
+    logits = linear(tokens, grown[f"{ENCODER_HEAD}.weight"].float(), grown[f"{ENCODER_HEAD}.bias"].float())
+    assert (logits[:, -1] < logits[:, :-1].amax(1) - 0.5).all()
+
+
+def test_a_new_row_starts_from_the_real_classes_or_the_one_named():
+    checkpoint = sample()
+    for key in ("class_embed.0.weight", f"{ENCODER_HEAD}.weight", "label_enc.weight"):
+        old = checkpoint.tensors[key]
+        torch.testing.assert_close(add_classes(checkpoint, ["Bat"]).tensors[key][4], old[1:4].mean(0))
+        torch.testing.assert_close(
+            add_classes(add_classes(checkpoint, ["a"], "Bag"), ["b"]).tensors[key][5], old[1:4].mean(0)
+        )
+        assert torch.equal(add_classes(checkpoint, ["Bat"], "face").tensors[key][4], old[2])
+    bias = add_classes(checkpoint, ["Bat"], "Face").tensors["class_embed.0.bias"]
+    assert (bias[4] - bias[2]).exp() == pytest.approx(0.01, rel=1e-4)
+
+
+def test_tied_tensors_stay_tied(tmp_path):
+    save_checkpoint(add_classes(open_checkpoint(samples.tao_file(tmp_path / "a.pth")), ["Bat"]), tmp_path / "b.pth")
+    tensors = open_checkpoint(tmp_path / "b.pth").tensors
+    heads = [key for key in tensors if "class_embed" in key and key.endswith("weight")]
+    assert (len(heads), len({tensors[key].data_ptr() for key in heads})) == (4, 2)
+
+
+def test_the_source_is_the_last_trained_model():
+    source = sample()
+    twice = add_classes(add_classes(source, ["Bat"]), ["Ball"])
+    assert twice.metadata.untrained_rows == (4, 5)
+    assert twice.metadata.source_fingerprint == source.fingerprint == drop_rows(twice, [4, 5]).fingerprint
+    trained = replace(twice, metadata=replace(twice.metadata, untrained_rows=()))
+    assert add_classes(trained, ["Glove"]).metadata.source_fingerprint == trained.fingerprint
+
+
+def test_dropping_rows_keeps_branches_consistent():
+    checkpoint = sample([*NAMES, "Bat", "Ball", "Glove"])
+    for branch, count in enumerate([1, 2]):
+        checkpoint.tensors[f"branches.{branch}.label_embedding.weight"] = torch.randn(count, 4)
+        for name, rows in {"class_head": count, "proposals.class_head": count, "box_head": 2}.items():
+            checkpoint.tensors.update(samples.linear(f"branches.{branch}.{name}", rows))
+    checkpoint = replace(checkpoint, metadata=replace(checkpoint.metadata, branches=((4,), (5, 6))))
+    dropped = drop_rows(checkpoint, [1, 4, 5])
+    assert dropped.metadata.branches == ((3,),)
+    assert dropped.metadata.classes[3] == "Glove"
+    expected = {
+        key.replace(".1.", ".0."): tensor if "box_head" in key else tensor[1:]
+        for key, tensor in checkpoint.tensors.items()
+        if key.startswith("branches.1.")
+    }
+    torch.testing.assert_close({k: t for k, t in dropped.tensors.items() if k.startswith("branches.")}, expected)
+    new_row = add_classes(checkpoint, ["Cap"]).tensors[f"{ENCODER_HEAD}.weight"]
+    torch.testing.assert_close(new_row[7], new_row[1:4].mean(0))  # from the rows that pick the main queries
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda c: add_classes(c, [" person "]), "already has 'Person' as row 1"),
+        (lambda c: add_classes(c, ["Bat", "bat"]), "row 4 and row 5"),
+        (lambda c: add_classes(c, [" "]), "empty class name"),
+        (lambda c: add_classes(c, ["a\nb"]), "control character"),
+        (lambda c: add_classes(c, ["Bat"], "Bags"), "Did you mean 'Bag'"),
+        (lambda c: rename_class(c, "Face", "bag"), "row 2 and row 3"),
+        (lambda c: rename_class(c, "Face", ""), "empty class name"),
+        (lambda c: drop_rows(c, range(4)), "every class"),
+        (lambda c: drop_rows(c, [4]), "no row 4"),
+        (lambda c: with_names(c, ["a"]), "has 4 class rows"),
+    ],
+)
+def test_refusals(edit, message):
+    with pytest.raises(DinoExtendError, match=message):
+        edit(sample())

@@ -1,0 +1,112 @@
+import pytest
+import torch
+
+from dino_extend import DinoExtendError, inspect, remap
+from dino_extend.checkpoint.detector import build_detector
+from dino_extend.checkpoint.store import open_checkpoint
+from dino_extend.preprocessing import Preprocessing
+from tests.checkpoint.samples import dino_weights, save, tao_file
+from tests.tao_cases import tiny_checkpoint
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tao_file(tmp_path / "ckpt.pth", optimizer_states=[{}])
+
+
+@pytest.mark.parametrize("init_from", [None, "Person"])
+def test_old_logits_and_boxes_are_unchanged(tmp_path, init_from):
+    source = tiny_checkpoint(tmp_path / "ckpt.pth", ["BG", "Person", "Face"])
+    result = remap(source, ["Bat", "Ball"], init_from=init_from)
+    images = torch.randn(2, 3, 96, 128)
+    with torch.no_grad():
+        before, after = (build_detector(open_checkpoint(path))(images) for path in (source, result.output))
+    torch.testing.assert_close(after.pred_logits[..., :3], before.pred_logits, rtol=0, atol=1e-5)
+    torch.testing.assert_close(after.pred_boxes, before.pred_boxes, rtol=0, atol=1e-5)
+    assert (after.pred_logits[..., 3:].amax(-1) < before.pred_logits.amax(-1) - 4).all()
+    assert str(result).splitlines()[-1].startswith("Next: dino-extend train -e train.yaml")
+
+
+def test_the_bare_command(source):
+    before = source.read_bytes()
+    result = remap(str(source), "Baseball bat")
+    assert result.output == source.with_name("ckpt_add_baseball_bat.pth")
+    assert source.read_bytes() == before
+    metadata = open_checkpoint(result.output).metadata
+    assert metadata.classes == result.classes == (None, None, None, None, "Baseball bat")
+    assert (metadata.untrained_rows, metadata.preprocessing) == ((4,), Preprocessing())
+    assert metadata.source_fingerprint == inspect(source).fingerprint
+    for fact in ("4 -> 5", "Baseball bat", "label_enc.weight", "optimizer_states", "4 rows have no name"):
+        assert fact in str(result)
+
+
+def test_all_edits_at_once(source, capsys):
+    swap = {"Person": "Bag", "Bag": "Person"}
+    result = remap(source, ["Face"], classes="peoplenet", drop_class=["face"], rename_class=swap)
+    assert result.classes == ("BG", "Bag", "Person", "Face")
+    assert "which queries are picked" in capsys.readouterr().err
+    for fact in ("renamed from Person", "dropped from row 2", "added, untrained"):
+        assert fact in str(result)
+
+
+def test_names_alone_can_be_stored(source):
+    stored = inspect(remap(source, classes="peoplenet").output)
+    assert (stored.classes, stored.fingerprint) == (("BG", "Person", "Face", "Bag"), inspect(source).fingerprint)
+
+
+def test_a_remap_of_a_remap(source):
+    second = inspect(remap(remap(source, "Bat").output, "Ball").output)
+    assert (second.untrained_rows, second.source_fingerprint) == ((4, 5), inspect(source).fingerprint)
+
+
+def test_a_different_file_is_never_replaced_silently(source, capsys):
+    output = remap(source, "Bat").output
+    assert remap(source, "Bat").output == output
+    before = output.read_bytes()
+    with pytest.raises(DinoExtendError, match="already exists and differs"):
+        remap(source, "Bat", init_from="1")
+    assert (output.read_bytes(), capsys.readouterr().err) == (before, "")
+    remap(source, "Bat", init_from="1", output=output)
+    assert "Replacing" in capsys.readouterr().err
+    assert output.read_bytes() != before
+
+
+def test_inputs_are_never_overwritten(source):
+    (link := source.with_name("link.pth")).symlink_to(source)
+    (names := source.with_name("names.txt")).write_text("a\nb\nc\nd")
+    for output in (source, link, names):
+        with pytest.raises(DinoExtendError, match=r"never overwritten|not a \.txt file"):
+            remap(source, "Bat", classes=str(names), output=output)
+
+
+@pytest.mark.parametrize("name", ["../up/Ball", "野球" * 200, "$(x) [red]"])
+def test_any_name_gives_a_file_beside_the_input(source, name):
+    result = remap(source, name)
+    assert result.output.parent == source.parent
+    assert inspect(result.output).classes[-1] == name
+
+
+def test_output_may_be_a_folder(source, tmp_path):
+    assert remap(source, "Bat", output=f"{tmp_path}/new/").output == tmp_path / "new" / "ckpt_add_bat.pth"
+
+
+def test_a_backbone_that_does_not_train_here(tmp_path):
+    weights = dino_weights(prefix="model.model.") | {"model.model.backbone.0.body.levels.0.weight": torch.ones(4)}
+    assert "In TAO, set dataset.num_classes to 5" in str(remap(save(tmp_path / "gc_vit.pth", weights), "Bat"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "nothing to change"),
+        ({"init_from": "1"}, "needs --add-class"),
+        ({"drop_class": "Face"}, "--classes"),
+        ({"add_class": "Bag", "classes": "peoplenet"}, "already has 'Bag'"),
+        ({"add_class": [""]}, "empty class name"),
+        ({"add_class": "Bat", "classes": "a,b"}, "2 names.*4 class rows"),
+    ],
+)
+def test_refusals_write_nothing(source, options, message):
+    with pytest.raises(DinoExtendError, match=message):
+        remap(source, **options)
+    assert list(source.parent.iterdir()) == [source]
