@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from textwrap import fill
 from typing import Any, Literal
 
 from dino_extend.data.image_set import ImageSet
 from dino_extend.evaluation.agreement import CONFIDENT, SURVIVING, Agreement, agreement
 from dino_extend.evaluation.detections import Detections
-from dino_extend.evaluation.metrics import ClassScore, mean_of_measured, points, score
+from dino_extend.evaluation.metrics import NOT_MEASURED, ClassScore, mean_of_measured, points, score
 from dino_extend.messages import text_table
 
 FORMAT_VERSION = 1
+SHOWN_CLASSES = 12  # longer lists are cut short or folded away
 AGREEMENT_NOTE = (
     "Agreement is not accuracy. Where an old class has no boxes, it counts how many of the old model's detections "
     f"that score {CONFIDENT} or more the new model still makes, at {SURVIVING} or more. Label some to measure AP."
@@ -132,7 +134,11 @@ class Comparison:
 
     def __str__(self) -> str:
         headers = ["Class", "Status", "Boxes", "AP before", "AP after", "Change", "Threshold"]
-        lines = [change.cells() for change in self.changes]
+        unmeasured = [change for change in self.changes if change.status == "old" and change.after.ap is None]
+        left_out = {change.row for change in unmeasured[SHOWN_CLASSES:]}
+        lines = [change.cells() for change in self.changes if change.row not in left_out]
+        if left_out:
+            lines.append([f"{len(left_out)} more", "old", "0", NOT_MEASURED, NOT_MEASURED, "", ""])
         means = self.means()
         before, after = means["old_mAP_before"], means["old_mAP_after"]
         if before is not None and after is not None:
@@ -146,7 +152,7 @@ class Comparison:
             if (found := change.agreement)
         ]
         headers = ["Old class without boxes", "Confident before", "Still found", "Agreement"]
-        return [text_table(headers, lines), AGREEMENT_NOTE] if lines else []
+        return [text_table(headers, lines), fill(AGREEMENT_NOTE, 100)] if lines else []
 
 
 def signed(change: float) -> str:

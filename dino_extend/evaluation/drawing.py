@@ -27,7 +27,7 @@ def draw_detections(
 ) -> Image.Image:
     """A copy of `image` with each box, its class and its score. `colors` is by row, in any form that Pillow reads."""
     drawn = image.convert("RGB")
-    pen, font = ImageDraw.Draw(drawn), _font(max(11, max(drawn.size) // 60))
+    pen, font = ImageDraw.Draw(drawn), _font(max(11, max(drawn.size) // 48))
     entries = [
         (box, f"{classes[row]} {score:.2f}", (colors or {}).get(row) or row_color(row))
         for box, score, row in detections[::-1].entries()  # the best ends up on top

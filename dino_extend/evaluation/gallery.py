@@ -18,7 +18,7 @@ from dino_extend.evaluation.outcomes import Difference
 from dino_extend.evaluation.paths import printable
 from dino_extend.messages import warn
 
-PAIRS = 4
+PAIRS = 3
 PICTURE_SIZE = (640, 480)
 
 

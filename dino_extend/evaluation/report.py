@@ -6,14 +6,12 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from dino_extend.evaluation.comparison import AGREEMENT_NOTE, ClassChange, Comparison, signed
+from dino_extend.evaluation.comparison import AGREEMENT_NOTE, SHOWN_CLASSES, ClassChange, Comparison, signed
 from dino_extend.evaluation.drawing import row_color
 from dino_extend.evaluation.gallery import count_objects, picture_pairs
 from dino_extend.evaluation.metrics import points
 from dino_extend.evaluation.outcomes import NOTHING, Confusion, Outcomes, find_outcomes
 from dino_extend.files import write_json, write_text
-
-SHOWN_CLASSES = 12  # the page folds the others away
 
 
 def write_report(comparison: Comparison, folder: str | Path, subtitle: str = "") -> Path:

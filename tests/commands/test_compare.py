@@ -1,0 +1,112 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from dino_extend import DinoExtendError, compare, evaluate
+from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
+from dino_extend.checkpoint.surgery import add_classes, drop_rows, with_names
+from dino_extend.preprocessing import Preprocessing
+from tests.evaluation.scenes import labelled_project
+from tests.tao_cases import tiny_checkpoint
+
+CLASSES = ["BG", "Cat", "Dog"]
+
+
+@pytest.fixture
+def old(tmp_path):
+    return tiny_checkpoint(tmp_path / "old.pth", CLASSES)
+
+
+@pytest.fixture
+def spec(tmp_path, old):
+    return labelled_project(tmp_path, old, {"Dog": 1, "Cat": 2})
+
+
+def saved(checkpoint, name, **metadata):
+    path = checkpoint.path.with_name(name)
+    save_checkpoint(replace(checkpoint, metadata=replace(checkpoint.metadata, **metadata)), path)
+    return path
+
+
+def figures(result, side):
+    return {change.name: getattr(change, side).ap for change in result.comparison.old}
+
+
+def evaluated(spec, checkpoint):
+    scores = evaluate(spec, [f"evaluate.checkpoint={checkpoint}"]).scores
+    return {entry.name: entry.ap for entry in scores.listed().values()}
+
+
+def test_a_checkpoint_loses_nothing_against_itself(spec, old, tmp_path):
+    result = compare(old, str(old), spec, max_drop=0)
+    assert result.ok
+    assert "Passed" in str(result)
+    assert result.report_file == tmp_path / "results/compare/report.html"
+    report = json.loads(result.report_file.with_suffix(".json").read_bytes())
+    assert report["old_mAP_before"] == report["old_mAP_after"] > 0
+    assert report["gained"] == report["lost"] == {}
+
+
+def test_classes_are_matched_by_name_and_max_drop_is_in_points(spec, old):
+    new = saved(with_names(open_checkpoint(old), ["BG", "Dog", "Cat"]), "swapped.pth")
+    result = compare(old, new, spec)
+    before, after = evaluated(spec, old), evaluated(spec, new)
+    assert (figures(result, "before"), figures(result, "after")) == (before, after)
+    drop = 100 * max(before[name] - after[name] for name in before)
+    assert drop > 0.1
+    assert [result.ok, *(compare(old, new, spec, max_drop=drop + margin).ok for margin in (0.1, -0.1))] == [
+        True,
+        True,
+        False,
+    ]
+
+
+def test_a_class_that_the_new_model_lacks_has_lost_everything(spec, old):
+    result = compare(old, saved(drop_rows(open_checkpoint(old), [1]), "no_cat.pth"), spec, max_drop=1)
+    (cat,) = [change for change in result.comparison.old if change.status == "removed"]
+    assert (cat.name, cat.after.ap, cat.drop) == ("Cat", 0, 100 * evaluated(spec, old)["Cat"])
+    assert not result.ok
+    assert "Failed" in str(result)
+
+
+def test_a_nameless_old_model_takes_the_names_of_its_rows_from_the_new(spec, old, tmp_path, capsys):
+    new = saved(add_classes(open_checkpoint(old), ["Fox"]), "new.pth")
+    result = compare(tiny_checkpoint(tmp_path / "nameless.pth", 3), new, spec)
+    assert figures(result, "before") == evaluated(spec, old)
+    assert "nameless.pth lacks class names" in capsys.readouterr().err
+    with pytest.raises(DinoExtendError, match=r"wide\.pth has no class names"):
+        compare(tiny_checkpoint(tmp_path / "wide.pth", 9), new, spec)
+
+
+def test_untrained_rows_are_not_old_classes(spec, old):
+    remapped = saved(add_classes(open_checkpoint(old), ["Fox"]), "remapped.pth")
+    assert [change.name for change in compare(remapped, remapped, spec).comparison.new] == ["Fox"]
+
+
+def test_model_classes_names_the_starting_model_but_not_the_trained_one(spec, old, tmp_path):
+    grown = add_classes(open_checkpoint(old), ["Fox"])
+    new = saved(grown, "trained.pth", untrained_rows=(), preprocessing=Preprocessing())
+    result = compare(tiny_checkpoint(tmp_path / "nameless.pth", 3), new, spec, ["model.classes=BG,Cat,Dog"])
+    assert result.comparison.classes == [*CLASSES, "Fox"]
+
+
+def test_each_model_has_its_own_preprocessing_unless_the_spec_sets_it(spec, old):
+    new = saved(open_checkpoint(old), "other_mean.pth", preprocessing=Preprocessing(mean=(0.9, 0.1, 0.9)))
+    old = saved(open_checkpoint(old), "usual_mean.pth", preprocessing=Preprocessing())
+    own, shared = compare(old, new, spec), compare(old, new, spec, ["dataset.augmentation.input_mean=[0.5,0.5,0.5]"])
+    assert figures(own, "before") != figures(own, "after") == evaluated(spec, new)
+    assert figures(shared, "before") == figures(shared, "after")
+
+
+def test_max_drop_does_not_pass_when_nothing_could_be_checked(old, tmp_path):
+    spec = labelled_project(tmp_path, old, {"Cat": 1})
+    unrelated = saved(with_names(open_checkpoint(old), ["BG", "Elk", "Owl"]), "unrelated.pth")
+    with pytest.raises(DinoExtendError, match="cannot check Elk, Owl"):
+        compare(unrelated, unrelated, spec, ["evaluate.conf_threshold=1"], max_drop=5)
+
+
+@pytest.mark.parametrize("max_drop", [-1, float("nan")])
+def test_max_drop_must_be_a_number_of_points(max_drop):
+    with pytest.raises(DinoExtendError, match="0 or more"):
+        compare("old.pth", "new.pth", {}, max_drop=max_drop)

@@ -1,0 +1,151 @@
+import json
+from pathlib import Path
+
+import pytest
+from PIL import ExifTags, Image
+
+from dino_extend import DinoExtendError, inference
+from tests.evaluation.scenes import noise_picture
+from tests.tao_cases import tiny_checkpoint
+
+SMALL = ["dataset.augmentation.test_random_resize=64"]
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny_checkpoint("named.pth", ["BG", "Person", "Baseball bat"])
+    noise_picture(Path("photos/a.png"))
+
+
+def run(*overrides, **arguments):
+    defaults = {"checkpoint": "named.pth", "images": "photos", "output": "out", "threshold": 0}
+    return inference(None, [*SMALL, *overrides], **defaults | arguments)
+
+
+def index(folder="out"):
+    return json.loads(Path(folder, "detections.json").read_bytes())
+
+
+def files(folder):
+    return sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*") if path.is_file())
+
+
+def test_it_writes_taos_folders_with_16_fields_a_line_and_no_background():
+    result = run(output=None)
+    assert files("results/inference") == ["detections.json", "images_annotated/a.png", "labels/a.txt", "status.json"]
+    lines = [line.split() for line in (result.folder / "labels/a.txt").read_text().splitlines()]
+    assert {(line[0], len(line)) for line in lines} == {("Person", 16), ("Baseball_bat", 16)}
+    listed = index(result.folder)["images"][0]["detections"]
+    assert {entry["class"] for entry in listed} == {"Person", "Baseball bat"}
+    for line, entry in zip(lines, listed, strict=True):
+        assert [float(field) for field in line[1:]] == pytest.approx(
+            [0] * 3 + entry["box"] + [0] * 7 + [entry["score"]], abs=1e-3
+        )
+
+
+def test_a_spec_gives_the_pictures_the_classmap_and_the_colours():
+    tiny_checkpoint("nameless.pth", 3)
+    Path("classmap.txt").write_text("cat\r\ndog\r\n", encoding="utf-8-sig")
+    spec = {
+        "dataset": {"infer_data_sources": {"image_dir": ["photos"], "classmap": "classmap.txt"}},
+        "inference": {"checkpoint": "nameless.pth", "conf_threshold": 0, "color_map": {"Cat": "#010203"}},
+    }
+    result = inference(spec, SMALL)
+    assert result.classes == ["BG", "cat", "dog"]
+    assert (1, 2, 3) in [color for _, color in Image.open(result.folder / "images_annotated/a.png").getcolors(10_000)]
+    Path("classmap.txt").write_text("cat\ndog\nfox\n")
+    with pytest.raises(DinoExtendError, match="A classmap starts at row 1"):
+        inference(spec, SMALL)
+
+
+def test_a_classmap_does_not_rename_a_named_checkpoint(capsys):
+    Path("classmap.txt").write_text("Baseball bat\nPerson\n")
+    assert run("dataset.infer_data_sources.classmap=classmap.txt").classes == ["BG", "Person", "Baseball bat"]
+    assert "classmap.txt disagrees" in capsys.readouterr().err
+
+
+def test_a_nameless_checkpoint_runs_with_numbers_or_with_the_names_given():
+    tiny_checkpoint("nameless.pth", 2)
+    assert run(checkpoint="nameless.pth").classes == ["class_0", "class_1"]
+    assert run(checkpoint="nameless.pth", classes="BG,Owl").classes == ["BG", "Owl"]
+    assert run("model.classes=BG,Elk", checkpoint="nameless.pth").classes == ["BG", "Elk"]
+
+
+def test_arguments_fill_the_gaps_of_a_spec():
+    spec = {
+        "results_dir": "???",
+        "dataset": {"infer_data_sources": {"image_dir": "???"}},
+        "inference": {"checkpoint": "???"},
+    }
+    result = inference(spec, SMALL, checkpoint=Path("named.pth"), images=[Path("photos/a.png")], output="Jo's out")
+    assert "labels/a.txt" in files("Jo's out")
+    assert [path.name for path in result.detections] == ["a.png"]
+
+
+def test_pictures_with_one_stem_each_keep_their_files():
+    for name in ("photos/a.jpg", "photos/night/a.png", "photos/night/b.png"):
+        noise_picture(Path(name))
+    run(images=["photos", "photos/a.png"])
+    assert files("out/labels") == ["a-2.txt", "a.txt", "b.txt", "night/a.txt"]
+    assert [entry["annotated"] for entry in index()["images"]] == [
+        f"images_annotated/{name}" for name in ("a.jpg", "a-2.png", "night/a.png", "b.png")
+    ]
+
+
+def test_output_inside_the_input_folder_is_not_read_back():
+    first = run(output="photos/out")
+    assert (
+        list(run(output="photos/out").detections)
+        == list(run(output="photos/other").detections)
+        == list(first.detections)
+    )
+
+
+def test_inputs_and_a_data_sets_own_labels_are_never_overwritten():
+    run()
+    with pytest.raises(DinoExtendError, match="is an input"):
+        run(images="out/images_annotated")
+    Path("labels").mkdir()
+    Path("labels/a.txt").write_text("0 0.5 0.5 0.2 0.2")
+    with pytest.raises(DinoExtendError, match="labels was not written by inference"):
+        run(output=".")
+    assert Path("labels/a.txt").read_text() == "0 0.5 0.5 0.2 0.2"
+
+
+def test_an_unreadable_picture_is_named_and_skipped(capsys):
+    Path("photos/0.jpg").write_text("not a picture")
+    assert [path.name for path in run().skipped] == ["0.jpg"]
+    assert "0.jpg is not a picture" in capsys.readouterr().err
+    assert files("out/labels") == ["a.txt"]
+    with pytest.raises(DinoExtendError, match="None of the pictures could be read"):
+        run(images="photos/0.jpg")
+
+
+def test_a_photo_taken_sideways_is_annotated_upright():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.new("L", (96, 64)).save("sideways.JPG", exif=exif)
+    run(images="sideways.JPG")
+    copy = Image.open("out/images_annotated/sideways.JPG")
+    assert (copy.size, copy.getexif().get(ExifTags.Base.Orientation)) == ((64, 96), None)
+
+
+def test_with_nothing_found_the_labels_are_empty_and_it_says_so():
+    assert "Nothing scored 1 or more" in str(run(threshold=1))
+    assert Path("out/labels/a.txt").read_text() == ""
+
+
+@pytest.mark.parametrize(
+    ("overrides", "arguments", "message"),
+    [
+        ([], {"threshold": 50}, "conf_threshold"),
+        ([], {"images": None}, "no pictures to run on"),
+        ([], {"images": "absent"}, "absent does not exist"),
+        ([], {"checkpoint": None}, r"inference\.checkpoint is not set"),
+        (["inference.color_map.Person=gren"], {}, "Person the colour 'gren'"),
+    ],
+)
+def test_mistakes_are_named(overrides, arguments, message):
+    with pytest.raises(DinoExtendError, match=message):
+        run(*overrides, **arguments)

@@ -1,0 +1,82 @@
+import pytest
+
+from dino_extend.evaluation.comparison import compare_detections
+from dino_extend.evaluation.metrics import score
+from tests.evaluation.scenes import LEFT, MIDDLE, RIGHT, found, image_set
+
+CLASSES, OLD_ROWS = ["BG", "Cat", "Dog", "Fox"], [0, 1, 2]
+CAT, DOG, FOX = (1, LEFT, 0.9), (2, MIDDLE, 0.9), (3, RIGHT, 0.9)
+ALL_LABELLED = image_set([[(1, LEFT), (2, MIDDLE), (3, RIGHT)]], 4)
+DOG_UNLABELLED = image_set([[(1, LEFT), (3, RIGHT)]], 4)
+
+
+def compared(images, before, after, **options):
+    return compare_detections(images, CLASSES, [found(*before)], [found(*after)], OLD_ROWS, **options)
+
+
+@pytest.mark.parametrize("images", [ALL_LABELLED, DOG_UNLABELLED], ids=["by AP", "by agreement"])
+def test_forgetting_is_counted(images):
+    kept, forgot = compared(images, [CAT, DOG], [CAT, DOG, FOX]), compared(images, [CAT, DOG], [CAT, FOX])
+    assert (kept.worst, kept.worst_drop, kept.selection_score) == (None, 0, pytest.approx(1))
+    assert (forgot.worst.name, forgot.worst_drop, forgot.selection_score) == pytest.approx(("Dog", 100, 0.5))
+
+
+def test_a_gain_in_one_old_class_does_not_excuse_a_loss_in_another():
+    assert compared(ALL_LABELLED, [DOG], [CAT, FOX]).selection_score == pytest.approx(0.5)
+
+
+def test_with_no_old_classes_the_selection_score_is_map():
+    after = [found(CAT, FOX)]
+    comparison = compare_detections(ALL_LABELLED, CLASSES, [found()], after, [])
+    assert comparison.selection_score == score(ALL_LABELLED, after, CLASSES).mAP == pytest.approx(2 / 3)
+
+
+def test_with_no_new_classes_a_better_model_is_still_preferred():
+    better, same = (
+        compare_detections(ALL_LABELLED, CLASSES, [found(CAT)], [after], range(4)).selection_score
+        for after in (found(CAT, DOG), found(CAT))
+    )
+    assert better > same
+
+
+def test_agreement_is_named_as_such_and_is_never_shown_as_ap():
+    comparison = compared(DOG_UNLABELLED, [DOG, (2, (0, 40, 20, 60), 0.8), (2, LEFT, 0.1)], [(2, MIDDLE, 0.35)])
+    dog = comparison.to_json()["per_class"][1]
+    assert dog["agreement"] == {"confident": 2, "survived": 1, "share": 0.5}
+    assert dog["before"]["AP"] is dog["after"]["AP"] is dog["suggested_threshold"] is None
+    assert "50.0%" in str(comparison)
+    assert "Agreement is not accuracy" in str(comparison)
+
+
+@pytest.mark.parametrize(
+    "after", [(2, MIDDLE, 0.2), (2, LEFT, 0.9), (1, MIDDLE, 0.9)], ids=["faint", "moved", "renamed"]
+)
+def test_what_does_not_count_as_surviving(after):
+    assert compared(DOG_UNLABELLED, [DOG], [after]).worst_drop == 100
+
+
+def test_one_detection_cannot_stand_in_for_two():
+    assert compared(DOG_UNLABELLED, [DOG, DOG], [DOG]).worst_drop == 50
+
+
+def test_no_longer_mistaking_a_new_object_for_an_old_class_is_no_loss():
+    assert compared(DOG_UNLABELLED, [DOG, (2, RIGHT, 0.9)], [DOG, FOX]).worst_drop == 0
+
+
+def test_a_removed_class_has_lost_everything_even_if_no_picture_shows_it():
+    assert compared(DOG_UNLABELLED, [CAT], [CAT]).worst_drop == 0
+    assert compared(DOG_UNLABELLED, [CAT], [CAT], removed_rows=[2]).worst_drop == 100
+
+
+def test_the_table_shows_points_and_a_threshold_that_keeps_the_hit():
+    lines = [line.split() for line in str(compared(ALL_LABELLED, [CAT, DOG], [CAT, (3, RIGHT, 0.4567)])).splitlines()]
+    assert lines[3] == ["Dog", "old", "1", "100.0", "0.0", "-100.0"]
+    assert lines[4] == ["Fox", "new", "1", "100.0", "0.456"]
+    assert lines[5] == ["Mean", "of", "old", "100.0", "50.0", "-50.0"]
+
+
+def test_the_table_cuts_a_long_list_of_unmeasured_classes_short():
+    classes = [f"kind {row}" for row in range(91)]
+    comparison = compare_detections(image_set([[(90, LEFT)]], 91), classes, [found()], [found()], range(90))
+    assert [line[:7] for line in str(comparison).splitlines()[-3:]] == ["kind 11", "kind 90", "78 more"]
+    assert len(comparison.to_json()["per_class"]) == 91
