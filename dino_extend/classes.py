@@ -100,7 +100,7 @@ def names_for_rows(
 ) -> list[str | None]:
     """One name for each row of `current`. `source` may leave out the last `added` rows, which keep their names."""
     names = read_class_names(source)
-    counts = (len(current), len(current) - added)
+    counts = [len(current), len(current) - added]
     if _preset_of(source) == "coco" and len(names) not in counts:
         real = [name for name in names if not is_background(name)]
         names = real if {len(real), len(real) + background_first} & set(counts) else names
