@@ -7,7 +7,7 @@ import numpy as np
 
 from dino_extend.data.image_set import ImageSet
 from dino_extend.evaluation.detections import Detections
-from dino_extend.evaluation.matching import match, overlaps
+from dino_extend.evaluation.matching import best_overlap, match
 
 CONFIDENT = 0.4
 SURVIVING = 0.3  # lower, so that a score that only wavers around CONFIDENT is not counted as a loss
@@ -45,7 +45,7 @@ def confident_detections(images: ImageSet, index: int, found: Detections, new_ro
     span = images.span(index)
     new_objects = images.boxes[span][np.isin(images.rows[span], new_rows) & ~images.crowd[span]]
     confident = found.above(CONFIDENT)
-    return confident[(overlaps(confident.boxes, new_objects) < MISTAKEN_IOU).all(axis=1)]
+    return confident[best_overlap(confident.boxes, new_objects) < MISTAKEN_IOU]
 
 
 def survivors(old: Detections, new: Detections) -> np.ndarray:

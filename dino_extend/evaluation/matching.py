@@ -15,6 +15,11 @@ def overlaps(first: np.ndarray, second: np.ndarray, *, crowd: bool = False) -> n
     return iou(coco_boxes(first), coco_boxes(second), [crowd] * len(second))
 
 
+def best_overlap(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Each box's highest IoU with any of `others`."""
+    return overlaps(boxes, others).max(axis=1, initial=0)
+
+
 def match(found: Detections, boxes: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
     """For each box, the index of its detection or -1. With `rows`, the classes must agree.
 

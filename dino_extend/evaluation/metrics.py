@@ -85,7 +85,7 @@ def score(images: ImageSet, detections: Sequence[Detections], classes: Sequence[
     owners = np.repeat(np.arange(len(images)), np.diff(images.starts))
     counts = np.bincount(images.rows[counted[owners, images.rows] & ~images.crowd], minlength=len(classes))
     per_class = [ClassScore(name, 0) for name in classes]
-    for row in np.flatnonzero(counts):
+    for row in np.flatnonzero(counts).tolist():
         evaluation = _evaluate(images, detections, row, np.flatnonzero(counted[:, row]).tolist())
         per_class[row] = _class_score(classes[row], int(counts[row]), evaluation)
     return Scores(per_class)

@@ -10,7 +10,7 @@ from dino_extend.data.image_set import Coverage, ImageSet
 from dino_extend.evaluation.agreement import CONFIDENT, confident_detections, survivors
 from dino_extend.evaluation.comparison import Comparison
 from dino_extend.evaluation.detections import Detections
-from dino_extend.evaluation.matching import SAME_OBJECT_IOU, match, overlaps
+from dino_extend.evaluation.matching import SAME_OBJECT_IOU, best_overlap, match, overlaps
 from dino_extend.evaluation.metrics import ClassScore
 
 NOTHING = -1
@@ -106,5 +106,5 @@ def _difference(
 ) -> list[Difference]:
     if not len(rows):
         return []
-    nearby = (found[(overlaps(found.boxes, boxes) >= SAME_OBJECT_IOU).any(axis=1)] for found in (before, after))
+    nearby = (found[best_overlap(found.boxes, boxes) >= SAME_OBJECT_IOU] for found in (before, after))
     return [Difference(index, boxes, rows, *nearby)]
