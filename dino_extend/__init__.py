@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from dino_extend.commands.remap import remap
     from dino_extend.commands.train import train
     from dino_extend.commands.validate import validate
-    from dino_extend.data.module import DinoDataModule
+    from dino_extend.training.data_module import DinoDataModule
     from dino_extend.spec import load_spec
     from dino_extend.training.module import DinoModule
 
@@ -35,7 +35,7 @@ __all__ = [
     "validate",
 ]
 
-_HOMES = {"DinoDataModule": "data.module", "DinoModule": "training.module", "load_spec": "spec"}
+_HOMES = {"DinoDataModule": "training.data_module", "DinoModule": "training.module", "load_spec": "spec"}
 
 
 def __getattr__(name: str) -> Any:

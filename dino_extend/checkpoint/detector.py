@@ -14,6 +14,7 @@ from dino_extend.checkpoint.surgery import drop_rows
 from dino_extend.classes import display_names
 from dino_extend.errors import DinoExtendError
 from dino_extend.model import Detector
+from dino_extend.model.architecture import ResNetShape
 from dino_extend.spec import ModelSpec
 
 
@@ -71,7 +72,9 @@ def checkpoint_of(detector: Detector, like: Checkpoint | None, metadata: Metadat
         tensors = {key: tensor for key, tensor in like.tensors.items() if not key.startswith("branches.")}
     for name, tensor in detector.state_dict().items():
         keys = stored_keys(name, architecture)
-        if like is not None and not name.startswith("branches."):
+        if like is None and isinstance(architecture.backbone, ResNetShape):
+            keys = [key for key in keys if not is_unused(key)]  # TAO 5's ResNet has no batch counters
+        elif like is not None and not name.startswith("branches."):
             keys = [key for key in keys if key in tensors]
         tensors |= dict.fromkeys(keys, tensor.to("cpu", copy=True))
     branches = tuple(branch.rows for branch in architecture.branches)

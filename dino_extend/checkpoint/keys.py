@@ -55,7 +55,7 @@ _DETECTOR = (
     (r"^head\.proposals\.class_head", "transformer.enc_out_class_embed"),
     (r"^head\.proposals\.box_head", "transformer.enc_out_bbox_embed"),
 )
-# Stored, but with no path to the outputs: FAN's class token, classifiers, and frozen batch norms' counters.
+# Stored, but with no path to the outputs: FAN's class token, classifiers, and batch norms' counters.
 _UNUSED = re.compile(
     re.escape(BODY)
     + r"(cls_token|cls_attn_blocks\.\d+\.(gamma2|attn\..+|mlp\..+)|(fc|head|norm)\..+|.+\.num_batches_tracked)"

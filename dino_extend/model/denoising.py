@@ -29,6 +29,7 @@ class Denoising:
     number: int = 100
     label_noise: float = 0.5
     box_noise: float = 1.0
+    most_groups: int | None = None
 
     def queries(self, labels: Tensor, boxes: Tensor, present: Tensor, num_classes: int) -> NoisyQueries | None:
         """From targets padded to (B, T); None if there are none."""
@@ -36,6 +37,7 @@ class Denoising:
         if most_boxes == 0 or self.number == 0:
             return None
         groups = max(1, self.number // most_boxes) if self.number >= 50 else 2 * self.number  # TAO's rule
+        groups = min(groups, self.most_groups or groups)
         labels = labels.repeat(1, 2 * groups)
         replaced = torch.rand(labels.shape, device=labels.device) < self.label_noise / 2
         labels = torch.where(replaced, torch.randint_like(labels, num_classes), labels)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from dino_extend.spec.base import OneOrMore, Section
+from dino_extend.spec.base import Fraction, OneOrMore, Section
 from dino_extend.spec.sources import DataSource
 
 
@@ -15,6 +15,10 @@ class RetentionSpec(Section):
     """How to protect the old classes."""
     replay_sources: OneOrMore[DataSource] = Field(default=[])
     """More pictures of the old classes. They need only `image_dir`."""
+    thresholds: dict[str, Fraction] = Field(default={})
+    """By class, the score from which the old model's boxes become targets. Unset: derived from its scores."""
+    write_labels: bool = False
+    """Write the model-made labels, as COCO, to `model_labels.json` in the output folder."""
 
     @field_validator("mode", mode="before")
     @classmethod

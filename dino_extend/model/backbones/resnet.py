@@ -1,11 +1,10 @@
-"""torchvision's ResNet, with frozen batch norm."""
+"""torchvision's ResNet."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torchvision.models import resnet
-from torchvision.ops import FrozenBatchNorm2d
 
 from dino_extend.model.architecture import ResNetShape
 from dino_extend.model.layers import Recomputable
@@ -19,13 +18,12 @@ class ResNet(nn.Module):
     def __init__(self, shape: ResNetShape, levels: Sequence[int]) -> None:
         super().__init__()
         block = resnet.Bottleneck if shape.bottleneck else resnet.BasicBlock
-        body = resnet.ResNet(block, list(shape.stage_depths), norm_layer=FrozenBatchNorm2d)
+        body = resnet.ResNet(block, list(shape.stage_depths))
         self.stem = nn.Sequential(body.conv1, body.bn1, body.relu, body.maxpool)
         self.stages = nn.ModuleList(Stage(*stage) for stage in (body.layer1, body.layer2, body.layer3, body.layer4))
         self.levels = tuple(levels)
         self.widths = [64 * 2**level * block.expansion for level in levels]
-        self.stem.requires_grad_(False)
-        self.stages[0].requires_grad_(False)
+        body.conv1.requires_grad_(False)  # as in TAO
 
     def forward(self, images: Tensor) -> list[Tensor]:
         x = self.stem(images.contiguous(memory_format=torch.channels_last))

@@ -1,0 +1,1 @@
+"""Keeping the old classes: what the old model adds to the labels, and the branch of exact mode."""

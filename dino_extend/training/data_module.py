@@ -1,0 +1,146 @@
+"""The Lightning data module."""
+
+import secrets
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pytorch_lightning import LightningDataModule
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from dino_extend.checkpoint.detector import old_detector
+from dino_extend.classes import is_background, require_row
+from dino_extend.data.dataset import Supervision, TrainingBatches, ValidationPictures
+from dino_extend.data.image_set import Coverage
+from dino_extend.data.sampling import BatchPlanner
+from dino_extend.errors import DinoExtendError
+from dino_extend.evaluation.detections import Detections
+from dino_extend.evaluation.predict import predict_each
+from dino_extend.experiment import prepare_training
+from dino_extend.retention import review, supervision
+from dino_extend.retention.model_labels import ModelLabels, make_model_labels
+from dino_extend.spec import SpecSource, load_spec
+from dino_extend.training.ranks import map_across_ranks, rank_and_count
+from dino_extend.training.signals import leave_interrupts_to_parent
+from dino_extend.training.workers import worker_count
+
+NO_DETECTIONS = Detections(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int64))
+TEACHER_DETECTIONS = 300  # a picture; generous, since the rest is taught as background
+
+
+class DinoDataModule(LightningDataModule):
+    """The data of a spec, checked as `validate` checks it and completed by the old model.
+
+    Args:
+        spec: A spec file, a mapping, or the result of `load_spec`.
+        overrides: `key=value` strings, as on the command line.
+
+    Raises:
+        DinoExtendError: With every problem that validation found.
+    """
+
+    def __init__(self, spec: SpecSource, overrides: Sequence[str] = ()) -> None:
+        super().__init__()
+        self.spec = load_spec(spec, overrides, task="train")
+        self.experiment = prepare_training(self.spec)
+        self.experiment.report.raise_on_errors()
+        self.seed = self.spec.train.seed if self.spec.train.seed >= 0 else secrets.randbits(31)
+        self.already_done: dict[int, int] = {}
+        checkpoint, classes = self.experiment.checkpoint, self.experiment.classes
+        self.new_rows = list(checkpoint.metadata.untrained_rows if checkpoint else range(len(classes)))
+        self.old_rows = [
+            row for row, name in enumerate(classes) if row not in self.new_rows and not is_background(name)
+        ]
+
+    @cached_property
+    def baseline(self) -> list[Detections]:
+        """What the starting model detects in the validation pictures."""
+        paths = self.experiment.val.paths() if self.experiment.val else []
+        found = self._ask_old_model(paths, self.spec.model.num_select, "Measuring the starting model")
+        return [detections.above(self.spec.train.conf_threshold) for detections in found]
+
+    @cached_property
+    def model_labels(self) -> ModelLabels | None:
+        """What the old model adds to the training labels, in `distill` mode."""
+        retention, images, classes = self.spec.train.retention, self.experiment.train, self.experiment.classes
+        if retention.mode != "distill" or not self.old_rows:
+            return None
+        thresholds = {require_row(classes, name): value for name, value in retention.thresholds.items()}
+        lacking = np.flatnonzero((images.coverage[:, self.old_rows] != Coverage.COMPLETE).any(1)).tolist()
+        asked = self._ask_old_model(
+            [images.path(index) for index in lacking], TEACHER_DETECTIONS, "Labelling old classes"
+        )
+        found = dict(zip(lacking, asked, strict=True))
+        detections = [found.get(index, NO_DETECTIONS) for index in range(len(images))]
+        labels = make_model_labels(images, detections, self.old_rows, thresholds)
+        review.describe(images, labels, classes)
+        return labels
+
+    @cached_property
+    def supervision(self) -> Supervision:
+        mode, images = self.spec.train.retention.mode, self.experiment.train
+        if mode == "off":
+            return supervision.plain(images)
+        if mode == "exact":
+            return supervision.only_rows(images, self.new_rows)
+        if self.model_labels is None:
+            return supervision.as_labelled(images)
+        return supervision.with_model_labels(images, self.model_labels)
+
+    def setup(self, stage: str) -> None:
+        # The ranks share the old model's work, so all must ask for it at the same point.
+        _ = self.baseline, stage == "fit" and self.supervision
+
+    def train_dataloader(self) -> DataLoader:
+        rank, ranks = rank_and_count()
+        planner = BatchPlanner(self.supervision.images.sizes, self.spec.dataset.batch_size, self.seed, ranks, rank)
+        planner.already_done = self.already_done
+        batches = TrainingBatches(self.supervision, self.spec.dataset.augmentation, self.experiment.preprocessing)
+        return self._loader(batches, planner)
+
+    def val_dataloader(self) -> DataLoader | list[DataLoader]:
+        if not self.experiment.val:
+            return []
+        pictures = ValidationPictures(self.experiment.val, self.experiment.preprocessing)
+        rank, ranks = rank_and_count()
+        return self._loader(pictures, DistributedSampler(pictures, ranks, rank, shuffle=False))
+
+    def state_dict(self) -> dict[str, Any]:
+        assert self.trainer is not None
+        done = self.trainer.fit_loop.epoch_loop.batch_progress.current.processed
+        return {"seed": self.seed, "epoch": self.trainer.current_epoch, "batches_done": done}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.seed = state_dict["seed"]
+        self.already_done[state_dict["epoch"]] = state_dict["batches_done"]
+
+    @property
+    def _device(self) -> torch.device:
+        return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+
+    def _loader(self, dataset: Dataset, sampler: DistributedSampler) -> DataLoader:
+        return DataLoader(
+            dataset,
+            batch_size=None,
+            sampler=sampler,
+            num_workers=worker_count(self.spec.dataset.workers),
+            pin_memory=self.spec.dataset.pin_memory and self._device.type == "cuda",
+            worker_init_fn=leave_interrupts_to_parent,
+        )
+
+    def _ask_old_model(self, paths: Sequence[Path], count: int, title: str) -> list[Detections]:
+        """An unreadable picture gives no detections here. Training names it, and counts it."""
+        checkpoint, dataset = self.experiment.checkpoint, self.spec.dataset
+        if checkpoint is None or not paths:
+            return [NO_DETECTIONS] * len(paths)
+        model = old_detector(checkpoint, self.spec.model).to(self._device)
+        options: dict[str, Any] = {"batch_size": dataset.batch_size, "workers": worker_count(dataset.workers)}
+
+        def detect(share: Sequence[Path]) -> list[Detections]:
+            results = predict_each(model, share, self.experiment.preprocessing, count=count, progress=title, **options)
+            return [NO_DETECTIONS if isinstance(result, DinoExtendError) else result for result in results]
+
+        return map_across_ranks(detect, paths)

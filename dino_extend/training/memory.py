@@ -1,0 +1,2 @@
+def needs_recompute(*a):
+    return False

@@ -1,0 +1,46 @@
+"""From a batch to its loss."""
+
+from dataclasses import dataclass
+from typing import cast
+
+from dino_extend.data.batch import Batch
+from dino_extend.model import Detector
+from dino_extend.model.denoising import Denoising
+from dino_extend.model.head import QueryHead
+from dino_extend.spec import Spec
+from dino_extend.training.loss import DinoLoss, Losses
+from dino_extend.training.matcher import TermWeights
+
+BRANCH_DENOISING_GROUPS = 10  # one class has few boxes a picture, which TAO's rule would repeat a hundred times
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: DinoLoss
+    denoising: Denoising
+
+    @staticmethod
+    def of(spec: Spec, retains: bool = False) -> "Objective":
+        model = spec.model
+        loss = DinoLoss(
+            TermWeights(model.cls_loss_coef, model.bbox_loss_coef, model.giou_loss_coef),
+            focal_alpha=model.focal_alpha,
+            proposal_weight=model.interm_loss_coef,
+            proposal_box_loss=not model.no_interm_box_loss,
+            every_layer=model.aux_loss,
+            score_by_overlap=retains,
+        )
+        number = model.dn_number if model.use_dn else 0
+        most_groups = BRANCH_DENOISING_GROUPS if spec.train.retention.mode == "exact" else None
+        return Objective(loss, Denoising(number, model.dn_label_noise_ratio, model.dn_box_noise_scale, most_groups))
+
+    def __call__(self, detector: Detector, batch: Batch) -> Losses:
+        """A detector with branches trains only its newest."""
+        head = cast(QueryHead, detector.branches[-1]) if detector.branches else detector.head
+        objects = batch.targets.objects
+        labels = min(head.class_head.out_features, head.label_embedding.num_embeddings)
+        noisy = self.denoising.queries(objects.rows, objects.boxes, objects.present, labels)
+        losses = self.loss(head(detector.encode(batch.images, batch.padding_mask), noisy), batch.targets)
+        if noisy is None:  # DDP waits for a gradient of every weight, even from a rank that has no boxes
+            return losses._replace(total=losses.total + 0 * head.label_embedding.weight.sum())
+        return losses

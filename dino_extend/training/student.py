@@ -1,0 +1,76 @@
+"""The detector that training starts from, and which of its weights learn."""
+
+import torch
+
+from dino_extend.checkpoint.architecture import architecture_from_spec
+from dino_extend.checkpoint.backbone import load_backbone
+from dino_extend.checkpoint.detector import build_detector
+from dino_extend.checkpoint.keys import is_in_module
+from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.errors import DinoExtendError
+from dino_extend.experiment import Experiment
+from dino_extend.messages import notice
+from dino_extend.model import Detector
+from dino_extend.retention.branch import with_new_branch, without_branches
+from dino_extend.spec import Spec
+
+TAO_DROP_PATH = 0.3
+
+
+def build_student(spec: Spec, experiment: Experiment, seed: int) -> Detector:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        checkpoint = experiment.checkpoint
+        detector = _from_checkpoint(spec, checkpoint) if checkpoint else _from_nothing(spec, experiment.classes)
+    if not spec.model.train_backbone:
+        detector.backbone.requires_grad_(False)
+    if not (spec.model.use_dn and spec.model.dn_number):
+        for head in (detector.head, *detector.branches):
+            head.label_embedding.requires_grad_(False)  # type: ignore[union-attr]
+    for module in spec.train.freeze:
+        _freeze(detector, module)
+    if not any(parameter.requires_grad for parameter in detector.parameters()):
+        raise DinoExtendError(f"train.freeze is {spec.train.freeze}, which leaves nothing to train. Remove an entry.")
+    return detector
+
+
+def drop_path_rate(spec: Spec) -> float:
+    if spec.model.drop_path_rate is not None:
+        return spec.model.drop_path_rate
+    return 0.0 if spec.train.pretrained_model_path else TAO_DROP_PATH
+
+
+def _from_checkpoint(spec: Spec, checkpoint: Checkpoint) -> Detector:
+    if spec.model.pretrained_backbone_path:
+        notice("model.pretrained_backbone_path has no effect, as train.pretrained_model_path has its own backbone.")
+    detector = build_detector(checkpoint, spec.model)
+    if spec.train.retention.mode == "exact":
+        return with_new_branch(detector, checkpoint.metadata.untrained_rows)
+    if detector.branches:
+        names = ", ".join(detector.classes[row] for rows in checkpoint.metadata.branches for row in rows)
+        notice(
+            f"{names} had an exact branch. The result is an ordinary detector without one, which learns them again "
+            "from these pictures. To keep the branch as it is, set train.retention.mode to exact."
+        )
+    return without_branches(detector)
+
+
+def _from_nothing(spec: Spec, classes: list[str]) -> Detector:
+    detector = Detector(architecture_from_spec(spec.model, len(classes)), classes)
+    if spec.model.pretrained_backbone_path:
+        load_backbone(detector, spec.model.pretrained_backbone_path)
+    else:
+        notice("The spec names no starting detector and no backbone weights, so all weights start random.")
+        detector.requires_grad_(True)
+    return detector
+
+
+def _freeze(detector: Detector, module: str) -> None:
+    chosen = [value for name, value in detector.named_parameters() if is_in_module(name, module, detector.architecture)]
+    if not chosen:
+        raise DinoExtendError(
+            f"train.freeze names {module!r}, which is no part of the model. "
+            "Parts include backbone, input_proj, transformer.encoder, transformer.decoder and bbox_embed."
+        )
+    for parameter in chosen:
+        parameter.requires_grad_(False)

@@ -1,0 +1,27 @@
+"""Pictures that turn out to be corrupt in the middle of a run."""
+
+from collections.abc import Mapping
+
+from dino_extend.errors import DinoExtendError
+from dino_extend.messages import warn
+
+ALWAYS_TOLERATED = 10
+TOLERATED_SHARE = 0.01
+
+
+class UnreadablePictures:
+    """A few are skipped, so that one bad file does not end a long run. Many mean that the data is gone."""
+
+    def __init__(self, pictures: int) -> None:
+        self.limit = max(ALWAYS_TOLERATED, int(TOLERATED_SHARE * pictures))
+        self.paths: set[str] = set()
+
+    def count(self, reasons: Mapping[str, str]) -> None:
+        for path in reasons.keys() - self.paths:
+            self.paths.add(path)
+            if len(self.paths) > self.limit:
+                raise DinoExtendError(
+                    f"More than {self.limit} pictures cannot be read, so training has stopped. Once they are "
+                    f"repaired, the same command resumes it. The latest: {reasons[path]}"
+                )
+            warn(f"Skipping unreadable picture {len(self.paths)} of at most {self.limit}. {reasons[path]}")
