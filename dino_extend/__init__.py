@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from dino_extend.commands.remap import remap
     from dino_extend.commands.train import train
     from dino_extend.commands.validate import validate
-    from dino_extend.training.data_module import DinoDataModule
     from dino_extend.spec import load_spec
+    from dino_extend.training.data_module import DinoDataModule
     from dino_extend.training.module import DinoModule
 
 __all__ = [

@@ -38,6 +38,7 @@ def read_architecture(checkpoint: Checkpoint, model_spec: ModelSpec | None = Non
             f"{checkpoint.path} is a checkpoint of the {checkpoint.layout.name} family, which `inspect` and `remap` "
             "handle but which does not run here. Train and evaluate it in its own framework."
         )
+    checkpoint.layout.check_variant(checkpoint.extras, checkpoint.path)
     settings = {**checkpoint.metadata.settings, **_fields_set_by(model_spec)}
     try:
         return _from_tensors(checkpoint, settings)
@@ -87,7 +88,7 @@ def contradictions(checkpoint: Checkpoint, model_spec: ModelSpec) -> list[str]:
         asked["return_interm_indices"] = [index for index in model_spec.return_interm_indices if index < 4]
         actual["return_interm_indices"] = list(architecture.backbone_levels)
     return [
-        f"model.{key} is {getattr(model_spec, key)} in the spec, but {checkpoint.path} has {actual[key]}, which is used."
+        f"model.{key} is {getattr(model_spec, key)} in the spec, but {checkpoint.path} has {actual[key]}, which wins."
         for key, value in asked.items()
         if value is not None and value != actual[key]
     ]

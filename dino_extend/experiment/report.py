@@ -100,14 +100,19 @@ class Report:
         }
 
     def __str__(self) -> str:
+        verdict = ", ".join(counted(len(self.findings.at(level)), level) for level in ("error", "warning"))
+        return "\n\n".join(filter(None, [self._text(_LEVELS), f"{'Valid' if self.ok else 'Not valid'}: {verdict}."]))
+
+    def without_errors(self) -> str:
+        """For training, which raises the errors."""
+        return self._text(_LEVELS[:-1])
+
+    def _text(self, levels: tuple[Level, ...]) -> str:
         parts = [f"Checkpoint: {self.checkpoint}"] if self.checkpoint else []
         parts += [source.text([summary.name for summary in self.classes]) for source in self.sources]
-        lines = [f"{level.capitalize()}: {finding}" for level in _LEVELS for finding in self.findings.at(level)]
+        lines = [f"{level.capitalize()}: {finding}" for level in levels for finding in self.findings.at(level)]
         lines += [f"Wrote {path}" for path in self.written]
-        verdict = ", ".join(counted(len(self.findings.at(level)), level) for level in ("error", "warning"))
-        return "\n\n".join(
-            filter(None, [*parts, "\n".join(lines), f"{'Valid' if self.ok else 'Not valid'}: {verdict}."])
-        )
+        return "\n\n".join(filter(None, [*parts, "\n".join(lines)]))
 
 
 def raise_on_errors(findings: Findings) -> None:

@@ -43,7 +43,8 @@ class Decoder(nn.Module):
     def forward(self, x: Tensor, boxes: Tensor, memory: Memory, visible: Tensor | None) -> tuple[Tensor, Tensor]:
         """Every layer's features (layers, B, Q, C) and predicted boxes (layers, B, Q, 4)."""
         valid_ratios = memory.grid.valid_ratios.repeat(1, 1, 2)[:, None]  # (B, 1, L, 4)
-        outputs, references = [], [boxes]
+        outputs: list[Tensor] = []
+        references = [boxes]
         for layer in self.layers:
             if outputs:
                 references.append(self._refine(references[-1].detach(), x))

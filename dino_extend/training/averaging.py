@@ -1,7 +1,7 @@
 """A running average of the weights, which is what gets validated and saved."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,48 +10,45 @@ RECENCY = 5  # step t counts in proportion to about t ** RECENCY, so the window 
 
 
 class WeightAverage:
-    """Polynomial-decay averaging (Shamir and Zhang, 2013). Frozen weights are left out, so they keep their bits."""
+    """Polynomial-decay averaging (Shamir and Zhang, 2013). Frozen weights are left out, so they keep their bits.
 
-    def __init__(self, module: nn.Module) -> None:
+    The module holds either the optimiser's weights or their averages, and this object holds the others.
+    To resume, give it `state_dict()`'s entries, and a module that holds the averages.
+    """
+
+    def __init__(self, module: nn.Module, steps: int = 0, unaveraged: Sequence[Tensor] = ()) -> None:
         self.module = module
-        self.averages: dict[str, Tensor] = {}
+        self.steps = steps
+        self._aside = list(unaveraged)
+        self._module_holds_averages = True
 
     @torch.no_grad()
-    def update(self, step: int) -> None:
-        """Call after optimiser step number `step`, counted from 1."""
-        if not self.averages:
-            self.averages = {name: value.clone() for name, value in self.live().items()}
-        torch._foreach_lerp_(self._averages_on_device(), list(self.live().values()), (RECENCY + 1) / (step + RECENCY))
+    def update(self) -> None:
+        """Call after each optimiser step."""
+        self.steps += 1
+        self._aside = self._aside or [weight.clone() for weight in self._weights()]
+        torch._foreach_lerp_(self._aside, self._weights(), (RECENCY + 1) / (self.steps + RECENCY))
 
-    def live(self) -> dict[str, Tensor]:
-        return {name: value.detach() for name, value in self.module.named_parameters() if value.requires_grad}
+    def swap_in(self) -> None:
+        """Give the module the averages."""
+        if not self._module_holds_averages:
+            self._swap()
 
-    @torch.no_grad()
-    def swap(self) -> None:
-        """Exchange the module's weights and their averages."""
-        for live, average in zip(self.live().values(), self._averages_on_device(), strict=False):
-            held = live.clone()
-            live.copy_(average)
-            average.copy_(held)
+    def swap_out(self) -> None:
+        """Give the module the optimiser's weights back."""
+        if self._module_holds_averages:
+            self._swap()
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        self.swap()
-        try:
-            yield
-        finally:
-            self.swap()
+    def state_dict(self) -> dict[str, Any]:
+        self.swap_in()
+        return {"steps": self.steps, "unaveraged": self._aside}
 
-    def _averages_on_device(self) -> list[Tensor]:
-        device = next(self.module.parameters()).device
-        self.averages = {name: value.to(device) for name, value in self.averages.items()}
-        return list(self.averages.values())
+    def _weights(self) -> list[Tensor]:
+        return [parameter.detach() for parameter in self.module.parameters() if parameter.requires_grad]
 
-    def settle(self) -> None:
-        """Give the module the averages for good."""
-        self.module.load_state_dict(self.averages, strict=False)
-
-    def restore(self, unaveraged: dict[str, Tensor]) -> None:
-        """Go on from a checkpoint, whose averages the module holds now."""
-        self.averages = {name: value.clone() for name, value in self.live().items()} if unaveraged else {}
-        self.module.load_state_dict(unaveraged, strict=False)
+    @torch.inference_mode(False)  # validation swaps too, and training must be able to change the result
+    def _swap(self) -> None:
+        for index, (weight, other) in enumerate(zip(self._weights(), self._aside, strict=False)):
+            self._aside[index] = weight.clone()
+            weight.copy_(other)
+        self._module_holds_averages = not self._module_holds_averages

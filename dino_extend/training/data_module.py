@@ -20,6 +20,7 @@ from dino_extend.errors import DinoExtendError
 from dino_extend.evaluation.detections import Detections
 from dino_extend.evaluation.predict import predict_each
 from dino_extend.experiment import prepare_training
+from dino_extend.messages import logger
 from dino_extend.retention import review, supervision
 from dino_extend.retention.model_labels import ModelLabels, make_model_labels
 from dino_extend.spec import SpecSource, load_spec
@@ -46,6 +47,7 @@ class DinoDataModule(LightningDataModule):
         super().__init__()
         self.spec = load_spec(spec, overrides, task="train")
         self.experiment = prepare_training(self.spec)
+        logger.info("%s", self.experiment.report.without_errors())
         self.experiment.report.raise_on_errors()
         self.seed = self.spec.train.seed if self.spec.train.seed >= 0 else secrets.randbits(31)
         self.already_done: dict[int, int] = {}

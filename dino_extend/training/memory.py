@@ -1,2 +1,46 @@
-def needs_recompute(*a):
-    return False
+"""Decides whether activations must be recomputed to fit in memory."""
+
+import os
+
+import torch
+from torch import Tensor
+
+from dino_extend.model import Detector
+from dino_extend.spec import Spec
+
+PROBE_SIDE = 128
+HALF_PRECISION_SHARE = 0.7  # norms and residuals stay in fp32
+USABLE_SHARE = 0.6  # the rest is for the backward pass's own buffers, and for fragmentation
+COPIES_OF_WEIGHTS = 4  # gradients, Adam's two moments and the average
+
+
+def needs_recompute(detector: Detector, spec: Spec, device: torch.device, precision: str) -> bool:
+    recipe = spec.dataset.augmentation
+    pixels = spec.dataset.batch_size * max(recipe.scales) * recipe.random_resize_max_size
+    activations = pixels * _bytes_per_pixel(detector, device) * (HALF_PRECISION_SHARE if "16" in precision else 1)
+    weights = sum(parameter.nbytes for parameter in detector.parameters() if parameter.requires_grad)
+    return activations + COPIES_OF_WEIGHTS * weights > USABLE_SHARE * _memory_of(device)
+
+
+def _bytes_per_pixel(detector: Detector, device: torch.device) -> float:
+    """What autograd keeps of a small picture. It is measured, so it holds for any backbone and frozen parts."""
+    weights = {parameter.untyped_storage().data_ptr() for parameter in detector.parameters()}
+    kept: dict[int, torch.UntypedStorage] = {}
+
+    def keep(tensor: Tensor) -> None:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    modes = {module: module.training for module in detector.modules()}
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda nothing: nothing):
+        detector.eval().encode(torch.zeros(1, 3, PROBE_SIDE, PROBE_SIDE, device=device))
+    for module, training in modes.items():
+        module.training = training
+    return sum(storage.nbytes() for address, storage in kept.items() if address not in weights) / PROBE_SIDE**2
+
+
+def _memory_of(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    if not hasattr(os, "sysconf"):
+        return 0
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2  # a CPU's memory has other users

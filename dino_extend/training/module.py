@@ -26,10 +26,9 @@ from dino_extend.training.matcher import NonFinitePredictionsError
 from dino_extend.training.memory import needs_recompute
 from dino_extend.training.objective import Objective
 from dino_extend.training.ranks import gather
+from dino_extend.training.run_folder import RESUME_KEY, identify
 from dino_extend.training.student import build_student, drop_path_rate
 from dino_extend.training.unreadable import UnreadablePictures
-
-RESUME_KEY = "dino_extend_resume"
 
 
 class DinoModule(LightningModule):
@@ -53,9 +52,14 @@ class DinoModule(LightningModule):
         self._average = WeightAverage(self.detector)
         self._unreadable = UnreadablePictures(len(data.experiment.train))
         self._history: list[dict[str, Any]] = []
+        self._validated_at: int | None = None
         self._found: dict[int, Detections] = {}
-        self._averaged_steps = 0
         self.train()
+
+    @property
+    def is_validated(self) -> bool:
+        """Whether `comparison` is of the present weights."""
+        return self._validated_at == self.trainer.global_step
 
     def forward(self, images: Tensor, padding_mask: Tensor | None = None) -> DetectorOutput:
         return self.detector(images, padding_mask)
@@ -70,6 +74,9 @@ class DinoModule(LightningModule):
             for norm in batch_norms(self.detector):
                 norm.eval()
         return self
+
+    def on_train_batch_start(self, batch: Any, batch_index: int) -> None:
+        self._average.swap_out()
 
     def on_fit_start(self) -> None:
         recompute = self.spec.train.activation_checkpoint
@@ -103,8 +110,8 @@ class DinoModule(LightningModule):
             losses = self._objective(self.detector, batch)
         except NonFinitePredictionsError:
             raise DinoExtendError(
-                f"The model's outputs became NaN or infinite at step {self.global_step + 1}, on {', '.join(batch.paths)}. "
-                "The last checkpoint is unchanged. Lower train.optim.lr, or set train.precision to fp32."
+                f"The model's outputs became NaN or infinite at step {self.global_step + 1}, on "
+                f"{', '.join(batch.paths)}. The last checkpoint is unchanged. Lower train.optim.lr, or set train.precision to fp32."
             ) from None
         size = len(batch.paths)
         self.log(
@@ -118,12 +125,11 @@ class DinoModule(LightningModule):
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
         if self._retains:
-            self._averaged_steps += 1
-            self._average.update(self._averaged_steps)
+            self._average.update()
 
     def on_validation_epoch_start(self) -> None:
         self._found = {}
-        self._average.swap()
+        self._average.swap_in()
 
     def validation_step(self, picture: ValidationPicture, batch_index: int) -> None:
         assert self.data.experiment.val is not None
@@ -137,7 +143,6 @@ class DinoModule(LightningModule):
         self._found[picture.number] = found.above(self.spec.train.conf_threshold)
 
     def on_validation_epoch_end(self) -> None:
-        self._average.swap()
         found, images = gather(self._found), self.data.experiment.val
         if self.trainer.sanity_checking or images is None:
             return
@@ -146,7 +151,10 @@ class DinoModule(LightningModule):
         classes, before = self.detector.classes, self.data.baseline[: len(found)]
         comparison = compare_detections(images, classes, before, found, self.data.old_rows)
         per_class = {change.name: change.after.ap for change in comparison.changes}
-        self._history.append({"epoch": self.current_epoch + 1, "ap": per_class})
+        epoch = self.current_epoch + (self.trainer.state.fn == "fit")  # epochs done
+        self._history = [entry for entry in self._history if entry["epoch"] < epoch]
+        self._history.append({"epoch": epoch, "ap": per_class})
+        self._validated_at = self.trainer.global_step
         self.comparison = replace(comparison, history=list(self._history))
         ap50 = [change.after.ap50 for change in comparison.changes if change.after.ap50 is not None]
         figures = {"val_score": comparison.selection_score} | {f"val_AP/{name}": ap for name, ap in per_class.items()}
@@ -157,7 +165,7 @@ class DinoModule(LightningModule):
 
     def on_train_end(self) -> None:
         # Whoever goes on to use `detector` gets the weights that were validated and saved.
-        self._average.settle()
+        self._average.swap_in()
 
     def to_checkpoint(self) -> Checkpoint:
         """The weights as they are validated, under the starting checkpoint's keys."""
@@ -166,21 +174,25 @@ class DinoModule(LightningModule):
         metadata = Metadata(
             tuple(experiment.classes), preprocessing=experiment.preprocessing, source_fingerprint=source
         )
-        with self._average.applied():
-            return checkpoint_of(self.detector, experiment.checkpoint, metadata)
+        self._average.swap_in()
+        return checkpoint_of(self.detector, experiment.checkpoint, metadata)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         del checkpoint["state_dict"]
         checkpoint |= file_contents(self.to_checkpoint())
         if "optimizer_states" in checkpoint:
-            unaveraged = self._average.live() if self._averaged_steps else {}
-            checkpoint[RESUME_KEY] = {"weights": unaveraged, "steps": self._averaged_steps, "history": self._history}
+            checkpoint[RESUME_KEY] = {
+                "format_version": 1,
+                "experiment": identify(self.data),
+                "average": self._average.state_dict(),
+                "history": self._history,
+            }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = self.to_checkpoint()
         weights = checkpoint[saved.layout.weights_key].items()
         load_tensors(self.detector, {key.removeprefix(saved.prefix): value for key, value in weights}, "The checkpoint")
-        resume = checkpoint.get(RESUME_KEY, {"weights": {}, "steps": 0, "history": []})
-        self._averaged_steps, self._history = resume["steps"], resume["history"]
-        self._average.restore(resume["weights"])
+        resume = checkpoint.get(RESUME_KEY, {})
+        self._history = resume.get("history", [])
+        self._average = WeightAverage(self.detector, **resume.get("average", {}))
         checkpoint["state_dict"] = self.state_dict()

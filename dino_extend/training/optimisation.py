@@ -14,7 +14,7 @@ WARMUP_STEPS = 10
 
 
 def build_optimiser(detector: Detector, spec: OptimSpec, *, boost: bool, fused: bool) -> torch.optim.Optimizer:
-    """With `boost`, class heads learn faster: a new row has far to go, and Adam moves a weight by about one rate a step."""
+    """With `boost`, class heads learn faster: a new row has far to go, and Adam's steps are small."""
     rates = {"detector": spec.lr, "backbone": spec.lr_backbone, "class_heads": spec.lr * CLASS_HEAD_BOOST}
     members: dict[str, list[nn.Parameter]] = {group: [] for group in rates}
     for name, parameter in detector.named_parameters():

@@ -1,0 +1,100 @@
+"""`dino-extend train`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytorch_lightning import Trainer
+
+from dino_extend.allocator import reuse_freed_memory
+from dino_extend.evaluation.comparison import Comparison
+from dino_extend.evaluation.report import write_report
+from dino_extend.files import refuse_to_overwrite, write_text
+from dino_extend.messages import is_main_process, notice
+from dino_extend.results import StatusLog
+from dino_extend.retention.review import write_coco
+from dino_extend.spec import SpecSource
+from dino_extend.training.data_module import DinoDataModule
+from dino_extend.training.module import DinoModule
+from dino_extend.training.progress import EpochReporter
+from dino_extend.training.run_folder import RunFolder
+from dino_extend.training.saving import Saver
+from dino_extend.training.signals import StopRequest
+from dino_extend.training.trainer import build_trainer, plain_lightning
+
+EXACT_NOTE = "This is an exact-mode file: its old outputs are unchanged, and TAO cannot load it."
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    checkpoint: Path | None  # the final weights; None after a dry run
+    best_checkpoint: Path | None = None  # this and the next two are None without validation data
+    comparison: Comparison | None = None
+    report: Path | None = None
+    exact: bool = False
+
+    def __str__(self) -> str:
+        if self.checkpoint is None:
+            return "The dry run passed. Nothing was saved."
+        files = {"Weights": self.checkpoint, "Best by validation": self.best_checkpoint, "Report": self.report}
+        lines = [f"{name}: {path}" for name, path in files.items() if path] + [EXACT_NOTE] * self.exact
+        return "\n".join([f"{self.comparison}\n", *lines] if self.comparison else lines)
+
+
+def train(spec: SpecSource, overrides: Sequence[str] = ()) -> TrainResult:
+    """Validate, train, and compare the result with the starting model. A rerun resumes.
+
+    Writes to `<results_dir>/train/`, where the final weights are `dino_model_latest.pth`.
+
+    Args:
+        spec: A YAML file, a mapping with the same keys, or a loaded spec.
+        overrides: `key=value` changes, as on the command line.
+
+    Returns:
+        The paths `.checkpoint`, `.best_checkpoint` and `.report`, and the before-and-after `.comparison`.
+    """
+    data = DinoDataModule(spec, overrides)
+    spec, folder = data.spec, RunFolder(data.spec.task_dir("train"))
+    module = DinoModule(data)
+    reuse_freed_memory()
+    with plain_lightning(spec):
+        if spec.train.is_dry_run:
+            build_trainer(spec, folder.path, []).fit(module, data)
+            return TrainResult(None)
+        resume_from = _claim(folder, data)
+        with StatusLog(folder.path) as status:
+            with StopRequest() as stop:
+                trainer = build_trainer(spec, folder.path, [EpochReporter(status), Saver(folder, spec.train, stop)])
+                trainer.fit(module, data, ckpt_path=resume_from)
+            return _finish(trainer, module, folder)
+
+
+def _claim(folder: RunFolder, data: DinoDataModule) -> Path | None:
+    """Make the folder this experiment's, and return the checkpoint to resume from."""
+    spec, copy = data.spec, folder.path / "experiment.yaml"
+    for checkpoint in folder.checkpoints():
+        refuse_to_overwrite(checkpoint, filter(None, [spec.train.pretrained_model_path]))
+    resume_from = folder.resume_point(data)
+    if resume_from:
+        notice(f"Resuming from {resume_from}.")
+    if is_main_process():
+        folder.remove_partial_files()
+        if spec.path is None or spec.path.resolve() != copy.resolve():
+            write_text(copy, spec.to_yaml())
+    return resume_from
+
+
+def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder) -> TrainResult:
+    data, report = module.data, None
+    if data.experiment.val and not module.is_validated:  # the last epoch fell between validations, or none was left
+        trainer.validate(module, data, verbose=False)
+    if trainer.is_global_zero:
+        if module.comparison:
+            report = write_report(module.comparison, folder.path, str(folder.latest))
+        if data.spec.train.retention.write_labels and data.model_labels:
+            path = folder.path / "model_labels.json"
+            write_coco(path, data.experiment.train, data.model_labels, data.experiment.classes)
+            notice(f"The model-made labels are in {path}.")
+    final = folder.latest if folder.latest.exists() else data.spec.train.resume_training_checkpoint_path
+    best = folder.best if folder.best.exists() else None
+    return TrainResult(final, best, module.comparison, report, exact=bool(module.detector.branches))
