@@ -1,0 +1,167 @@
+"""Time a training step and inference on PeopleNet's architecture, beside TAO's own code.
+
+    python scripts/bench_step.py [--peer PATH/peer.py] [--precision fp32] [--recompute]
+
+A step is denoising, matching, backward, clipping and AdamW at batch 2; inference is batch 1. The weights are random.
+`--peer` is a module with `build_model` and `build_loss` that wrap TAO, which always runs in fp32. Each side has a
+process of its own, for its peak memory, and they take turns. Without a peer, only our side runs.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import runpy
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from lightning_fabric.utilities import move_data_to_device
+
+from dino_extend.allocator import reuse_freed_memory
+from dino_extend.data.batch import Labels, Sample, collate
+from dino_extend.messages import text_table
+from dino_extend.model import Architecture, Detector
+from dino_extend.model.architecture import BACKBONES
+from dino_extend.model.denoising import Denoising
+from dino_extend.spec.train import OptimSpec
+from dino_extend.training.loss import DinoLoss
+from dino_extend.training.objective import Objective
+from dino_extend.training.optimisation import build_optimiser
+
+PEOPLENET = Architecture(BACKBONES["fan_small"], num_classes=4, num_labels=5, num_queries=100)
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+BOXES_A_PICTURE = 8
+CLIP = 0.1
+
+
+@dataclass(frozen=True)
+class Workload:
+    device: str = "cpu"
+    precision: str = "fp32"
+    size: tuple[int, int] = (960, 544)
+    recompute: bool = False
+    architecture: Architecture = PEOPLENET
+
+    def samples(self) -> list[Sample]:
+        torch.manual_seed(0)
+        count, exhaustive = BOXES_A_PICTURE, torch.ones(self.architecture.num_classes, dtype=torch.bool)
+        samples = []
+        for _ in range(2):
+            boxes = torch.cat([0.2 + 0.6 * torch.rand(count, 2), 0.05 + 0.25 * torch.rand(count, 2)], dim=1)
+            labels = Labels(boxes, torch.randint(1, 4, (count,)), torch.ones(count), torch.zeros(count).bool())
+            samples.append(Sample(torch.randn(3, *self.size[::-1]), labels, exhaustive, "noise"))
+        return samples
+
+
+class Ours:
+    def __init__(self, workload: Workload) -> None:
+        reuse_freed_memory()
+        device, dtype = workload.device, DTYPES[workload.precision]
+        self.batch = move_data_to_device(collate(workload.samples()), device)
+        self.model = Detector(workload.architecture, []).to(device)
+        self.model.configure_training(recompute=workload.recompute)
+        self.autocast = lambda: torch.autocast(device, dtype, enabled=dtype != torch.float32)
+        self.scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
+        self.optimiser = build_optimiser(self.model, OptimSpec(), boost=False, fused=True)
+        self.objective = Objective(DinoLoss(), Denoising())
+
+    def step(self) -> torch.Tensor:
+        self.model.train().zero_grad()
+        with self.autocast():
+            loss = self.objective(self.model, self.batch).total
+        self.scaler.scale(loss).backward()
+        self.scaler.unscale_(self.optimiser)
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), CLIP)
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        return loss.detach()
+
+    @torch.no_grad()
+    def infer(self) -> None:
+        with self.autocast():
+            self.model.eval()(self.batch.images[:1])
+
+
+class Tao:
+    def __init__(self, workload: Workload, peer: Path) -> None:
+        tao, device, samples = runpy.run_path(str(peer)), workload.device, workload.samples()
+        self.model = tao["build_model"](activation_checkpoint=workload.recompute).to(device)
+        self.loss = tao["build_loss"](workload.architecture.num_classes)
+        images = torch.stack([sample.image for sample in samples]).to(device)
+        self.inputs = torch.cat([images, torch.zeros_like(images[:, :1])], dim=1)  # the last plane marks padding
+        self.targets = [{"labels": s.labels.rows.to(device), "boxes": s.labels.boxes.to(device)} for s in samples]
+        self.optimiser = torch.optim.AdamW(self.model.parameters(), lr=OptimSpec().lr)
+
+    def step(self) -> None:
+        self.model.train().zero_grad()
+        self.loss(self.model(self.inputs, targets=self.targets), self.targets)[0].backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), CLIP)
+        self.optimiser.step()
+
+    @torch.no_grad()
+    def infer(self) -> None:
+        self.model.eval()(self.inputs[:1])
+
+
+_side: Ours | Tao  # in each side's own process
+
+
+def _start(make: Callable[..., Ours | Tao], *arguments: object) -> None:
+    global _side
+    _side = make(*arguments)
+
+
+def _seconds(task: str, device: str) -> float:
+    start = time.perf_counter()
+    getattr(_side, task)()
+    torch.get_device_module(device).synchronize()
+    return time.perf_counter() - start
+
+
+def _peak_gigabytes(device: str) -> float:
+    if device == "cuda":
+        return torch.cuda.max_memory_reserved() / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def benchmark(workload: Workload, peer: Path | None = None, repeats: int = 3) -> str:
+    """Medians of `repeats` rounds, after one to warm up."""
+    recipes = {"dino-extend": (Ours, workload)} | ({"TAO": (Tao, workload, peer)} if peer else {})
+    spawn = multiprocessing.get_context("spawn")
+    sides = [ProcessPoolExecutor(1, spawn, _start, recipe) for recipe in recipes.values()]
+
+    def each(function: Callable[..., float], *arguments: str) -> list[float]:
+        return [side.submit(function, *arguments, workload.device).result() for side in sides]
+
+    figures = {}
+    for task, title in (("step", "training step, s"), ("infer", "inference, s")):
+        rounds = [each(_seconds, task) for _ in range(repeats + 1)][1:]
+        figures[title] = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    figures["peak memory, GB"] = each(_peak_gigabytes)
+    for side in sides:
+        side.shutdown()
+    lines = [
+        [title, *(f"{value:.3g}" for value in values), *([f"{values[1] / values[0]:.2f}x"] if peer else [])]
+        for title, values in figures.items()
+    ]
+    setting = f"{workload.device}, {workload.precision}, {workload.size}, activation checkpointing {workload.recompute}"
+    return f"{setting}\n{text_table(['', *recipes, *(['TAO / ours'] if peer else [])], lines)}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--precision", choices=DTYPES, default="fp32")
+    parser.add_argument("--recompute", action="store_true", help="activation checkpointing, on both sides")
+    parser.add_argument("--peer", type=Path)
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    print(benchmark(Workload(args.device, args.precision, recompute=args.recompute), args.peer, args.repeats))
+
+
+if __name__ == "__main__":
+    main()

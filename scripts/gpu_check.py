@@ -1,0 +1,117 @@
+"""Everything that only a GPU can show, in one go. It needs no network and no data.
+
+    python scripts/gpu_check.py [--peer PATH/peer.py]
+
+It checks the Triton kernels, trains in each precision, runs the demo, and prints the benchmarks. A part that fails
+does not stop the others; the exit status is 1 if any did. `--device cpu --small` tries the script itself.
+"""
+
+import argparse
+import sys
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import bench_attention
+import bench_step
+import torch
+from bench_step import DTYPES, Workload
+
+import dino_extend
+from dino_extend.model import Architecture
+from dino_extend.model.architecture import FanShape
+from dino_extend.ops import TOLERANCES, backend_name, check_kernel
+from dino_extend.training.hardware import choose_precision
+
+TRAINING_STEPS = 12  # fp16's loss scaler may skip the first few
+LARGEST_PICTURE = (1333, 800)
+SMALL = Architecture(FanShape(16, 1, 2, 0, (1, 1), (8, 16), 16), 4, 5, width=32, encoder_layers=1, decoder_layers=1)
+
+
+def check_kernels(device: str) -> str:
+    lines = []
+    for name, dtype in DTYPES.items():
+        error, backend = max(check_kernel(device, dtype).values()), backend_name(device, dtype)
+        lines.append(f"{name}: {backend}, largest error {error:.1e} of {TOLERANCES[dtype]:.1e} allowed")
+        if not error <= TOLERANCES[dtype] or backend == "reference":
+            raise AssertionError(lines[-1])
+    return "\n".join(lines)
+
+
+def check_training(workload: Workload) -> str:
+    """Repeated steps on one batch must lower its loss."""
+    ours = bench_step.Ours(workload)
+    losses = torch.stack([ours.step() for _ in range(TRAINING_STEPS)])
+    summary = f"loss {losses[0]:.2f} -> {losses[-1]:.2f} in {TRAINING_STEPS} steps"
+    if not (losses.isfinite().all() and losses[-1] < losses[0]):
+        raise AssertionError(summary)
+    return summary
+
+
+def list_host_waits(workload: Workload) -> str:
+    """The matcher's should be the only one."""
+    ours = bench_step.Ours(workload)
+    ours.step()
+    with warnings.catch_warnings(record=True) as waits:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            ours.step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return "\n".join(f"{wait.filename}:{wait.lineno}" for wait in waits if "synchroniz" in str(wait.message))
+
+
+def run_demo() -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        return str(dino_extend.demo(Path(folder) / "demo"))
+
+
+def plan(device: str, small: bool, peer: Path | None) -> dict[str, Callable[[], object]]:
+    workload = Workload(device, size=(96, 64), architecture=SMALL) if small else Workload(device)
+    shapes = [(8, 12), (4, 6)] if small else bench_attention.LEVEL_SHAPES
+    fastest = choose_precision("auto", torch.device(device))
+    mixed = replace(workload, precision=fastest)
+    parts: dict[str, Callable[[], object]] = {"Kernels": partial(check_kernels, device)}
+    for precision in dict.fromkeys(["fp32", "fp16", fastest]):
+        parts[f"Training in {precision}"] = partial(
+            check_training, replace(workload, precision=precision, recompute=True)
+        )
+        parts[f"Attention in {precision}"] = partial(bench_attention.benchmark, device, DTYPES[precision], 7, shapes)
+    for precision in dict.fromkeys(["fp32", fastest]):
+        parts[f"Step in {precision}"] = partial(bench_step.benchmark, replace(workload, precision=precision), peer)
+    if device == "cuda":
+        parts["Where a step waits for the GPU"] = partial(list_host_waits, mixed)
+        largest = replace(workload, precision="fp16", size=LARGEST_PICTURE, recompute=True)
+        parts["Memory for an 8 GB card"] = partial(bench_step.benchmark, largest)
+        parts["The demo"] = run_demo
+    return parts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--small", action="store_true", help="a toy model and toy pictures")
+    parser.add_argument("--peer", type=Path, help="as for bench_step.py")
+    args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        sys.exit("PyTorch sees no GPU. To try this script without one, pass --device cpu --small.")
+    print(f"PyTorch {torch.__version__} on {torch.cuda.get_device_name() if args.device == 'cuda' else 'the CPU'}")
+    failed = []
+    for title, part in plan(args.device, args.small, args.peer).items():
+        print(f"\n== {title}", flush=True)
+        try:
+            print(part(), flush=True)
+        except Exception:
+            traceback.print_exc()
+            failed.append(title)
+        torch.cuda.empty_cache()  # the benchmarks run in other processes
+    sys.exit(f"\nFailed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+from random import Random
+
+import pytest
+import torch
+from PIL import Image
+
+from dino_extend.data.augmentation import augment
+from dino_extend.data.batch import Labels
+from dino_extend.spec import AugmentationSpec
+
+RECIPE = AugmentationSpec(
+    scales=[96, 128],
+    train_random_resize=[150],
+    train_random_crop_min=60,
+    train_random_crop_max=140,
+    random_resize_max_size=160,
+)
+BOX = (20, 30, 70, 60)
+
+
+def augmented(own, shared, size=(200, 120), recipe=RECIPE):
+    image = Image.new("RGB", size)
+    image.paste("white", BOX)
+    labels = Labels(torch.tensor([BOX]).float(), torch.tensor([2]), torch.tensor([0.7]), torch.tensor([True]))
+    return augment(image, labels, recipe, Random(own), Random(shared))
+
+
+def test_boxes_follow_the_picture():
+    kept = 0
+    for seed in range(100):
+        image, labels = augmented(seed, -seed - 1000)
+        assert max(image.size) <= 161 and min(image.size) <= 128
+        painted = image.point(lambda value: 255 * (value > 127)).getbbox()
+        if painted:
+            kept += 1
+            assert labels.boxes[0].tolist() == pytest.approx(painted, abs=2)
+            assert (labels.rows.item(), labels.ignored.item()) == (2, True)
+        else:
+            assert ((labels.boxes[:, 2:] - labels.boxes[:, :2]).amin(1) < 2).all()
+    assert 60 < kept < 100
+
+
+def test_pictures_of_one_size_stay_so_within_a_batch():
+    sizes = [{augmented(own, shared)[0].size for own in range(4)} for shared in range(12)]
+    assert all(len(batch) == 1 for batch in sizes)
+    assert len(set().union(*sizes)) > 3
+
+
+def test_a_picture_smaller_than_the_crop_is_used_whole():
+    recipe = RECIPE.model_copy(update={"train_random_crop_min": 500, "train_random_crop_max": 600})
+    assert all(len(augmented(seed, seed, recipe=recipe)[1].rows) == 1 for seed in range(10))
+
+
+def test_fixed_random_crop_caps_both_sides():
+    recipe = RECIPE.model_copy(update={"fixed_random_crop": 48})
+    assert {augmented(seed, seed, recipe=recipe)[0].size for seed in range(5)} == {(48, 48)}

@@ -1,0 +1,41 @@
+import copy
+
+import pytest
+import torch
+
+from dino_extend.training.averaging import RECENCY, WeightAverage
+
+
+def step(layer, average, value):
+    average.swap_out()
+    with torch.no_grad():
+        layer.weight.fill_(value)
+    average.update()
+
+
+def test_recent_steps_count_most_and_the_optimisers_weights_come_back():
+    layer = torch.nn.Linear(1, 1)
+    frozen = layer.bias.requires_grad_(False).clone()
+    average = WeightAverage(layer)
+    step(layer, average, 1)
+    step(layer, average, 3)
+    average.swap_in()
+    average.swap_in()
+    assert layer.weight.item() == pytest.approx(1 + 2 * (RECENCY + 1) / (RECENCY + 2))
+    average.swap_out()
+    assert layer.weight.item() == 3
+    assert torch.equal(layer.bias, frozen)
+
+
+def test_a_resumed_average_equals_an_unbroken_one():
+    layer = torch.nn.Linear(1, 1)
+    average = WeightAverage(layer)
+    for value in (1, 5, 2):
+        step(layer, average, value)
+    state, twin = copy.deepcopy(average.state_dict()), copy.deepcopy(layer)
+    for module, running in ((layer, average), (twin, WeightAverage(twin, **state))):
+        running.swap_out()
+        assert module.weight.item() == 2
+        step(module, running, 7)
+        running.swap_in()
+    assert torch.equal(layer.weight, twin.weight)

@@ -1,0 +1,91 @@
+import pytest
+import torch
+from torchvision.ops import box_convert, generalized_box_iou, sigmoid_focal_loss
+
+from dino_extend.data.batch import Labels, join_labels
+from dino_extend.model.head import HeadOutput, Stages
+from dino_extend.training.loss import DinoLoss
+from dino_extend.training.matcher import UNMATCHED, NonFinitePredictionsError, TermWeights, match
+from dino_extend.training.overlap import generalized_iou
+
+HERE, THERE, ELSEWHERE = [0.2, 0.2, 0.2, 0.2], [0.7, 0.7, 0.2, 0.2], [0.2, 0.8, 0.1, 0.1]
+CLASSES = 3
+
+
+def labels(*entries):
+    """Each entry is (box, row, score, ignored)."""
+    boxes, rows, scores, ignored = zip(*entries, strict=True) if entries else ([], [], [], [])
+    columns = (torch.tensor(rows, dtype=torch.long), torch.tensor(scores).float(), torch.tensor(ignored).bool())
+    return Labels(torch.tensor(boxes).view(-1, 4), *columns)
+
+
+def targets(*pictures, exhaustive=(True,) * CLASSES):
+    return join_labels(pictures, torch.tensor([exhaustive] * len(pictures)))
+
+
+def stages(boxes, pictures=1):
+    boxes = torch.tensor(boxes).expand(2, pictures, -1, -1)
+    return Stages(torch.zeros(*boxes.shape[:3], CLASSES, requires_grad=True), boxes)
+
+
+def pushes(boxes, wanted, loss=None):
+    """(queries, classes): +1 where the loss raises a score, -1 where it lowers it, 0 where it has no opinion."""
+    predictions = stages(boxes)
+    (loss or DinoLoss())(HeadOutput(predictions, None), wanted).total.backward()
+    return (-predictions.logits.grad[-1, 0].sign()).tolist()
+
+
+def test_the_class_term_is_the_focal_loss():
+    predictions = stages([HERE, THERE])._replace(logits=torch.linspace(-3, 2, 12).view(2, 1, 2, CLASSES))
+    terms = DinoLoss()(HeadOutput(predictions, None), targets(labels((THERE, 1, 1, False)))).matching
+    wanted = torch.tensor([[0.0, 0, 0], [0, 1, 0]])
+    assert terms[-1].tolist() == pytest.approx(
+        [sigmoid_focal_loss(predictions.logits[-1, 0], wanted).sum().item(), 0, 0], abs=1e-5
+    )
+
+
+def test_a_doubtful_box_is_neither_object_nor_background_for_its_class_alone():
+    assert pushes([HERE, THERE], targets(labels((HERE, 2, 0.2, True)))) == [[-1, -1, 0], [-1, -1, -1]]
+
+
+def test_a_crowd_covers_what_lies_inside_it_and_a_doubtful_box_does_not():
+    region = [0.3, 0.3, 0.6, 0.6]
+    assert pushes([HERE, THERE], targets(labels((region, 1, 1, True)))) == [[-1, 0, -1], [-1, -1, -1]]
+    assert pushes([HERE], targets(labels((region, 1, 0.2, True)))) == [[-1, -1, -1]]
+
+
+def test_an_object_inside_a_crowd_is_still_learnt():
+    assert pushes([HERE], targets(labels((HERE, 1, 1, False), (HERE, 1, 1, True)))) == [[-1, 1, -1]]
+
+
+def test_an_unlabelled_class_has_background_only_on_known_objects():
+    wanted = targets(labels((HERE, 1, 1, False)), exhaustive=(True, True, False))
+    assert pushes([HERE, THERE], wanted) == [[-1, 1, -1], [-1, -1, 0]]
+
+
+def test_scoring_by_overlap_lowers_the_score_of_a_loose_box():
+    wanted, loss = targets(labels((HERE, 1, 1, False))), DinoLoss(score_by_overlap=True)
+    assert pushes([[0.2, 0.2, 0.2, 0.18]], wanted, loss)[0][1] == 1  # IoU 0.9, against a score of 0.5
+    assert pushes([[0.2, 0.2, 0.2, 0.06]], wanted, loss)[0][1] == -1  # IoU 0.3
+
+
+def test_a_batch_without_boxes_is_all_background():
+    assert pushes([HERE], targets(labels())) == [[-1, -1, -1]]
+
+
+def test_matching_handles_uneven_pictures_and_more_objects_than_queries():
+    crowded = labels((ELSEWHERE, 0, 1, False), (THERE, 0, 1, False), (HERE, 0, 1, False))
+    queries = match(stages([HERE, THERE], 2), targets(crowded, labels((THERE, 1, 1, False))), TermWeights())
+    assert queries[0].tolist() == [[UNMATCHED, 1, 0], [1, UNMATCHED, UNMATCHED]]
+
+
+@pytest.mark.parametrize("picture", [labels(), labels((HERE, 1, 1, False))])
+def test_a_nan_never_reaches_the_solver(picture):
+    with pytest.raises(NonFinitePredictionsError):
+        match(stages([[float("nan"), 0.5, 0.1, 0.1]]), targets(picture), TermWeights())
+
+
+def test_generalized_iou_is_torchvisions():
+    boxes = torch.rand(9, 4, generator=torch.Generator().manual_seed(0)) + 0.01
+    corners = box_convert(boxes, "cxcywh", "xyxy")
+    torch.testing.assert_close(generalized_iou(boxes[:, None], boxes), generalized_box_iou(corners, corners))
