@@ -15,12 +15,13 @@ from dino_extend.results import StatusLog
 from dino_extend.retention.review import write_coco
 from dino_extend.spec import SpecSource
 from dino_extend.training.data_module import DinoDataModule
+from dino_extend.training.identity import describe_run
 from dino_extend.training.module import DinoModule
 from dino_extend.training.progress import EpochReporter
 from dino_extend.training.run_folder import RunFolder
 from dino_extend.training.saving import Saver
 from dino_extend.training.signals import StopRequest
-from dino_extend.training.trainer import build_trainer, plain_lightning
+from dino_extend.training.trainer import build_trainer, explained_shortages, quiet_lightning
 
 EXACT_NOTE = "This is an exact-mode file: its old outputs are unchanged, and TAO cannot load it."
 
@@ -34,6 +35,8 @@ class TrainResult:
     exact: bool = False
 
     def __str__(self) -> str:
+        if not is_main_process():  # every process of a distributed run prints its result
+            return ""
         if self.checkpoint is None:
             return "The dry run passed. Nothing was saved."
         files = {"Weights": self.checkpoint, "Best by validation": self.best_checkpoint, "Report": self.report}
@@ -57,24 +60,26 @@ def train(spec: SpecSource, overrides: Sequence[str] = ()) -> TrainResult:
     spec, folder = data.spec, RunFolder(data.spec.task_dir("train"))
     module = DinoModule(data)
     reuse_freed_memory()
-    with plain_lightning(spec):
+    with quiet_lightning():
         if spec.train.is_dry_run:
-            build_trainer(spec, folder.path, []).fit(module, data)
+            with explained_shortages(spec):
+                build_trainer(module, folder.path, []).fit(module, data)
             return TrainResult(None)
-        resume_from = _claim(folder, data)
-        with StatusLog(folder.path) as status:
-            with StopRequest() as stop:
-                trainer = build_trainer(spec, folder.path, [EpochReporter(status), Saver(folder, spec.train, stop)])
-                trainer.fit(module, data, ckpt_path=resume_from)
+        status, stop = StatusLog(folder.path), StopRequest()
+        # The save comes before the epoch's line, which a full disk or a closed pipe could make fail.
+        trainer = build_trainer(module, folder.path, [stop, Saver(folder, spec.train, stop), EpochReporter(status)])
+        resume_from = _claim(folder, data, trainer.world_size)
+        with stop, status, explained_shortages(spec):
+            trainer.fit(module, data, ckpt_path=resume_from)
             return _finish(trainer, module, folder)
 
 
-def _claim(folder: RunFolder, data: DinoDataModule) -> Path | None:
+def _claim(folder: RunFolder, data: DinoDataModule, processes: int) -> Path | None:
     """Make the folder this experiment's, and return the checkpoint to resume from."""
     spec, copy = data.spec, folder.path / "experiment.yaml"
     for checkpoint in folder.checkpoints():
         refuse_to_overwrite(checkpoint, filter(None, [spec.train.pretrained_model_path]))
-    resume_from = folder.resume_point(data)
+    resume_from = folder.resume_point(describe_run(data, processes), spec.train)
     if resume_from:
         notice(f"Resuming from {resume_from}.")
     if is_main_process():
@@ -95,6 +100,7 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder) -> TrainRes
             path = folder.path / "model_labels.json"
             write_coco(path, data.experiment.train, data.model_labels, data.experiment.classes)
             notice(f"The model-made labels are in {path}.")
+    trainer.strategy.barrier()  # so that every rank returns to files that are there
     final = folder.latest if folder.latest.exists() else data.spec.train.resume_training_checkpoint_path
     best = folder.best if folder.best.exists() else None
     return TrainResult(final, best, module.comparison, report, exact=bool(module.detector.branches))

@@ -27,7 +27,12 @@ class BatchPlanner(DistributedSampler):
         super().__init__(range(math.ceil(len(sizes) / batch_size)), ranks, rank, seed=seed)  # type: ignore[arg-type]
         self.batch_size = batch_size
         self.groups = np.round(np.log2(sizes[:, 0] / sizes[:, 1]) * ASPECT_GROUPS_PER_OCTAVE)
-        self.already_done: dict[int, int] = {}  # epoch -> batches that an interrupted run got through
+        self._done: dict[int, int] = {}  # epoch -> batches that an interrupted run got through
+
+    def start_at(self, epoch: int, batches_done: int) -> None:
+        """For a resumed run. Lightning sets the epoch only after it has begun to load the first one."""
+        self.set_epoch(epoch)
+        self._done = {epoch: batches_done}
 
     def __iter__(self) -> Iterator[BatchPlan]:  # type: ignore[override]
         random = np.random.default_rng([self.seed, self.epoch])
@@ -39,5 +44,5 @@ class BatchPlanner(DistributedSampler):
         seeds = random.integers(2**31, size=self.total_size)
         plans = [BatchPlan(batches[batch].tolist(), int(seed)) for batch, seed in zip(dealt, seeds, strict=True)]
         own = plans[self.rank :: self.num_replicas]
-        done = self.already_done.get(self.epoch, 0)  # Lightning resumes by running only as many as were left
+        done = self._done.get(self.epoch, 0)  # Lightning resumes by running only as many as were left
         return iter(own[done:] + own[:done])

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from pytorch_lightning import LightningDataModule
+from pytorch_lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from dino_extend.checkpoint.detector import old_detector
@@ -25,8 +25,7 @@ from dino_extend.retention import review, supervision
 from dino_extend.retention.model_labels import ModelLabels, make_model_labels
 from dino_extend.spec import SpecSource, load_spec
 from dino_extend.training.ranks import map_across_ranks, rank_and_count
-from dino_extend.training.signals import leave_interrupts_to_parent
-from dino_extend.training.workers import worker_count
+from dino_extend.training.workers import leave_signals_to_parent, worker_count
 
 NO_DETECTIONS = Detections(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int64))
 TEACHER_DETECTIONS = 300  # a picture; generous, since the rest is taught as background
@@ -50,7 +49,7 @@ class DinoDataModule(LightningDataModule):
         logger.info("%s", self.experiment.report.without_errors())
         self.experiment.report.raise_on_errors()
         self.seed = self.spec.train.seed if self.spec.train.seed >= 0 else secrets.randbits(31)
-        self.already_done: dict[int, int] = {}
+        self._start = (0, 0)  # the epoch, and the batches of it that are done
         checkpoint, classes = self.experiment.checkpoint, self.experiment.classes
         self.new_rows = list(checkpoint.metadata.untrained_rows if checkpoint else range(len(classes)))
         self.old_rows = [
@@ -87,19 +86,21 @@ class DinoDataModule(LightningDataModule):
         if mode == "off":
             return supervision.plain(images)
         if mode == "exact":
-            return supervision.only_rows(images, self.new_rows)
+            return self._branch_supervision()
         if self.model_labels is None:
             return supervision.as_labelled(images)
         return supervision.with_model_labels(images, self.model_labels)
 
     def setup(self, stage: str) -> None:
+        if self.trainer:  # with train.seed -1, each rank has drawn its own
+            self.seed = self.trainer.strategy.broadcast(self.seed)
         # The ranks share the old model's work, so all must ask for it at the same point.
         _ = self.baseline, stage == "fit" and self.supervision
 
     def train_dataloader(self) -> DataLoader:
         rank, ranks = rank_and_count()
         planner = BatchPlanner(self.supervision.images.sizes, self.spec.dataset.batch_size, self.seed, ranks, rank)
-        planner.already_done = self.already_done
+        planner.start_at(*self._start)
         batches = TrainingBatches(self.supervision, self.spec.dataset.augmentation, self.experiment.preprocessing)
         return self._loader(batches, planner)
 
@@ -110,27 +111,48 @@ class DinoDataModule(LightningDataModule):
         rank, ranks = rank_and_count()
         return self._loader(pictures, DistributedSampler(pictures, ranks, rank, shuffle=False))
 
+    @staticmethod
+    def position(trainer: Trainer) -> tuple[int, int]:
+        """The epoch that a run resumed from here would begin in, and how many of its batches are done."""
+        epochs, batches = trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_loop.batch_progress
+        if not batches.is_last_batch:
+            return epochs.processed, batches.current.processed
+        # Saved within its last batch, an epoch is not yet counted, though Lightning resumes after it.
+        return epochs.processed + (batches.current.completed < batches.current.processed), 0
+
     def state_dict(self) -> dict[str, Any]:
         assert self.trainer is not None
-        done = self.trainer.fit_loop.epoch_loop.batch_progress.current.processed
-        return {"seed": self.seed, "epoch": self.trainer.current_epoch, "batches_done": done}
+        return {"seed": self.seed, "position": self.position(self.trainer)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.seed = state_dict["seed"]
-        self.already_done[state_dict["epoch"]] = state_dict["batches_done"]
+        self.seed, self._start = state_dict["seed"], state_dict["position"]
+
+    @property
+    def _workers(self) -> int:
+        return worker_count(self.spec.dataset.workers, self.trainer.num_devices if self.trainer else 1)
 
     @property
     def _device(self) -> torch.device:
         return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+
+    def _branch_supervision(self) -> Supervision:
+        own = supervision.only_rows(self.experiment.train, self.new_rows)
+        if not len(own.images.rows):
+            names = ", ".join(self.experiment.classes[row] for row in self.new_rows)
+            raise DinoExtendError(
+                f"train.retention.mode exact trains only {names}, of which the training data has no boxes. "
+                "Check the spelling in the data and in the checkpoint."
+            )
+        return own
 
     def _loader(self, dataset: Dataset, sampler: DistributedSampler) -> DataLoader:
         return DataLoader(
             dataset,
             batch_size=None,
             sampler=sampler,
-            num_workers=worker_count(self.spec.dataset.workers),
+            num_workers=self._workers,
             pin_memory=self.spec.dataset.pin_memory and self._device.type == "cuda",
-            worker_init_fn=leave_interrupts_to_parent,
+            worker_init_fn=leave_signals_to_parent,
         )
 
     def _ask_old_model(self, paths: Sequence[Path], count: int, title: str) -> list[Detections]:
@@ -139,7 +161,7 @@ class DinoDataModule(LightningDataModule):
         if checkpoint is None or not paths:
             return [NO_DETECTIONS] * len(paths)
         model = old_detector(checkpoint, self.spec.model).to(self._device)
-        options: dict[str, Any] = {"batch_size": dataset.batch_size, "workers": worker_count(dataset.workers)}
+        options: dict[str, Any] = {"batch_size": dataset.batch_size, "workers": self._workers}
 
         def detect(share: Sequence[Path]) -> list[Detections]:
             results = predict_each(model, share, self.experiment.preprocessing, count=count, progress=title, **options)

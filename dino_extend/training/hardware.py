@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning.plugins import MixedPrecision
+from pytorch_lightning.plugins.environments import SLURMEnvironment
 
 from dino_extend.devices import pick_device
 from dino_extend.errors import DinoExtendError
@@ -12,10 +13,11 @@ from dino_extend.messages import notice
 from dino_extend.spec import TrainSpec
 
 FIRST_WITH_FP16, FIRST_WITH_BF16 = (7, 0), (8, 0)  # CUDA capabilities; earlier GPUs only emulate them
+FIRST_LOSS_SCALE = 2.0**8  # from PyTorch's 2 ** 16, a short run would lose its first steps to overflows
 
 
 def device_arguments(train: TrainSpec) -> dict[str, Any]:
-    launched = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE") or 0)
+    launched, nodes = _launched() or (0, train.num_nodes)
     devices: int | list[int]
     if torch.cuda.is_available() and train.num_gpus:
         count = launched or max(train.num_gpus, len(train.gpu_ids))
@@ -29,9 +31,20 @@ def device_arguments(train: TrainSpec) -> dict[str, Any]:
     return {
         "accelerator": accelerator,
         "devices": devices,
-        "num_nodes": train.num_nodes,
-        "sync_batchnorm": accelerator == "cuda" and count * train.num_nodes > 1,
+        "num_nodes": nodes,
+        "sync_batchnorm": accelerator == "cuda" and count * nodes > 1,
     }
+
+
+def _launched() -> tuple[int, int] | None:
+    """The processes on each machine and the machines, if torchrun or SLURM started them. These outrank the spec."""
+    if local := int(os.environ.get("LOCAL_WORLD_SIZE", 0)):
+        return local, int(os.environ.get("WORLD_SIZE", local)) // local
+    if SLURMEnvironment.detect():
+        nodes = int(os.environ.get("SLURM_NNODES", 1))
+        tasks = int(os.environ["SLURM_NTASKS"])
+        return (tasks // nodes, nodes) if tasks > 1 else None
+    return None
 
 
 def choose_precision(asked: str, device: torch.device) -> str:
@@ -50,5 +63,5 @@ def choose_precision(asked: str, device: torch.device) -> str:
 def precision_plugins(precision: str, device: torch.device) -> list[Any]:
     # As a plugin rather than by name, since Lightning would silently turn fp16 into bf16 on a CPU.
     if precision == "fp16":
-        return [MixedPrecision("16-mixed", device.type, torch.amp.GradScaler(device.type))]
+        return [MixedPrecision("16-mixed", device.type, torch.amp.GradScaler(device.type, FIRST_LOSS_SCALE))]
     return [MixedPrecision("bf16-mixed", device.type)] if precision == "bf16" else []

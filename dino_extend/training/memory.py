@@ -1,6 +1,8 @@
 """Decides whether activations must be recomputed to fit in memory."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ PROBE_SIDE = 128
 HALF_PRECISION_SHARE = 0.7  # norms and residuals stay in fp32
 USABLE_SHARE = 0.6  # the rest is for the backward pass's own buffers, and for fragmentation
 COPIES_OF_WEIGHTS = 4  # gradients, Adam's two moments and the average
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def needs_recompute(detector: Detector, spec: Spec, device: torch.device, precision: str) -> bool:
@@ -43,4 +46,7 @@ def _memory_of(device: torch.device) -> float:
         return torch.cuda.mem_get_info(device)[0]
     if not hasattr(os, "sysconf"):
         return 0
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2  # a CPU's memory has other users
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # with no limit, the file is absent or says "max"
+        memory = min(memory, int(CONTAINER_LIMIT.read_bytes()))
+    return memory / 2  # a CPU's memory has other users

@@ -1,12 +1,12 @@
 """The Lightning module."""
 
 import math
-from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from dino_extend.checkpoint.detector import checkpoint_of, load_tensors
 from dino_extend.checkpoint.metadata import Metadata
@@ -14,21 +14,21 @@ from dino_extend.checkpoint.store import Checkpoint, file_contents
 from dino_extend.data.batch import Batch
 from dino_extend.data.dataset import ValidationPicture
 from dino_extend.errors import DinoExtendError
-from dino_extend.evaluation.comparison import Comparison, compare_detections
-from dino_extend.evaluation.detections import Detections
+from dino_extend.evaluation.comparison import Comparison
 from dino_extend.evaluation.predict import detect
 from dino_extend.model import DetectorOutput
 from dino_extend.model.layers import batch_norms
 from dino_extend.training import optimisation
 from dino_extend.training.averaging import WeightAverage
 from dino_extend.training.data_module import NO_DETECTIONS, DinoDataModule
+from dino_extend.training.identity import RUN_KEY, describe_run
 from dino_extend.training.matcher import NonFinitePredictionsError
 from dino_extend.training.memory import needs_recompute
 from dino_extend.training.objective import Objective
-from dino_extend.training.ranks import gather
-from dino_extend.training.run_folder import RESUME_KEY, identify
+from dino_extend.training.schedule import Schedule
 from dino_extend.training.student import build_student, drop_path_rate
 from dino_extend.training.unreadable import UnreadablePictures
+from dino_extend.training.validation import ValidationRecord
 
 
 class DinoModule(LightningModule):
@@ -46,20 +46,27 @@ class DinoModule(LightningModule):
         super().__init__()
         self.data, self.spec = data, data.spec
         self.detector = build_student(self.spec, data.experiment, data.seed)
-        self.comparison: Comparison | None = None
+        self.validation = ValidationRecord(data)
         self._retains = data.experiment.checkpoint is not None and self.spec.train.retention.mode != "off"
         self._objective = Objective.of(self.spec, self._retains)
         self._average = WeightAverage(self.detector)
         self._unreadable = UnreadablePictures(len(data.experiment.train))
-        self._history: list[dict[str, Any]] = []
-        self._validated_at: int | None = None
-        self._found: dict[int, Detections] = {}
+        self._last_pictures: list[str] = []
         self.train()
+
+    @property
+    def comparison(self) -> Comparison | None:
+        return self.validation.comparison
 
     @property
     def is_validated(self) -> bool:
         """Whether `comparison` is of the present weights."""
-        return self._validated_at == self.trainer.global_step
+        return self.validation.step == self.trainer.global_step
+
+    @cached_property
+    def run(self) -> dict[str, Any]:
+        """What checkpoints record of the experiment."""
+        return describe_run(self.data, self.trainer.world_size)
 
     def forward(self, images: Tensor, padding_mask: Tensor | None = None) -> DetectorOutput:
         return self.detector(images, padding_mask)
@@ -68,10 +75,10 @@ class DinoModule(LightningModule):
         """Frozen parts stay as in use, and so do batch statistics that were learnt on far more pictures."""
         super().train(mode)
         for part in self.detector.children():
-            if not any(parameter.requires_grad for parameter in part.parameters()):
+            if _is_frozen(part):
                 part.eval()
-        if self.spec.train.pretrained_model_path:
-            for norm in batch_norms(self.detector):
+        for norm in batch_norms(self.detector):
+            if self.spec.train.pretrained_model_path or _is_frozen(norm):
                 norm.eval()
         return self
 
@@ -92,8 +99,7 @@ class DinoModule(LightningModule):
         optimiser = optimisation.build_optimiser(self.detector, optim, boost=self._retains, fused=fused)
         steps = math.ceil(len(self.data.train_dataloader()) / trainer.accumulate_grad_batches)
         factor = optimisation.rate_factor(optim, steps, optimisation.WARMUP_STEPS if self._retains else 0)
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, factor)
-        return {"optimizer": optimiser, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+        return {"optimizer": optimiser, "lr_scheduler": {"scheduler": Schedule(optimiser, factor), "interval": "step"}}
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -105,14 +111,12 @@ class DinoModule(LightningModule):
         if isinstance(batch, DinoExtendError):
             raise batch
         self._unreadable.count(batch.unreadable)
+        self._last_pictures = batch.paths
         torch.manual_seed(batch.seed)  # so that a resumed run draws what an unbroken one would
         try:
             losses = self._objective(self.detector, batch)
         except NonFinitePredictionsError:
-            raise DinoExtendError(
-                f"The model's outputs became NaN or infinite at step {self.global_step + 1}, on "
-                f"{', '.join(batch.paths)}. The last checkpoint is unchanged. Lower train.optim.lr, or set train.precision to fp32."
-            ) from None
+            raise self._divergence("outputs", self.global_step + 1) from None
         size = len(batch.paths)
         self.log(
             "train_loss", losses.total, on_step=False, on_epoch=True, prog_bar=True, batch_size=size, sync_dist=True
@@ -127,41 +131,31 @@ class DinoModule(LightningModule):
         if self._retains:
             self._average.update()
 
+    def on_train_epoch_end(self) -> None:
+        self._unreadable.count_other_ranks()
+
     def on_validation_epoch_start(self) -> None:
-        self._found = {}
+        self.validation.discard_pass()
         self._average.swap_in()
+        self._check_weights()
 
     def validation_step(self, picture: ValidationPicture, batch_index: int) -> None:
         assert self.data.experiment.val is not None
         if isinstance(picture.image, str):
             self._unreadable.count({str(self.data.experiment.val.path(picture.number)): picture.image})
-            self._found[picture.number] = NO_DETECTIONS
+            self.validation.found[picture.number] = NO_DETECTIONS
             return
         size = tuple(self.data.experiment.val.sizes[picture.number].tolist())
         with torch.autocast(self.device.type, enabled=False):  # as `evaluate` runs, and as the baseline did
             found = detect(self.detector, picture.image[None], [size], self.spec.model.num_select)[0]
-        self._found[picture.number] = found.above(self.spec.train.conf_threshold)
+        self.validation.found[picture.number] = found.above(self.spec.train.conf_threshold)
 
     def on_validation_epoch_end(self) -> None:
-        found, images = gather(self._found), self.data.experiment.val
-        if self.trainer.sanity_checking or images is None:
+        if self.trainer.sanity_checking:
             return
-        if len(found) < len(images):  # the trainer limits validation, so score the pictures that it got to
-            images = images.select(range(len(found)))
-        classes, before = self.detector.classes, self.data.baseline[: len(found)]
-        comparison = compare_detections(images, classes, before, found, self.data.old_rows)
-        per_class = {change.name: change.after.ap for change in comparison.changes}
-        epoch = self.current_epoch + (self.trainer.state.fn == "fit")  # epochs done
-        self._history = [entry for entry in self._history if entry["epoch"] < epoch]
-        self._history.append({"epoch": epoch, "ap": per_class})
-        self._validated_at = self.trainer.global_step
-        self.comparison = replace(comparison, history=list(self._history))
-        ap50 = [change.after.ap50 for change in comparison.changes if change.after.ap50 is not None]
-        figures = {"val_score": comparison.selection_score} | {f"val_AP/{name}": ap for name, ap in per_class.items()}
-        figures |= {"val_mAP": comparison.means()["mAP"], "val_mAP50": sum(ap50) / len(ap50) if ap50 else None}
-        for name, value in figures.items():
-            if value is not None:
-                self.log(name, value, prog_bar=name == "val_mAP", batch_size=1)
+        epochs_done = self.current_epoch + (self.trainer.state.fn == "fit")
+        for name, value in self.validation.score_pass(epochs_done, self.trainer.global_step).items():
+            self.log(name, value, prog_bar=name == "val_mAP", batch_size=1)
 
     def on_train_end(self) -> None:
         # Whoever goes on to use `detector` gets the weights that were validated and saved.
@@ -175,24 +169,40 @@ class DinoModule(LightningModule):
             tuple(experiment.classes), preprocessing=experiment.preprocessing, source_fingerprint=source
         )
         self._average.swap_in()
+        self._check_weights()
         return checkpoint_of(self.detector, experiment.checkpoint, metadata)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         del checkpoint["state_dict"]
         checkpoint |= file_contents(self.to_checkpoint())
         if "optimizer_states" in checkpoint:
-            checkpoint[RESUME_KEY] = {
-                "format_version": 1,
-                "experiment": identify(self.data),
+            epoch, batches = self.data.position(self.trainer)
+            checkpoint[RUN_KEY] = self.run | {
+                "epochs_done": epoch + batches / self.trainer.num_training_batches if batches else epoch,
                 "average": self._average.state_dict(),
-                "history": self._history,
+                "history": self.validation.history,
             }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = self.to_checkpoint()
         weights = checkpoint[saved.layout.weights_key].items()
         load_tensors(self.detector, {key.removeprefix(saved.prefix): value for key, value in weights}, "The checkpoint")
-        resume = checkpoint.get(RESUME_KEY, {})
-        self._history = resume.get("history", [])
+        resume = checkpoint.get(RUN_KEY, {})
+        self.validation.history = resume.get("history", [])
         self._average = WeightAverage(self.detector, **resume.get("average", {}))
         checkpoint["state_dict"] = self.state_dict()
+
+    def _check_weights(self) -> None:
+        """The matcher sees a NaN only a step later, which may be after a save."""
+        if not torch.stack([tensor.isfinite().all() for tensor in self.detector.state_dict().values()]).all():
+            raise self._divergence("weights", self.global_step)
+
+    def _divergence(self, what: str, step: int) -> DinoExtendError:
+        return DinoExtendError(
+            f"The model's {what} became NaN or infinite at step {step}, on {', '.join(self._last_pictures)}. "
+            "The last checkpoint is unchanged. Lower train.optim.lr, or set train.precision to fp32, and run again."
+        )
+
+
+def _is_frozen(part: nn.Module) -> bool:
+    return not any(parameter.requires_grad for parameter in part.parameters())

@@ -1,9 +1,11 @@
-"""Reports each epoch, in a line for people and in TAO's status file."""
+"""Reports progress: a bar and a line an epoch for people, and TAO's status file for programs."""
 
 import time
 from datetime import timedelta
+from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import TQDMProgressBar
 
 from dino_extend.evaluation.metrics import points
 from dino_extend.messages import logger
@@ -13,29 +15,44 @@ from dino_extend.training.module import DinoModule
 CLASSES_IN_A_LINE = 8
 
 
+class EpochBar(TQDMProgressBar):
+    """Counts epochs from 1, and makes way for the epoch's line."""
+
+    def on_train_start(self, *args: Any) -> None:
+        super().on_train_start(*args)
+        self.train_progress_bar.leave = False
+        self.on_train_epoch_start(*args)  # Lightning leaves this out when it resumes within an epoch
+
+    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
+        self.train_progress_bar.set_description(f"Epoch {trainer.current_epoch + 1} of {trainer.max_epochs}", False)
+        self.train_progress_bar.reset(self.total_train_batches)
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        self.train_progress_bar.clear()
+
+    def get_metrics(self, *_: Any) -> dict[str, Any]:
+        return {}  # they would be the last epoch's, whose line is just above
+
+
 class EpochReporter(Callback):
     def __init__(self, status: StatusLog) -> None:
         self.status = status
         self._started = time.monotonic()
-        self._validated = False
 
-    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_train_start(self, *_: Any) -> None:
         self._started = time.monotonic()
-
-    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._validated = True
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         assert isinstance(module, DinoModule) and trainer.max_epochs is not None
-        epoch, taken = trainer.current_epoch + 1, timedelta(seconds=round(time.monotonic() - self._started))
-        names = ("train_loss", "val_mAP", "val_mAP50") if self._validated else ("train_loss",)
+        started, self._started = self._started, time.monotonic()
+        epoch, taken = trainer.current_epoch + 1, timedelta(seconds=round(self._started - started))
+        names = ("train_loss", "val_mAP", "val_mAP50") if module.is_validated else ("train_loss",)
         kpi = {name: float(trainer.callback_metrics[name]) for name in names if name in trainer.callback_metrics}
         eta = taken * (trainer.max_epochs - epoch)
         self.status.write(epoch=epoch, max_epoch=trainer.max_epochs, time_per_epoch=str(taken), eta=str(eta), kpi=kpi)
 
         parts = [f"loss {kpi['train_loss']:.2f}"] if "train_loss" in kpi else []
-        if self._validated and module.comparison:
+        if module.is_validated and module.comparison:
             shown = [*module.comparison.new, *module.comparison.old][:CLASSES_IN_A_LINE]
             parts.append("AP: " + ", ".join(f"{change.name} {points(change.after.ap)}" for change in shown))
         logger.info("Epoch %d of %d (%s)  %s", epoch, trainer.max_epochs, taken, "  ".join(parts))
-        self._validated = False

@@ -1,6 +1,6 @@
 """The files of one training run, and whether a folder's run may be resumed."""
 
-import hashlib
+import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,28 +9,12 @@ from typing import Any
 from dino_extend.checkpoint.reading import read_file
 from dino_extend.errors import DinoExtendError
 from dino_extend.files import atomic_write
-from dino_extend.training.data_module import DinoDataModule
+from dino_extend.messages import warn
+from dino_extend.spec import TrainSpec
+from dino_extend.training.identity import RUN_KEY
 
-RESUME_KEY = "dino_extend_resume"
-
-
-def identify(data: DinoDataModule) -> dict[str, str]:
-    """What makes two runs one experiment. Paths, rates and the number of epochs may change between them."""
-    experiment, spec = data.experiment, data.spec
-    labels = hashlib.sha256()
-    for column in (experiment.train.starts, experiment.train.boxes, experiment.train.rows, experiment.train.coverage):
-        labels.update(column.tobytes())
-    architecture = spec.model.model_dump(include={"backbone", "num_queries", "hidden_dim", "enc_layers", "dec_layers"})
-    return {
-        "starting model": experiment.checkpoint.trained_fingerprint if experiment.checkpoint else str(architecture),
-        "classes": "\n".join(experiment.classes),
-        "training data": labels.hexdigest(),
-        "retention mode": spec.train.retention.mode,
-        "optimiser": spec.train.optim.optimizer,
-        "frozen parts": str((sorted(spec.train.freeze), spec.model.train_backbone, spec.model.use_dn)),
-        "batch size": str((spec.dataset.batch_size, spec.train.accumulate_grad_batches)),
-        "seed": str(spec.train.seed),
-    }
+Run = dict[str, Any]  # from `describe_run`; a checkpoint adds its "score" or its training state
+_ELSEWHERE = "Choose another folder with results_dir=NAME, or move this one away."
 
 
 @dataclass(frozen=True)
@@ -46,23 +30,24 @@ class RunFolder:
         return self.path / "dino_model_best.pth"
 
     def checkpoints(self) -> list[Path]:
-        return [path for path in (self.latest, self.best, *self._numbered()) if path.exists()]
+        """The most advanced first."""
+        return [path for path in (self.latest, *self._numbered()[::-1], self.best) if path.exists()]
 
-    def resume_point(self, data: DinoDataModule) -> Path | None:
+    def resume_point(self, run: Run, spec: TrainSpec) -> Path | None:
         """The checkpoint to go on from, if any. Raises rather than mix two experiments in one folder."""
-        asked, identity = data.spec.train.resume_training_checkpoint_path, identify(data)
-        if asked and (difference := _difference(asked, identity)):
-            raise DinoExtendError(
-                f"train.resume_training_checkpoint_path is {asked}, which {difference}. "
-                "To start a new run from its weights, give it as train.pretrained_model_path instead."
-            )
-        own = next((path for path in (self.latest, *reversed(self._numbered()), self.best) if path.exists()), None)
-        if own and (difference := _difference(own, identity)):
-            raise DinoExtendError(
-                f"{self.path} holds another experiment: {own.name} {difference}. "
-                "Choose another folder with results_dir=NAME, or move this one away."
-            )
-        return asked or own
+        path, stored = self._own_state(run)
+        asked = spec.resume_training_checkpoint_path
+        # A rerun must not go back to the file that its run began from.
+        if asked and not (path and stored["resumed_from"] == str(asked)):
+            path, stored = asked, _asked_state(asked, run)
+        if path:
+            _check_continuation(path, stored, run, spec.num_epochs)
+        return path
+
+    def best_score(self, run: Run) -> float:
+        """Kept in the file itself, so that no kill can part the two. Scores on other pictures do not count."""
+        stored = _stored_run(self.best) if self.best.exists() else {}
+        return stored.get("score", -math.inf) if stored.get("validation") == run["validation"] else -math.inf
 
     def keep_numbered(self, name: str, most: int) -> None:
         """Copy the latest checkpoint under `name`, and remove the oldest copies beyond `most`."""
@@ -80,11 +65,50 @@ class RunFolder:
     def _numbered(self) -> list[Path]:
         return sorted(self.path.glob("model_epoch_*.pth"), key=lambda path: (path.stat().st_mtime_ns, path.name))
 
+    def _own_state(self, run: Run) -> tuple[Path | None, Run]:
+        path = next(iter(self.checkpoints()), None)
+        if path is None:
+            return None, {}
+        stored = _stored_run(path)
+        if difference := _difference(stored, run):
+            raise DinoExtendError(f"{self.path} holds another experiment: {path.name} {difference}. {_ELSEWHERE}")
+        # The best has no training state. It is alone if a run was killed just after its first validation.
+        return (path if "epochs_done" in stored else None), stored
 
-def _difference(path: Path, identity: dict[str, str]) -> str | None:
-    contents: Any = read_file(path, mmap=True)
-    if not isinstance(contents, dict) or RESUME_KEY not in contents:
-        return "holds no training state of dino-extend's"
-    stored = contents[RESUME_KEY]["experiment"]
-    differing = [name for name, value in identity.items() if stored.get(name) != value]
+
+def _asked_state(path: Path, run: Run) -> Run:
+    stored = _stored_run(path)
+    if difference := _difference(stored, run) if "epochs_done" in stored else "holds no training state to resume":
+        raise DinoExtendError(
+            f"train.resume_training_checkpoint_path is {path}, which {difference}. "
+            "To start a new run from its weights, give it as train.pretrained_model_path instead."
+        )
+    return stored
+
+
+def _check_continuation(path: Path, stored: Run, run: Run, num_epochs: int) -> None:
+    done, then, now = stored["epochs_done"], stored["settings"], run["settings"]
+    changes = "; ".join(
+        f"{key} was {then.get(key)} and is now {now.get(key)}" for key in then | now if then.get(key) != now.get(key)
+    )
+    if done > num_epochs:
+        raise DinoExtendError(
+            f"{path} has trained for {done:g} epochs, but train.num_epochs is {num_epochs}. Raise that to go on. "
+            "For a shorter run, choose another folder with results_dir=NAME."
+        )
+    if changes and done == num_epochs:
+        raise DinoExtendError(f"{path} is the finished run of another experiment: {changes}. {_ELSEWHERE}")
+    if changes:
+        warn(f"The run goes on with changed settings: {changes}.")
+
+
+def _stored_run(path: Path) -> Run:
+    contents = read_file(path, mmap=True)
+    return contents.get(RUN_KEY, {}) if isinstance(contents, dict) else {}
+
+
+def _difference(stored: Run, run: Run) -> str | None:
+    if not stored:
+        return "was not written by a training run of dino-extend's"
+    differing = [name for name, value in run["experiment"].items() if stored["experiment"].get(name) != value]
     return f"differs from this spec in its {' and '.join(differing)}" if differing else None

@@ -1,38 +1,82 @@
-"""Turns Ctrl-C and SIGTERM into a request that training honours at the end of a step."""
+"""Turns Ctrl-C and SIGTERM into a request that training honours once it has saved."""
 
 import signal
 import threading
+import time
+from contextlib import suppress
 from types import FrameType
 from typing import Any, Self
+
+from pytorch_lightning import Callback, Trainer
 
 from dino_extend.messages import notice
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
+ECHO_SECONDS = 1.0  # wrappers such as `timeout` deliver one Ctrl-C twice
 
 
-class StopRequest:
-    """While entered, the first signal only sets `signal_number`. A second Ctrl-C stops at once."""
+class Stopped(BaseException):
+    """Passes through Lightning untouched, which would turn a KeyboardInterrupt into exit status 1."""
+
+
+class StopRequest(Callback):
+    """While entered, a signal during training waits for a save. A second Ctrl-C, or one at any other time, does not.
+
+    Leaves its block with KeyboardInterrupt after Ctrl-C, and with SystemExit(143) after SIGTERM.
+    """
 
     def __init__(self) -> None:
-        self.signal_number = 0
-        self._earlier: dict[int, Any] = {}
+        self._signal: signal.Signals | None = None
+        self._received_at = 0.0
+        self._training = False
+        self._earlier: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            self._earlier = {number: signal.signal(number, self._receive) for number in SIGNALS}
+        self._earlier = self._listen()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         for number, handler in self._earlier.items():
             signal.signal(number, handler)
+        if isinstance(error, Stopped):
+            with suppress(OSError):
+                notice(str(error))
+            raise KeyboardInterrupt if self._signal == signal.SIGINT else SystemExit(128 + signal.SIGTERM) from None
+
+    def is_pending(self, trainer: Trainer) -> bool:
+        """Whether any rank has had a signal. All must ask at the same point."""
+        return trainer.strategy.reduce_boolean_decision(self._signal is not None, all=False)
+
+    def honour(self, trainer: Trainer) -> None:
+        """Call where the latest checkpoint is up to date."""
+        if self.is_pending(trainer):
+            raise Stopped("Stopped on request, with all progress saved. The same command resumes the run.")
+
+    def on_train_start(self, trainer: Trainer, _: Any) -> None:
+        # Lightning has just put its own SIGTERM handler first, which ends a run without saving.
+        self._listen()
+        self._training = True
+
+    def on_train_epoch_start(self, trainer: Trainer, _: Any) -> None:
+        self.honour(trainer)
+
+    def on_train_end(self, trainer: Trainer, _: Any) -> None:
+        self._training = False
+        self.honour(trainer)
+
+    def _listen(self) -> dict[signal.Signals, Any]:
+        if threading.current_thread() is not threading.main_thread():
+            return {}
+        return {number: signal.signal(number, self._receive) for number in SIGNALS}
 
     def _receive(self, number: int, _: FrameType | None) -> None:
-        if self.signal_number and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self.signal_number = number
-        notice("Stopping after this step, once a checkpoint is saved. Press Ctrl-C to stop without one.")
-
-
-def leave_interrupts_to_parent(_worker: int) -> None:
-    """A terminal sends Ctrl-C to the loader's workers too, but they must last until the parent has saved."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+        first = self._signal is None
+        if first:
+            self._signal, self._received_at = signal.Signals(number), time.monotonic()
+        insists = number == signal.SIGINT and time.monotonic() - self._received_at > ECHO_SECONDS
+        if insists or (first and not self._training):
+            raise Stopped("Stopped at once. The same command resumes from the last checkpoint, if there is one.")
+        if first:
+            # Ctrl-C also ends a `tee` that we write to, and the signal may have come in the middle of a write.
+            with suppress(OSError, RuntimeError):
+                notice("Stopping once a checkpoint is saved. Ctrl-C now stops without one.")

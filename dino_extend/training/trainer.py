@@ -1,15 +1,17 @@
 """Sets up Lightning's Trainer from a spec."""
 
+import errno
 import logging
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from pytorch_lightning import Callback, Trainer
-from pytorch_lightning.callbacks import LearningRateMonitor, TQDMProgressBar
+from pytorch_lightning.callbacks import LearningRateMonitor
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 
 from dino_extend.errors import DinoExtendError
@@ -17,29 +19,32 @@ from dino_extend.messages import notice
 from dino_extend.ops import backend_name
 from dino_extend.spec import Spec
 from dino_extend.training.hardware import choose_precision, device_arguments, precision_plugins
+from dino_extend.training.module import DinoModule
+from dino_extend.training.progress import EpochBar
 from dino_extend.training.saving import SafeCheckpointIO
 
 DRY_RUN_BATCHES = 2
+LAST_BACKBONE_LEVEL = 3
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-def build_trainer(spec: Spec, folder: Path, callbacks: Sequence[Callback]) -> Trainer:
-    train, devices = spec.train, device_arguments(spec.train)
+def build_trainer(module: DinoModule, folder: Path, callbacks: Sequence[Callback]) -> Trainer:
+    train, devices = module.spec.train, device_arguments(module.spec.train)
     device = torch.device("cuda", devices["devices"][0]) if devices["accelerator"] == "cuda" else torch.device("cpu")
     precision = choose_precision(train.precision, device)
-    notice(f"Training on {device} in {precision}; attention back end: {backend_name(device, _DTYPES[precision])}.")
     torch.backends.cudnn.deterministic = train.cudnn.deterministic
     watched = sys.stdout.isatty() or "ipykernel" in sys.modules  # in a log file, a bar is only noise
-    callbacks = [*callbacks, *([TQDMProgressBar()] if watched else [])]
+    callbacks = [EpochBar(), *callbacks] if watched else list(callbacks)
     limit = DRY_RUN_BATCHES if train.is_dry_run else None
-    return Trainer(
+    trainer = Trainer(
         **devices,
+        strategy=_strategy(module, devices),
         plugins=[SafeCheckpointIO(), *precision_plugins(precision, device)],
         logger=False if train.is_dry_run else _loggers(folder),
         callbacks=callbacks if train.is_dry_run else [*callbacks, LearningRateMonitor()],
         max_epochs=1 if train.is_dry_run else train.num_epochs,
         limit_train_batches=limit,
-        limit_val_batches=limit if spec.dataset.val_data_sources else 0,
+        limit_val_batches=limit if module.data.experiment.val else 0,
         check_val_every_n_epoch=1 if train.is_dry_run else train.validation_interval,
         accumulate_grad_batches=train.accumulate_grad_batches,
         benchmark=train.cudnn.benchmark,
@@ -50,6 +55,19 @@ def build_trainer(spec: Spec, folder: Path, callbacks: Sequence[Callback]) -> Tr
         enable_progress_bar=watched,
         enable_model_summary=False,
     )
+    device, count = trainer.strategy.root_device, trainer.world_size  # each rank checks its kernels on its own GPU
+    place = f"{count} {device.type} processes" if count > 1 else device
+    notice(f"Training on {place} in {precision}; attention back end: {backend_name(device, _DTYPES[precision])}.")
+    return trainer
+
+
+def _strategy(module: DinoModule, devices: dict[str, Any]) -> str:
+    """DDP must be told if some weights get no gradient, as the end of a backbone does when it is not read."""
+    local = devices["devices"]
+    alone = devices["num_nodes"] * (local if isinstance(local, int) else len(local)) == 1
+    if alone or LAST_BACKBONE_LEVEL in module.detector.architecture.backbone_levels:
+        return "auto"
+    return "ddp_find_unused_parameters_true"
 
 
 def _loggers(folder: Path) -> list[CSVLogger | TensorBoardLogger]:
@@ -59,15 +77,26 @@ def _loggers(folder: Path) -> list[CSVLogger | TensorBoardLogger]:
 
 
 @contextmanager
-def plain_lightning(spec: Spec) -> Iterator[None]:
-    """Hides Lightning's advice on Trainer arguments, which users of a spec cannot set, and explains memory errors."""
+def quiet_lightning() -> Iterator[None]:
+    """Hides Lightning's advice on Trainer arguments, which users of a spec cannot set."""
     loggers = {logger: logger.level for logger in map(logging.getLogger, ("pytorch_lightning", "lightning_fabric"))}
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"pytorch_lightning\.|lightning_fabric\.")
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")  # fp16 skipped a first step
             for logger in loggers:
                 logger.setLevel(logging.WARNING)
             yield
+    finally:
+        for logger, level in loggers.items():
+            logger.setLevel(level)
+
+
+@contextmanager
+def explained_shortages(spec: Spec) -> Iterator[None]:
+    """Says what to do when memory runs out, or when the logs are the first to find the disk full."""
+    try:
+        yield
     except (RuntimeError, MemoryError) as error:
         if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
             raise
@@ -76,6 +105,10 @@ def plain_lightning(spec: Spec) -> Iterator[None]:
             "train.accumulate_grad_batches to match, set train.activation_checkpoint to true, or lower "
             "dataset.augmentation.scales and random_resize_max_size."
         ) from error
-    finally:
-        for logger, level in loggers.items():
-            logger.setLevel(level)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise DinoExtendError(
+            f"Cannot write in {spec.task_dir('train')}: {error.strerror}. The last checkpoint is unchanged. "
+            "Free some space, and the same command resumes from it."
+        ) from error

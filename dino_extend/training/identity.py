@@ -1,0 +1,71 @@
+"""What a checkpoint records of its run, so that a rerun can tell whether it is the same experiment."""
+
+import hashlib
+import os
+from typing import Any
+
+from dino_extend.data.image_set import ImageSet
+from dino_extend.spec import Spec
+from dino_extend.training.data_module import DinoDataModule
+
+RUN_KEY = "dino_extend_optimizer"  # by this name, `remap` drops it with the rest of the optimiser's state
+_ARCHITECTURE = {
+    *("backbone", "num_queries", "num_feature_levels", "return_interm_indices", "hidden_dim", "nheads"),
+    *("enc_layers", "dec_layers", "dim_feedforward", "enc_n_points", "dec_n_points"),
+}
+_ADJUSTABLE: dict[str, Any] = {
+    "train": {"optim": True, "clip_grad_norm": True, "retention": {"thresholds"}},
+    "dataset": {"augmentation"},
+    "model": {
+        *("cls_loss_coef", "bbox_loss_coef", "giou_loss_coef", "interm_loss_coef", "no_interm_box_loss", "aux_loss"),
+        *("focal_alpha", "dn_box_noise_scale", "dn_label_noise_ratio", "dropout_ratio", "drop_path_rate"),
+    },
+}
+
+
+def describe_run(data: DinoDataModule, processes: int) -> dict[str, Any]:
+    return {
+        "format_version": 1,
+        "experiment": _experiment(data, processes),
+        "settings": _flatten(data.spec.model_dump(mode="json", include=_ADJUSTABLE)),
+        "validation": _digest(data.experiment.val) if data.experiment.val else None,
+        "resumed_from": str(data.spec.train.resume_training_checkpoint_path),
+    }
+
+
+def _experiment(data: DinoDataModule, processes: int) -> dict[str, str]:
+    """What cannot change within a run. Files may move, so no path is part of it."""
+    experiment, spec = data.experiment, data.spec
+    model = spec.model
+    return {
+        "starting model": experiment.checkpoint.trained_fingerprint if experiment.checkpoint else _blueprint(spec),
+        "classes": "\n".join(experiment.classes),
+        "training data": _digest(experiment.train),
+        "retention mode": spec.train.retention.mode,
+        "optimiser": spec.train.optim.optimizer,
+        "frozen parts": str((sorted(spec.train.freeze), model.train_backbone)),
+        "denoising": str(model.use_dn * model.dn_number),
+        "batch size": str((spec.dataset.batch_size, spec.train.accumulate_grad_batches)),
+        "number of GPUs": str(processes),
+        "seed": str(spec.train.seed),
+    }
+
+
+def _blueprint(spec: Spec) -> str:
+    backbone = spec.model.pretrained_backbone_path
+    return f"{backbone and backbone.name} {spec.model.model_dump(include=_ARCHITECTURE)}"
+
+
+def _digest(images: ImageSet) -> str:
+    digest = hashlib.sha256(b"/".join(map(os.path.basename, images.encoded_paths.tolist())))
+    for column in (images.starts, images.boxes, images.rows, images.crowd, images.coverage):
+        digest.update(column.tobytes())
+    return digest.hexdigest()
+
+
+def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Keyed as overrides are."""
+    flat = {}
+    for key, value in section.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
