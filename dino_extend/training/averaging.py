@@ -1,6 +1,6 @@
 """A running average of the weights, which is what gets validated and saved."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,21 +13,32 @@ class WeightAverage:
     """Polynomial-decay averaging (Shamir and Zhang, 2013). Frozen weights are left out, so they keep their bits.
 
     The module holds either the optimiser's weights or their averages, and this object holds the others.
-    To resume, give it `state_dict()`'s entries, and a module that holds the averages.
+
+    `start_share` of the average stays with the starting weights, which keeps what the new pictures do not show
+    (Wortsman et al., 2022). Class heads are exempt, since a new row's start is worth nothing.
     """
 
-    def __init__(self, module: nn.Module, steps: int = 0, unaveraged: Sequence[Tensor] = ()) -> None:
+    def __init__(self, module: nn.Module, start_share: float = 0.0) -> None:
         self.module = module
-        self.steps = steps
-        self._aside = list(unaveraged)
+        self.start_share = start_share
+        self.steps = 0
+        learning = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
+        anchored = [index for index, name in enumerate(learning) if start_share and "class_head." not in name]
+        weights = self._weights()
+        self._starts = {index: weights[index].clone() for index in anchored}
+        self._aside: list[Tensor] = []
         self._module_holds_averages = True
 
     @torch.no_grad()
     def update(self) -> None:
         """Call after each optimiser step."""
         self.steps += 1
-        self._aside = self._aside or [weight.clone() for weight in self._weights()]
-        torch._foreach_lerp_(self._aside, self._weights(), (RECENCY + 1) / (self.steps + RECENCY))
+        weights = self._weights()
+        self._aside = self._aside or [weight.clone() for weight in weights]
+        for index, start in self._starts.items():
+            self._starts[index] = start = start.to(weights[index].device)
+            weights[index] = weights[index].lerp(start, self.start_share)
+        torch._foreach_lerp_(self._aside, weights, (RECENCY + 1) / (self.steps + RECENCY))
 
     def swap_in(self) -> None:
         """Give the module the averages."""
@@ -42,6 +53,11 @@ class WeightAverage:
     def state_dict(self) -> dict[str, Any]:
         self.swap_in()
         return {"steps": self.steps, "unaveraged": self._aside}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The module must hold the averages that were saved with `state`."""
+        self.steps, self._aside = state.get("steps", 0), list(state.get("unaveraged", ()))
+        self._module_holds_averages = True
 
     def _weights(self) -> list[Tensor]:
         return [parameter.detach() for parameter in self.module.parameters() if parameter.requires_grad]

@@ -14,7 +14,7 @@ _ARCHITECTURE = {
     *("enc_layers", "dec_layers", "dim_feedforward", "enc_n_points", "dec_n_points"),
 }
 _ADJUSTABLE: dict[str, Any] = {
-    "train": {"optim": True, "clip_grad_norm": True, "retention": {"thresholds"}},
+    "train": {"optim": True, "clip_grad_norm": True, "retention": {"thresholds", "old_weight_share"}},
     "dataset": {"augmentation"},
     "model": {
         *("cls_loss_coef", "bbox_loss_coef", "giou_loss_coef", "interm_loss_coef", "no_interm_box_loss", "aux_loss"),

@@ -49,7 +49,9 @@ class DinoModule(LightningModule):
         self.validation = ValidationRecord(data)
         self._retains = data.experiment.checkpoint is not None and self.spec.train.retention.mode != "off"
         self._objective = Objective.of(self.spec, self._retains)
-        self._average = WeightAverage(self.detector)
+        retention = self.spec.train.retention
+        distills = self._retains and retention.mode == "distill"
+        self._average = WeightAverage(self.detector, retention.old_weight_share if distills else 0.0)
         self._unreadable = UnreadablePictures(len(data.experiment.train))
         self._last_pictures: list[str] = []
         self.train()
@@ -189,7 +191,7 @@ class DinoModule(LightningModule):
         load_tensors(self.detector, {key.removeprefix(saved.prefix): value for key, value in weights}, "The checkpoint")
         resume = checkpoint.get(RUN_KEY, {})
         self.validation.history = resume.get("history", [])
-        self._average = WeightAverage(self.detector, **resume.get("average", {}))
+        self._average.load_state_dict(resume.get("average", {}))
         checkpoint["state_dict"] = self.state_dict()
 
     def _check_weights(self) -> None:
