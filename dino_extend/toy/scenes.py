@@ -1,0 +1,84 @@
+"""Generated pictures of coloured shapes, with COCO annotations."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from random import Random
+from typing import Any, NamedTuple
+
+from PIL import Image, ImageColor, ImageDraw, ImageOps
+
+from dino_extend.files import atomic_write, write_json
+
+SHAPES = ("circle", "square", "triangle")
+SCENE_SIDE = 256
+SHAPE_SIDES = (52, 96)
+PLACES_TRIED = 12
+MOST_SHAPES = 4
+GAP = 8  # least distance between two shapes, and from a shape to the edge
+
+
+class Shape(NamedTuple):
+    name: str
+    left: int
+    top: int
+    side: int
+
+    def is_clear_of(self, other: "Shape") -> bool:
+        across = max(self.left - other.left - other.side, other.left - self.left - self.side)
+        down = max(self.top - other.top - other.side, other.top - self.top - self.side)
+        return max(across, down) >= GAP
+
+
+def write_scenes(folder: Path, count: int, *, seed: int, labelled: Sequence[str] = SHAPES) -> dict[str, str]:
+    """Write `count` pictures, and boxes for the `labelled` shapes. Returns them as a spec's data source."""
+    random = Random(seed)
+    ids = {name: number for number, name in enumerate(labelled, 1)}  # from 1, as labelling tools count
+    images: list[dict[str, Any]] = []
+    boxes: list[dict[str, Any]] = []
+    for image_id in range(1, count + 1):
+        placed, file_name = _arrange(random), f"{image_id:04}.jpg"
+        with atomic_write(folder / "images" / file_name) as file:
+            _draw(random, placed).save(file, "JPEG", quality=90)
+        images.append({"id": image_id, "file_name": file_name, "width": SCENE_SIDE, "height": SCENE_SIDE})
+        boxes += [
+            {"image_id": image_id, "category_id": ids[name], "bbox": [left, top, side, side], "area": side**2}
+            for name, left, top, side in placed
+            if name in ids
+        ]
+    coco = {
+        "categories": [{"id": number, "name": name} for name, number in ids.items()],
+        "images": images,
+        "annotations": [{"id": number, **box, "iscrowd": 0} for number, box in enumerate(boxes, 1)],
+    }
+    write_json(folder / "annotations.json", coco, indent=None)
+    return {"image_dir": str(folder / "images"), "json_file": str(folder / "annotations.json")}
+
+
+def _arrange(random: Random) -> list[Shape]:
+    placed: list[Shape] = []
+    for _ in range(PLACES_TRIED):
+        side = random.randint(*SHAPE_SIDES)
+        left, top = (random.randint(GAP, SCENE_SIDE - GAP - side) for _ in range(2))
+        shape = Shape(random.choice(SHAPES), left, top, side)
+        if all(shape.is_clear_of(other) for other in placed):
+            placed.append(shape)
+    return placed[:MOST_SHAPES]
+
+
+def _draw(random: Random, shapes: Sequence[Shape]) -> Image.Image:
+    """Bright shapes on a dark gradient. Every colour is random, so only the outline tells the class."""
+    gradient = Image.linear_gradient("L").resize((SCENE_SIDE, SCENE_SIDE)).rotate(90 * random.randrange(4))
+    picture = ImageOps.colorize(gradient, _color(random, 5, 25), _color(random, 5, 25))
+    pen = ImageDraw.Draw(picture)
+    for name, left, top, side in shapes:
+        right, bottom, color = left + side - 1, top + side - 1, _color(random, 55, 85)  # Pillow's corners are inclusive
+        if name == "triangle":
+            pen.polygon([(left, bottom), (right, bottom), (left + side * random.uniform(0.3, 0.7), top)], color)
+        else:
+            {"circle": pen.ellipse, "square": pen.rectangle}[name]((left, top, right, bottom), color)
+    return picture
+
+
+def _color(random: Random, darkest: int, lightest: int) -> tuple[int, ...]:
+    hue, saturation, lightness = random.randrange(360), random.randint(30, 90), random.randint(darkest, lightest)
+    return ImageColor.getrgb(f"hsl({hue}, {saturation}%, {lightness}%)")
