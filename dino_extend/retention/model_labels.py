@@ -11,6 +11,7 @@ from dino_extend.data.image_set import Coverage, ImageSet
 from dino_extend.evaluation.detections import Detections
 
 SAME_OBJECT_IOU = 0.6
+SUSPECT_IOU = 0.35  # with an object of a new class, which the old model boxes loosely if it mistakes it
 LOWEST_SCORE = 0.1  # below this, a box is background
 THRESHOLD_RANGE = (0.3, 0.5)
 DOUBTFUL_SHARE = 0.4  # of a class's threshold
@@ -43,9 +44,9 @@ def make_model_labels(
     thresholds = {row: fixed_thresholds.get(row, derive_threshold(scores[scored_rows == row])) for row in rows}
 
     confident, doubtful = [], []
-    for found, best in zip(candidates, leading, strict=True):
+    for index, (found, best) in enumerate(zip(candidates, leading, strict=True)):
         threshold = np.array([thresholds[row] for row in found.rows])
-        sure = best & (found.scores >= threshold)
+        sure = best & (found.scores >= threshold) & ~_near_new_object(images, index, found, rows)
         confident.append(found[sure])
         doubtful.append(found[~sure & (found.scores >= DOUBTFUL_SHARE * threshold)])
     return ModelLabels(confident, doubtful, thresholds)
@@ -70,6 +71,13 @@ def _candidates(images: ImageSet, index: int, found: Detections) -> Detections:
     real = torch.from_numpy(images.boxes[span][~images.crowd[span]])
     taken = (box_iou(boxes[distinct], real) > SAME_OBJECT_IOU).any(1)
     return found[distinct[~taken].numpy()]
+
+
+def _near_new_object(images: ImageSet, index: int, found: Detections, old_rows: Sequence[int]) -> np.ndarray:
+    """(K,) bool. Such a box may be that object or a true neighbour, so it can be no more than doubtful."""
+    span = images.span(index)
+    new = images.boxes[span][~images.crowd[span] & ~np.isin(images.rows[span], old_rows)]
+    return (box_iou(torch.from_numpy(found.boxes), torch.from_numpy(new)) > SUSPECT_IOU).any(1).numpy()
 
 
 def _best_class_of_each_object(found: Detections) -> np.ndarray:

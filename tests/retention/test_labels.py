@@ -54,6 +54,13 @@ def test_a_new_object_that_the_old_model_takes_for_an_old_class_is_not_labelled_
     assert (listed(labels.confident[0]), listed(labels.doubtful[0])) == ([([0, 0, 3, 3], FACE)], [])
 
 
+def test_a_loose_box_on_a_new_object_is_doubtful_and_one_beside_an_old_object_is_not():
+    loose = [0, 0, 10, 22]
+    labels = made(image_set([(A, BAT)], [(A, PERSON)]), *[found((loose, BAG, 0.9))] * 2)
+    assert list(map(listed, labels.doubtful)) == [[(loose, BAG)], []]
+    assert list(map(listed, labels.confident)) == [[], [(loose, BAG)]]
+
+
 def test_a_labelled_class_is_completed_only_where_it_is_incomplete():
     images = image_set([(A, PERSON)], [(A, PERSON)], coverage=[AS_EXPORTED, [ALL, SOME, NO, NO, ALL]])
     people = found((A, PERSON, 0.9), (B, PERSON, 0.9))
