@@ -107,7 +107,11 @@ class DinoModule(LightningModule):
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         limit = self.spec.train.clip_grad_norm if gradient_clip_val is None else gradient_clip_val
-        self.clip_gradients(optimizer, limit, gradient_clip_algorithm)
+        # Not `clip_gradients`, which refuses a fused optimiser even in bf16, where nothing is scaled.
+        plugin = self.trainer.precision_plugin
+        clip = plugin.clip_grad_by_value if gradient_clip_algorithm == "value" else plugin.clip_grad_by_norm
+        if limit > 0:
+            clip(optimizer, limit)
 
     def training_step(self, batch: Batch | DinoExtendError, batch_index: int) -> Tensor:
         if isinstance(batch, DinoExtendError):

@@ -84,6 +84,7 @@ def quiet_lightning() -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"pytorch_lightning\.|lightning_fabric\.")
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")  # fp16 skipped a first step
+            warnings.filterwarnings("ignore", "Grad strides do not match")  # they differ only along axes of size 1
             for logger in loggers:
                 logger.setLevel(logging.WARNING)
             yield
