@@ -1,0 +1,88 @@
+"""The public modules, with a Trainer of the user's own."""
+
+import pytest
+import torch
+from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.utilities import move_data_to_device
+
+from dino_extend import DinoDataModule, DinoModule, load
+from dino_extend.model.layers import Recomputable
+from dino_extend.training import memory
+from tests.training.runs import CLASSES, NO_VALIDATION, changed, images
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+
+
+def fit(spec, *overrides, ckpt_path=None, **options):
+    data = DinoDataModule(spec, overrides)
+    module = DinoModule(data)
+    trainer = Trainer(accelerator="cpu", default_root_dir=spec.parent, enable_progress_bar=False, **options)
+    trainer.fit(module, data, ckpt_path=ckpt_path)
+    return trainer, module
+
+
+def test_the_default_checkpoint_opens_with_load_and_is_what_train_gives(spec, unbroken):
+    trainer, module = fit(spec, max_epochs=2)
+    path = trainer.checkpoint_callback.best_model_path
+    assert torch.load(path, weights_only=True)["global_step"] == 6
+    assert load(path).classes == CLASSES and "val_mAP" in trainer.callback_metrics
+    assert torch.equal(load(path)(images()).pred_logits, module.eval()(images()).pred_logits)
+    assert not changed(path, unbroken("train.num_epochs=2", "train.retention.mode=distill").checkpoint)
+
+
+def test_resuming_from_any_step(spec, tmp_path):
+    every_step = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    fit(spec, NO_VALIDATION, max_epochs=2, callbacks=[every_step])
+    for step in (3, 4):  # an epoch's last, and the next one's first
+        trainer, _ = fit(spec, NO_VALIDATION, max_epochs=2, ckpt_path=tmp_path / f"step={step}.ckpt")
+        trainer.save_checkpoint(tmp_path / "resumed.ckpt", weights_only=True)
+        assert not changed(tmp_path / "resumed.ckpt", tmp_path / "step=6.ckpt")
+
+
+def test_validating_alone_measures_the_starting_model(spec):
+    data = DinoDataModule(spec, ["train.retention.mode=exact"])
+    module = DinoModule(data)
+    (figures,) = Trainer(accelerator="cpu", logger=False, enable_progress_bar=False).validate(module, data)
+    assert figures["val_AP/Face"] == pytest.approx(module.comparison.old[1].before.ap)
+
+
+def test_recomputing_changes_neither_gradients_nor_batch_statistics(spec):
+    data = DinoDataModule(spec, ["train.retention.mode=off"])
+    batch, outcomes = next(iter(data.train_dataloader())), []
+    for recompute in (False, True):
+        module = DinoModule(data)
+        detector = module.detector.train()  # batch norms too, as when there is no starting detector
+        detector.configure_training(dropout=0.1, drop_path=0.3, recompute=recompute)
+        calls = []
+        detector.encoder.layers[0].attention.register_forward_pre_hook(lambda *_, calls=calls: calls.append(1))
+        torch.manual_seed(0)
+        module._objective(detector, batch).total.backward()
+        assert len(calls) == 1 + recompute
+        statistics = {name: value for name, value in detector.named_buffers() if "running" in name}
+        outcomes.append(({name: weight.grad for name, weight in detector.named_parameters()}, statistics))
+    assert all(value.any() for value in statistics.values())
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "free_bytes", "expected"),
+    [
+        ([], 1e8, False),
+        (["dataset.augmentation.scales=[800]", "dataset.augmentation.random_resize_max_size=1333"], 1e8, True),
+        (["train.activation_checkpoint=false"], 1, False),
+        (["train.activation_checkpoint=true"], 1e12, True),
+    ],
+)
+def test_activations_are_recomputed_when_memory_needs_it(spec, monkeypatch, overrides, free_bytes, expected):
+    monkeypatch.setattr(memory, "_memory_of", lambda device: free_bytes)
+    _, module = fit(spec, NO_VALIDATION, "train.retention.mode=off", *overrides, max_epochs=0, logger=False)
+    assert {part.recompute for part in module.modules() if isinstance(part, Recomputable)} == {expected}
+    assert module.detector.encoder.training
+
+
+def test_every_tensor_of_a_batch_follows_it_to_the_device(spec):
+    batch = move_data_to_device(next(iter(DinoDataModule(spec).train_dataloader())), "meta")
+    targets = batch.targets
+    assert all(tensor.is_meta for tensor in (batch.images, *targets.objects, *targets.ignored, targets.exhaustive))
+    assert all(isinstance(count, int) for count in targets.counts)

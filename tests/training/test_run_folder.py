@@ -1,0 +1,108 @@
+"""What a second `train` does with a results folder."""
+
+import shutil
+
+import pytest
+import torch
+
+from dino_extend import DinoExtendError, train
+from tests.training.runs import changed, latest, output, saved_step, write_experiment
+
+pytestmark = pytest.mark.slow
+
+TWO_EPOCHS = "train.num_epochs=2"
+DISTILL = "train.retention.mode=distill"
+
+
+@pytest.fixture
+def finished(spec, unbroken):
+    """A spec whose folder holds two epochs. They were trained elsewhere, as if all files had then been moved."""
+    shutil.copytree(unbroken(TWO_EPOCHS, DISTILL).checkpoint.parent, output(spec))
+    return spec
+
+
+def checkpoint_bytes(spec):
+    return {file.name: file.read_bytes() for file in output(spec).glob("*.pth")}
+
+
+@pytest.mark.parametrize("mode", ["distill", "off"])
+def test_raising_the_epochs_gives_the_weights_of_an_unbroken_run(spec, unbroken, mode):
+    mode = f"train.retention.mode={mode}"
+    train(spec, [mode])
+    resumed, expected = train(spec, [TWO_EPOCHS, mode]), unbroken(TWO_EPOCHS, mode)
+    assert not changed(resumed.checkpoint, expected.checkpoint)
+    assert not changed(resumed.best_checkpoint, expected.best_checkpoint)
+    assert resumed.comparison.to_json() == expected.comparison.to_json()
+
+
+def test_rerunning_a_finished_run_changes_no_checkpoint(finished, unbroken):
+    before = checkpoint_bytes(finished)
+    result = train(finished, [TWO_EPOCHS])
+    assert checkpoint_bytes(finished) == before
+    assert result.comparison.to_json() == unbroken(TWO_EPOCHS, DISTILL).comparison.to_json()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.retention.mode=off", "holds another experiment: .* its retention mode"),
+        ("dataset.batch_size=3", "its batch size"),
+        ("train.seed=7", "its seed"),
+        ("train.optim.lr=0.1", "finished run of another experiment: train.optim.lr was 0.0002 and is now 0.1"),
+        ("train.num_epochs=1", "has trained for 2 epochs, but train.num_epochs is 1"),
+    ],
+)
+def test_another_experiment_is_refused_and_nothing_is_touched(finished, override, message):
+    before = {file: file.read_bytes() for file in output(finished).rglob("*") if file.is_file()}
+    with pytest.raises(DinoExtendError, match=message):
+        train(finished, [TWO_EPOCHS, override])
+    assert {file: file.read_bytes() for file in output(finished).rglob("*") if file.is_file()} == before
+
+
+def test_other_labels_are_another_experiment(finished):
+    labels = finished.parent / "train" / "train.json"
+    labels.write_text(labels.read_text().replace("30, 40", "31, 40", 1))
+    with pytest.raises(DinoExtendError, match="its training data"):
+        train(finished, [TWO_EPOCHS])
+
+
+def test_the_folder_of_another_tool_is_refused(spec):
+    output(spec).mkdir(parents=True)
+    shutil.copy(spec.with_name("base.pth"), latest(spec))
+    with pytest.raises(DinoExtendError, match="was not written by a training run"):
+        train(spec)
+
+
+def test_the_starting_checkpoint_is_never_overwritten(finished):
+    with pytest.raises(DinoExtendError, match="is an input"):
+        train(finished, [f"train.pretrained_model_path={latest(finished)}"])
+
+
+def test_a_changed_rate_takes_effect_and_is_announced(finished, capsys):
+    train(finished, ["train.num_epochs=3", "train.optim.lr_backbone=1e-6", "train.optim.lr_steps=[2]"])
+    assert "train.optim.lr_backbone was 2e-05 and is now 1e-06" in capsys.readouterr().err
+    groups = torch.load(latest(finished), weights_only=True)["optimizer_states"][0]["param_groups"]
+    rates = {group["name"]: group["lr"] / group["initial_lr"] for group in groups}
+    assert next(group["initial_lr"] for group in groups if group["name"] == "backbone") == 1e-6
+    assert 0 < rates["backbone"] <= 0.1
+
+
+@pytest.mark.parametrize("left", [["model_epoch_000.pth", "dino_model_best.pth"], ["dino_model_best.pth"]])
+def test_without_the_latest_checkpoint_a_run_goes_on_from_what_is_left(finished, unbroken, left):
+    for file in output(finished).glob("*.pth"):
+        if file.name not in left:
+            file.unlink()
+    assert not changed(train(finished, [TWO_EPOCHS]).checkpoint, unbroken(TWO_EPOCHS, DISTILL).checkpoint)
+
+
+def test_resuming_from_a_named_file_and_then_from_the_folder(finished, unbroken, tmp_path_factory, capsys):
+    spec = write_experiment(tmp_path_factory.mktemp("elsewhere"))
+    named = f"train.resume_training_checkpoint_path={output(finished) / 'model_epoch_000.pth'}"
+    assert not changed(train(spec, [TWO_EPOCHS, named]).checkpoint, latest(finished))
+    assert saved_step(train(spec, [TWO_EPOCHS, named]).checkpoint) == 6
+    assert f"Resuming from {latest(spec)}" in capsys.readouterr().err
+
+
+def test_weights_alone_cannot_be_resumed(spec):
+    with pytest.raises(DinoExtendError, match=r"give it as train.pretrained_model_path instead"):
+        train(spec, [f"train.resume_training_checkpoint_path={spec.with_name('base.pth')}"])
