@@ -34,7 +34,7 @@ class BatchPlanner(DistributedSampler):
         self.set_epoch(epoch)
         self._done = {epoch: batches_done}
 
-    def __iter__(self) -> Iterator[BatchPlan]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[BatchPlan]:
         random = np.random.default_rng([self.seed, self.epoch])
         order = random.permutation(len(self.groups))
         order = order[self.groups[order].argsort(kind="stable")]

@@ -114,7 +114,8 @@ class DinoDataModule(LightningDataModule):
     @staticmethod
     def position(trainer: Trainer) -> tuple[int, int]:
         """The epoch that a run resumed from here would begin in, and how many of its batches are done."""
-        epochs, batches = trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_loop.batch_progress
+        loop: Any = trainer.fit_loop  # its counters are typed without their `processed`
+        epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
         if not batches.is_last_batch:
             return epochs.processed, batches.current.processed
         # Saved within its last batch, an epoch is not yet counted, though Lightning resumes after it.

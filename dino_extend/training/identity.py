@@ -65,7 +65,7 @@ def _digest(images: ImageSet) -> str:
 
 def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Keyed as overrides are."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in section.items():
         flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

@@ -152,8 +152,9 @@ class DinoModule(LightningModule):
             self.validation.found[picture.number] = NO_DETECTIONS
             return
         size = tuple(self.data.experiment.val.sizes[picture.number].tolist())
-        with torch.autocast(self.device.type, enabled=False):  # as `evaluate` runs, and as the baseline did
-            found = detect(self.detector, picture.image[None], [size], self.spec.model.num_select)[0]
+        # In fp32 and with these strides, the bits are those of `evaluate` and of the baseline.
+        with torch.autocast(self.device.type, enabled=False):
+            found = detect(self.detector, torch.stack([picture.image]), [size], self.spec.model.num_select)[0]
         self.validation.found[picture.number] = found.above(self.spec.train.conf_threshold)
 
     def on_validation_epoch_end(self) -> None:

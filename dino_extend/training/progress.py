@@ -30,6 +30,10 @@ class EpochBar(TQDMProgressBar):
     def on_train_epoch_end(self, *_: Any) -> None:
         self.train_progress_bar.clear()
 
+    def on_exception(self, *_: Any) -> None:
+        if self._train_progress_bar is not None:
+            self.train_progress_bar.close()
+
     def get_metrics(self, *_: Any) -> dict[str, Any]:
         return {}  # they would be the last epoch's, whose line is just above
 

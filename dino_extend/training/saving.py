@@ -50,10 +50,9 @@ class Saver(Callback):
         if stopping:
             self.stop.honour(trainer)
 
-    def on_validation_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any, **__: Any) -> None:
-        assert isinstance(module, DinoModule)
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
         if self.stop.is_pending(trainer):  # a scheduler's SIGKILL would not wait for a long validation
-            module.validation.discard_pass()
+            pl_module.validation.discard_pass()
             raise StopIteration  # ends Lightning's validation loop, and with it the epoch
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:

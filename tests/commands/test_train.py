@@ -113,7 +113,7 @@ def test_the_report_is_of_the_saved_weights(finished):
     assert [entry["epoch"] for entry in report["history"]] == [1, 2, 3, 4]
     assert BAT in result.report.read_text() and BAT in str(result)
     again = dino_extend.compare(spec.with_name("base.pth"), result.checkpoint, spec)
-    assert json.loads(again.report_file.read_text()) | {"history": report["history"]} == report
+    assert json.loads(again.report_file.with_suffix(".json").read_text()) | {"history": report["history"]} == report
     assert validation_scores(again.comparison) == validation_scores(result.comparison)
 
 

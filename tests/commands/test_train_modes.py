@@ -63,7 +63,7 @@ def test_exact_under_bf16_from_weights_stored_in_fp16(spec):
     result = train(spec, [EXACT, "train.precision=bf16", "model.dropout_ratio=0.1"])
     assert_old_outputs_are_identical(base, result.checkpoint)
     for before, after in zip(result.comparison.before, result.comparison.after, strict=True):
-        assert sorted(after.scores[after.rows < len(OLD)]) == sorted(before.scores)
+        assert after.scores[after.rows < len(OLD)].tolist() == before.scores.tolist()
 
 
 def test_exact_trains_its_branch_and_nothing_else(extended, spec):
