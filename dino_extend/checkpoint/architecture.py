@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dino_extend.checkpoint.keys import BODY
+from dino_extend.checkpoint.keys import BODY, QUERIES
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.errors import DinoExtendError
 from dino_extend.model import Architecture
@@ -41,7 +41,7 @@ def read_architecture(checkpoint: Checkpoint, model_spec: ModelSpec | None = Non
     checkpoint.layout.check_variant(checkpoint.extras, checkpoint.path)
     settings = {**checkpoint.metadata.settings, **_fields_set_by(model_spec)}
     try:
-        return _from_tensors(checkpoint, settings)
+        return _within_max_queries(_from_tensors(checkpoint, settings), model_spec)
     except KeyError as missing:
         raise DinoExtendError(
             f"{checkpoint.path} has no tensor {missing}, so it is incomplete or a variant of DINO that does not run "
@@ -67,7 +67,7 @@ def architecture_from_spec(model_spec: ModelSpec, num_classes: int) -> Architect
     )
     if architecture.width % 32 or architecture.width % architecture.num_heads:
         raise DinoExtendError(f"model.hidden_dim is {architecture.width}. Use a multiple of 32 and of model.nheads.")
-    return architecture
+    return _within_max_queries(architecture, model_spec)
 
 
 def hidden_settings(architecture: Architecture) -> dict[str, Any]:
@@ -87,11 +87,21 @@ def contradictions(checkpoint: Checkpoint, model_spec: ModelSpec) -> list[str]:
     if model_spec.return_interm_indices is not None:  # TAO lists the extra level as 4
         asked["return_interm_indices"] = [index for index in model_spec.return_interm_indices if index < 4]
         actual["return_interm_indices"] = list(architecture.backbone_levels)
+    actual["num_queries"] = len(checkpoint.tensors[QUERIES])
+    if model_spec.num_queries == architecture.num_queries:  # perhaps through max_queries
+        del asked["num_queries"]
+    hints = {"num_queries": " To use fewer, set model.max_queries."} if model_spec.max_queries is None else {}
     return [
         f"model.{key} is {getattr(model_spec, key)} in the spec, but {checkpoint.path} has {actual[key]}, which wins."
+        + hints.get(key, "")
         for key, value in asked.items()
         if value is not None and value != actual[key]
     ]
+
+
+def _within_max_queries(architecture: Architecture, model_spec: ModelSpec | None) -> Architecture:
+    limit = model_spec.max_queries if model_spec else None
+    return replace(architecture, num_queries=min(limit, architecture.num_queries)) if limit else architecture
 
 
 def _fields_set_by(model_spec: ModelSpec | None) -> dict[str, Any]:
@@ -116,7 +126,7 @@ def _from_tensors(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Archit
         feedforward_width=len(tensors["transformer.decoder.layers.0.linear1.weight"]),
         encoder_layers=_count(tensors, "transformer.encoder.layers."),
         decoder_layers=_count(tensors, "transformer.decoder.layers."),
-        num_queries=len(tensors["transformer.tgt_embed.weight"]),
+        num_queries=len(tensors[QUERIES]),
         branches=tuple(_branch(tensors, index, rows) for index, rows in enumerate(checkpoint.metadata.branches)),
         **{name: settings[name] for name in _HIDDEN_SETTINGS if name in settings},
     )

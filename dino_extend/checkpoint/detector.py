@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dino_extend.checkpoint.architecture import hidden_settings, read_architecture
-from dino_extend.checkpoint.keys import is_unused, stored_keys, unused_shapes
+from dino_extend.checkpoint.keys import QUERIES, is_unused, stored_keys, unused_shapes
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import Checkpoint, new_checkpoint
 from dino_extend.checkpoint.surgery import drop_rows
@@ -23,7 +23,8 @@ def build_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) 
     architecture = read_architecture(checkpoint, model_spec)
     with torch.random.fork_rng(devices=[]):  # the starting weights are thrown away, and must not move a seeded run
         detector = Detector(architecture, display_names(checkpoint.metadata.classes))
-    load_tensors(detector, checkpoint.tensors, str(checkpoint.path))
+    queries = checkpoint.tensors[QUERIES][: architecture.num_queries]  # fewer than stored under model.max_queries
+    load_tensors(detector, checkpoint.tensors | {QUERIES: queries}, str(checkpoint.path))
     return detector.eval()
 
 

@@ -6,6 +6,7 @@ from dino_extend.model import Architecture
 from dino_extend.model.architecture import FanShape
 
 BODY = "backbone.0.body."
+QUERIES = "transformer.tgt_embed.weight"  # row i goes with the proposal of rank i
 
 # (our pattern, TAO's name) pairs, applied in turn.
 _FAN = (

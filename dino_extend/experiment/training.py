@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dino_extend.checkpoint.architecture import contradictions, read_architecture
+from dino_extend.checkpoint.architecture import architecture_from_spec, contradictions, read_architecture
 from dino_extend.checkpoint.store import Checkpoint, open_checkpoint
 from dino_extend.classes import read_class_names
 from dino_extend.data.findings import Findings
@@ -71,6 +71,9 @@ def prepare(
     train = join_images(trained, len(start.classes))
     classes = summarise_classes(start, train)
     checks.check_leaks(sources, findings)
+    if trains and spec.train.retention.mode == "exact" and spec.model.max_queries:
+        message = "model.max_queries would change the old outputs, which train.retention.mode exact keeps as they are."
+        findings.error("max_queries", f"{message} Remove model.max_queries, or use distill.")
     if start.settled:
         _check_against_model(spec, start, aligned, vocabulary, preprocessing, findings)
     if start.settled and trained and not vocabulary.lacking(deciding, start.classes):
@@ -110,16 +113,16 @@ def _check_against_model(
         checks.check_ids(part, len(start.classes), findings)
         if not part.source.is_trained_on:
             note_lacking(part.source, start.classes, vocabulary, findings)
-    num_queries = spec.model.num_queries
-    if start.checkpoint:
-        with findings.catching("checkpoint"):
-            num_queries = read_architecture(start.checkpoint, spec.model).num_queries
+    with findings.catching("checkpoint"):
+        if start.checkpoint:
+            architecture = read_architecture(start.checkpoint, spec.model)
             for text in contradictions(start.checkpoint, spec.model):
                 findings.note("spec_contradiction", text)
-            check_by_evidence(start, aligned, spec, preprocessing, findings)
-    if num_queries:
+        else:
+            architecture = architecture_from_spec(spec.model, len(start.classes))
         for part in aligned:
-            checks.check_box_counts(part, num_queries, findings)
+            checks.check_box_counts(part, architecture.num_queries, findings)
+        check_by_evidence(start, aligned, spec, preprocessing, findings)
 
 
 def _check_something_to_learn(train: ImageSet, sources: Sequence[Source], findings: Findings) -> None:

@@ -20,7 +20,7 @@ class AugmentationSpec(Section):
     train_random_crop_max: PositiveInt = 600
     """Longest side of a crop."""
     fixed_random_crop: PositiveInt | None = None
-    """Train on square crops of this side instead."""
+    """After resizing, crop at random so that neither side is longer than this."""
     horizontal_flip_prob: Fraction = 0.5
     """Chance of a left-right flip."""
     test_random_resize: PositiveInt = 800

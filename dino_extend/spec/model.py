@@ -40,6 +40,8 @@ class ModelSpec(Section):
     pe_temperatureW: PositiveFloat | None = None
     """Temperature of the horizontal position code."""
 
+    max_queries: PositiveInt | None = None
+    """Use only the first this many of the checkpoint's queries. Unset: all."""
     num_select: PositiveInt = 300
     """Detections kept for each picture."""
     train_backbone: bool = True

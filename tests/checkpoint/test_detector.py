@@ -65,8 +65,20 @@ def test_the_spec_sets_what_tensors_cannot_show_and_the_checkpoint_keeps_it(tiny
 def test_the_tensors_overrule_the_spec(tiny):
     spec = ModelSpec(num_queries=10, dec_layers=2, return_interm_indices=[1, 2, 3, 4])
     (message,) = contradictions(tiny, spec)
-    assert "model.num_queries is 10" in message and "has 20" in message
+    assert "model.num_queries is 10" in message and "has 20" in message and "model.max_queries" in message
     assert build_detector(tiny, spec).architecture.num_queries == 20
+
+
+@pytest.mark.parametrize(("limit", "kept"), [(8, 8), (50, 20)])
+def test_max_queries_keeps_the_first_rows_in_every_model(tiny, limit, kept):
+    spec, key = ModelSpec(max_queries=limit), "transformer.tgt_embed.weight"
+    for detector in (build_detector(tiny, spec), old_detector(add_classes(tiny, ["new"]), spec)):
+        assert detector(*make_batch(height=64, width=96)[:2]).pred_logits.shape[1] == kept
+        saved = checkpoint_of(detector, tiny, tiny.metadata)
+        assert torch.equal(saved.tensors[key], tiny.tensors[key][:kept])
+        assert read_architecture(saved).num_queries == kept
+    for stated in (kept, 20):
+        assert contradictions(tiny, ModelSpec(num_queries=stated, max_queries=limit)) == []
 
 
 @pytest.mark.parametrize(

@@ -34,3 +34,17 @@ def test_a_new_class_with_no_boxes_is_a_warning(named, tmp_path):
 def test_training_needs_sources_and_boxes(named, tmp_path):
     assert list(found(prepare(named).report, "error")) == ["no_sources"]
     assert list(found(prepare(named, write_coco(tmp_path, coco(OLD, [[]]))).report, "error")) == ["no_boxes"]
+
+
+def test_with_no_detector_the_specs_architecture_is_checked(tmp_path):
+    source = write_coco(tmp_path, coco(OLD, [[("Bag", BOX)] * 301]))
+    assert "300 queries" in found(prepare(None, source).report, "warning")["more_boxes_than_queries"]
+    assert "vit_large" in found(prepare(None, source, model={"backbone": "vit_large"}).report, "error")["checkpoint"]
+
+
+def test_max_queries_counts_for_crowded_pictures_and_is_refused_in_exact_mode(named, tmp_path):
+    source = write_coco(tmp_path, coco([*OLD, BAT], [[(BAT, BOX)] * 9]))
+    keys = {"num_classes": 5, "model": {"max_queries": 8}}
+    report = prepare(named, source, **keys).report
+    assert report.ok and "8 queries" in found(report, "warning")["more_boxes_than_queries"]
+    assert list(found(prepare(named, source, retention={"mode": "exact"}, **keys).report, "error")) == ["max_queries"]
