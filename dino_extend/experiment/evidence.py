@@ -1,5 +1,6 @@
 """Holding the labels against what the old model sees in a few of the pictures."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from dino_extend.experiment.alignment import Aligned
 from dino_extend.experiment.sample import choose_sample
 from dino_extend.experiment.start import Start
 from dino_extend.preprocessing import Preprocessing
-from dino_extend.spec import Spec
+from dino_extend.spec import Spec, TrainSpec
 
 DETECTED = 0.3  # the score from which a detection says what a box holds
 CONFIDENT = 0.5  # the score from which a detection with no box counts against the labels
@@ -44,11 +45,23 @@ class Sighting:
 
 
 def detect_old_classes(
-    checkpoint: Checkpoint, spec: Spec, paths: Sequence[Path], preprocessing: Preprocessing
+    checkpoint: Checkpoint, spec: Spec, paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device
 ) -> list[Detections]:
     """The only place where validation runs a model."""
-    model = old_detector(checkpoint, spec.model).to(pick_device(spec.train.gpu_ids))
-    return predict(model, paths, preprocessing)
+    detections = predict(old_detector(checkpoint, spec.model).to(device), paths, preprocessing)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.empty_cache()
+    return detections
+
+
+def training_device(train: TrainSpec) -> torch.device:
+    """The device that Lightning will later give this process."""
+    if not train.num_gpus:
+        return torch.device("cpu")
+    rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or max(train.num_gpus, len(train.gpu_ids), rank + 1)
+    return pick_device([train.gpu_ids[rank] if len(train.gpu_ids) == processes else rank])
 
 
 def check_by_evidence(
@@ -58,7 +71,9 @@ def check_by_evidence(
     if start.checkpoint is None or not sample:
         return
     paths = [sources[source].images.path(picture) for source, picture in sample]
-    detections = detect_old_classes(start.checkpoint, spec, paths, preprocessing)
+    trains = any(aligned.source.is_trained_on for aligned in sources)
+    device = training_device(spec.train) if trains else pick_device(spec.evaluate.gpu_ids)
+    detections = detect_old_classes(start.checkpoint, spec, paths, preprocessing, device)
     sightings = defaultdict(list)
     for (source, picture), found in zip(sample, detections, strict=True):
         images, found = sources[source].images, found.above(DETECTED)

@@ -37,7 +37,7 @@ def old_model_sees(monkeypatch):
 
     sightings = Sightings()
 
-    def detect(checkpoint, spec, paths, preprocessing):
+    def detect(checkpoint, spec, paths, preprocessing, device):
         sightings.runs.append([path.name for path in paths])
         tables = [np.array([[row, *box, score] for row, box, score in sightings.get(path.name, [])]) for path in paths]
         tables = [table.reshape(-1, 6).astype(np.float32) for table in tables]

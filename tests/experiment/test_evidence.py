@@ -1,9 +1,10 @@
 import pytest
+import torch
 import yaml
 
 from dino_extend.experiment import evidence, prepare_training
 from dino_extend.experiment.evidence import detect_old_classes
-from dino_extend.spec import load_spec
+from dino_extend.spec import TrainSpec, load_spec
 from tests.datasets import BAT, CORNERS, OLD, coco, found, one_box_each, prepare, write_coco
 
 ELSEWHERE = [60, 10, 90, 50]
@@ -84,3 +85,21 @@ def test_random_weights_do_not_object(nameless, bats, real_model):
 def test_a_real_model_notices_swapped_names(shared, real_model, classes, objects):
     spec = load_spec(shared / "data" / "bccd" / "train.yaml", ["dataset.num_classes=4", f"model.classes=[{classes}]"])
     assert ("evidence" in found(prepare_training(spec).report, "warning")) == objects
+
+
+@pytest.mark.parametrize(
+    ("keys", "environment", "device"),
+    [
+        ({"gpu_ids": [2]}, {}, "cuda:2"),
+        ({"num_gpus": 2}, {"LOCAL_RANK": "1"}, "cuda:1"),
+        ({"gpu_ids": [2, 3]}, {"LOCAL_RANK": "1"}, "cuda:3"),
+        ({"gpu_ids": [2, 3]}, {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}, "cuda:1"),
+        ({}, {"SLURM_LOCALID": "3"}, "cuda:3"),
+        ({"num_gpus": 0}, {}, "cpu"),
+    ],
+)
+def test_each_rank_checks_on_its_own_gpu(monkeypatch, keys, environment, device):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(evidence.os, "environ", environment)
+    assert evidence.training_device(TrainSpec(**keys)) == torch.device(device)
