@@ -157,10 +157,18 @@ def _read_names_file(path: Path) -> list[str]:
         raise DinoExtendError(f"Cannot read the class names in {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
         raise DinoExtendError(f"{path} is not UTF-8 text. Save it as UTF-8, with one class name a line.") from error
+    if path.suffix.lower() in (".json", ".yaml", ".yml"):
+        raise DinoExtendError(f"{path} is not a plain list of names. Give a text file with one class name a line.")
     names = text.strip().splitlines()
-    if len(names) == 1:  # DeepStream's "a;b;c", or a comma list
-        names = names[0].split(";" if ";" in text else ",")
-    names = [name for line in names if (name := line.strip().removesuffix(";"))]
+    if len(names) == 1:  # DeepStream's "a;b;c", a comma list, or a row from a spreadsheet
+        delimiter = next((mark for mark in ";,\t" if mark in text.strip()), ",")
+        names = re.sub(r"^\[(.*)\]$", r"\1", names[0]).split(delimiter)
+    names = [name for line in names if (name := _bare(line))]
     if not names:
         raise DinoExtendError(f"{path} is empty. List the class names in it, one a line.")
     return names
+
+
+def _bare(entry: str) -> str:
+    """Without the separator after it, or the quotes that spreadsheets and code put around it."""
+    return re.sub(r"""^(["'])(.*)\1$""", r"\2", entry.strip().rstrip(",; "))

@@ -15,6 +15,10 @@ NAMES = ["BG", "Person", "Baseball bat", "Café"]
         "BG;Person;Baseball bat;Café;\n",
         "BG;\nPerson;\nBaseball bat;\nCafé;\n",
         "BG, Person, Baseball bat, Café\n",
+        "BG,\nPerson,\nBaseball bat,\nCafé\n",
+        "BG\tPerson\tBaseball bat\tCafé\r\n",
+        '"BG"\r\n"Person"\r\n"Baseball bat"\r\n"Café"\r\n',
+        "['BG', 'Person', 'Baseball bat', 'Café']",
     ],
 )
 def test_labels_file_as_people_save_it(tmp_path, text):
@@ -35,6 +39,12 @@ def test_labels_file_as_people_save_it(tmp_path, text):
 def test_unusable_labels_file_is_named(tmp_path, data, message):
     (path := tmp_path / "labels.txt").write_bytes(data)
     with pytest.raises(DinoExtendError, match=rf"labels\.txt.*{message}"):
+        classes.read_class_names(path)
+
+
+def test_a_structured_file_is_not_read_line_by_line(tmp_path):
+    (path := tmp_path / "names.json").write_text('{"0": "BG", "1": "Car"}')
+    with pytest.raises(DinoExtendError, match=r"names\.json is not a plain list"):
         classes.read_class_names(path)
 
 

@@ -25,7 +25,7 @@ class PictureFolder:
         direct = os.path.join(self.path, name)  # noqa: PTH118 - pathlib is several times slower, per picture
         if os.path.isfile(direct):  # noqa: PTH113
             return [direct]
-        fits = _best_fits(name.strip(), self._by_name) or _best_fits(unquote(name), self._by_name)
+        fits = _best_fits(name.strip(), self._by_name) or _best_fits(_path_in_url(name), self._by_name)
         return [str(self.path / fit) for fit in fits]
 
     def with_stem(self, stem: str) -> list[str]:
@@ -39,6 +39,11 @@ class PictureFolder:
     @cached_property
     def _by_stem(self) -> dict[str, list[str]]:
         return _by_ending({name: name.rpartition(".")[0] for name in self.names})
+
+
+def _path_in_url(url: str) -> str:
+    """Label Studio serves local files as `?d=PATH`. Any other query, such as a signature, is no part of the name."""
+    return unquote(url.rpartition("?d=")[2].partition("?")[0])
 
 
 def _endings(path: str) -> list[str]:

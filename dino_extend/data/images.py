@@ -7,12 +7,21 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from dino_extend.errors import DinoExtendError
 
 IMAGE_SUFFIXES = frozenset({".bmp", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".pgm", ".tif", ".tiff", ".webp"})
 MAX_PIXELS = 170_000_000  # just under the size at which Pillow itself refuses
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _TAIL_BYTES = 4096
@@ -22,10 +31,13 @@ def open_image(path: str | Path) -> Image.Image:
     """The picture in RGB, turned upright as its EXIF data says."""
     with _opened(path) as image:
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I;16"):  # a plain conversion would clip 16-bit grey to white
-            return image.convert("I").point(lambda value: value / 257).convert("RGB")
-        return image.convert("RGB")
+        # Not ImageOps.exif_transpose, which writes the EXIF data again and fails on any tag of an odd type.
+        turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        is_deep = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+        # A plain conversion would clip 16-bit grey to white.
+        picture = (image.convert("I").point(lambda value: value / 257) if is_deep else image).convert("RGB")
+    picture.info = {}  # so that nothing turns it a second time
+    return picture if turn is None else picture.transpose(turn)
 
 
 def probe_image(path: str | Path) -> tuple[tuple[int, int], int]:
@@ -66,8 +78,13 @@ def is_image_name(name: str) -> bool:
 def files_below(folder: Path) -> list[str]:
     """Sorted relative paths with forward slashes. Hidden files, such as macOS's `._a.jpg`, are left out."""
     names = []
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+    seen = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:  # a link in a circle, or a second name for a folder
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
         prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
         names += [prefix + name for name in files if not name.startswith(".")]
     return sorted(names)

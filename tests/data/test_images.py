@@ -1,6 +1,8 @@
+import struct
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from dino_extend.data import images
 from dino_extend.data.images import list_images, open_image, probe_image
@@ -16,6 +18,7 @@ from tests.datasets import SIZE, write_picture
         ("alpha.png", "RGBA", (10, 20, 30, 128), (10, 20, 30)),
         ("grey_alpha.png", "LA", (100, 255), (100, 100, 100)),
         ("deep.png", "I;16", 100 * 257, (100, 100, 100)),
+        ("deep.pgm", "I;16", 100 * 257, (100, 100, 100)),
         ("deep.tif", "I;16", 100 * 257, (100, 100, 100)),
     ],
 )
@@ -35,12 +38,20 @@ def test_the_header_gives_the_upright_size(tmp_path, suffix, orientation):
     assert probe_image(path)[0] == open_image(path).size == (SIZE[::-1] if orientation > 4 else SIZE)
 
 
-def test_exif_rotation_turns_the_pixels(tmp_path):
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation_turns_the_pixels_as_pillow_does(tmp_path, name, orientation):
     exif = Image.Exif()
-    exif[274] = 6
-    stored = np.asarray(Image.open(write_picture(tmp_path / "a.png")))
-    turned = open_image(write_picture(tmp_path / "other" / "a.png", exif=exif))
-    assert np.array_equal(turned, np.rot90(stored, -1))
+    exif[274] = orientation
+    path = write_picture(tmp_path / name, exif=exif)
+    with Image.open(path) as stored:
+        assert np.array_equal(open_image(path), ImageOps.exif_transpose(stored))
+
+
+def test_an_odd_exif_tag_does_not_stop_the_rotation(tmp_path):
+    orientation, resolution_as_text = struct.pack("<HHII", 274, 3, 1, 6), struct.pack("<HHI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    assert open_image(write_picture(tmp_path / "a.jpg", exif=exif)).size == SIZE[::-1]
 
 
 @pytest.mark.parametrize("read", [open_image, probe_image])
@@ -74,3 +85,11 @@ def test_listing_takes_files_and_folders_but_nothing_hidden(tmp_path):
     assert list_images([single, str(tmp_path / "set")]) == [single, *wanted]
     with pytest.raises(DinoExtendError, match="nowhere does not exist"):
         list_images([tmp_path / "nowhere"])
+
+
+def test_listing_follows_linked_folders_once(tmp_path):
+    own = write_picture(tmp_path / "set" / "a.jpg")
+    write_picture(tmp_path / "disk" / "b.jpg")
+    (tmp_path / "set" / "more").symlink_to(tmp_path / "disk")
+    (tmp_path / "disk" / "back").symlink_to(tmp_path / "set")
+    assert list_images([tmp_path / "set"]) == [own, tmp_path / "set" / "more" / "b.jpg"]

@@ -22,6 +22,8 @@ def load_names(tmp_path, *file_names, **image_keys):
         ("images/a.jpg", "a.jpg"),
         ("/another/machine/day/a.jpg", "day/a.jpg"),
         ("/data/local-files/?d=set/my%20cat.jpg", "my cat.jpg"),
+        ("/data/local-files/?d=a.jpg", "a.jpg"),
+        ("https://bucket.example/day/a.jpg?Signature=x/y", "a.jpg"),
         ("a.jpg", "deeper/A.JPG"),
         ("é.jpg", unicodedata.normalize("NFD", "é.jpg")),
     ],

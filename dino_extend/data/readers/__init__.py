@@ -8,7 +8,7 @@ from dino_extend.data.findings import Findings
 from dino_extend.data.folder import PictureFolder
 from dino_extend.data.readers.coco import read_coco
 from dino_extend.data.readers.kitti import FIELDS, read_kitti
-from dino_extend.data.readers.label_files import names_in, read_lines
+from dino_extend.data.readers.label_files import names_in, pair_with_pictures, read_lines
 from dino_extend.data.readers.voc import read_voc
 from dino_extend.data.readers.yolo import is_class_number, read_yolo
 from dino_extend.errors import DinoExtendError
@@ -26,7 +26,7 @@ def read_label_folder(
     """Read a folder that has one label file a picture. Without `format`, the files tell which it is."""
     if not folder.is_dir():
         raise DinoExtendError(f"label_dir {folder} is not a folder. Correct the path in the spec.")
-    format = format or _infer_format(folder)
+    format = format or _infer_format(folder, pictures)
     if format == "voc":
         return read_voc(folder, pictures, findings)
     if format == "kitti":
@@ -34,11 +34,11 @@ def read_label_folder(
     return read_yolo(folder, pictures, findings, class_names)
 
 
-def _infer_format(folder: Path) -> str:
+def _infer_format(folder: Path, pictures: PictureFolder) -> str:
     if names_in(folder, ".xml"):
         return "voc"
-    for name in names_in(folder, ".txt"):
-        for _, fields in read_lines(folder / name):
+    for path, _, _ in pair_with_pictures(folder, ".txt", pictures):  # a README's long lines would pass for KITTI's
+        for _, fields in read_lines(path):
             if len(fields) > FIELDS and not is_class_number(fields[0]):
                 return "kitti"
             if len(fields) >= 5 and is_class_number(fields[0]):

@@ -21,7 +21,7 @@ _LARGEST_FRACTION = 1.5  # boxes may stick out of the picture a little
 def read_yolo(
     folder: Path, pictures: PictureFolder, findings: Findings, class_names: str | Path | Sequence[str] | None = None
 ) -> Annotations:
-    categories = _read_categories(class_names or _find_names(folder))
+    categories, has_keypoints = _read_categories(class_names or _find_names(folder))
     index_at = {category.id: index for index, category in enumerate(categories)}
     labelled: list[Picture] = []
     boxes, problems = BoxList(), label_files.Problems()
@@ -31,7 +31,7 @@ def read_yolo(
             for number, fields in label_files.read_lines(path):
                 with problems.catching():
                     where = f"{path}, line {number}"
-                    identifier, corners = _read_line(where, fields)
+                    identifier, corners = _read_line(where, fields[:5] if has_keypoints else fields)
                     if identifier not in index_at:
                         raise DinoExtendError(f"{where}: class {identifier} is not among the {len(index_at)} names")
                     boxes.add(len(labelled) - 1, index_at[identifier], corners)
@@ -40,7 +40,10 @@ def read_yolo(
         message = (
             f"{pictures.path}: {counted(len(empty), 'picture')} with no label file, which in YOLO means no objects."
         )
-        findings.note("no_label_file", message, empty)
+        if len(empty) > len(labelled):
+            findings.warn("no_label_file", f"{message} Check that image_dir holds only this split.", empty)
+        else:
+            findings.note("no_label_file", message, empty)
         labelled += [Picture(number, name) for number, name in enumerate(empty, start=len(labelled) + 1)]
     return Annotations(folder, "yolo", categories, labelled, boxes.finish())
 
@@ -78,15 +81,16 @@ def _find_names(folder: Path) -> Path:
     )
 
 
-def _read_categories(source: str | Path | Sequence[str]) -> list[Category]:
+def _read_categories(source: str | Path | Sequence[str]) -> tuple[list[Category], bool]:
+    """Also whether keypoints follow each box. From the numbers alone, they would pass for a polygon."""
     if isinstance(source, str | Path) and Path(source).suffix.lower() in (".yaml", ".yml"):
-        names = _read_yaml_names(Path(source))
+        names, has_keypoints = _read_yaml(Path(source))
     else:
-        names = dict(enumerate(read_class_names(source)))
-    return [Category(number, name.strip(), number) for number, name in names.items()]
+        names, has_keypoints = dict(enumerate(read_class_names(source))), False
+    return [Category(number, name.strip(), number) for number, name in names.items()], has_keypoints
 
 
-def _read_yaml_names(path: Path) -> dict[int, str]:
+def _read_yaml(path: Path) -> tuple[dict[int, str], bool]:
     try:
         # BaseLoader keeps every value as text, so that a class called "no" or "010" keeps its name.
         contents = yaml.load(label_files.read_bytes(path), Loader=yaml.BaseLoader)
@@ -98,4 +102,4 @@ def _read_yaml_names(path: Path) -> dict[int, str]:
     if not isinstance(names, dict) or not all(key.isdecimal() and isinstance(names[key], str) for key in names):
         raise DinoExtendError(f"{path} needs `names`: a list of class names, or a map from numbers to names.")
     check_names(list(names.values()), str(path))
-    return {int(key): name for key, name in names.items()}
+    return {int(key): name for key, name in names.items()}, "kpt_shape" in contents

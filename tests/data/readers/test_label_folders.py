@@ -124,3 +124,29 @@ def test_a_bad_yolo_line_is_named(tmp_path, line, cause):
     entry = write_labels(tmp_path, {"a.txt": f"{YOLO}\n{line}"}, class_names=NAMES)
     error = found(load(entry)[1], "error")["bad_label"]
     assert "a.txt, line 2" in error and cause in error
+
+
+@pytest.mark.parametrize("names", ["names:\n  0:\n  1: Baseball bat", "names: [' ', Baseball bat]"])
+def test_an_empty_name_in_the_yaml_is_refused(tmp_path, names):
+    (tmp_path / "data.yaml").write_text(names)
+    with pytest.raises(DinoExtendError, match=r"data\.yaml has an empty class name for row 0"):
+        load(write_labels(tmp_path, {"a.txt": YOLO}))
+
+
+@pytest.mark.parametrize("keypoints", ["0.2 0.4 0.3 0.6", "0.2 0.4 2 0.3 0.6 1"])
+def test_keypoints_are_not_taken_for_a_polygon(tmp_path, keypoints):
+    (tmp_path / "data.yaml").write_text(f"kpt_shape: [2, {len(keypoints.split()) // 2}]\nnames: [Ball, Baseball bat]")
+    source, _ = load(write_labels(tmp_path, {"a.txt": f"{YOLO} {keypoints}"}))
+    assert named_boxes(source) == [("a.jpg", "Baseball bat", CORNERS)]
+
+
+def test_a_readme_does_not_decide_the_format(tmp_path):
+    files = {"README.roboflow.txt": "many words " * 10, "a.txt": YOLO}
+    source, _ = load(write_labels(tmp_path, files, pictures=["a.jpg"], class_names=NAMES))
+    assert named_boxes(source) == [("a.jpg", "Baseball bat", CORNERS)]
+
+
+def test_mostly_unlabelled_yolo_pictures_are_a_warning(tmp_path):
+    pictures = ["train/a.jpg", "val/b.jpg", "val/c.jpg"]
+    _, findings = load(write_labels(tmp_path, {"a.txt": YOLO}, pictures=pictures, class_names=NAMES))
+    assert "only this split" in found(findings, "warning")["no_label_file"]
