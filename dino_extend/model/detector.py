@@ -68,7 +68,7 @@ class Detector(nn.Module):
         return scores, rows.gather(1, order), box_convert(boxes.take_along_dim(order[..., None], 1), "cxcywh", "xyxy")
 
     def configure_training(self, *, dropout: float = 0.0, drop_path: float = 0.0, recompute: bool = False) -> None:
-        """Set what only matters in training mode: the two kinds of dropout, and activation checkpointing."""
+        """Set what only matters in training: the two kinds of dropout, and activation checkpointing."""
         for module in self.modules():
             if isinstance(module, nn.Dropout):
                 module.p = dropout

@@ -51,7 +51,8 @@ class Recomputable(nn.Module):
     recompute = False
 
     def __call__(self, *args: Any) -> Any:
-        if not (self.recompute and self.training and torch.is_grad_enabled()):
+        # In evaluation mode too: a frozen block is in it, yet carries the gradients of the blocks before.
+        if not (self.recompute and torch.is_grad_enabled()):
             return super().__call__(*args)
         return checkpoint(
             super().__call__, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), _held_statistics(self))

@@ -90,6 +90,7 @@ class DinoModule(LightningModule):
     def on_fit_start(self) -> None:
         recompute = self.spec.train.activation_checkpoint
         if recompute is None:
+            self.detector.configure_training(recompute=False)  # an earlier fit may have turned it on
             recompute = needs_recompute(self.detector, self.spec, self.device, self.trainer.precision)
         dropout, drop_path = self.spec.model.dropout_ratio, drop_path_rate(self.spec)
         self.detector.configure_training(dropout=dropout, drop_path=drop_path, recompute=recompute)

@@ -65,6 +65,15 @@ def test_recomputing_changes_neither_gradients_nor_batch_statistics(spec):
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
 
 
+def test_a_frozen_part_that_carries_gradients_is_recomputed_too(spec):
+    data = DinoDataModule(spec, ["train.retention.mode=off", "train.freeze=[transformer.encoder]"])
+    module, calls = DinoModule(data), []
+    module.detector.configure_training(recompute=True)
+    module.detector.encoder.layers[0].attention.register_forward_pre_hook(lambda *_: calls.append(1))
+    module._objective(module.detector, next(iter(data.train_dataloader()))).total.backward()
+    assert len(calls) == 2 and not module.detector.encoder.training
+
+
 @pytest.mark.parametrize(
     ("overrides", "free_bytes", "expected"),
     [
