@@ -32,7 +32,8 @@ class Proposals(nn.Module):
         return in_full_precision(self.class_head, features), box_logits.sigmoid()
 
     def features(self, tokens: Tensor) -> Tensor:
-        return self.norm(self.projection(tokens))
+        # Autocast may also cache the weight that it cast for `rank`, which has no gradient.
+        return self.norm(in_full_precision(self.projection, tokens))
 
     def rank(self, tokens: Tensor, count: int) -> Tensor:
         """(B, count) indices of the tokens with the highest class logit."""

@@ -41,6 +41,20 @@ def test_boxes_stay_in_fp32_under_autocast(model):
     assert output.pred_logits.dtype == output.pred_boxes.dtype == torch.float32
 
 
+def test_autocast_costs_no_weight_its_gradient(model):
+    with torch.autocast("cpu", torch.bfloat16):
+        stages = model.head(model.encode(make_batch(height=64, width=80)[0])).matching
+    stages.logits.sum().backward()
+    assert model.head.proposals.projection.weight.grad.any()
+
+
+@pytest.mark.parametrize("size", [(1, 90), (90, 15)])
+def test_a_sliver_of_a_picture(model, size):
+    images = torch.ones(1, 3, *size)
+    for padding in (None, torch.zeros(1, *size, dtype=torch.bool)):
+        assert model(images, padding).pred_boxes.isfinite().all()
+
+
 def test_selection_takes_the_best_pairs_of_query_and_class(model):
     logits, boxes = torch.full((1, 20, 3), -9.0), torch.zeros(1, 20, 4)
     logits[0, 4, 2], logits[0, 4, 1], logits[0, 7, 1] = 3, 1, 2

@@ -14,6 +14,7 @@ from dino_extend.model.position import grid_code
 
 POSITION_FEATURES = 64
 CLASS_BLOCKS = 2
+TOKEN_SIDE = 16  # pixels
 
 
 class TokenAttention(nn.Module):
@@ -111,6 +112,8 @@ class Fan(nn.Module):
         )
 
     def forward(self, images: Tensor) -> list[Tensor]:
+        if min(images.shape[2:]) < TOKEN_SIDE:  # a sliver would have no tokens; boxes in 0..1 survive a stretch
+            images = F.interpolate(images, [max(side, TOKEN_SIDE) for side in images.shape[2:]])
         x = images.permute(0, 2, 3, 1).contiguous()
         maps = []
         for stage in self.stages:
