@@ -22,7 +22,7 @@ from dino_extend.evaluation.predict import predict_each
 from dino_extend.experiment import prepare_training
 from dino_extend.messages import logger
 from dino_extend.retention import review, supervision
-from dino_extend.retention.model_labels import ModelLabels, make_model_labels
+from dino_extend.retention.model_labels import LOWEST_SCORE, ModelLabels, make_model_labels
 from dino_extend.spec import SpecSource, load_spec
 from dino_extend.training.ranks import map_across_ranks, rank_and_count
 from dino_extend.training.workers import leave_signals_to_parent, worker_count
@@ -60,8 +60,8 @@ class DinoDataModule(LightningDataModule):
     def baseline(self) -> list[Detections]:
         """What the starting model detects in the validation pictures."""
         paths = self.experiment.val.paths() if self.experiment.val else []
-        found = self._ask_old_model(paths, self.spec.model.num_select, "Measuring the starting model")
-        return [detections.above(self.spec.train.conf_threshold) for detections in found]
+        count, lowest = self.spec.model.num_select, self.spec.train.conf_threshold
+        return self._ask_old_model(paths, count, lowest, "Measuring the starting model")
 
     @cached_property
     def model_labels(self) -> ModelLabels | None:
@@ -72,7 +72,7 @@ class DinoDataModule(LightningDataModule):
         thresholds = {require_row(classes, name): value for name, value in retention.thresholds.items()}
         lacking = np.flatnonzero((images.coverage[:, self.old_rows] != Coverage.COMPLETE).any(1)).tolist()
         asked = self._ask_old_model(
-            [images.path(index) for index in lacking], TEACHER_DETECTIONS, "Labelling old classes"
+            [images.path(index) for index in lacking], TEACHER_DETECTIONS, LOWEST_SCORE, "Labelling old classes"
         )
         found = dict(zip(lacking, asked, strict=True))
         detections = [found.get(index, NO_DETECTIONS) for index in range(len(images))]
@@ -102,14 +102,16 @@ class DinoDataModule(LightningDataModule):
         planner = BatchPlanner(self.supervision.images.sizes, self.spec.dataset.batch_size, self.seed, ranks, rank)
         planner.start_at(*self._start)
         batches = TrainingBatches(self.supervision, self.spec.dataset.augmentation, self.experiment.preprocessing)
-        return self._loader(batches, planner)
+        return self._loader(batches, planner, self._workers)
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         if not self.experiment.val:
             return []
         pictures = ValidationPictures(self.experiment.val, self.experiment.preprocessing)
         rank, ranks = rank_and_count()
-        return self._loader(pictures, DistributedSampler(pictures, ranks, rank, shuffle=False))
+        # On a CPU, they would be forked once the heap is full of activations, and hold a copy of it.
+        workers = 0 if self._device.type == "cpu" else self._workers
+        return self._loader(pictures, DistributedSampler(pictures, ranks, rank, shuffle=False), workers)
 
     @staticmethod
     def position(trainer: Trainer) -> tuple[int, int]:
@@ -146,17 +148,18 @@ class DinoDataModule(LightningDataModule):
             )
         return own
 
-    def _loader(self, dataset: Dataset, sampler: DistributedSampler) -> DataLoader:
+    def _loader(self, dataset: Dataset, sampler: DistributedSampler, workers: int) -> DataLoader:
         return DataLoader(
             dataset,
             batch_size=None,
             sampler=sampler,
-            num_workers=self._workers,
+            num_workers=workers,
+            persistent_workers=workers > 0,  # after each fork, the parent copies every page that it writes to
             pin_memory=self.spec.dataset.pin_memory and self._device.type == "cuda",
             worker_init_fn=leave_signals_to_parent,
         )
 
-    def _ask_old_model(self, paths: Sequence[Path], count: int, title: str) -> list[Detections]:
+    def _ask_old_model(self, paths: Sequence[Path], count: int, lowest_score: float, title: str) -> list[Detections]:
         """An unreadable picture gives no detections here. Training names it, and counts it."""
         checkpoint, dataset = self.experiment.checkpoint, self.spec.dataset
         if checkpoint is None or not paths:
@@ -166,6 +169,6 @@ class DinoDataModule(LightningDataModule):
 
         def detect(share: Sequence[Path]) -> list[Detections]:
             results = predict_each(model, share, self.experiment.preprocessing, count=count, progress=title, **options)
-            return [NO_DETECTIONS if isinstance(result, DinoExtendError) else result for result in results]
+            return [NO_DETECTIONS if isinstance(one, DinoExtendError) else one.above(lowest_score) for one in results]
 
         return map_across_ranks(detect, paths)

@@ -78,6 +78,18 @@ def test_before_training_there_is_nothing_to_wait_for(spec, monkeypatch):
     assert "Stopped at once" in statuses(spec)[-1]["message"] and not latest(spec).exists()
 
 
+def test_a_resumed_run_keeps_its_workers_from_epoch_to_epoch(spec, unbroken, once):
+    overrides, workers = [TWO_EPOCHS, "train.retention.mode=distill"], []
+    expected, others = unbroken(*overrides), set(multiprocessing.active_children())
+    once("on_train_batch_start", 0, send(signal.SIGINT))
+    train_until_stopped(spec, [*overrides, "dataset.workers=1"], signal.SIGINT)
+    for step in (2, 4):
+        once("on_train_batch_start", step, lambda _: workers.append(set(multiprocessing.active_children()) - others))
+    assert not changed(train(spec, [*overrides, "dataset.workers=1"]).checkpoint, expected.checkpoint)
+    assert workers[0] == workers[1] != set()
+    assert set(multiprocessing.active_children()) <= others
+
+
 def train_in_own_group(spec, overrides, pipe):
     """Pauses in the fourth step, until it has been sent a signal."""
 
