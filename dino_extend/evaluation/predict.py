@@ -63,7 +63,7 @@ def predict_each(
         if isinstance(batch, DinoExtendError):
             yield batch
             continue
-        with _evaluating(model):
+        with _evaluating(model), _explained_shortage(batch):
             images = torch.stack([item.tensor for item in batch]).to(device)
             found = detect(model, images, [(item.width, item.height) for item in batch], count)
         yield from found
@@ -126,6 +126,19 @@ def _with_progress(loader: DataLoader, title: str | None) -> Iterable:
     if title is None or not console.is_terminal or not is_main_process():
         return loader
     return track(loader, escape(title), console=console, transient=True)
+
+
+@contextmanager
+def _explained_shortage(batch: list[_Input]) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        height, width = batch[0].tensor.shape[1:]
+        raise DinoExtendError(
+            f"The GPU ran out of memory on a batch of {len(batch)} at {width} x {height}. Lower dataset.batch_size "
+            "(or the task's own batch_size) or dataset.augmentation.test_random_resize. "
+            "To use the CPU instead, set CUDA_VISIBLE_DEVICES to nothing."
+        ) from error
 
 
 @contextmanager

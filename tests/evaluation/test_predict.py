@@ -52,6 +52,15 @@ def test_scores_that_are_not_numbers_are_an_error(model):
         detect(model, torch.full((1, 3, 64, 64), torch.nan), [(64, 64)], 5)
 
 
+def test_a_full_gpu_is_explained(tmp_path, model):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    model.register_forward_pre_hook(run_out)
+    with pytest.raises(DinoExtendError, match="out of memory on a batch of 1 at 96 x 64"):
+        predict(model, [noise_picture(tmp_path / "a.png", (96, 64))], SMALL)
+
+
 def test_a_gpu_batch_holds_only_neighbours_of_one_size():
     error = DinoExtendError("unreadable")
     items = [_Input(torch.zeros(3, 4, width), width, 4) for width in (4, 4, 4, 8, 8)]
