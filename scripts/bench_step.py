@@ -28,6 +28,7 @@ from dino_extend.model import Architecture, Detector
 from dino_extend.model.architecture import BACKBONES
 from dino_extend.model.denoising import Denoising
 from dino_extend.spec.train import OptimSpec
+from dino_extend.training.hardware import FIRST_LOSS_SCALE
 from dino_extend.training.loss import DinoLoss
 from dino_extend.training.objective import Objective
 from dino_extend.training.optimisation import build_optimiser
@@ -65,8 +66,8 @@ class Ours:
         self.model = Detector(workload.architecture, []).to(device)
         self.model.configure_training(recompute=workload.recompute)
         self.autocast = lambda: torch.autocast(device, dtype, enabled=dtype != torch.float32)
-        self.scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
-        self.optimiser = build_optimiser(self.model, OptimSpec(), boost=False, fused=True)
+        self.scaler = torch.amp.GradScaler(device, FIRST_LOSS_SCALE, enabled=dtype == torch.float16)
+        self.optimiser = build_optimiser(self.model, OptimSpec(), boost=False, fused=not self.scaler.is_enabled())
         self.objective = Objective(DinoLoss(), Denoising())
 
     def step(self) -> torch.Tensor:

@@ -2,8 +2,8 @@
 
     python scripts/gpu_check.py [--peer PATH/peer.py]
 
-It checks the Triton kernels, trains in each precision, runs the demo, and prints the benchmarks. A part that fails
-does not stop the others; the exit status is 1 if any did. `--device cpu --small` tries the script itself.
+It checks the Triton kernels, trains in each precision, runs `train`, `evaluate` and the demo, and prints benchmarks.
+A part that fails does not stop the others; the exit status is 1 if any did. `--device cpu --small` tries the script.
 """
 
 import argparse
@@ -25,9 +25,13 @@ import dino_extend
 from dino_extend.model import Architecture
 from dino_extend.model.architecture import FanShape
 from dino_extend.ops import TOLERANCES, backend_name, check_kernel
+from dino_extend.toy import DETECTOR, NEW_CLASS
+from dino_extend.toy.scenes import write_scenes
+from dino_extend.toy.spec import TRAIN_YAML
 from dino_extend.training.hardware import choose_precision
 
 TRAINING_STEPS = 12  # fp16's loss scaler may skip the first few
+SCENES = 4
 LARGEST_PICTURE = (1333, 800)
 SMALL = Architecture(FanShape(16, 1, 2, 0, (1, 1), (8, 16), 16), 4, 5, width=32, encoder_layers=1, decoder_layers=1)
 
@@ -48,6 +52,25 @@ def check_training(workload: Workload) -> str:
     losses = torch.stack([ours.step() for _ in range(TRAINING_STEPS)])
     summary = f"loss {losses[0]:.2f} -> {losses[-1]:.2f} in {TRAINING_STEPS} steps"
     if not (losses.isfinite().all() and losses[-1] < losses[0]):
+        raise AssertionError(summary)
+    return summary
+
+
+def check_commands(device: str, mode: str) -> str:
+    """What an 8 GB card of capability 7.5 runs, whatever this one is: Lightning in fp16, recomputing, and resumed."""
+    settings = [f"train.retention.mode={mode}", f"train.num_gpus={int(device == 'cuda')}", "dataset.workers=2"]
+    settings += ["train.precision=fp16", "train.activation_checkpoint=true"]
+    with tempfile.TemporaryDirectory() as name:
+        folder, spec = Path(name), Path(name) / "train.yaml"
+        write_scenes(folder / "scenes/train", SCENES, seed=1, labelled=["circle", NEW_CLASS])
+        write_scenes(folder / "scenes/val", SCENES, seed=2)
+        dino_extend.remap(DETECTOR, NEW_CLASS, output=folder / f"{DETECTOR.stem}_add_{NEW_CLASS}.pth")
+        spec.write_text(TRAIN_YAML)
+        for epochs in (1, 2):
+            trained = dino_extend.train(spec, [*settings, f"train.num_epochs={epochs}"])
+        validated, evaluated = trained.comparison.means()["mAP"], dino_extend.evaluate(spec).mAP
+    summary = f"mAP {validated:.3f} in training and {evaluated:.3f} from evaluate"
+    if not (evaluated > 0 and abs(validated - evaluated) < 0.01):
         raise AssertionError(summary)
     return summary
 
@@ -84,6 +107,8 @@ def plan(device: str, small: bool, peer: Path | None) -> dict[str, Callable[[], 
         parts[f"Attention in {precision}"] = partial(bench_attention.benchmark, device, DTYPES[precision], 7, shapes)
     for precision in dict.fromkeys(["fp32", fastest]):
         parts[f"Step in {precision}"] = partial(bench_step.benchmark, replace(workload, precision=precision), peer)
+    for mode in ("distill", "exact"):
+        parts[f"train and evaluate, {mode}"] = partial(check_commands, device, mode)
     if device == "cuda":
         parts["Where a step waits for the GPU"] = partial(list_host_waits, mixed)
         largest = replace(workload, precision="fp16", size=LARGEST_PICTURE, recompute=True)

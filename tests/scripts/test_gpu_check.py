@@ -11,5 +11,5 @@ SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu_check.py"
 def test_every_part_that_a_cpu_can_run_passes():
     run = subprocess.run([sys.executable, SCRIPT, "--device", "cpu", "--small"], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    for expected in ("fp16: cpu-", "== Training in fp16\nloss ", "grid_sample", "peak memory, GB"):
+    for expected in ("fp16: cpu-", "== Training in fp16\nloss ", "grid_sample", "peak memory, GB", "exact\nmAP "):
         assert expected in run.stdout
