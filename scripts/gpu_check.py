@@ -106,7 +106,9 @@ def plan(device: str, small: bool, peer: Path | None) -> dict[str, Callable[[], 
         )
         parts[f"Attention in {precision}"] = partial(bench_attention.benchmark, device, DTYPES[precision], 7, shapes)
     for precision in dict.fromkeys(["fp32", fastest]):
-        parts[f"Step in {precision}"] = partial(bench_step.benchmark, replace(workload, precision=precision), peer)
+        parts[f"Step in {precision}"] = partial(bench_step.benchmark, replace(workload, precision=precision))
+    if peer:  # apart, so that our figures do not depend on TAO's CUDA op loading
+        parts["Step beside TAO"] = partial(bench_step.benchmark, mixed, peer)
     for mode in ("distill", "exact"):
         parts[f"train and evaluate, {mode}"] = partial(check_commands, device, mode)
     if device == "cuda":

@@ -3,7 +3,10 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 VENV=${VENV:-.venv}
-[ -x "$VENV/bin/pip" ] || "${PYTHON:-python3}" -m venv "$VENV"
+if [ ! -x "$VENV/bin/pip" ]; then
+    "${PYTHON:=python3}" -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Set PYTHON to Python 3.11 or later.")'
+    "$PYTHON" -m venv "$VENV"
+fi
 source "$VENV/bin/activate"
 echo "Installing into $VENV; the first time, PyTorch takes a few minutes." >&2
 pip install --quiet "$@"

@@ -1,5 +1,6 @@
 """The `dino-extend` command: arguments and printing only. The API is imported when a command runs."""
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -51,6 +52,8 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command and exit: with 1 after a problem, 2 after wrong usage, and 130 after Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="dino-extend")
     except (DinoExtendError, OSError) as error:

@@ -49,9 +49,9 @@ class TrainingBatches(Dataset):
         unreadable: dict[str, str] = {}
         images = self.supervision.images
         for index in plan.indices:
-            for candidate in np.arange(index, index + STAND_INS_TRIED) % len(images):
+            for candidate in ((index + step) % len(images) for step in range(STAND_INS_TRIED)):
                 try:
-                    samples.append(self._sample(int(candidate), plan.seed))
+                    samples.append(self._sample(candidate, plan.seed))
                     break
                 except DinoExtendError as error:
                     unreadable[str(images.path(candidate))] = str(error)

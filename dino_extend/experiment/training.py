@@ -8,10 +8,11 @@ import numpy as np
 
 from dino_extend.checkpoint.architecture import architecture_from_spec, contradictions, read_architecture
 from dino_extend.checkpoint.store import Checkpoint, open_checkpoint
-from dino_extend.classes import read_class_names
+from dino_extend.classes import read_class_names, require_row
 from dino_extend.data.findings import Findings
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.source import Source
+from dino_extend.errors import DinoExtendError
 from dino_extend.experiment import checks
 from dino_extend.experiment.alignment import Aligned, align, note_lacking
 from dino_extend.experiment.evidence import check_by_evidence
@@ -109,6 +110,7 @@ def _check_against_model(
     if spec.dataset.num_classes not in (None, len(start.classes)):
         message = f"dataset.num_classes is {spec.dataset.num_classes}, but the model has {len(start.classes)} rows."
         findings.note("spec_contradiction", f"{message} The model's number counts.")
+    _check_thresholds(spec, start.classes, findings)
     for part in aligned:
         checks.check_ids(part, len(start.classes), findings)
         if not part.source.is_trained_on:
@@ -123,6 +125,14 @@ def _check_against_model(
         for part in aligned:
             checks.check_box_counts(part, architecture.num_queries, findings)
         check_by_evidence(start, aligned, spec, preprocessing, findings)
+
+
+def _check_thresholds(spec: Spec, classes: Sequence[str], findings: Findings) -> None:
+    for name in spec.train.retention.thresholds:
+        try:
+            require_row(classes, name)
+        except DinoExtendError as error:
+            findings.error("unknown_declared_class", f"train.retention.thresholds: {error}")
 
 
 def _check_something_to_learn(train: ImageSet, sources: Sequence[Source], findings: Findings) -> None:

@@ -48,9 +48,9 @@ def _launched() -> tuple[int, int] | None:
 
 
 def choose_precision(asked: str, device: torch.device) -> str:
-    """`auto` becomes the fastest format that the device has in hardware."""
+    """`auto` becomes the fastest format that a GPU has in hardware, and fp32 on a CPU."""
     if device.type != "cuda":
-        return asked if asked != "auto" else "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+        return "fp32" if asked == "auto" else asked
     capability = torch.cuda.get_device_capability(device)
     if asked == "bf16" and capability < FIRST_WITH_BF16:
         name = torch.cuda.get_device_name(device)

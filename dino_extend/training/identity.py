@@ -44,6 +44,7 @@ def _experiment(data: DinoDataModule, processes: int) -> dict[str, str]:
         "retention mode": spec.train.retention.mode,
         "optimiser": spec.train.optim.optimizer,
         "frozen parts": str((sorted(spec.train.freeze), model.train_backbone)),
+        "number of queries": str(model.max_queries),
         "denoising": str(model.use_dn * model.dn_number),
         "batch size": str((spec.dataset.batch_size, spec.train.accumulate_grad_batches)),
         "number of GPUs": str(processes),
