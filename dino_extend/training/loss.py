@@ -29,7 +29,9 @@ class DinoLoss:
     proposal_weight: float = 1.0
     proposal_box_loss: bool = True
     every_layer: bool = True
-    score_by_overlap: bool = False  # a matched query is taught its IoU as its score, rather than 1
+    # These two have an entry for each row, or none.
+    score_by_overlap: tuple[bool, ...] = ()  # a matched query is taught its IoU as its score, rather than 1
+    emphasis: tuple[float, ...] = ()  # how much the class counts in every term
 
     def __call__(self, output: HeadOutput, targets: Targets) -> Losses:
         count = _objects_per_rank(targets)
@@ -50,13 +52,16 @@ class DinoLoss:
         """(stages, 3) sums, given the query (stages, B, T) of each object."""
         matched = queries != UNMATCHED
         boxes = predictions.boxes.take_along_dim(queries.clamp(min=0)[..., None], dim=2)
-        l1 = (boxes - objects.boxes).abs().sum(-1) * matched
-        giou = (1 - generalized_iou(boxes, objects.boxes)) * matched
+        emphasis = _by_row(self.emphasis, 1.0, predictions.logits)
+        counted = matched * emphasis[objects.rows]
+        l1 = (boxes - objects.boxes).abs().sum(-1) * counted
+        giou = (1 - generalized_iou(boxes, objects.boxes)) * counted
         with torch.no_grad():
-            scores = iou(boxes, objects.boxes) if self.score_by_overlap else torch.ones_like(l1)
+            by_overlap = _by_row(self.score_by_overlap, False, predictions.logits)[objects.rows]
+            scores = torch.where(by_overlap, iou(boxes, objects.boxes), 1.0)
             wanted, positive = _class_targets(predictions.logits, queries, objects.rows, scores)
             judged = positive | _known_background(predictions.boxes, positive, targets)
-        classes = self._focal(predictions.logits, wanted, positive) * judged
+        classes = self._focal(predictions.logits, wanted, positive) * judged * emphasis
         return torch.stack([term.flatten(1).sum(1) for term in (classes, l1, giou)], dim=1)
 
     def _focal(self, logits: Tensor, wanted: Tensor, positive: Tensor) -> Tensor:
@@ -64,6 +69,10 @@ class DinoLoss:
         balance = torch.where(positive, self.focal_alpha, 1 - self.focal_alpha)
         cross_entropy = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
         return balance * (wanted - logits.sigmoid()).square() * cross_entropy
+
+
+def _by_row(values: tuple[float, ...], default: float, logits: Tensor) -> Tensor:
+    return torch.tensor(values or [default] * logits.shape[-1]).to(logits.device, non_blocking=True)
 
 
 def _class_targets(logits: Tensor, queries: Tensor, rows: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:

@@ -48,10 +48,10 @@ class DinoModule(LightningModule):
         self.detector = build_student(self.spec, data.experiment, data.seed)
         self.validation = ValidationRecord(data)
         self._retains = data.experiment.checkpoint is not None and self.spec.train.retention.mode != "off"
-        self._objective = Objective.of(self.spec, self._retains)
+        self._objective = Objective.of(self.spec)
         retention = self.spec.train.retention
-        distills = self._retains and retention.mode == "distill"
-        self._average = WeightAverage(self.detector, retention.old_weight_share if distills else 0.0)
+        self._distills = self._retains and retention.mode == "distill"
+        self._average = WeightAverage(self.detector, retention.old_weight_share if self._distills else 0.0)
         self._unreadable = UnreadablePictures(len(data.experiment.train))
         self._last_pictures: list[str] = []
         self.train()
@@ -88,6 +88,9 @@ class DinoModule(LightningModule):
         self._average.swap_out()
 
     def on_fit_start(self) -> None:
+        if self._distills:  # only now are the old model's boxes known
+            counts = self.data.supervision.images.box_counts()
+            self._objective = self._objective.for_distilling(counts, self.data.new_rows)
         recompute = self.spec.train.activation_checkpoint
         if recompute is None:
             self.detector.configure_training(recompute=False)  # an earlier fit may have turned it on

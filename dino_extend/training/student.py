@@ -1,16 +1,23 @@
 """The detector that training starts from, and which of its weights learn."""
 
+from collections.abc import Sequence
+from itertools import chain
+from typing import cast
+
 import torch
 
 from dino_extend.checkpoint.architecture import architecture_from_spec
 from dino_extend.checkpoint.backbone import load_backbone
 from dino_extend.checkpoint.detector import build_detector
 from dino_extend.checkpoint.keys import is_in_module
+from dino_extend.checkpoint.layouts import Role
 from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.checkpoint.surgery import BIAS_DROP
 from dino_extend.errors import DinoExtendError
 from dino_extend.experiment import Experiment
 from dino_extend.messages import notice
 from dino_extend.model import Detector
+from dino_extend.model.head import QueryHead
 from dino_extend.retention.branch import with_new_branch, without_branches
 from dino_extend.spec import Spec
 
@@ -44,8 +51,12 @@ def _from_checkpoint(spec: Spec, checkpoint: Checkpoint) -> Detector:
     if spec.model.pretrained_backbone_path:
         notice("model.pretrained_backbone_path has no effect, as train.pretrained_model_path has its own backbone.")
     detector = build_detector(checkpoint, spec.model)
+    untrained = checkpoint.metadata.untrained_rows
     if spec.train.retention.mode == "exact":
-        return with_new_branch(detector, checkpoint.metadata.untrained_rows)
+        extended = with_new_branch(detector, untrained)
+        _wake(cast(QueryHead, extended.branches[-1]), range(len(untrained)))
+        return extended
+    _wake(detector.head, [*untrained, *chain(*checkpoint.metadata.branches)])
     if detector.branches:
         names = ", ".join(detector.classes[row] for rows in checkpoint.metadata.branches for row in rows)
         notice(
@@ -53,6 +64,13 @@ def _from_checkpoint(spec: Spec, checkpoint: Checkpoint) -> Detector:
             "from these pictures. To keep the branch as it is, set train.retention.mode to exact."
         )
     return without_branches(detector)
+
+
+@torch.no_grad()
+def _wake(head: QueryHead, rows: Sequence[int]) -> None:
+    """Undo the low bias that kept new rows silent. A bias moves too slowly to climb back within a short run."""
+    head.class_head.bias[list(rows)] += BIAS_DROP[Role.HEAD]
+    head.proposals.class_head.bias[list(rows)] += BIAS_DROP[Role.PROPOSAL_HEAD]
 
 
 def _from_nothing(spec: Spec, classes: list[str]) -> Detector:

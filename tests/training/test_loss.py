@@ -64,7 +64,7 @@ def test_an_unlabelled_class_has_background_only_on_known_objects():
 
 
 def test_scoring_by_overlap_lowers_the_score_of_a_loose_box():
-    wanted, loss = targets(labels((HERE, 1, 1, False))), DinoLoss(score_by_overlap=True)
+    wanted, loss = targets(labels((HERE, 1, 1, False))), DinoLoss(score_by_overlap=(False, True, False))
     assert pushes([[0.2, 0.2, 0.2, 0.18]], wanted, loss)[0][1] == 1  # IoU 0.9, against a score of 0.5
     assert pushes([[0.2, 0.2, 0.2, 0.06]], wanted, loss)[0][1] == -1  # IoU 0.3
 
