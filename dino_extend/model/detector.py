@@ -11,6 +11,7 @@ from torchvision.ops import box_convert
 
 from dino_extend.model.architecture import Architecture, BranchShape
 from dino_extend.model.backbones import build_backbone
+from dino_extend.model.duplicates import lower_duplicates
 from dino_extend.model.encoder import Encoder, Memory
 from dino_extend.model.head import QueryHead
 from dino_extend.model.layers import Recomputable
@@ -43,11 +44,12 @@ class Detector(nn.Module):
     def forward(self, images: Tensor, padding_mask: Tensor | None = None) -> DetectorOutput:
         """`images` (B, 3, H, W) are normalised; `padding_mask` (B, H, W) is true on padding."""
         memory = self.encode(images, padding_mask)
-        outputs = [head(memory).matching for head in (self.head, *self.branches)]
-        logits = [
-            self._widen(output.logits[-1], rows) for output, rows in zip(outputs, self._rows_of_heads, strict=True)
-        ]
-        return DetectorOutput(torch.cat(logits, dim=1), torch.cat([output.boxes[-1] for output in outputs], dim=1))
+        all_logits, all_boxes = [], []
+        for head, rows in zip((self.head, *self.branches), self._rows_of_heads, strict=True):
+            logits, boxes = (stages[-1] for stages in head(memory).matching)
+            all_logits.append(self._widen(logits if head is self.head else lower_duplicates(logits, boxes), rows))
+            all_boxes.append(boxes)
+        return DetectorOutput(torch.cat(all_logits, dim=1), torch.cat(all_boxes, dim=1))
 
     def encode(self, images: Tensor, padding_mask: Tensor | None = None) -> Memory:
         _check_inputs(images, padding_mask)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from dino_extend.data.batch import PaddedBoxes, Targets
 from dino_extend.model.head import HeadOutput, Stages
+from dino_extend.model.overlap import generalized_iou, iou, share_inside
 from dino_extend.training.matcher import UNMATCHED, TermWeights, match
-from dino_extend.training.overlap import generalized_iou, iou, share_inside
 
 IGNORED_OVERLAP = 0.5
 

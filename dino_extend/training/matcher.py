@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dino_extend.data.batch import Targets
 from dino_extend.model.head import Stages
-from dino_extend.training.overlap import generalized_iou
+from dino_extend.model.overlap import generalized_iou
 
 UNMATCHED = -1
 ALPHA, GAMMA = 0.25, 2  # of the focal cost, whatever the loss uses

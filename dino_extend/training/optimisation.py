@@ -10,23 +10,30 @@ from dino_extend.model import Detector
 from dino_extend.spec.train import OptimSpec
 
 CLASS_HEAD_BOOST = 10.0
+BRANCH_BOOST = 3.0  # a branch has nothing to forget
 WARMUP_STEPS = 10
 
 
 def build_optimiser(detector: Detector, spec: OptimSpec, *, boost: bool, fused: bool) -> torch.optim.Optimizer:
     """With `boost`, class heads learn faster: a new row has far to go, and Adam's steps are small."""
-    rates = {"detector": spec.lr, "backbone": spec.lr_backbone, "class_heads": spec.lr * CLASS_HEAD_BOOST}
+    rates = {"detector": spec.lr, "backbone": spec.lr_backbone}
+    rates |= {"class_heads": spec.lr * CLASS_HEAD_BOOST, "branch": spec.lr * BRANCH_BOOST}
     members: dict[str, list[nn.Parameter]] = {group: [] for group in rates}
     for name, parameter in detector.named_parameters():
         if parameter.requires_grad:
-            boosted = boost and "class_head." in name
-            members["backbone" if name.startswith("backbone.") else "class_heads" if boosted else "detector"].append(
-                parameter
-            )
+            members[_group_of(name, boost)].append(parameter)
     groups = [{"name": group, "params": members[group], "lr": rate} for group, rate in rates.items() if members[group]]
     if spec.optimizer == "SGD":
         return torch.optim.SGD(groups, momentum=spec.momentum, weight_decay=spec.weight_decay, fused=fused)
     return torch.optim.AdamW(groups, weight_decay=spec.weight_decay, fused=fused)
+
+
+def _group_of(name: str, boost: bool) -> str:
+    if name.startswith("backbone."):
+        return "backbone"
+    if boost and "class_head." in name:
+        return "class_heads"
+    return "branch" if name.startswith("branches.") else "detector"
 
 
 def rate_factor(spec: OptimSpec, steps_per_epoch: int, warmup_steps: int) -> Callable[[int], float]:

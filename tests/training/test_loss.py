@@ -4,9 +4,9 @@ from torchvision.ops import box_convert, generalized_box_iou, sigmoid_focal_loss
 
 from dino_extend.data.batch import Labels, join_labels
 from dino_extend.model.head import HeadOutput, Stages
+from dino_extend.model.overlap import generalized_iou
 from dino_extend.training.loss import DinoLoss
 from dino_extend.training.matcher import UNMATCHED, NonFinitePredictionsError, TermWeights, match
-from dino_extend.training.overlap import generalized_iou
 
 HERE, THERE, ELSEWHERE = [0.2, 0.2, 0.2, 0.2], [0.7, 0.7, 0.2, 0.2], [0.2, 0.8, 0.1, 0.1]
 CLASSES = 3
@@ -67,6 +67,13 @@ def test_scoring_by_overlap_lowers_the_score_of_a_loose_box():
     wanted, loss = targets(labels((HERE, 1, 1, False))), DinoLoss(score_by_overlap=(False, True, False))
     assert pushes([[0.2, 0.2, 0.2, 0.18]], wanted, loss)[0][1] == 1  # IoU 0.9, against a score of 0.5
     assert pushes([[0.2, 0.2, 0.2, 0.06]], wanted, loss)[0][1] == -1  # IoU 0.3
+
+
+def test_emphasis_scales_all_of_a_classs_terms():
+    output, wanted = HeadOutput(stages([THERE]), None), targets(labels((HERE, 1, 1, False)))
+    only, thrice = (DinoLoss(emphasis=(0.0, weight, 0.0))(output, wanted).matching for weight in (1.0, 3.0))
+    assert (only > 0).all()
+    torch.testing.assert_close(thrice, 3 * only)
 
 
 def test_a_batch_without_boxes_is_all_background():
