@@ -36,7 +36,7 @@ class _TextLoader(yaml.CSafeLoader):
 
 
 for _name in ("bool", "int", "float", "timestamp", "value"):
-    _TextLoader.add_constructor(_TAG + _name, yaml.constructor.BaseConstructor.construct_scalar)
+    _TextLoader.add_constructor(_TAG + _name, lambda _loader, node: node.value)
 
 
 def parse_yaml(text: str | bytes) -> tuple[Any, list[str]]:

@@ -33,7 +33,7 @@ def build_student(spec: Spec, experiment: Experiment, seed: int) -> Detector:
         detector.backbone.requires_grad_(False)
     if not (spec.model.use_dn and spec.model.dn_number):
         for head in (detector.head, *detector.branches):
-            head.label_embedding.requires_grad_(False)  # type: ignore[union-attr]
+            head.label_embedding.requires_grad_(False)
     for module in spec.train.freeze:
         _freeze(detector, module)
     if not any(parameter.requires_grad for parameter in detector.parameters()):
