@@ -17,7 +17,7 @@ class RetentionSpec(Section):
     """More pictures of the old classes. They need only `image_dir`."""
     thresholds: dict[str, Fraction] = Field(default={})
     """By class, the score from which the old model's boxes become targets. Unset: derived from its scores."""
-    old_weight_share: Fraction = 0.25
+    old_weight_share: Fraction = 0.1
     """In `distill`, the share of the starting weights in the result. Lower it to adapt more to the new pictures."""
     write_labels: bool = False
     """Write the model-made labels, as COCO, to `model_labels.json` in the output folder."""
