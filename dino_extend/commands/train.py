@@ -95,7 +95,7 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder) -> TrainRes
         trainer.validate(module, data, verbose=False)
     if trainer.is_global_zero:
         if module.comparison:
-            report = write_report(module.comparison, folder.path, str(folder.latest))
+            report = write_report(module.comparison, folder.path, f"The starting model against {folder.latest}.")
         if data.spec.train.retention.write_labels and data.model_labels:
             path = folder.path / "model_labels.json"
             write_coco(path, data.experiment.train, data.model_labels, data.experiment.classes)
