@@ -9,12 +9,21 @@ if TYPE_CHECKING:
     from dino_extend.commands.compare import compare
     from dino_extend.commands.demo import demo
     from dino_extend.commands.evaluate import evaluate
+    from dino_extend.commands.export import export
+    from dino_extend.commands.export_coco import export_coco
+    from dino_extend.commands.gen_trt_engine import gen_trt_engine
     from dino_extend.commands.inference import inference
+    from dino_extend.commands.init import init
     from dino_extend.commands.inspect import inspect
     from dino_extend.commands.load import load
+    from dino_extend.commands.preview import preview
     from dino_extend.commands.remap import remap
+    from dino_extend.commands.spec_text import spec_text
     from dino_extend.commands.train import train
+    from dino_extend.commands.tune import tune
     from dino_extend.commands.validate import validate
+    from dino_extend.commands.verify import verify
+    from dino_extend.commands.view import view
     from dino_extend.spec import load_spec
     from dino_extend.training.data_module import DinoDataModule
     from dino_extend.training.module import DinoModule
@@ -26,13 +35,22 @@ __all__ = [
     "compare",
     "demo",
     "evaluate",
+    "export",
+    "export_coco",
+    "gen_trt_engine",
     "inference",
+    "init",
     "inspect",
     "load",
     "load_spec",
+    "preview",
     "remap",
+    "spec_text",
     "train",
+    "tune",
     "validate",
+    "verify",
+    "view",
 ]
 
 _HOMES = {"DinoDataModule": "training.data_module", "DinoModule": "training.module", "load_spec": "spec"}

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from dino_extend.cli import checkpoints, experiments
+from dino_extend.cli import checkpoints, deployment, experiments, preparation
 from dino_extend.errors import DinoExtendError
 
 app = typer.Typer(
@@ -21,13 +21,21 @@ for _command in (
     experiments.demo,
     checkpoints.inspect,
     checkpoints.remap,
+    preparation.init,
+    preparation.spec,
     experiments.validate,
+    preparation.preview,
     experiments.train,
+    experiments.tune,
     experiments.evaluate,
     experiments.inference,
     experiments.compare,
+    preparation.view,
+    deployment.export,
+    deployment.verify,
+    deployment.gen_trt_engine,
 ):
-    app.command()(_command)
+    app.command(_command.__name__)(_command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -3,19 +3,10 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import BadParameter, Option
 
 import dino_extend
-
-CheckpointPath = Annotated[Path, Argument(metavar="CKPT", help="The checkpoint.")]
-Classes = Annotated[
-    str | None,
-    Option(
-        metavar="NAMES",
-        help="The checkpoint's class names from row 0: a file, a comma list, 'peoplenet' or 'coco'. "
-        "By default, those that it stores, or labels.txt beside it.",
-    ),
-]
+from dino_extend.cli.arguments import CheckpointPath, Classes
 
 
 def inspect(checkpoint: CheckpointPath, classes: Classes = None) -> None:

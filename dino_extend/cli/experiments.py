@@ -9,14 +9,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Exit, Option
 
 import dino_extend
-from dino_extend.cli.checkpoints import Classes
-
-_SPEC_FLAGS = ("-e", "--experiment_spec", "--experiment_spec_file")
-
-SpecPath = Annotated[Path, Option(*_SPEC_FLAGS, metavar="SPEC", help="The experiment spec, a YAML file.")]
-Overrides = Annotated[
-    list[str] | None, Argument(metavar="KEY=VALUE", help="Changes to the spec, such as train.num_epochs=12.")
-]
+from dino_extend.cli.arguments import Classes, OptionalSpecPath, OutputFolder, Overrides, SpecPath
 
 
 def demo(
@@ -46,8 +39,13 @@ def train(spec: SpecPath, overrides: Overrides = None) -> None:
     print(dino_extend.train(spec, overrides or ()))
 
 
+def tune(spec: SpecPath, overrides: Overrides = None) -> None:
+    """Search for the best training settings, or go on with a search."""
+    print(dino_extend.tune(spec, overrides or ()))
+
+
 def evaluate(spec: SpecPath, overrides: Overrides = None) -> None:
-    """Measure a checkpoint's AP, class by class."""
+    """Measure a checkpoint's or an ONNX file's AP, class by class."""
     print(dino_extend.evaluate(spec, overrides or ()))
 
 
@@ -56,11 +54,11 @@ def inference(
         list[str] | None,
         Argument(
             metavar="CKPT IMAGES",
-            help="A checkpoint, then pictures or folders of them. With -e, KEY=VALUE changes to the spec instead.",
+            help="A checkpoint or ONNX file, then pictures or folders. With -e, KEY=VALUE changes to the spec instead.",
         ),
     ] = None,
-    spec: Annotated[Path | None, Option(*_SPEC_FLAGS, metavar="SPEC", help="The experiment spec, a YAML file.")] = None,
-    output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="Where to write.")] = None,
+    spec: OptionalSpecPath = None,
+    output: OutputFolder = None,
     threshold: Annotated[float | None, Option(metavar="SCORE", min=0, max=1, help="The lowest score to keep.")] = None,
     classes: Classes = None,
 ) -> None:
