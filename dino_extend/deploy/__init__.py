@@ -1,0 +1,1 @@
+"""ONNX files, their checks, and what TensorRT and DeepStream need beside them."""
