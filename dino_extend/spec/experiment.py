@@ -9,6 +9,7 @@ from pydantic import Field, PrivateAttr
 
 from dino_extend.spec.base import AbsolutePath, Section
 from dino_extend.spec.dataset import DatasetSpec
+from dino_extend.spec.engine import EngineSpec
 from dino_extend.spec.model import ModelSpec
 from dino_extend.spec.prediction import EvaluateSpec, InferenceSpec, PredictionSpec
 from dino_extend.spec.train import TrainSpec
@@ -41,6 +42,8 @@ class Spec(Section):
     """What `evaluate` does."""
     inference: InferenceSpec = Field(default_factory=InferenceSpec)
     """What `inference` does."""
+    gen_trt_engine: EngineSpec = Field(default_factory=EngineSpec)
+    """What `gen_trt_engine` does."""
 
     _origin: Origin = PrivateAttr(default_factory=Origin)
 

@@ -30,7 +30,7 @@ _READERS = {
     "evaluate": _SCORING,
     "inference": ("inference",),
     "export": (),
-    "gen_trt_engine": (),
+    "gen_trt_engine": ("gen_trt_engine",),
     "distill": (),
     "quantize": (),
 }

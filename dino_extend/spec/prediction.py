@@ -12,6 +12,8 @@ class PredictionSpec(Section):
 
     checkpoint: AbsolutePath | None = None
     """The detector to run."""
+    trt_engine: AbsolutePath | None = None
+    """A TensorRT engine to run."""
     results_dir: AbsolutePath | None = None
     """The output folder. Unset: `<results_dir>/<task>`."""
     batch_size: int = Field(default=-1, ge=-1)

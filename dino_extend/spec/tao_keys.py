@@ -16,8 +16,10 @@ NO_EFFECT = (
     *_under("dataset.augmentation", "fixed_padding pad_size_divisor"),
     *_under("train", "distributed_strategy checkpointer"),
     *_under("train.optim", "monitor_name lr_linear_proj_mult layer_decay_rate"),
-    *_under("evaluate", "num_gpus num_nodes trt_engine"),
-    *_under("inference", "num_gpus num_nodes trt_engine is_internal"),
+    *_under("evaluate", "num_gpus num_nodes"),
+    *_under("inference", "num_gpus num_nodes is_internal"),
+    *_under("gen_trt_engine", "input_channel input_width input_height opset_version tensorrt.layers_precision"),
+    *_under("gen_trt_engine.tensorrt.calibration", "cal_image_dir cal_cache_file cal_batch_size cal_batches"),
 )
 
 # Keys of NO_EFFECT whose value false asks for what happens anyway, which is not worth a notice.
@@ -39,9 +41,4 @@ OTHER_TASKS = (
     "quantize",
     *_under("export", "results_dir gpu_id checkpoint onnx_file on_cpu input_channel input_width input_height"),
     *_under("export", "opset_version batch_size verbose format serialize_nvdsinfer"),
-    *_under("gen_trt_engine", "results_dir gpu_id onnx_file trt_engine timing_cache batch_size verbose"),
-    *_under("gen_trt_engine", "input_channel input_width input_height opset_version"),
-    *_under("gen_trt_engine.tensorrt", "data_type workspace_size layers_precision"),
-    *_under("gen_trt_engine.tensorrt", "min_batch_size opt_batch_size max_batch_size"),
-    *_under("gen_trt_engine.tensorrt.calibration", "cal_image_dir cal_cache_file cal_batch_size cal_batches"),
 )

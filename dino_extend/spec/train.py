@@ -1,34 +1,66 @@
 """The `train` section."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationInfo, field_validator
 
 from dino_extend.spec.base import AbsolutePath, CommaList, Fraction, Section
 from dino_extend.spec.retention import RetentionSpec
 
 
 class OptimSpec(Section):
-    """The optimiser and its schedule."""
+    """The optimiser and its schedule. Each group of weights has one learning rate."""
 
     optimizer: Literal["AdamW", "SGD"] = "AdamW"
     """The optimiser."""
     lr: NonNegativeFloat = 2e-4
-    """Learning rate of all but the backbone."""
+    """Learning rate of the transformer, and of all else that has no rate of its own."""
     lr_backbone: NonNegativeFloat = 2e-5
     """Learning rate of the backbone."""
+    lr_class_heads: NonNegativeFloat | None = None
+    """Learning rate of the class heads. Unset: 10 times `lr` when old classes are kept, else `lr`."""
+    lr_branch: NonNegativeFloat | None = None
+    """Learning rate of the new branch, but for its class heads. Unset: 3 times `lr`."""
     momentum: Fraction = 0.9
     """Momentum of SGD."""
     weight_decay: NonNegativeFloat = 1e-4
     """Weight decay."""
-    lr_scheduler: Literal["MultiStep", "StepLR"] = "MultiStep"
-    """Whether the rates drop at `lr_steps`, or every `lr_step_size` epochs."""
+    lr_scheduler: Literal["MultiStep", "StepLR", "Cosine"] = "MultiStep"
+    """Whether the rates drop at `lr_steps`, drop every `lr_step_size` epochs, or fall to zero at the last step."""
     lr_steps: CommaList[NonNegativeInt] = Field(default=[11])
     """Epochs after which `MultiStep` drops the rates."""
     lr_step_size: PositiveInt = 11
     """Epochs between the drops of `StepLR`."""
     lr_decay: Fraction = 0.1
     """What a drop multiplies the rates by."""
+    warmup_steps: NonNegativeInt | None = None
+    """Optimiser steps over which the rates rise at the start. Unset: 10 when old classes are kept, else 0."""
+
+    @field_validator("optimizer", "lr_scheduler", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any, info: ValidationInfo) -> Any:
+        choices = get_args(cls.model_fields[str(info.field_name)].annotation)
+        return next((choice for choice in choices if choice.lower() == str(value).lower()), value)
+
+
+class EmaSpec(Section):
+    """A moving average of the weights, which is then what is validated and saved."""
+
+    enabled: bool | None = None
+    """Whether the weights are averaged. Unset: when old classes are kept."""
+    decay: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The share of the average that each step keeps. Unset: a window that grows with the run."""
+
+
+class EarlyStoppingSpec(Section):
+    """When to stop before `num_epochs`."""
+
+    patience: PositiveInt | None = None
+    """Stop after this many validations with no gain. Unset: never stop."""
+    monitor: Literal["val_score", "val_mAP", "val_mAP50"] = "val_score"
+    """What has to gain. `val_score` is new-class AP less what the old classes lost."""
+    min_delta: NonNegativeFloat = 0.0
+    """A rise counts as a gain only if it is above this."""
 
 
 class CudnnSpec(Section):
@@ -71,6 +103,8 @@ class TrainSpec(Section):
     """The number format; `auto` chooses for the device."""
     activation_checkpoint: bool | None = None
     """Recompute activations to save memory. Unset: chosen for the device."""
+    compile: bool = False
+    """Run the training step through `torch.compile`."""
     seed: int = Field(default=1234, ge=-1, lt=2**32)
     """The random seed; -1 for none."""
     is_dry_run: bool = False
@@ -85,6 +119,10 @@ class TrainSpec(Section):
     """cuDNN's switches."""
     optim: OptimSpec = Field(default_factory=OptimSpec)
     """The optimiser and its schedule."""
+    ema: EmaSpec = Field(default_factory=EmaSpec)
+    """A moving average of the weights."""
+    early_stopping: EarlyStoppingSpec = Field(default_factory=EarlyStoppingSpec)
+    """When to stop before `num_epochs`."""
     retention: RetentionSpec = Field(default_factory=RetentionSpec)
     """How the old classes are kept."""
 

@@ -1,0 +1,48 @@
+"""The value that a dotted key has in effect, whether or not it is set."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dino_extend.spec.base import Section
+from dino_extend.spec.experiment import Spec
+from dino_extend.spec.keys import FIELDS
+
+CLASS_HEAD_BOOST = 10.0  # a new row has far to go, and Adam's steps are small
+BRANCH_BOOST = 3.0  # a branch has nothing to forget
+WARMUP_STEPS = 10
+
+Values = Spec | Mapping[str, Any]
+"""A spec, or checked values by dotted key, where a key that is absent is unset."""
+
+
+def value_of(values: Values, key: str) -> Any:
+    """What is set, else what the other keys imply, else the default. None if it takes more than a spec to tell."""
+    value = _given(values, key)
+    if value is None and key in IMPLIED:
+        return IMPLIED[key](values)
+    return FIELDS[key].get_default(call_default_factory=True) if value is None else value
+
+
+def keeps_old_classes(values: Values) -> bool:
+    return bool(value_of(values, "train.pretrained_model_path")) and value_of(values, "train.retention.mode") != "off"
+
+
+def _given(values: Values, key: str) -> Any:
+    if not isinstance(values, Section):
+        return values.get(key)
+    node: Any = values
+    for step in key.split("."):
+        node = getattr(node, step, None)
+    return node
+
+
+def _class_head_rate(values: Values) -> float:
+    return value_of(values, "train.optim.lr") * (CLASS_HEAD_BOOST if keeps_old_classes(values) else 1.0)
+
+
+IMPLIED: dict[str, Callable[[Values], Any]] = {
+    "train.optim.lr_class_heads": _class_head_rate,
+    "train.optim.lr_branch": lambda values: value_of(values, "train.optim.lr") * BRANCH_BOOST,
+    "train.optim.warmup_steps": lambda values: WARMUP_STEPS if keeps_old_classes(values) else 0,
+    "train.ema.enabled": keeps_old_classes,
+}
