@@ -10,9 +10,11 @@ from pydantic import Field, PrivateAttr
 from dino_extend.spec.base import AbsolutePath, Section
 from dino_extend.spec.dataset import DatasetSpec
 from dino_extend.spec.engine import EngineSpec
+from dino_extend.spec.export import ExportSpec
 from dino_extend.spec.model import ModelSpec
 from dino_extend.spec.prediction import EvaluateSpec, InferenceSpec, PredictionSpec
 from dino_extend.spec.train import TrainSpec
+from dino_extend.spec.tune import TuneSpec
 
 if TYPE_CHECKING:
     from dino_extend.preprocessing import Preprocessing
@@ -25,6 +27,7 @@ class Origin:
     path: Path | None = field(default=None, compare=False)
     unfilled: dict[str, str] = field(default_factory=dict, compare=False)  # key -> why it has no value
     unused: tuple[str, ...] = field(default=(), compare=False)  # keys with no effect, not yet mentioned
+    idle: tuple[str, ...] = field(default=(), compare=False)  # keys that do not apply, already mentioned
 
 
 class Spec(Section):
@@ -38,10 +41,14 @@ class Spec(Section):
     """The data, and how it is loaded."""
     train: TrainSpec = Field(default_factory=TrainSpec)
     """What `train` does."""
+    tune: TuneSpec = Field(default_factory=TuneSpec)
+    """What `tune` does."""
     evaluate: EvaluateSpec = Field(default_factory=EvaluateSpec)
     """What `evaluate` does."""
     inference: InferenceSpec = Field(default_factory=InferenceSpec)
     """What `inference` does."""
+    export: ExportSpec = Field(default_factory=ExportSpec)
+    """What `export` does."""
     gen_trt_engine: EngineSpec = Field(default_factory=EngineSpec)
     """What `gen_trt_engine` does."""
 

@@ -11,25 +11,27 @@ from dino_extend.spec.base import Section
 from dino_extend.spec.experiment import Spec
 from dino_extend.spec.tao_keys import NO_EFFECT, ONLY_VARIANT, OTHER_TASKS
 
-_TRAINING = ("train", "validate")
-_SCORING = ("evaluate", "compare")
+_TRAINING = ("train", "validate", "tune", "preview")
+_SCORING = ("evaluate", "compare", "verify")
 
 # The first entry that holds a key decides. Every task reads a key that none holds.
 _READERS = {
-    "results_dir": ("train", "evaluate", "inference", "compare"),
+    "results_dir": (*_SCORING, "train", "tune", "preview", "inference", "export", "gen_trt_engine"),
     "train.results_dir": ("train",),
-    "train": _TRAINING,
+    "train": (*_TRAINING, "view"),
+    "tune": ("tune",),
     "model.pretrained_backbone_path": _TRAINING,
-    "dataset.train_data_sources": _TRAINING,
-    "dataset.val_data_sources": _TRAINING,
+    "dataset.train_data_sources": (*_TRAINING, "view"),
+    "dataset.val_data_sources": (*_TRAINING, "view"),
     "dataset.test_data_sources": _SCORING,
     "dataset.infer_data_sources": ("inference",),
     "dataset.quant_calibration_data_sources": (),
     "evaluate.checkpoint": ("evaluate",),
+    "evaluate.trt_engine": ("evaluate",),
     "evaluate.results_dir": ("evaluate",),
     "evaluate": _SCORING,
     "inference": ("inference",),
-    "export": (),
+    "export": ("export",),
     "gen_trt_engine": ("gen_trt_engine",),
     "distill": (),
     "quantize": (),

@@ -10,15 +10,28 @@ from pydantic import ValidationError
 from dino_extend.errors import DinoExtendError
 from dino_extend.messages import notice
 from dino_extend.spec import keys
+from dino_extend.spec.conditions import CONDITIONS, unmet_condition
 from dino_extend.spec.experiment import Origin, Spec
 from dino_extend.spec.interpolation import interpolate
 from dino_extend.spec.overrides import apply_override
-from dino_extend.spec.paths import anchor
+from dino_extend.spec.paths import MISSING, anchor
 from dino_extend.spec.reading import read_spec_file
 from dino_extend.spec.sifting import Sifter
 from dino_extend.spec.value_errors import describe_errors
+from dino_extend.spec.values import is_set
 
 SpecSource = str | Path | Mapping[str, Any] | Spec
+
+# A key may stay ??? if the other is set.
+_REPLACED_BY = {
+    "model.pretrained_backbone_path": "train.pretrained_model_path",
+    "evaluate.checkpoint": "evaluate.trt_engine",
+    "evaluate.trt_engine": "evaluate.checkpoint",
+    "inference.checkpoint": "inference.trt_engine",
+    "inference.trt_engine": "inference.checkpoint",
+}
+# TAO's templates leave these ???, and `export` has defaults and arguments for them.
+_OPTIONAL_IN_EXPORT = ("results_dir", "export.checkpoint", "export.onnx_file")
 
 
 def load_spec(source: SpecSource, overrides: Sequence[str] = (), *, task: str | None = None) -> Spec:
@@ -29,8 +42,8 @@ def load_spec(source: SpecSource, overrides: Sequence[str] = (), *, task: str | 
             the file's folder; in a mapping, from the working directory.
         overrides: `key=value` changes, as on the command line. Their relative paths start from
             the working directory.
-        task: The command that the spec is for: `train`, `validate`, `evaluate`, `inference` or
-            `compare`. A `???` is an error only in a key that this task reads.
+        task: The command that the spec is for, such as `train`. A `???` is an error only in a key
+            that this task reads.
 
     Raises:
         DinoExtendError: Lists every problem found.
@@ -46,14 +59,15 @@ def load_spec(source: SpecSource, overrides: Sequence[str] = (), *, task: str | 
 
     sifter = Sifter(problems, _still_unfilled(origin, overridden), list(origin.unused))
     values = sifter.sift(tree) or {}
-    problems += [f"{key}: {why}" for key, why in sifter.unfilled.items() if _is_needed(key, task, values)]
+    problems += [f"{key}: {why}" for key, why in sifter.unfilled.items() if _is_needed(key, why, task, values)]
     try:
         spec = Spec.model_validate(values)
     except ValidationError as error:
         raise _refusal(origin.path, problems + describe_errors(error)) from None
     if problems:
         raise _refusal(origin.path, problems)
-    spec._origin = Origin(origin.path, sifter.unfilled, _mention_unused(sifter.unused, task))
+    unused, idle = _mention_unused(sifter.unused, task), _mention_idle(spec, origin.idle, task)
+    spec._origin = Origin(origin.path, sifter.unfilled, unused, idle)
     return spec
 
 
@@ -86,19 +100,20 @@ def _still_unfilled(origin: Origin, overridden: list[str]) -> dict[str, str]:
     }
 
 
-def _is_needed(key: str, task: str | None, values: dict[str, Any]) -> bool:
-    def is_set(section: str, name: str) -> bool:
+def _is_needed(key: str, why: str, task: str | None, values: dict[str, Any]) -> bool:
+    def is_given(other: str) -> bool:
+        section, _, name = other.partition(".")
         return isinstance(values.get(section), dict) and name in values[section]
 
     if task == "validate" and key.startswith(("dataset.test_data_sources", "evaluate.checkpoint")):
-        return not is_set("dataset", "train_data_sources")  # such a spec is checked as `evaluate` would see it
+        return not is_given("dataset.train_data_sources")  # such a spec is checked as `evaluate` would see it
     if task is None or not keys.is_read_by(key, task):
         return False
+    if task == "export" and key in _OPTIONAL_IN_EXPORT and MISSING in why:
+        return False
     if key == "results_dir":
-        return not is_set(task, "results_dir")
-    if key == "model.pretrained_backbone_path":
-        return not is_set("train", "pretrained_model_path")
-    return True
+        return not is_given(f"{task}.results_dir")
+    return not (key in _REPLACED_BY and is_given(_REPLACED_BY[key]))
 
 
 def _mention_unused(unused: list[str], task: str | None) -> tuple[str, ...]:
@@ -106,6 +121,17 @@ def _mention_unused(unused: list[str], task: str | None) -> tuple[str, ...]:
     if mentioned := [key for key in dict.fromkeys(unused) if keys.is_read_by(key, task)]:
         notice(f"These TAO keys have no effect here: {', '.join(mentioned)}.")
     return tuple(key for key in unused if key not in mentioned)
+
+
+def _mention_idle(spec: Spec, mentioned: tuple[str, ...], task: str | None) -> tuple[str, ...]:
+    """Give a notice for each key that is set in vain, and return all that have had one."""
+    if not keys.is_read_by("train", task):  # only training has conditions
+        return mentioned
+    idle = {key: unmet for key in CONDITIONS if is_set(spec, key) and (unmet := unmet_condition(spec, key))}
+    for key, condition in idle.items():
+        if key not in mentioned:
+            notice(f"{key} has no effect: it applies only when {condition}.")
+    return tuple(idle)
 
 
 def _refusal(path: Path | None, problems: list[str]) -> DinoExtendError:

@@ -18,12 +18,13 @@ NO_EFFECT = (
     *_under("train.optim", "monitor_name lr_linear_proj_mult layer_decay_rate"),
     *_under("evaluate", "num_gpus num_nodes"),
     *_under("inference", "num_gpus num_nodes is_internal"),
+    *_under("export", "gpu_id verbose serialize_nvdsinfer"),
     *_under("gen_trt_engine", "input_channel input_width input_height opset_version tensorrt.layers_precision"),
     *_under("gen_trt_engine.tensorrt.calibration", "cal_image_dir cal_cache_file cal_batch_size cal_batches"),
 )
 
 # Keys of NO_EFFECT whose value false asks for what happens anyway, which is not worth a notice.
-QUIET_WHEN_FALSE = ("dataset.augmentation.fixed_padding",)
+QUIET_WHEN_FALSE = ("dataset.augmentation.fixed_padding", "export.verbose", "export.serialize_nvdsinfer")
 
 # Keys that choose a variant of DINO, and the one variant that exists here.
 ONLY_VARIANT: dict[str, bool | int | str] = {
@@ -36,9 +37,4 @@ ONLY_VARIANT: dict[str, bool | int | str] = {
 }
 
 # The sections of TAO's tasks that have no command here.
-OTHER_TASKS = (
-    "distill",
-    "quantize",
-    *_under("export", "results_dir gpu_id checkpoint onnx_file on_cpu input_channel input_width input_height"),
-    *_under("export", "opset_version batch_size verbose format serialize_nvdsinfer"),
-)
+OTHER_TASKS = ("distill", "quantize")

@@ -23,6 +23,11 @@ def value_of(values: Values, key: str) -> Any:
     return FIELDS[key].get_default(call_default_factory=True) if value is None else value
 
 
+def is_set(spec: Spec, key: str) -> bool:
+    section, _, name = key.rpartition(".")
+    return name in (_given(spec, section) if section else spec).model_fields_set
+
+
 def keeps_old_classes(values: Values) -> bool:
     return bool(value_of(values, "train.pretrained_model_path")) and value_of(values, "train.retention.mode") != "off"
 
