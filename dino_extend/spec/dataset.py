@@ -6,11 +6,16 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from dino_extend.spec.base import CommaList, Fraction, OneOrMore, Section
 from dino_extend.spec.sources import DataSource, InferenceSources
+from dino_extend.spec.target import Target
 
 
 class AugmentationSpec(Section):
     """How pictures are resized, cropped and normalised."""
 
+    transforms: OneOrMore[Target] = Field(default=[])
+    """Applied to training pictures first: torchvision v2 or Albumentations transforms, or your own factories."""
+    built_in: bool = True
+    """Flip, crop and rescale at random, as TAO does. If false, training pictures are resized as in evaluation."""
     scales: CommaList[PositiveInt] = Field(default=list(range(480, 801, 32)), min_length=1)
     """Short sides to choose from in training."""
     train_random_resize: CommaList[PositiveInt] = Field(default=[400, 500, 600], min_length=1)
