@@ -39,12 +39,19 @@ def _mode(*names: str) -> Condition:
 _AVERAGING = Condition("train.ema.enabled", (True,))
 _STOPPING = Condition("train.early_stopping.patience")
 _DENOISING = Condition("model.use_dn", (True,))
+_RECIPE = Condition("dataset.augmentation.built_in", (True,))
 
 # A key, and any key below it, applies if all of its conditions hold.
 CONDITIONS: dict[str, tuple[Condition, ...]] = {
     "model.dn_number": (_DENOISING,),
     "model.dn_box_noise_scale": (_DENOISING,),
     "model.dn_label_noise_ratio": (_DENOISING,),
+    "dataset.augmentation.scales": (_RECIPE,),
+    "dataset.augmentation.train_random_resize": (_RECIPE,),
+    "dataset.augmentation.train_random_crop_min": (_RECIPE,),
+    "dataset.augmentation.train_random_crop_max": (_RECIPE,),
+    "dataset.augmentation.fixed_random_crop": (_RECIPE,),
+    "dataset.augmentation.horizontal_flip_prob": (_RECIPE,),
     "train.optim.lr_backbone": (_mode("distill", "off"), Condition("model.train_backbone", (True,))),
     "train.optim.lr_branch": (_mode("exact"),),
     "train.optim.momentum": (Condition("train.optim.optimizer", ("SGD",)),),

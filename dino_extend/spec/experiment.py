@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
 from pydantic import Field, PrivateAttr
 
 from dino_extend.spec.base import AbsolutePath, Section
@@ -15,6 +14,7 @@ from dino_extend.spec.model import ModelSpec
 from dino_extend.spec.prediction import EvaluateSpec, InferenceSpec, PredictionSpec
 from dino_extend.spec.train import TrainSpec
 from dino_extend.spec.tune import TuneSpec
+from dino_extend.spec.writing import dump_yaml
 
 if TYPE_CHECKING:
     from dino_extend.preprocessing import Preprocessing
@@ -61,8 +61,7 @@ class Spec(Section):
 
     def to_yaml(self) -> str:
         """The keys that were set, with absolute paths."""
-        values = self.model_dump(mode="json", exclude_unset=True)
-        return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=10_000)  # one path, one line
+        return dump_yaml(self.model_dump(exclude_unset=True))
 
     def task_dir(self, task: str) -> Path:
         """The folder that `task` writes to."""

@@ -7,6 +7,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseException
 
 from dino_extend.errors import DinoExtendError
+from dino_extend.spec.escaping import escape
 from dino_extend.spec.experiment import Spec
 from dino_extend.spec.overrides import merge
 
@@ -20,7 +21,7 @@ class Unfilled:
 
 def interpolate(tree: dict[str, Any]) -> dict[str, Any]:
     """A copy of `tree` with its references resolved. They may point at keys left at their defaults."""
-    defaults = Spec().model_dump(mode="json", exclude_none=True)
+    defaults = escape(Spec().model_dump(mode="json", exclude_none=True))
     try:
         config = OmegaConf.create(merge(defaults, _without_unset(tree)), flags={"allow_objects": True})
     except OmegaConfBaseException as error:

@@ -23,6 +23,7 @@ _READERS = {
     "model.pretrained_backbone_path": _TRAINING,
     "dataset.train_data_sources": (*_TRAINING, "view"),
     "dataset.val_data_sources": (*_TRAINING, "view"),
+    "dataset.augmentation.transforms": _TRAINING,
     "dataset.test_data_sources": _SCORING,
     "dataset.infer_data_sources": ("inference",),
     "dataset.quant_calibration_data_sources": (),

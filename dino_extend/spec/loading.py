@@ -14,7 +14,7 @@ from dino_extend.spec.conditions import CONDITIONS, unmet_condition
 from dino_extend.spec.experiment import Origin, Spec
 from dino_extend.spec.interpolation import interpolate
 from dino_extend.spec.overrides import apply_override
-from dino_extend.spec.paths import MISSING, anchor
+from dino_extend.spec.paths import MISSING, anchor, escaped
 from dino_extend.spec.reading import read_spec_file
 from dino_extend.spec.sifting import Sifter
 from dino_extend.spec.value_errors import describe_errors
@@ -50,7 +50,7 @@ def load_spec(source: SpecSource, overrides: Sequence[str] = (), *, task: str | 
     """
     tree, origin, problems = _open(source)
     folder = origin.path.parent if origin.path else Path.cwd()
-    tree = anchor(tree, folder)
+    tree = anchor(tree, escaped(folder))
     overridden = _apply_overrides(tree, overrides, problems)
     try:
         tree = anchor(interpolate(tree), folder)  # a reference can itself give a relative path

@@ -8,8 +8,9 @@ import yaml
 
 from dino_extend.errors import DinoExtendError
 from dino_extend.spec import keys
-from dino_extend.spec.paths import anchor
+from dino_extend.spec.paths import anchor, escaped
 from dino_extend.spec.reading import parse_yaml
+from dino_extend.spec.target import Quoted
 
 # Inside brackets, Hydra takes two things that YAML does not: `{key:value}`, and `${...}` with no quotes.
 _TIGHT_KEY = re.compile(r"((?<!\$)[{,]\s*\w[\w ]+):(?=\S)")
@@ -22,9 +23,14 @@ def apply_override(tree: dict[str, Any], override: str) -> str:
     key = re.sub(r"\[(\d+)\]", r".\1", name.strip().lstrip("+"))
     if not equals or not all(key.split(".")):
         raise DinoExtendError(f"{override!r} is not an override. Write key=value with no spaces: train.num_epochs=12.")
-    value = anchor(_parse_value(key, text.strip()), Path.cwd(), key)
+    value = anchor(_parse_value(key, text.strip()), escaped(Path.cwd()), key)
     _assign(tree, "", key.split("."), value)
     return key
+
+
+def path_override(key: str, path: str | Path) -> str:
+    """The override that sets `key` to a path given as an argument, in which `${...}` is no reference."""
+    return f"{key}='{anchor(Path(path), escaped(Path.cwd()))}'"
 
 
 def merge(old: Any, new: Any) -> Any:
@@ -38,7 +44,7 @@ def _parse_value(key: str, text: str) -> Any:
     if text.lower() == "null":
         return None
     if text.startswith(("'", '"')) and text[1:].endswith(text[0]):
-        return text[1:-1]
+        return Quoted(text[1:-1])
     if not text.startswith(("[", "{")):
         return text
     spaced = _TIGHT_KEY.sub(r"\1: ", text) if "{" in text else text
@@ -59,7 +65,7 @@ def _assign(node: Any, key: str, steps: list[str], value: Any) -> Any:
     if not steps:
         return merge(node, value)
     step, *rest = steps
-    if step.isdecimal() and keys.can_hold(key, list):
+    if step.isdecimal() and (isinstance(node, list) or keys.can_hold(key, list)):
         return _assign_item(node, key, int(step), rest, value)
     if isinstance(node, list) and keys.can_hold(key, list):
         if len(node) > 1:

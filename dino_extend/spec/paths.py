@@ -7,23 +7,32 @@ from typing import Any
 
 from dino_extend.spec import keys
 from dino_extend.spec.base import Section, is_class_file
+from dino_extend.spec.escaping import escape, is_escaped_path
+from dino_extend.spec.target import TARGET_KEY, Target, anchor_target
 
 MISSING = "???"
 
 
 def anchor(value: Any, folder: Path, key: str = "") -> Any:
     """A copy of `value` in plain dictionaries and lists, whose relative paths start from `folder`."""
-    if isinstance(value, Section):
-        value = value.model_dump(exclude_unset=True)
+    if isinstance(value, Section | Target):
+        value = escape(value.model_dump(exclude_unset=True))  # its references are already resolved
     if isinstance(value, Mapping):
         return {str(name): anchor(item, folder, keys.join(key, name)) for name, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str):
         return [anchor(item, folder, keys.join(key, index)) for index, item in enumerate(value)]
     if isinstance(value, os.PathLike):
-        return str(folder / os.path.expanduser(value))  # noqa: PTH111 (pathlib's raises for an unknown user)
-    if isinstance(value, str) and keys.can_hold(key, Path):
-        return _anchor_text(value, folder, key)
-    return value
+        return str(folder / escape(os.path.expanduser(value)))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    if not isinstance(value, str) or is_escaped_path(value):
+        return value
+    if key.endswith(f".{TARGET_KEY}") or key == "model.backbone":
+        value = anchor_target(value, folder)
+    return _anchor_text(value, folder, key) if keys.can_hold(key, Path) else value
+
+
+def escaped(folder: Path) -> Path:
+    """`folder`, to anchor values that are still to be interpolated."""
+    return Path(escape(str(folder)))
 
 
 def path_problem(text: str) -> str | None:

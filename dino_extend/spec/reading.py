@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from dino_extend.errors import DinoExtendError
+from dino_extend.spec.target import Quoted
 
 MAX_SPEC_BYTES = 10_000_000
 
@@ -37,6 +38,7 @@ class _TextLoader(yaml.CSafeLoader):
 
 for _name in ("bool", "int", "float", "timestamp", "value"):
     _TextLoader.add_constructor(_TAG + _name, lambda _loader, node: node.value)
+_TextLoader.add_constructor(f"{_TAG}str", lambda _loader, node: Quoted(node.value) if node.style else node.value)
 
 
 def parse_yaml(text: str | bytes) -> tuple[Any, list[str]]:

@@ -1,5 +1,6 @@
 """Parts the keys that are fields of the spec from those that are unset, unfilled, unknown or only TAO's."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from dino_extend.spec import keys
 from dino_extend.spec.interpolation import Unfilled
 from dino_extend.spec.paths import MISSING, path_problem
 from dino_extend.spec.tao_keys import NO_EFFECT, ONLY_VARIANT, QUIET_WHEN_FALSE
+from dino_extend.spec.target import Target
 
 
 @dataclass
@@ -35,6 +37,9 @@ class Sifter:
             return None
         if isinstance(value, list) and value:
             return self._list(value, key)
+        if isinstance(value, dict) and keys.can_hold(key, Target):
+            gaps = [self._is_unfilled(item, inner) for inner, item in _leaves(value, key)]
+            return None if any(gaps) else value
         if isinstance(value, dict) and keys.can_hold(key, dict):
             return {name: item for name, item in value.items() if not self._is_unfilled(item, keys.join(key, name))}
         return value
@@ -72,6 +77,14 @@ class Sifter:
             )
         elif key in NO_EFFECT and not (key in QUIET_WHEN_FALSE and _means(value, False)):
             self.unused.append(key)
+
+
+def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | list):
+        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(item, keys.join(key, step))
+    else:
+        yield key, value
 
 
 def _why_unfilled(value: Any, key: str) -> str | None:

@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationInfo, field_validator
 
-from dino_extend.spec.base import AbsolutePath, CommaList, Fraction, Section
+from dino_extend.spec.base import AbsolutePath, CommaList, Fraction, OneOrMore, Section
 from dino_extend.spec.retention import RetentionSpec
+from dino_extend.spec.target import Target
 
 
 class OptimSpec(Section):
@@ -115,6 +116,10 @@ class TrainSpec(Section):
     """Which GPUs to use."""
     num_nodes: PositiveInt = 1
     """Machines."""
+    loggers: OneOrMore[Target] = Field(default=[])
+    """More Lightning loggers, such as `{_target_: pytorch_lightning.loggers.MLFlowLogger}`."""
+    callbacks: OneOrMore[Target] = Field(default=[])
+    """More Lightning callbacks, such as `{_target_: pytorch_lightning.callbacks.LearningRateMonitor}`."""
     cudnn: CudnnSpec = Field(default_factory=CudnnSpec)
     """cuDNN's switches."""
     optim: OptimSpec = Field(default_factory=OptimSpec)

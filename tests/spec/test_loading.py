@@ -32,10 +32,12 @@ def test_taos_template_holds_our_defaults(shared):
     assert template.dataset.train_data_sources == template.dataset.infer_data_sources.image_dir == []
 
 
-def test_the_motivating_spec_loads_without_a_notice(shared, capsys):
+def test_the_motivating_spec_hears_only_that_adamw_has_no_momentum(shared, capsys):
     spec = load_spec(shared / "tao/specs/add_baseball_bat.yaml", task="train")
     assert (spec.dataset.num_classes, spec.train.optim.lr_backbone) == (5, 2e-5)
-    assert capsys.readouterr().err == ""
+    assert capsys.readouterr().err == (
+        "Note: train.optim.momentum has no effect: it applies only when train.optim.optimizer is SGD.\n"
+    )
 
 
 @pytest.mark.parametrize("task", ["train", "evaluate", "inference"])
