@@ -1,0 +1,55 @@
+"""An ONNX graph in memory, run by ONNX Runtime on the CPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from dino_extend.deploy.plugin import runnable
+from dino_extend.errors import DinoExtendError
+from dino_extend.extras import require
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+_ONLY_FATAL = 4  # errors are raised, and need not be logged too
+
+
+class Session:
+    """Takes plugin nodes, and batches of any size even where the graph's is fixed."""
+
+    def __init__(self, model: "ModelProto") -> None:
+        onnxruntime = require("onnxruntime")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.log_severity_level = _ONLY_FATAL
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # PyTorch needs the cores in turn
+        serialised = runnable(model).SerializeToString()
+        with _explained():
+            self._session = onnxruntime.InferenceSession(serialised, options, providers=["CPUExecutionProvider"])
+        self._input = self._session.get_inputs()[0]
+
+    def __call__(self, images: Tensor) -> dict[str, Tensor]:
+        """The graph's outputs by name, for normalised (B, 3, H, W) images."""
+        fixed = self._input.shape[0]
+        if not isinstance(fixed, int) or fixed == len(images):
+            return self._run(images)
+        filled = images[torch.arange(len(images) + -len(images) % fixed) % len(images)]
+        parts = [self._run(batch) for batch in filled.split(fixed)]
+        return {name: torch.cat([part[name] for part in parts])[: len(images)] for name in parts[0]}
+
+    def _run(self, images: Tensor) -> dict[str, Tensor]:
+        with _explained():
+            arrays = self._session.run(None, {self._input.name: images.cpu().contiguous().numpy()})
+        names = (output.name for output in self._session.get_outputs())
+        return {name: torch.from_numpy(array) for name, array in zip(names, arrays, strict=True)}
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's errors have no narrower class in common
+        raise DinoExtendError(f"ONNX Runtime cannot run the model: {error}") from error
