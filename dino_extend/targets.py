@@ -13,7 +13,7 @@ from typing import Any
 
 from dino_extend.errors import DinoExtendError
 from dino_extend.extras import require
-from dino_extend.spec.target import TARGET_KEY, Target, split_file_target
+from dino_extend.spec.target import Target, split_file_target
 
 _FORMS = "Write package.module.name, package.module:name or mine.py:name."
 _LIBRARY_FOLDERS = (
@@ -61,7 +61,7 @@ def describe_failure(error: BaseException) -> str:
 
 
 def _build(value: Any, key: str) -> Any:
-    if isinstance(value, dict) and TARGET_KEY in value:
+    if Target.is_entry(value):
         return instantiate(Target.model_construct(value), key)
     if isinstance(value, dict):
         return {name: _build(item, f"{key}.{name}") for name, item in value.items()}

@@ -25,11 +25,11 @@ def augment(
     if own.random() < recipe.horizontal_flip_prob:
         image, labels = _flip(image, labels)
     if cropping:
-        image, labels = _resize(image, labels, fit_size(*image.size, shared.choice(recipe.train_random_resize)))
+        image, labels = resize(image, labels, fit_size(*image.size, shared.choice(recipe.train_random_resize)))
         limits = (recipe.train_random_crop_min, recipe.train_random_crop_max)
         width, height = (_crop_side(side, *limits, shared.random()) for side in image.size)
         image, labels = _crop(image, labels, width, height, own)
-    image, labels = _resize(image, labels, fit_size(*image.size, scale, recipe.random_resize_max_size))
+    image, labels = resize(image, labels, fit_size(*image.size, scale, recipe.random_resize_max_size))
     if side := recipe.fixed_random_crop:
         image, labels = _crop(image, labels, min(side, image.width), min(side, image.height), own)
     return image, labels
@@ -46,7 +46,7 @@ def _flip(image: Image.Image, labels: Labels) -> tuple[Image.Image, Labels]:
     return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT), labels._replace(boxes=boxes)
 
 
-def _resize(image: Image.Image, labels: Labels, size: tuple[int, int]) -> tuple[Image.Image, Labels]:
+def resize(image: Image.Image, labels: Labels, size: tuple[int, int]) -> tuple[Image.Image, Labels]:
     factors = torch.tensor([size[0] / image.width, size[1] / image.height]).tile(2)
     return image.resize(size, Image.Resampling.BILINEAR), labels._replace(boxes=labels.boxes * factors)
 

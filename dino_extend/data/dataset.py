@@ -1,20 +1,23 @@
 """Makes training batches and validation inputs from image sets."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.ops import box_convert
 
-from dino_extend.data.augmentation import augment
+from dino_extend.data.augmentation import augment, resize
 from dino_extend.data.batch import Batch, Labels, Sample, collate
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.images import open_image
 from dino_extend.data.sampling import BatchPlan
+from dino_extend.data.transforms import UserTransforms
 from dino_extend.errors import DinoExtendError
 from dino_extend.preprocessing import Preprocessing
 from dino_extend.spec import AugmentationSpec
@@ -39,30 +42,43 @@ class Supervision:
 class TrainingBatches(Dataset):
     """Indexed by a BatchPlan. Errors are returned, since one raised in a worker would gain a traceback."""
 
-    def __init__(self, supervision: Supervision, recipe: AugmentationSpec, preprocessing: Preprocessing) -> None:
+    def __init__(
+        self,
+        supervision: Supervision,
+        recipe: AugmentationSpec,
+        preprocessing: Preprocessing,
+        classes: Mapping[int, str],  # by the model's row, in the order in which `supervision` counts them
+    ) -> None:
         self.supervision = supervision
         self.recipe = recipe
         self.preprocessing = preprocessing
+        self.transforms = UserTransforms(recipe.transforms, classes)
 
     def __getitem__(self, plan: BatchPlan) -> Batch | DinoExtendError:
-        samples: list[Sample] = []
         unreadable: dict[str, str] = {}
-        images = self.supervision.images
-        for index in plan.indices:
-            for candidate in ((index + step) % len(images) for step in range(STAND_INS_TRIED)):
-                try:
-                    samples.append(self._sample(candidate, plan.seed))
-                    break
-                except DinoExtendError as error:
-                    unreadable[str(images.path(candidate))] = str(error)
-            else:
-                return DinoExtendError(f"{STAND_INS_TRIED} pictures in a row cannot be read. {unreadable.popitem()[1]}")
+        try:
+            samples = [self._sample(*self._first_readable(index, unreadable), plan.seed) for index in plan.indices]
+        except DinoExtendError as error:
+            return error
         return collate(samples, plan.seed, unreadable)
 
-    def _sample(self, index: int, seed: int) -> Sample:
+    def _first_readable(self, index: int, unreadable: dict[str, str]) -> tuple[int, Image.Image]:
+        """This picture or one after it. Those passed over are added to `unreadable`."""
+        images = self.supervision.images
+        for candidate in ((index + step) % len(images) for step in range(STAND_INS_TRIED)):
+            try:
+                return candidate, open_image(images.path(candidate))
+            except DinoExtendError as error:
+                unreadable[str(images.path(candidate))] = str(error)
+        raise DinoExtendError(f"{STAND_INS_TRIED} pictures in a row cannot be read. {unreadable.popitem()[1]}")
+
+    def _sample(self, index: int, image: Image.Image, seed: int) -> Sample:
         path = self.supervision.images.path(index)
-        own, shared = Random(f"{seed} {index}"), Random(seed)
-        image, labels = augment(open_image(path), self.supervision.labels(index), self.recipe, own, shared)
+        image, labels = self.transforms(image, self.supervision.labels(index), [seed, index], path)
+        if self.recipe.built_in:
+            image, labels = augment(image, labels, self.recipe, Random(f"{seed} {index}"), Random(seed))
+        else:
+            image, labels = resize(image, labels, self.preprocessing.input_size(*image.size))
         boxes = box_convert(labels.boxes / torch.tensor(image.size).tile(2), "xyxy", "cxcywh")
         exhaustive = torch.tensor(self.supervision.exhaustive[index])
         return Sample(self.preprocessing.normalise(image), labels._replace(boxes=boxes), exhaustive, str(path))

@@ -27,7 +27,7 @@ def draw_detections(
 ) -> Image.Image:
     """A copy of `image` with each box, its class and its score. `colors` is by row, in any form that Pillow reads."""
     drawn = image.convert("RGB")
-    pen, font = ImageDraw.Draw(drawn), _font(max(11, max(drawn.size) // 48))
+    pen, font = ImageDraw.Draw(drawn), label_font(max(11, max(drawn.size) // 48))
     entries = [
         (box, f"{classes[row]} {score:.2f}", (colors or {}).get(row) or row_color(row))
         for box, score, row in detections[::-1].entries()  # the best ends up on top
@@ -36,11 +36,11 @@ def draw_detections(
     for box, _, color in entries:
         pen.rectangle(box, outline=color, width=outline_width)
     for box, label, color in entries:
-        _draw_label(pen, font, label, color, box, drawn.width)
+        draw_label(pen, font, label, color, box, drawn.width)
     return drawn
 
 
-def _draw_label(pen: ImageDraw.ImageDraw, font: Font, label: str, color: str, box: list[float], limit: int) -> None:
+def draw_label(pen: ImageDraw.ImageDraw, font: Font, label: str, color: str, box: list[float], limit: int) -> None:
     """Above the box's corner, or as near to it as the picture's edges allow."""
     *_, width, height = pen.textbbox((0, 0), label, font)
     left, top = max(0, min(box[0], limit - width - 4)), max(0, box[1] - height - 3)
@@ -51,7 +51,7 @@ def _draw_label(pen: ImageDraw.ImageDraw, font: Font, label: str, color: str, bo
 
 
 @cache
-def _font(size: int) -> Font:
+def label_font(size: int) -> Font:
     """A system font if there is one, since Pillow's own has few letters beyond ASCII."""
     for name in ("DejaVuSans.ttf", "Arial.ttf", "arial.ttf"):
         with suppress(OSError):

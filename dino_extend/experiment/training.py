@@ -20,6 +20,7 @@ from dino_extend.experiment.forgetting import check_retention, summarise_classes
 from dino_extend.experiment.loading import join_images, load_sources, note_names_from_data
 from dino_extend.experiment.report import Report, summarise_source
 from dino_extend.experiment.start import Start, StartChooser
+from dino_extend.experiment.transform_trial import try_transforms
 from dino_extend.experiment.vocabulary import Vocabulary
 from dino_extend.preprocessing import Preprocessing
 from dino_extend.spec import DataSource, Spec
@@ -80,6 +81,8 @@ def prepare(
     if start.settled and trained and not vocabulary.lacking(deciding, start.classes):
         _check_something_to_learn(train, deciding, findings)
         check_retention(start, classes, spec.train.retention.mode, findings)
+    if trains:
+        try_transforms(spec.dataset.augmentation.transforms, train, start.classes, findings)
 
     summaries = [summarise_source(part, start, vocabulary) for part in aligned]
     report = Report((start.checkpoint and start.checkpoint.path) or checkpoint, classes, summaries, findings)

@@ -3,6 +3,7 @@
 import os
 import re
 import reprlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +40,20 @@ class Target(RootModel[dict[str, Any]]):
         """Plain values. An entry nested in them is a dictionary that has the key `_target_`."""
         return {name: value for name, value in self.root.items() if name != TARGET_KEY}
 
+    @staticmethod
+    def is_entry(value: Any) -> bool:
+        return isinstance(value, dict) and TARGET_KEY in value
+
+    def walk(self, key: str) -> Iterator[tuple[str, "Target"]]:
+        """This entry, which is at `key`, and all that are nested in it, each with its own key."""
+        return _entries(self.root, key)
+
     @model_validator(mode="before")
     @classmethod
     def _read(cls, value: Any) -> Any:
         if isinstance(value, Target):
             return value.root
-        if not isinstance(value, dict) or TARGET_KEY not in value:
+        if not cls.is_entry(value):
             raise ValueError(
                 f"should be `{TARGET_KEY}: package.name` with its arguments below it, but is {reprlib.repr(value)}"
             )
@@ -64,6 +73,14 @@ def anchor_target(name: str, folder: Path) -> str:
         return name
     file = os.path.expanduser(parts[0].replace("\\", "/"))  # noqa: PTH111 (pathlib's raises for an unknown user)
     return f"{os.path.normpath(folder / file)}:{parts[1]}"
+
+
+def _entries(value: Any, key: str) -> Iterator[tuple[str, Target]]:
+    if Target.is_entry(value):
+        yield key, Target.model_construct(value)
+    if isinstance(value, dict | list):
+        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _entries(item, f"{key}.{step}")
 
 
 def _typed(value: Any, name: str) -> Any:

@@ -16,11 +16,13 @@ from dino_extend.classes import is_background, require_row
 from dino_extend.data.dataset import Supervision, TrainingBatches, ValidationPictures
 from dino_extend.data.image_set import Coverage
 from dino_extend.data.sampling import BatchPlanner
+from dino_extend.data.transforms import KEY
+from dino_extend.devices import pick_device
 from dino_extend.errors import DinoExtendError
 from dino_extend.evaluation.detections import Detections
 from dino_extend.evaluation.predict import predict_each
 from dino_extend.experiment import prepare_training
-from dino_extend.messages import logger
+from dino_extend.messages import logger, notice
 from dino_extend.retention import review, supervision
 from dino_extend.retention.model_labels import LOWEST_SCORE, ModelLabels, make_model_labels
 from dino_extend.spec import SpecSource, load_spec
@@ -66,18 +68,10 @@ class DinoDataModule(LightningDataModule):
     @cached_property
     def model_labels(self) -> ModelLabels | None:
         """What the old model adds to the training labels, in `distill` mode."""
-        retention, images, classes = self.spec.train.retention, self.experiment.train, self.experiment.classes
-        if retention.mode != "distill" or not self.old_rows:
+        if not self._distills:
             return None
-        thresholds = {require_row(classes, name): value for name, value in retention.thresholds.items()}
-        lacking = np.flatnonzero((images.coverage[:, self.old_rows] != Coverage.COMPLETE).any(1)).tolist()
-        asked = self._ask_old_model(
-            [images.path(index) for index in lacking], TEACHER_DETECTIONS, LOWEST_SCORE, "Labelling old classes"
-        )
-        found = dict(zip(lacking, asked, strict=True))
-        detections = [found.get(index, NO_DETECTIONS) for index in range(len(images))]
-        labels = make_model_labels(images, detections, self.old_rows, thresholds)
-        review.describe(images, labels, classes)
+        labels = self._label(self._lacking())
+        review.describe(self.experiment.train, labels, self.experiment.classes)
         return labels
 
     @cached_property
@@ -101,8 +95,14 @@ class DinoDataModule(LightningDataModule):
         rank, ranks = rank_and_count()
         planner = BatchPlanner(self.supervision.images.sizes, self.spec.dataset.batch_size, self.seed, ranks, rank)
         planner.start_at(*self._start)
-        batches = TrainingBatches(self.supervision, self.spec.dataset.augmentation, self.experiment.preprocessing)
-        return self._loader(batches, planner, self._workers)
+        batches, workers = self._batches(), self._workers
+        if workers and not batches.transforms.can_run_in_workers:
+            notice(
+                f"{KEY} names code in this session, which loader workers cannot reach here, so pictures are loaded "
+                "without workers. To use them, move that code to a file."
+            )
+            workers = 0
+        return self._loader(batches, planner, workers)
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         if not self.experiment.val:
@@ -136,7 +136,36 @@ class DinoDataModule(LightningDataModule):
 
     @property
     def _device(self) -> torch.device:
-        return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        if self.trainer:
+            return self.trainer.strategy.root_device
+        return pick_device(self.spec.train.gpu_ids) if self.spec.train.num_gpus else torch.device("cpu")
+
+    @property
+    def _distills(self) -> bool:
+        return self.spec.train.retention.mode == "distill" and bool(self.old_rows)
+
+    def _lacking(self) -> list[int]:
+        """The training pictures whose labels do not cover every old class."""
+        return np.flatnonzero((self.experiment.train.coverage[:, self.old_rows] != Coverage.COMPLETE).any(1)).tolist()
+
+    def _label(self, indices: Sequence[int]) -> ModelLabels:
+        """The other pictures get no boxes, and have no say in the thresholds."""
+        images = self.experiment.train
+        paths = [images.path(index) for index in indices]
+        asked = self._ask_old_model(paths, TEACHER_DETECTIONS, LOWEST_SCORE, "Labelling old classes")
+        found = dict(zip(indices, asked, strict=True))
+        detections = [found.get(index, NO_DETECTIONS) for index in range(len(images))]
+        return make_model_labels(images, detections, self.old_rows, self._fixed_thresholds())
+
+    def _fixed_thresholds(self) -> dict[int, float]:
+        thresholds = self.spec.train.retention.thresholds
+        return {require_row(self.experiment.classes, name): value for name, value in thresholds.items()}
+
+    def _batches(self) -> TrainingBatches:
+        experiment, is_branch = self.experiment, self.spec.train.retention.mode == "exact"
+        rows = self.new_rows if is_branch else range(len(experiment.classes))
+        classes = {row: experiment.classes[row] for row in rows}
+        return TrainingBatches(self.supervision, self.spec.dataset.augmentation, experiment.preprocessing, classes)
 
     def _branch_supervision(self) -> Supervision:
         own = supervision.only_rows(self.experiment.train, self.new_rows)

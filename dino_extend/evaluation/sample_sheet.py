@@ -1,0 +1,132 @@
+"""One picture of training samples, as the model is given them, with their boxes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from PIL import Image, ImageDraw
+from torchvision.ops import box_convert
+from torchvision.transforms.v2.functional import to_pil_image
+
+from dino_extend.data.batch import Batch
+from dino_extend.evaluation.drawing import draw_label, label_font, row_color
+from dino_extend.preprocessing import Preprocessing
+
+TILE = 384
+COLUMNS = 4
+MARGIN = 8
+LINE = 22  # the height of a caption or of the legend
+DASH = 6
+IGNORED_COLOR = "#d0d0d0"
+SHADE = (128, 128, 128, 110)
+
+
+class Kind(StrEnum):
+    """In the order of drawing."""
+
+    CROWD = "ignored: crowd"
+    DOUBTFUL = "ignored: model in doubt"
+    MODEL_LABELLED = "model-labelled"
+    REAL = "from the annotations"
+
+
+class Mark(NamedTuple):
+    kind: Kind
+    box: list[float]  # left, top, right, bottom in 0..1
+    row: int
+    score: float
+
+
+class ShownSample(NamedTuple):
+    image: Image.Image
+    marks: list[Mark]
+    path: Path
+
+
+def unpack(batch: Batch, preprocessing: Preprocessing) -> Iterator[ShownSample]:
+    """Undoes the padding and the normalisation."""
+    mean, std = (torch.tensor(values)[:, None, None] for values in (preprocessing.mean, preprocessing.std))
+    for index, path in enumerate(batch.paths):
+        pixels = ((batch.images[index] * std + mean) * 255).round().clamp(0, 255).to(torch.uint8)
+        if batch.padding_mask is not None:
+            inside = ~batch.padding_mask[index]
+            pixels = pixels[:, : int(inside[:, 0].sum()), : int(inside[0].sum())]
+        yield ShownSample(to_pil_image(pixels), list(_marks(batch, index)), Path(path))
+
+
+def draw_sheet(samples: Sequence[ShownSample], classes: Sequence[str]) -> Image.Image:
+    tiles = [_tile(sample, classes) for sample in samples]
+    columns = min(COLUMNS, max(2, len(tiles)))  # the legend needs the width of two
+    step_x, step_y = TILE + MARGIN, max(tile.height for tile in tiles) + LINE + MARGIN
+    top = LINE + 2 * MARGIN
+    sheet = Image.new("RGB", (MARGIN + columns * step_x, top + math.ceil(len(tiles) / columns) * step_y), "white")
+    pen = ImageDraw.Draw(sheet, "RGBA")
+    _draw_legend(pen)
+    for number, (sample, tile) in enumerate(zip(samples, tiles, strict=True)):
+        x, y = MARGIN + number % columns * step_x, top + number // columns * step_y
+        sheet.paste(tile, (x, y))
+        pen.text((x, y + tile.height + 3), _caption(sample), "black", label_font(12))
+    return sheet
+
+
+def _marks(batch: Batch, index: int) -> Iterator[Mark]:
+    groups = (
+        (batch.targets.ignored, Kind.CROWD, Kind.DOUBTFUL),
+        (batch.targets.objects, Kind.REAL, Kind.MODEL_LABELLED),
+    )
+    for padded, if_real, if_made in groups:
+        boxes, rows, scores = (column[index][padded.present[index]] for column in padded)
+        corners = box_convert(boxes, "cxcywh", "xyxy")
+        for box, row, score in zip(corners.tolist(), rows.tolist(), scores.tolist(), strict=True):
+            yield Mark(if_real if score == 1 else if_made, box, row, score)
+
+
+def _tile(sample: ShownSample, classes: Sequence[str]) -> Image.Image:
+    scale = TILE / max(sample.image.size)
+    width, height = (max(1, round(side * scale)) for side in sample.image.size)
+    tile = sample.image.resize((width, height), Image.Resampling.BILINEAR)
+    pen = ImageDraw.Draw(tile, "RGBA")
+    marks = sorted(sample.marks, key=lambda mark: list(Kind).index(mark.kind))
+    boxes = [[side * size for side, size in zip(mark.box, tile.size * 2, strict=True)] for mark in marks]
+    for mark, box in zip(marks, boxes, strict=True):
+        _draw_box(pen, mark.kind, box, row_color(mark.row))
+    for mark, box in zip(marks, boxes, strict=True):
+        if mark.kind in (Kind.REAL, Kind.MODEL_LABELLED):
+            label = classes[mark.row] + ("" if mark.kind is Kind.REAL else f" {mark.score:.2f}")
+            draw_label(pen, label_font(10), label, row_color(mark.row), box, width)
+    return tile
+
+
+def _draw_box(pen: ImageDraw.ImageDraw, kind: Kind, box: Sequence[float], color: str) -> None:
+    """What the model made is dashed, and what is ignored is shaded grey."""
+    line_width = 2
+    if kind in (Kind.CROWD, Kind.DOUBTFUL):
+        pen.rectangle(box, fill=SHADE)
+        color, line_width = IGNORED_COLOR, 1
+    if kind in (Kind.REAL, Kind.CROWD):
+        pen.rectangle(box, outline=color, width=line_width)
+        return
+    left, top, right, bottom = map(round, box)
+    for x in range(left, right, 2 * DASH):
+        for y in (top, bottom):
+            pen.line((x, y, min(x + DASH, right), y), color, line_width)
+    for y in range(top, bottom, 2 * DASH):
+        for x in (left, right):
+            pen.line((x, y, x, min(y + DASH, bottom)), color, line_width)
+
+
+def _draw_legend(pen: ImageDraw.ImageDraw) -> None:
+    x, font = MARGIN, label_font(13)
+    for kind in reversed(Kind):
+        pen.rectangle((x, MARGIN, x + 36, MARGIN + LINE), fill="#303030")
+        _draw_box(pen, kind, (x + 3, MARGIN + 3, x + 33, MARGIN + LINE - 3), row_color(1))
+        pen.text((x + 42, MARGIN + 3), kind, "black", font)
+        x += 56 + round(pen.textlength(kind, font))
+
+
+def _caption(sample: ShownSample) -> str:
+    name = sample.path.name.encode(errors="replace").decode()
+    return f"{name if len(name) <= 32 else f'{name[:29]}...'}   {sample.image.width} x {sample.image.height}"
