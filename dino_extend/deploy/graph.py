@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from dino_extend.deploy.interface import INPUT, OUTPUTS
 from dino_extend.deploy.metadata import ExportMetadata
 from dino_extend.deploy.operators import translations
 from dino_extend.deploy.plugin import DOMAIN
@@ -22,8 +23,6 @@ from dino_extend.model.detector import FILLER_LOGIT
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-INPUT = "inputs"
-OUTPUTS = ("pred_logits", "pred_boxes")
 BATCH = "batch"
 OPSETS = range(17, 21)  # from the first with LayerNormalization to the last that the tracing exporter writes
 
@@ -71,7 +70,9 @@ def trace(detector: Detector, metadata: ExportMetadata, size: tuple[int, int], o
     model = onnx.load_from_string(file.getvalue())
     queries = sum(each.size for each in metadata.query_sets)
     for output, width in zip(model.graph.output, (len(metadata.classes), 4), strict=True):
-        output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, onnx.TensorProto.FLOAT, [BATCH, queries, width]))
+        output.CopyFrom(
+            onnx.helper.make_tensor_value_info(output.name, onnx.TensorProto.FLOAT, [BATCH, queries, width])
+        )
     del model.graph.value_info[:]  # the exporter's guesses around the plugin node, which later edits would outdate
     onnx.helper.set_model_props(model, metadata.to_properties())
     return model

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from dino_extend.deploy.graph import OUTPUTS
+from dino_extend.deploy.interface import OUTPUTS
 from dino_extend.deploy.metadata import read_metadata
 from dino_extend.deploy.session import Session
 from dino_extend.deploy.ties import Expected, Ranking, expected_output

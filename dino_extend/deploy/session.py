@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dino_extend.deploy.plugin import runnable
+from dino_extend.deploy.rounding import with_explicit_rounding
 from dino_extend.errors import DinoExtendError
 from dino_extend.extras import require
 
@@ -18,7 +19,7 @@ _ONLY_FATAL = 4  # errors are raised, and need not be logged too
 
 
 class Session:
-    """Takes plugin nodes, and batches of any size even where the graph's is fixed."""
+    """Takes plugin nodes, half precision, and batches of any size even where the graph's is fixed."""
 
     def __init__(self, model: "ModelProto") -> None:
         onnxruntime = require("onnxruntime")
@@ -26,7 +27,7 @@ class Session:
         options.intra_op_num_threads = torch.get_num_threads()
         options.log_severity_level = _ONLY_FATAL
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # PyTorch needs the cores in turn
-        serialised = runnable(model).SerializeToString()
+        serialised = with_explicit_rounding(runnable(model)).SerializeToString()
         with _explained():
             self._session = onnxruntime.InferenceSession(serialised, options, providers=["CPUExecutionProvider"])
         self._input = self._session.get_inputs()[0]

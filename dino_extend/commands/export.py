@@ -1,0 +1,171 @@
+"""`dino-extend export`."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import astuple, dataclass, replace
+from pathlib import Path
+
+from dino_extend.checkpoint.architecture import contradictions
+from dino_extend.checkpoint.detector import build_detector
+from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
+from dino_extend.checkpoint.surgery import with_names
+from dino_extend.classes import short_list
+from dino_extend.deploy.checked_export import Checks, checked_graph
+from dino_extend.deploy.companions import ExportFiles, companion_texts
+from dino_extend.deploy.graph import OPSETS
+from dino_extend.deploy.input_size import choose_input_size
+from dino_extend.deploy.metadata import BACKGROUND, describe
+from dino_extend.deploy.samples import Samples, find_samples
+from dino_extend.errors import DinoExtendError
+from dino_extend.evaluation import task
+from dino_extend.extras import require
+from dino_extend.files import atomic_write
+from dino_extend.messages import notice, text_table, warn
+from dino_extend.model import Detector
+from dino_extend.results import StatusLog
+from dino_extend.spec import Spec, SpecSource, load_spec
+from dino_extend.spec.export import ExportSpec
+from dino_extend.spec.overrides import path_override
+
+_FILE_TITLES = ("Model", "DeepStream's labels", "TAO's classmap", "nvinfer config", "Engine command")
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    files: ExportFiles
+    classes: tuple[str, ...]  # the columns of `pred_logits`
+    input_size: tuple[int, int]  # width, height
+    checks: Checks
+
+    @property
+    def onnx_file(self) -> Path:
+        return self.files.onnx
+
+    def __str__(self) -> str:
+        width, height = self.input_size
+        table = text_table(["File", "Path"], zip(_FILE_TITLES, astuple(self.files), strict=True))
+        return f"Input: {width} x {height}\nClasses: {short_list(self.classes)}\n{self.checks}\n\n{table}"
+
+
+def export(
+    spec: SpecSource | None = None,
+    overrides: Sequence[str] = (),
+    *,
+    checkpoint: str | Path | None = None,
+    output: str | Path | None = None,
+    images: str | Path | None = None,
+    plugin: bool | None = None,
+    fp16: bool | None = None,
+    classes: ClassesSource | None = None,
+) -> ExportResult:
+    """Write an ONNX file that is checked against PyTorch, and what TensorRT and DeepStream need beside it.
+
+    Args:
+        spec: A YAML file, a mapping or a loaded spec. Not needed with `checkpoint`.
+        overrides: `key=value` changes, as on the command line.
+        checkpoint: Replaces `export.checkpoint`.
+        output: The ONNX file. Replaces `export.onnx_file`. With no spec, the default is beside the checkpoint.
+        images: A folder of pictures to check on, in place of the spec's.
+        plugin: Replaces `export.plugin`: use TensorRT's deformable-attention plugin.
+        fp16: Replaces `export.fp16`.
+        classes: The checkpoint's class names from row 0: a file, a list, a comma list or a preset.
+
+    Returns:
+        `.onnx_file`, all `.files`, the columns' `.classes`, `.input_size` as (width, height), and the `.checks`.
+
+    Raises:
+        DinoExtendError: Among other causes, if the graph does not answer as the checkpoint does. Then no file is
+            written or replaced.
+    """
+    for module in ("onnx", "onnxruntime"):
+        require(module)
+    paths, switches = {"checkpoint": checkpoint, "onnx_file": output}, {"plugin": plugin, "fp16": fp16}
+    given = [path_override(f"export.{key}", path) for key, path in paths.items() if path is not None]
+    given += [f"export.{key}={value}" for key, value in switches.items() if value is not None]
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    loaded = load_spec({} if spec is None else spec, [*overrides, *given], task="export")
+    loaded = loaded.model_copy(update={"export": _usable(loaded.export)})
+    path = task.checkpoint_path(loaded, "export")
+    has_folder = spec is not None or loaded.export.results_dir or "results_dir" in loaded.model_fields_set
+    folder = loaded.task_dir("export") if has_folder else path.parent
+    files = _files(loaded.export, path, folder)
+    name_files = [Path(each) for each in (classes, loaded.model.classes) if isinstance(each, str | Path)]
+    name_files += filter(None, [loaded.dataset.infer_data_sources.classmap])
+    task.protect_inputs(astuple(files), loaded, path, *(each for each in name_files if each.suffix == ".txt"))
+    with StatusLog(folder) if has_folder else nullcontext():
+        opened = task.open_named(path, loaded) if classes is None else open_checkpoint(path, classes)
+        samples, opened = find_samples(loaded, opened, None if images is None else Path(images).expanduser())
+        return _export(loaded, opened, samples, files)
+
+
+def _usable(settings: ExportSpec) -> ExportSpec:
+    """These are checked here and not in the spec, where they would stop the other tasks too."""
+    if settings.format.lower() != "onnx":
+        raise DinoExtendError(f"export.format is {settings.format}, but only onnx can be written. Remove the key.")
+    if settings.input_channel != 3:
+        raise DinoExtendError(f"export.input_channel is {settings.input_channel}, but DINO takes 3. Remove the key.")
+    if settings.opset_version > OPSETS[-1]:
+        raise DinoExtendError(
+            f"export.opset_version is {settings.opset_version}. Choose one from {OPSETS[0]} to {OPSETS[-1]}."
+        )
+    if settings.opset_version < OPSETS[0]:
+        notice(
+            f"export.opset_version {settings.opset_version} is raised to {OPSETS[0]}, the first with "
+            "LayerNormalization. Without that node, FP16 engines lose accuracy."
+        )
+    if not settings.on_cpu and not settings.plugin:
+        notice("export.on_cpu does not choose the form here. For TensorRT's plugin node, add --plugin.")
+    return settings.model_copy(update={"opset_version": max(settings.opset_version, OPSETS[0])})
+
+
+def _files(settings: ExportSpec, checkpoint: Path, folder: Path) -> ExportFiles:
+    name = checkpoint.stem + "_plugin" * settings.plugin + "_fp16" * settings.fp16
+    path = settings.onnx_file or folder / f"{name}.onnx"
+    if path.suffix.lower() != ".onnx":
+        raise DinoExtendError(f"The output {path} must be a file whose name ends in .onnx. Nothing is encrypted.")
+    files = ExportFiles.beside(path)
+    if taken := next((each for each in astuple(files) if each.is_dir()), None):
+        raise DinoExtendError(f"{taken} is a folder. Give the output another name.")
+    return files
+
+
+def _export(spec: Spec, checkpoint: Checkpoint, samples: Samples, files: ExportFiles) -> ExportResult:
+    detector = _detector(checkpoint, spec)
+    trained = spec.preprocessing(checkpoint.metadata.preprocessing)
+    size = choose_input_size(spec.export, trained, samples.usual_size())
+    metadata = describe(detector, replace(trained, stretch_to=size), checkpoint.fingerprint, fp16=spec.export.fp16)
+    if metadata.added_background:
+        notice(
+            f"Row 0 is {detector.classes[0]}, and DeepStream discards class 0. The export has a leading {BACKGROUND} "
+            "column, so its class numbers are one above the checkpoint's."
+        )
+    model, checks = checked_graph(detector, metadata, size, samples, spec)
+    texts = companion_texts(files, metadata, size, spec)
+    _write_together({files.onnx: model.SerializeToString()} | {path: text.encode() for path, text in texts.items()})
+    if files.engine.exists():
+        warn(f"{files.engine} was built from an earlier export, and DeepStream would use it. Build it again.")
+    return ExportResult(files, metadata.classes, size, checks)
+
+
+def _detector(checkpoint: Checkpoint, spec: Spec) -> Detector:
+    for contradiction in contradictions(checkpoint, spec.model):
+        notice(contradiction)
+    first, *others = names = checkpoint.metadata.classes
+    if None in names:
+        warn(f"{checkpoint.path} lacks class names, so the labels show row numbers. Give the names with --classes.")
+    if first is None and checkpoint.layout.background_first:
+        notice(f"Row 0 has no name, so it is taken to be {BACKGROUND}, as in TAO. DeepStream discards that class.")
+        checkpoint = with_names(checkpoint, [BACKGROUND, *others])
+    detector = build_detector(checkpoint, spec.model)
+    if untrained := [detector.classes[row] for row in checkpoint.metadata.untrained_rows]:
+        warn(f"{checkpoint.path} has not been trained for {short_list(untrained)} yet.")
+    return detector
+
+
+def _write_together(contents: dict[Path, bytes]) -> None:
+    """No file takes its name until all are written, and the first does so last."""
+    with ExitStack() as partial_files:
+        for path, data in contents.items():
+            file = partial_files.enter_context(atomic_write(path))
+            file.write(data)
+            file.flush()

@@ -1,0 +1,75 @@
+"""The pictures that an export is checked on."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.data.image_set import ImageSet
+from dino_extend.data.images import list_images, open_image, probe_image
+from dino_extend.errors import DinoExtendError
+from dino_extend.evaluation import task
+from dino_extend.messages import notice
+from dino_extend.preprocessing import Preprocessing
+from dino_extend.spec import Spec
+
+MOST_PICTURES = 100
+_PATCHES = (12, 8)  # of a generated picture: sharp edges give the proposals something to differ on
+
+
+@dataclass(frozen=True)
+class Samples:
+    paths: list[Path]  # none if the user has none
+    labelled: ImageSet | None = None  # the same pictures
+
+    def usual_size(self) -> tuple[int, int] | None:
+        """The commonest (width, height)."""
+        sizes = Counter(probe_image(path)[0] for path in self.paths)
+        return sizes.most_common(1)[0][0] if sizes else None
+
+    def tensors(self, preprocessing: Preprocessing, count: int) -> Tensor:
+        """(count, 3, H, W). Generated pictures make up the number."""
+        pictures = [open_image(self.paths[index]) for index in _spread(len(self.paths), count)]
+        pictures += [_generated(seed) for seed in range(len(pictures), count)]
+        return torch.stack([preprocessing(picture) for picture in pictures])
+
+
+def find_samples(spec: Spec, checkpoint: Checkpoint, given: Path | None) -> tuple[Samples, Checkpoint]:
+    """`given`, else what `evaluate` measures on, else any folder of the spec. Labels may name the checkpoint's rows."""
+    if given is not None:
+        if not (paths := list_images([given])):
+            raise DinoExtendError(f"There are no pictures in {given}. Check the path.")
+        return _unlabelled(paths), checkpoint
+    dataset = spec.dataset
+    if dataset.test_data_sources or dataset.val_data_sources:
+        try:
+            data = task.labelled_data(spec, checkpoint)
+        except DinoExtendError as error:  # an export needs no data, and is often made on another machine
+            notice(f"The export is checked without the spec's labelled data, which cannot be used. {error}")
+        else:
+            chosen = data.images.select(_spread(len(data.images), MOST_PICTURES))
+            return Samples(chosen.paths(), chosen), data.checkpoint
+    sources = (*dataset.test_data_sources, *dataset.val_data_sources, *dataset.train_data_sources)
+    folders = [*(source.image_dir for source in sources), *dataset.infer_data_sources.image_dir]
+    listings = (list_images([folder]) for folder in folders if folder and folder.exists())
+    return _unlabelled(next(filter(None, listings), [])), checkpoint
+
+
+def _unlabelled(paths: list[Path]) -> Samples:
+    return Samples([paths[index] for index in _spread(len(paths), MOST_PICTURES)])
+
+
+def _spread(total: int, most: int) -> list[int]:
+    """Evenly spaced, since neighbours are often of one scene."""
+    count = min(total, most)
+    return [index * total // count for index in range(count)]
+
+
+def _generated(seed: int) -> Image.Image:
+    patches = np.random.default_rng(seed).integers(0, 256, (*_PATCHES[::-1], 3), dtype=np.uint8)
+    return Image.fromarray(patches.repeat(64, axis=0).repeat(64, axis=1))

@@ -1,0 +1,77 @@
+"""Compare an exported model with PyTorch on the CPU: their outputs, then their latency at batch 1.
+
+    python scripts/bench_export.py [--checkpoint CKPT] [--size 960 544] [--repeats 5]
+
+Without a checkpoint, the model is PeopleNet's architecture with random weights. Both sides use PyTorch's number of
+threads, and they take turns.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from dino_extend import load
+from dino_extend.allocator import reuse_freed_memory
+from dino_extend.deploy.checked_export import CHECK_BATCH
+from dino_extend.deploy.graph import trace
+from dino_extend.deploy.input_size import TAO_SIZE
+from dino_extend.deploy.metadata import describe
+from dino_extend.deploy.parity import check_parity
+from dino_extend.deploy.plugin import runnable
+from dino_extend.deploy.samples import Samples
+from dino_extend.deploy.session import Session
+from dino_extend.messages import text_table
+from dino_extend.model import Architecture, Detector
+from dino_extend.model.architecture import BACKBONES
+from dino_extend.preprocessing import Preprocessing
+
+PEOPLENET = Architecture(BACKBONES["fan_small"], num_classes=4, num_labels=5, num_queries=100)
+
+
+@torch.no_grad()
+def random_detector(architecture: Architecture) -> Detector:
+    torch.manual_seed(0)
+    detector = Detector(architecture, ["BG", *map(str, range(1, architecture.num_classes))])
+    for parameter in detector.parameters():  # some start at zero, which would hide mistakes
+        parameter += 0.01 * torch.randn_like(parameter)
+    return detector.eval()
+
+
+@torch.no_grad()
+def seconds(model: Callable[[torch.Tensor], object], images: torch.Tensor) -> float:
+    start = time.perf_counter()
+    model(images)
+    return time.perf_counter() - start
+
+
+def benchmark(detector: Detector, size: tuple[int, int], repeats: int) -> str:
+    """Medians of `repeats` rounds, after one to warm up."""
+    preprocessing = Preprocessing(stretch_to=size)
+    model = runnable(trace(detector, describe(detector, preprocessing, "", fp16=False), size))
+    images = Samples([]).tensors(preprocessing, CHECK_BATCH)
+    parity = check_parity(detector, model, [images])
+    sides = {"PyTorch": detector, "ONNX Runtime": Session(model)}
+    rounds = [[seconds(side, images[:1]) for side in sides.values()] for _ in range(repeats + 1)][1:]
+    medians = [f"{statistics.median(times):.3g}" for times in zip(*rounds, strict=True)]
+    setting = f"{size[0]} x {size[1]}, fp32, threads: {torch.get_num_threads()}"
+    table = text_table(["", *sides], [["inference, s", *medians]])
+    return f"{setting}\n{'Agree' if parity.ok() else 'DISAGREE'}: {parity}\n{table}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--checkpoint", type=Path)
+    parser.add_argument("--size", type=int, nargs=2, default=TAO_SIZE, metavar=("WIDTH", "HEIGHT"))
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    reuse_freed_memory()  # as ONNX Runtime does
+    detector = load(args.checkpoint) if args.checkpoint else random_detector(PEOPLENET)
+    print(benchmark(detector, tuple(args.size), args.repeats))
+
+
+if __name__ == "__main__":
+    main()
