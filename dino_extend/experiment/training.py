@@ -123,6 +123,7 @@ def _check_against_model(
             architecture = read_architecture(start.checkpoint, spec.model)
             for text in contradictions(start.checkpoint, spec.model):
                 findings.note("spec_contradiction", text)
+            checks.check_swap(start.checkpoint, spec, preprocessing)
         else:
             architecture = architecture_from_spec(spec.model, len(start.classes))
         for part in aligned:
