@@ -7,12 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
+from dino_extend.backbones.consent import swaps
+from dino_extend.backbones.starting import new_backbone
 from dino_extend.checkpoint.keys import BODY, QUERIES
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.errors import DinoExtendError
 from dino_extend.model import Architecture
-from dino_extend.model.architecture import BACKBONES, BranchShape, FanShape, ResNetShape
+from dino_extend.model.architecture import BACKBONES, BackboneShape, BranchShape, FanShape, ForeignShape, ResNetShape
+from dino_extend.preprocessing import Preprocessing
 from dino_extend.spec import ModelSpec
+from dino_extend.spec.backbone_names import Kind, kind_of, same_backbone
 
 # Key in the spec's model section -> field of Architecture.
 _SPEC_KEYS = {
@@ -49,21 +53,15 @@ def read_architecture(checkpoint: Checkpoint, model_spec: ModelSpec | None = Non
         ) from None
 
 
-def architecture_from_spec(model_spec: ModelSpec, num_classes: int) -> Architecture:
+def architecture_from_spec(
+    model_spec: ModelSpec, num_classes: int, preprocessing: Preprocessing | None = None
+) -> Architecture:
     """For training with no starting detector."""
     name = model_spec.backbone or "resnet_50"
-    if name not in BACKBONES:
-        raise DinoExtendError(f"model.backbone is {name!r}, which does not train here. Choose one of {_SUPPORTED}.")
-    count = model_spec.num_feature_levels or 4
-    indices = model_spec.return_interm_indices or range(0 if count == 5 else 1, 5)
-    levels = tuple(sorted(index for index in indices if index < 4))
-    if not 0 < len(levels) <= count:
-        raise DinoExtendError(
-            f"model.return_interm_indices is {list(indices)}, which does not fit model.num_feature_levels = {count}. "
-            "List between one and that many of the backbone's levels 0 to 3."
-        )
+    count = model_spec.num_feature_levels or max(4, len(model_spec.backbone_layers))
+    backbone, levels = new_backbone(name, model_spec, count, preprocessing or Preprocessing())
     architecture = Architecture(
-        BACKBONES[name], num_classes, num_classes + 1, levels, count - len(levels), **_fields_set_by(model_spec)
+        backbone, num_classes, num_classes + 1, levels, count - len(levels), **_fields_set_by(model_spec)
     )
     if architecture.width % 32 or architecture.width % architecture.num_heads:
         raise DinoExtendError(f"model.hidden_dim is {architecture.width}. Use a multiple of 32 and of model.nheads.")
@@ -82,21 +80,42 @@ def contradictions(checkpoint: Checkpoint, model_spec: ModelSpec) -> list[str]:
     """A sentence for each key of the spec that the checkpoint's tensors overrule."""
     architecture = read_architecture(checkpoint, model_spec)
     actual = {key: getattr(architecture, field) for key, field in _SPEC_KEYS.items()}
-    actual |= {"backbone": architecture.backbone_name, "num_feature_levels": architecture.num_levels}
+    actual["num_feature_levels"] = architecture.num_levels
     asked = {key: getattr(model_spec, key) for key in actual}
-    if model_spec.return_interm_indices is not None:  # TAO lists the extra level as 4
-        asked["return_interm_indices"] = [index for index in model_spec.return_interm_indices if index < 4]
-        actual["return_interm_indices"] = list(architecture.backbone_levels)
+    if not swaps(checkpoint.metadata.backbone, model_spec):  # or these keys describe the backbone that training adds
+        for key, pair in _backbone_facts(architecture, model_spec).items():
+            asked[key], actual[key] = pair
     actual["num_queries"] = len(checkpoint.tensors[QUERIES])
     if model_spec.num_queries == architecture.num_queries:  # perhaps through max_queries
         del asked["num_queries"]
     hints = {"num_queries": " To use fewer, set model.max_queries."} if model_spec.max_queries is None else {}
-    return [
+    hints["backbone"] = hints["backbone_layers"] = " To train with the spec's, set model.swap_backbone to true."
+    return _awaited_swap(checkpoint, architecture, model_spec) + [
         f"model.{key} is {getattr(model_spec, key)} in the spec, but {checkpoint.path} has {actual[key]}, which wins."
         + hints.get(key, "")
         for key, value in asked.items()
         if value is not None and value != actual[key]
     ]
+
+
+def _awaited_swap(checkpoint: Checkpoint, architecture: Architecture, model_spec: ModelSpec) -> list[str]:
+    asked, actual = model_spec.backbone, architecture.backbone_name
+    if asked is None or same_backbone(asked, actual) or not swaps(checkpoint.metadata.backbone, model_spec):
+        return []
+    return [f"model.backbone is {asked} in the spec, but {checkpoint.path} has {actual}. Only training swaps it in."]
+
+
+def _backbone_facts(architecture: Architecture, model_spec: ModelSpec) -> dict[str, tuple[Any, Any]]:
+    """For each key, what the spec asks for, if anything, and what there is."""
+    built_in = model_spec.backbone if kind_of(model_spec.backbone) is Kind.BUILT_IN else None
+    facts: dict[str, tuple[Any, Any]] = {"backbone": (built_in, architecture.backbone_name)}
+    if isinstance(architecture.backbone, ForeignShape):
+        names = sorted(found.name for found in architecture.backbone.maps)
+        facts["backbone_layers"] = (sorted(model_spec.backbone_layers) or None, names)
+    elif model_spec.return_interm_indices is not None:  # TAO lists the extra level as 4
+        levels = [index for index in model_spec.return_interm_indices if index < 4]
+        facts["return_interm_indices"] = (levels, list(architecture.backbone_levels))
+    return facts
 
 
 def _within_max_queries(architecture: Architecture, model_spec: ModelSpec | None) -> Architecture:
@@ -112,7 +131,7 @@ def _fields_set_by(model_spec: ModelSpec | None) -> dict[str, Any]:
 def _from_tensors(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Architecture:
     tensors = checkpoint.tensors
     num_levels, width = tensors["transformer.level_embed"].shape
-    backbone = _backbone(checkpoint, settings)
+    backbone = checkpoint.metadata.backbone or _backbone(checkpoint, settings)
     projections = {level: tensors.get(f"input_proj.{level}.0.weight") for level in range(num_levels)}
     lateral = [weight for weight in projections.values() if weight is None or weight.shape[-1] == 1]
     architecture = Architecture(
@@ -169,9 +188,9 @@ def _backbone(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> FanShape |
     )
 
 
-def _backbone_levels(
-    tensors: Mapping[str, Tensor], backbone: FanShape | ResNetShape, widths: list[int]
-) -> tuple[int, ...]:
+def _backbone_levels(tensors: Mapping[str, Tensor], backbone: BackboneShape, widths: list[int]) -> tuple[int, ...]:
+    if isinstance(backbone, ForeignShape):
+        return tuple(range(len(backbone.maps)))
     if isinstance(backbone, FanShape):
         return tuple(level for level in range(4) if f"{BODY}out_norm{level}.weight" in tensors)
     first_width = 256 if backbone.bottleneck else 64

@@ -5,19 +5,24 @@ from pathlib import Path
 
 from torch import Tensor
 
+from dino_extend.checkpoint.foreign import load_foreign_weights
 from dino_extend.checkpoint.keys import BODY, is_unused, stored_keys
 from dino_extend.checkpoint.reading import read_file
 from dino_extend.errors import DinoExtendError
-from dino_extend.messages import notice
 from dino_extend.model import Detector
+from dino_extend.model.backbones.foreign import ForeignBackbone
 
-_CONTAINERS = ("state_dict", "model")
+_CONTAINERS = ("state_dict", "model", "model_state_dict")
 _FIRST_LAYERS = ("patch_embed.backbone.stem.0.weight", "layer1.0.conv1.weight")
 _DETECTION_ONLY = ("out_norm", "learnable_downsample")  # FAN classifiers have neither
 
 
-def load_backbone(detector: Detector, path: Path) -> None:
-    tensors = _backbone_tensors(path)
+def load_backbone(detector: Detector, path: Path) -> list[str]:
+    """Returns the parts of the backbone that the file leaves random."""
+    if isinstance(detector.backbone, ForeignBackbone):
+        load_foreign_weights(detector.backbone, _tensors(path), path)
+        return []
+    tensors = _from_the_root(_tensors(path), path)
     state, fresh, misfits = detector.backbone.state_dict(), [], []
     for name, own in state.items():
         key = stored_keys(f"backbone.{name}", detector.architecture)[0].removeprefix(BODY)
@@ -35,18 +40,23 @@ def load_backbone(detector: Detector, path: Path) -> None:
             f"extra or of another shape, such as {misfits[0]}. Set model.backbone to the one that the file holds."
         )
     detector.backbone.load_state_dict(state)
-    untrained = ", ".join([*dict.fromkeys(fresh), "the transformer and the heads"])
-    notice(f"The backbone starts from {path}. These start from random weights: {untrained}.")
+    return list(dict.fromkeys(fresh))
 
 
-def _backbone_tensors(path: Path) -> dict[str, Tensor]:
-    """Keyed from the backbone's own root, whatever wrapped it when it was saved."""
+def _tensors(path: Path) -> dict[str, Tensor]:
     contents = read_file(path)
-    if isinstance(contents, Mapping):
-        weights = next((contents[key] for key in _CONTAINERS if isinstance(contents.get(key), Mapping)), contents)
-        tensors = {str(key): value for key, value in weights.items() if isinstance(value, Tensor)}
-        for prefix in (key.removesuffix(layer) for key in tensors for layer in _FIRST_LAYERS if key.endswith(layer)):
-            return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+    if not isinstance(contents, Mapping):
+        return {}
+    weights = next((contents[key] for key in _CONTAINERS if isinstance(contents.get(key), Mapping)), contents)
+    return {str(key): value for key, value in weights.items() if isinstance(value, Tensor)}
+
+
+def _from_the_root(tensors: dict[str, Tensor], path: Path) -> dict[str, Tensor]:
+    """Keyed from the backbone's own root, whatever wrapped it when it was saved."""
+    for prefix in (key.removesuffix(layer) for key in tensors for layer in _FIRST_LAYERS if key.endswith(layer)):
+        inside = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+        # NVlabs' loader takes XCiT's name for the position code as well.
+        return {key.replace("pos_embeder.", "pos_embed."): value for key, value in inside.items()}
     raise DinoExtendError(
-        f"{path} holds no FAN or ResNet weights. Point model.pretrained_backbone_path at a file that does."
+        f"{path} holds no hybrid FAN or ResNet weights. Point model.pretrained_backbone_path at a file that does."
     )

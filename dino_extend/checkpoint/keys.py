@@ -3,7 +3,7 @@
 import re
 
 from dino_extend.model import Architecture
-from dino_extend.model.architecture import FanShape
+from dino_extend.model.architecture import FanShape, ForeignShape
 
 BODY = "backbone.0.body."
 QUERIES = "transformer.tgt_embed.weight"  # row i goes with the proposal of rank i
@@ -65,7 +65,8 @@ _UNUSED = re.compile(
 
 def stored_keys(name: str, architecture: Architecture) -> list[str]:
     """The keys under which a checkpoint holds our tensor `name`. There are several for the decoder's shared heads."""
-    if name.startswith("branches."):
+    is_foreign = name.startswith("backbone.") and isinstance(architecture.backbone, ForeignShape)
+    if is_foreign or name.startswith("branches."):  # TAO has no names for these
         return [name]
     for pattern, replacement in (*(_FAN if isinstance(architecture.backbone, FanShape) else _RESNET), *_DETECTOR):
         name = re.sub(pattern, replacement, name)

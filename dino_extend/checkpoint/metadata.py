@@ -6,10 +6,11 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from dino_extend.errors import DinoExtendError
+from dino_extend.model.architecture import ForeignShape
 from dino_extend.preprocessing import Preprocessing
 
 METADATA_KEY = "dino_extend"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds `backbone`; a file that needs none is still written as version 1
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,12 @@ class Metadata:
     source_fingerprint: str | None = None  # of the trained weights that this file was made from
     settings: dict[str, int | float | list[int]] = field(default_factory=dict)  # what the tensors cannot show
     branches: tuple[tuple[int, ...], ...] = ()  # exact mode: the rows that each branch answers for
+    backbone: ForeignShape | None = None  # None for a built-in one, which its tensors show
 
     def to_stored(self) -> dict[str, Any]:
         """Plain values, which both `torch.load(weights_only=True)` and JSON take."""
+        if self.backbone is None:
+            return {"format_version": 1, **_ADAPTER.dump_python(self, mode="json", exclude={"backbone"})}
         return {"format_version": FORMAT_VERSION, **_ADAPTER.dump_python(self, mode="json")}
 
     @staticmethod
@@ -44,10 +48,17 @@ class Metadata:
             raise _damaged(source, "untrained_rows are not the last rows")
         if any(row not in rows for branch in metadata.branches for row in branch):
             raise _damaged(source, "branches name a row that does not exist")
+        if metadata.backbone and not _is_sound(metadata.backbone):
+            raise _damaged(source, "backbone has an impossible name or size")
         return metadata
 
 
 _ADAPTER = TypeAdapter(Metadata)
+
+
+def _is_sound(backbone: ForeignShape) -> bool:
+    sizes = [backbone.size_multiple, *(min(found.channels, found.stride) for found in backbone.maps)]
+    return backbone.source.isprintable() and bool(backbone.maps) and min(sizes) > 0
 
 
 def _damaged(source: object, detail: str) -> DinoExtendError:

@@ -14,6 +14,7 @@ from dino_extend.errors import DinoExtendError
 from dino_extend.files import refuse_to_overwrite
 from dino_extend.messages import notice, text_table, warn
 from dino_extend.preprocessing import Preprocessing
+from dino_extend.spec.backbone_names import is_code
 
 MAX_ROWS_SHOWN = 20
 _OTHER_FORMATS = (".safetensors", ".onnx", ".tlt", ".etlt", ".txt", ".names", ".json", ".yaml")
@@ -175,6 +176,9 @@ def _next_step(edited: Checkpoint, path: Path) -> str:
         read_architecture(edited)
     except DinoExtendError:
         return f"Next: this model trains in its own framework, not here. {edited.layout.usage(edited.tensors, path)}"
+    # Not the stored name: a command that is ready to paste would run it without a word of warning.
+    needs_name = edited.metadata.backbone is not None and is_code(edited.metadata.backbone.source)
     if edited.metadata.untrained_rows:
-        return f"Next: dino-extend train -e train.yaml {shlex.quote(f'train.pretrained_model_path={path}')}"
-    return f"Next: dino-extend inference {shlex.quote(str(path))} IMAGES"
+        start = shlex.quote(f"train.pretrained_model_path={path}")
+        return f"Next: dino-extend train -e train.yaml {start}" + " model.backbone=YOUR_BACKBONE" * needs_name
+    return f"Next: dino-extend inference {shlex.quote(str(path))} IMAGES" + " --backbone YOUR_BACKBONE" * needs_name

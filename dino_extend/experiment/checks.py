@@ -5,10 +5,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from dino_extend.backbones.consent import swaps
+from dino_extend.backbones.starting import swapped_architecture
+from dino_extend.checkpoint.architecture import read_architecture
+from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.data.findings import Findings, counted
 from dino_extend.data.source import Source
 from dino_extend.experiment.alignment import Aligned
 from dino_extend.experiment.vocabulary import in_id_order
+from dino_extend.preprocessing import Preprocessing
+from dino_extend.spec import Spec
 
 
 def check_ids(aligned: Aligned, num_classes: int, findings: Findings) -> None:
@@ -32,6 +38,12 @@ def check_ids(aligned: Aligned, num_classes: int, findings: Findings) -> None:
         f"{annotations.origin}: the category ids are not the model's rows, and are remapped here by name. "
         f"TAO takes the id as the row, so it would {harm}. `validate --write-fixed DIR` writes a copy for TAO.",
     )
+
+
+def check_swap(checkpoint: Checkpoint, spec: Spec, preprocessing: Preprocessing) -> None:
+    """Raise if training could not put the spec's backbone in place of the checkpoint's."""
+    if spec.dataset.train_data_sources and swaps(checkpoint.metadata.backbone, spec.model):
+        swapped_architecture(read_architecture(checkpoint, spec.model), spec, preprocessing)
 
 
 def check_box_counts(aligned: Aligned, num_queries: int, findings: Findings) -> None:

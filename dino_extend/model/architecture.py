@@ -1,6 +1,9 @@
 """The numbers that define a detector. The defaults are TAO's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+LAST_LEVEL = 3
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,39 @@ class ResNetShape:
     bottleneck: bool
     stage_depths: tuple[int, ...] = (3, 4, 6, 3)
 
+
+@dataclass(frozen=True)
+class FeatureMap:
+    name: str  # its key or position among the module's outputs
+    channels: int
+    stride: int
+    channels_last: bool
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.channels} channels, stride {self.stride})"
+
+
+@dataclass(frozen=True)
+class PixelChange:
+    """From the detector's normalised red, green and blue to the values that a backbone was trained on."""
+
+    scale: tuple[float, float, float]
+    shift: tuple[float, float, float]
+    blue_first: bool
+
+
+@dataclass(frozen=True)
+class ForeignShape:
+    """A backbone from timm, a factory or a Keras file, as it was found to be. Checkpoints store this."""
+
+    source: str  # as in model.backbone
+    arguments: dict[str, Any] = field(hash=False)
+    maps: tuple[FeatureMap, ...]  # those that the detector reads, finest first
+    size_multiple: int = 1  # of the sides that it can take
+    pixels: PixelChange | None = None
+
+
+BackboneShape = FanShape | ResNetShape | ForeignShape
 
 BACKBONES: dict[str, FanShape | ResNetShape] = {
     "fan_tiny": FanShape(width=192, blocks=8, heads=8, tapped_block=7),
@@ -41,10 +77,10 @@ class BranchShape:
 
 @dataclass(frozen=True)
 class Architecture:
-    backbone: FanShape | ResNetShape
+    backbone: BackboneShape
     num_classes: int
     num_labels: int  # rows of the denoising label table
-    backbone_levels: tuple[int, ...] = (1, 2, 3)  # level i has stride 4 * 2**i
+    backbone_levels: tuple[int, ...] = (1, 2, 3)  # level i has stride 4 * 2**i; a foreign backbone's count from 0
     extra_levels: int = 1  # each halves the one before
     unprojected_levels: tuple[int, ...] = ()  # positions in backbone_levels that are used as they are
     width: int = 256
@@ -65,7 +101,14 @@ class Architecture:
         return len(self.backbone_levels) + self.extra_levels
 
     @property
+    def may_skip_weights(self) -> bool:
+        """Whether some weights may get no gradient, as the end of a backbone does when it is not read."""
+        return isinstance(self.backbone, ForeignShape) or LAST_LEVEL not in self.backbone_levels
+
+    @property
     def backbone_name(self) -> str:
+        if isinstance(self.backbone, ForeignShape):
+            return self.backbone.source
         named = (name for name, shape in BACKBONES.items() if shape == self.backbone)
         return next(named, "fan_custom" if isinstance(self.backbone, FanShape) else "resnet_custom")
 
@@ -77,6 +120,9 @@ class Architecture:
             "width": f"{self.width}, feed-forward {self.feedforward_width}",
             "queries": str(self.num_queries),
         }
+        if isinstance(self.backbone, ForeignShape):
+            facts["backbone maps"] = ", ".join(map(str, self.backbone.maps))
+            facts["loads in TAO"] = "no"
         for number, branch in enumerate(self.branches, 1):
             rows = ", ".join(map(str, branch.rows))
             facts[f"exact branch {number}"] = f"{branch.num_queries} more queries, for rows {rows}"

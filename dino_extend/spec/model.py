@@ -1,8 +1,13 @@
 """The `model` section."""
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pathlib import Path
+from typing import Any, Literal
 
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from dino_extend.spec.backbone_names import anchor_backbone
 from dino_extend.spec.base import AbsolutePath, ClassNames, CommaList, Fraction, Section
+from dino_extend.spec.target import TARGET_KEY, Target
 
 
 class ModelSpec(Section):
@@ -11,10 +16,21 @@ class ModelSpec(Section):
     classes: ClassNames | None = None
     """The checkpoint's class names from row 0: a file, a list, a comma list, `peoplenet` or `coco`."""
     pretrained_backbone_path: AbsolutePath | None = None
-    """Backbone weights to start from, when there is no starting detector."""
+    """Backbone weights to start from, when there is no starting detector or its backbone is swapped."""
 
     backbone: str | None = None
-    """`fan_tiny`, `fan_small`, `fan_base`, `fan_large`, `resnet_34` or `resnet_50`."""
+    """`fan_tiny`, `fan_small`, `fan_base`, `fan_large`, `resnet_34`, `resnet_50`, `timm:NAME`, a factory
+    (`package.module:name` or `mine.py:name`) or a Keras file."""
+    backbone_args: dict[str, Any] = Field(default={})
+    """Keyword arguments for a factory or a timm model."""
+    backbone_layers: CommaList[str] = Field(default=[])
+    """The maps to read: a Keras file's layer names, or the keys or positions of a module's outputs."""
+    backbone_preprocessing: Literal["torch", "caffe", "tf", "unit", "raw"] | None = None
+    """The pixel values that a timm, factory or Keras backbone expects. Unset: timm's own, else the detector's."""
+    swap_backbone: bool = False
+    """Replace the starting detector's backbone even if `backbone` is a built-in one, or has the same name."""
+    old_backbone: str | None = None
+    """The checkpoint's own factory or Keras file, when `backbone` names another."""
     num_queries: PositiveInt | None = None
     """Object queries."""
     num_feature_levels: PositiveInt | None = None
@@ -74,3 +90,23 @@ class ModelSpec(Section):
     """How far denoising moves a box."""
     dn_label_noise_ratio: NonNegativeFloat = 0.5
     """Twice the chance that denoising replaces a label."""
+
+    @field_validator("backbone", "old_backbone", mode="before")
+    @classmethod
+    def _with_absolute_path(cls, name: Any) -> Any:
+        if isinstance(name, dict):
+            raise ValueError("should be one name, such as mine.py:make. Its arguments go in model.backbone_args")
+        return anchor_backbone(str(name), Path.cwd()) if isinstance(name, str | Path) else name
+
+    @field_validator("backbone_args")
+    @classmethod
+    def _plain_values(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        if _names_code(arguments):
+            raise ValueError(f"cannot hold a {TARGET_KEY}, as checkpoints store it. Build that object in the factory")
+        return Target({TARGET_KEY: "backbone", **arguments}).arguments  # which reads "32" as a number
+
+
+def _names_code(value: Any) -> bool:
+    if isinstance(value, dict):
+        return TARGET_KEY in value or any(map(_names_code, value.values()))
+    return isinstance(value, list | tuple) and any(map(_names_code, value))

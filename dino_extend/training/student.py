@@ -6,8 +6,8 @@ from typing import cast
 
 import torch
 
+from dino_extend.backbones.consent import swaps
 from dino_extend.checkpoint.architecture import architecture_from_spec
-from dino_extend.checkpoint.backbone import load_backbone
 from dino_extend.checkpoint.detector import build_detector
 from dino_extend.checkpoint.keys import is_in_module
 from dino_extend.checkpoint.layouts import Role
@@ -20,15 +20,16 @@ from dino_extend.model import Detector
 from dino_extend.model.head import QueryHead
 from dino_extend.retention.branch import with_new_branch, without_branches
 from dino_extend.spec import Spec
-
-TAO_DROP_PATH = 0.3
+from dino_extend.training.new_backbone import is_swap, start_backbone, with_new_backbone
 
 
 def build_student(spec: Spec, experiment: Experiment, seed: int) -> Detector:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         checkpoint = experiment.checkpoint
-        detector = _from_checkpoint(spec, checkpoint) if checkpoint else _from_nothing(spec, experiment.classes)
+        detector = _from_checkpoint(spec, checkpoint) if checkpoint else _from_nothing(spec, experiment)
+        if is_swap(spec, experiment):
+            detector = with_new_backbone(detector, spec, experiment)
     if not spec.model.train_backbone:
         detector.backbone.requires_grad_(False)
     if not (spec.model.use_dn and spec.model.dn_number):
@@ -41,14 +42,8 @@ def build_student(spec: Spec, experiment: Experiment, seed: int) -> Detector:
     return detector
 
 
-def drop_path_rate(spec: Spec) -> float:
-    if spec.model.drop_path_rate is not None:
-        return spec.model.drop_path_rate
-    return 0.0 if spec.train.pretrained_model_path else TAO_DROP_PATH
-
-
 def _from_checkpoint(spec: Spec, checkpoint: Checkpoint) -> Detector:
-    if spec.model.pretrained_backbone_path:
+    if spec.model.pretrained_backbone_path and not swaps(checkpoint.metadata.backbone, spec.model):
         notice("model.pretrained_backbone_path has no effect, as train.pretrained_model_path has its own backbone.")
     detector = build_detector(checkpoint, spec.model)
     untrained = checkpoint.metadata.untrained_rows
@@ -73,13 +68,11 @@ def _wake(head: QueryHead, rows: Sequence[int]) -> None:
     head.proposals.class_head.bias[list(rows)] += BIAS_DROP[Role.PROPOSAL_HEAD]
 
 
-def _from_nothing(spec: Spec, classes: list[str]) -> Detector:
-    detector = Detector(architecture_from_spec(spec.model, len(classes)), classes)
-    if spec.model.pretrained_backbone_path:
-        load_backbone(detector, spec.model.pretrained_backbone_path)
-    else:
+def _from_nothing(spec: Spec, experiment: Experiment) -> Detector:
+    classes = experiment.classes
+    detector = Detector(architecture_from_spec(spec.model, len(classes), experiment.preprocessing), classes)
+    if not start_backbone(detector, spec.model, "the transformer and the heads"):
         notice("The spec names no starting detector and no backbone weights, so all weights start random.")
-        detector.requires_grad_(True)
     return detector
 
 

@@ -1,0 +1,1 @@
+"""Backbones from outside: timm models, factories and Keras files, opened, measured and matched to checkpoints."""
