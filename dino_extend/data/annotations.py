@@ -65,7 +65,7 @@ class BoxList:
 
 @dataclass(frozen=True)
 class Annotations:
-    origin: Path  # the file or folder that was read
+    origin: Path | str  # the file or folder that was read, or words for a FiftyOne source
     format: str
     categories: list[Category]
     pictures: list[Picture]

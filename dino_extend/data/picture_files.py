@@ -23,6 +23,15 @@ _FAULTS: dict[str, tuple[Level, str]] = {
     ),
     "repeated_image": ("warning", "{count} listed again, each time with its own boxes. Merge the entries."),
 }
+# FiftyOne has whole paths, and boxes in fractions, which resizing a picture does not move.
+_FIFTYONE_FAULTS: dict[str, tuple[Level, str]] = _FAULTS | {
+    "missing_image": ("error", "{count} not found. If they have moved, set image_dir to their new folder."),
+    "size_mismatch": (
+        "warning",
+        "{count} with another size than the metadata states. Boxes are taken as fractions of the upright picture: "
+        "check them in the App, and run `dataset.compute_metadata(overwrite=True)`.",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,8 @@ class PictureFiles:
     signatures: np.ndarray  # (pictures,) equal for equal files; 0 where the file is unreadable
 
 
-def check_pictures(annotations: Annotations, folder: PictureFolder, findings: Findings) -> PictureFiles:
+def check_pictures(annotations: Annotations, folder: PictureFolder | None, findings: Findings) -> PictureFiles:
+    """With no folder, the file names are whole paths."""
     cases: dict[str, list[str]] = defaultdict(list)
     first_names: dict[str, str] = {}
     paths, sizes, signatures = [], [], []
@@ -42,9 +52,9 @@ def check_pictures(annotations: Annotations, folder: PictureFolder, findings: Fi
         paths.append(path or picture.file_name)
         sizes.append(size or _stated_size(picture))
         signatures.append(signature)
-    for kind, (level, text) in _FAULTS.items():
+    for kind, (level, text) in (_FIFTYONE_FAULTS if annotations.format == "fiftyone" else _FAULTS).items():
         if cases[kind]:
-            message = text.format(count=counted(len(cases[kind]), "picture"), folder=folder.path)
+            message = text.format(count=counted(len(cases[kind]), "picture"), folder=folder and folder.path)
             findings.add(level, kind, f"{annotations.origin}: {message}", cases[kind])
     return PictureFiles(paths, np.array(sizes, dtype=np.int64).reshape(-1, 2), np.array(signatures, dtype=np.int64))
 
@@ -54,9 +64,10 @@ def _stated_size(picture: Picture) -> tuple[int, int]:
 
 
 def _locate(
-    picture: Picture, folder: PictureFolder, first_names: dict[str, str], cases: dict[str, list[str]]
+    picture: Picture, folder: PictureFolder | None, first_names: dict[str, str], cases: dict[str, list[str]]
 ) -> str | None:
-    name, fits = picture.file_name, folder.find(picture.file_name)
+    name = picture.file_name
+    fits = folder.find(name) if folder else list(filter(os.path.isfile, [name]))
     if not fits:
         cases["missing_image"].append(name)
         return None

@@ -11,7 +11,10 @@ from dino_extend.data.folder import PictureFolder
 from dino_extend.data.picture_files import PictureFiles, check_pictures
 from dino_extend.data.readers import read_coco, read_label_folder
 from dino_extend.errors import DinoExtendError
+from dino_extend.fiftyone_bridge.reader import read_fiftyone
 from dino_extend.spec import DataSource
+
+_STAND_IN_SIDE = 1000  # for a picture that cannot be read, so that its boxes raise no further errors
 
 
 @dataclass(frozen=True)
@@ -28,17 +31,27 @@ class Source:
 
 def load_source(role: str, spec: DataSource, findings: Findings) -> Source:
     """Raises only if nothing can be read. Other problems go to `findings`."""
-    folder = PictureFolder(spec.image_dir)
+    folder = PictureFolder(spec.image_dir) if spec.image_dir else None
     annotations = _read(role, spec, folder, findings)
     if not annotations.pictures:
         findings.error("no_images", f"{annotations.origin} has no pictures. Correct the path, or remove the source.")
     files = check_pictures(annotations, folder, findings)
+    if spec.fiftyone:
+        annotations = _in_pixels(annotations, files.sizes)
     boxes = clean_boxes(annotations, files.sizes, findings)
     boxes = boxes.select(np.argsort(boxes.pictures, kind="stable"))
     return Source(role, spec, replace(annotations, boxes=boxes), files)
 
 
-def _read(role: str, spec: DataSource, folder: PictureFolder, findings: Findings) -> Annotations:
+def _in_pixels(annotations: Annotations, sizes: np.ndarray) -> Annotations:
+    boxes = annotations.boxes
+    scale = np.tile(np.where(sizes > 0, sizes, _STAND_IN_SIDE)[boxes.pictures], 2)
+    return replace(annotations, boxes=boxes.moved_to(boxes.corners * scale))
+
+
+def _read(role: str, spec: DataSource, folder: PictureFolder | None, findings: Findings) -> Annotations:
+    if spec.fiftyone or folder is None:
+        return read_fiftyone(spec, findings, needs_labels=role != "replay")
     if spec.json_file and spec.label_dir:
         raise DinoExtendError(f"The {role} source {folder.path} has both json_file and label_dir. Keep one of them.")
     needed = "json_file" if spec.format == "coco" else "label_dir"

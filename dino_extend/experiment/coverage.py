@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dino_extend.classes import is_background
-from dino_extend.data.annotations import Picture
+from dino_extend.data.annotations import Annotations, Picture
 from dino_extend.data.image_set import Coverage
 from dino_extend.data.source import Source
 
@@ -38,6 +38,8 @@ def coverage_of(
     for index, picture in enumerate(annotations.pictures):
         if picture.absent or picture.not_exhaustive:
             _apply_statements(coverage[index], picture, rows, categories_of_row)
+    if annotations.format == "fiftyone":
+        _doubt_merged_rows(coverage, annotations, rows, labelled or [])
     coverage[:, [row for row, name in enumerate(classes) if is_background(name)]] = Coverage.COMPLETE
     return coverage
 
@@ -52,6 +54,20 @@ def _levels(count: int, complete: Sequence[int], incomplete: Sequence[int]) -> n
     levels[list(complete)] = Coverage.COMPLETE
     levels[list(incomplete)] = Coverage.INCOMPLETE
     return levels
+
+
+def _doubt_merged_rows(
+    coverage: np.ndarray, annotations: Annotations, rows: Sequence[int | None], labelled: Sequence[int]
+) -> None:
+    """With aliases, a verified Man says nothing of the women, so his box alone does not make Person complete."""
+    pictures, boxes = annotations.pictures, annotations.boxes
+    for row in {row for row, count in Counter(rows).items() if row is not None and count > 1} - set(labelled):
+        verified = np.ones(len(pictures), dtype=bool)
+        for category in np.flatnonzero(row_array(rows) == row).tolist():
+            known = np.array([one.absent is None or category in one.absent for one in pictures], dtype=bool)
+            known[boxes.pictures[boxes.categories == category]] = True
+            verified &= known
+        coverage[~verified, row] = np.minimum(coverage[~verified, row], Coverage.INCOMPLETE)
 
 
 def _apply_statements(

@@ -1,6 +1,7 @@
 """Writing sources again as COCO files whose category ids are the rows, which is what TAO needs."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,26 +9,28 @@ from typing import Any
 
 import numpy as np
 
+from dino_extend.data.image_set import Coverage
+from dino_extend.data.source import Source
 from dino_extend.experiment.alignment import Aligned
 from dino_extend.files import refuse_to_overwrite, write_json
 
 
 def write_fixed_annotations(sources: Sequence[Aligned], classes: Sequence[str], folder: Path) -> list[Path]:
-    by_origin: dict[Path, Aligned] = {}
+    by_origin: dict[Path | str, Aligned] = {}
     for aligned in sources:
         if aligned.source.annotations.format != "none":
             by_origin.setdefault(aligned.source.annotations.origin, aligned)
     outputs = [folder / name for name in _file_names(list(by_origin.values()))]
     for output in outputs:
-        refuse_to_overwrite(output, by_origin)
+        refuse_to_overwrite(output, [origin for origin in by_origin if isinstance(origin, Path)])
     for output, aligned in zip(outputs, by_origin.values(), strict=True):
-        write_json(output, _as_coco(aligned, classes), indent=None)
+        write_json(output, as_coco(aligned, classes, _picture_names(aligned.source)), indent=None)
     return outputs
 
 
 def _file_names(sources: Sequence[Aligned]) -> list[str]:
     """Each keeps its name, unless several have the same, as FiftyOne's labels.json do."""
-    stems = [aligned.source.annotations.origin.stem for aligned in sources]
+    stems = [_stem(aligned.source) for aligned in sources]
     uses = Counter(map(str.casefold, stems))
     return [
         f"{stem}.json" if uses[stem.casefold()] == 1 else f"{number}_{aligned.source.role}_{stem}.json"
@@ -35,8 +38,19 @@ def _file_names(sources: Sequence[Aligned]) -> list[str]:
     ]
 
 
-def _as_coco(aligned: Aligned, classes: Sequence[str]) -> dict[str, Any]:
-    images, boxes = _images(aligned), aligned.boxes
+def _stem(source: Source) -> str:
+    name = source.spec.fiftyone
+    return re.sub(r"[^\w-]+", "_", name) if name else Path(source.annotations.origin).stem
+
+
+def _picture_names(source: Source) -> list[str]:
+    """Relative to image_dir, which a FiftyOne source need not have."""
+    folder = source.spec.image_dir
+    return [(os.path.relpath(path, folder) if folder else path).replace(os.sep, "/") for path in source.files.paths]
+
+
+def as_coco(aligned: Aligned, classes: Sequence[str], picture_names: Sequence[str]) -> dict[str, Any]:
+    images, boxes, origin = _images(aligned, picture_names), aligned.boxes, aligned.source.annotations.origin
     bboxes = np.concatenate([boxes.corners[:, :2], boxes.corners[:, 2:] - boxes.corners[:, :2]], axis=1).round(4)
     columns = zip(
         boxes.pictures.tolist(), aligned.images.rows.tolist(), bboxes.tolist(), boxes.crowd.tolist(), strict=True
@@ -52,21 +66,21 @@ def _as_coco(aligned: Aligned, classes: Sequence[str]) -> dict[str, Any]:
         }
         for number, (picture, row, bbox, crowd) in enumerate(columns, start=1)
     ]
+    title = origin.name if isinstance(origin, Path) else origin
     return {
-        "info": {"description": f"{aligned.source.annotations.origin.name} with the model's rows as category ids"},
+        "info": {"description": f"{title} with the model's rows as category ids"},
         "categories": [{"id": row, "name": name} for row, name in enumerate(classes)],
         "images": images,
         "annotations": annotations,
     }
 
 
-def _images(aligned: Aligned) -> list[dict[str, Any]]:
+def _images(aligned: Aligned, names: Sequence[str]) -> list[dict[str, Any]]:
     source = aligned.source
     pictures = source.annotations.pictures
     keep_ids = all(isinstance(picture.id, int) for picture in pictures)  # TAO puts them in tensors
     images = []
-    for index, picture in enumerate(pictures):
-        name = os.path.relpath(source.files.paths[index], source.spec.image_dir).replace(os.sep, "/")
+    for index, (picture, name) in enumerate(zip(pictures, names, strict=True)):
         width, height = source.files.sizes[index].tolist()
         image = {"id": picture.id if keep_ids else index + 1, "file_name": name, "width": width, "height": height}
         if picture.absent is not None:
@@ -75,9 +89,8 @@ def _images(aligned: Aligned) -> list[dict[str, Any]]:
             image["neg_category_ids"] = sorted(
                 {aligned.rows[category] for category in picture.absent} - unchecked - {None}
             )
-        if picture.not_exhaustive:
-            image["not_exhaustive_category_ids"] = sorted(
-                {aligned.rows[category] for category in picture.not_exhaustive} - {None}
-            )
+        partial = np.flatnonzero(aligned.images.coverage[index] == Coverage.INCOMPLETE).tolist()
+        if picture.not_exhaustive or (partial and picture.absent is not None):
+            image["not_exhaustive_category_ids"] = partial
         images.append(image)
     return images

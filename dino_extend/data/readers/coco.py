@@ -11,7 +11,7 @@ from dino_extend.data.readers.label_files import MAX_COCO_BYTES, read_bytes
 from dino_extend.errors import DinoExtendError
 
 Entry = dict[str, Any]
-_YES = (1, "1", "true", "True", "TRUE")
+YES = (1, "1", "true", "True", "TRUE")
 
 
 def read_coco(path: Path, findings: Findings) -> Annotations:
@@ -144,7 +144,7 @@ def _read_boxes(
 
 
 def _is_crowd(entry: Entry, attributes: Entry) -> bool:
-    return entry.get("iscrowd") in _YES or (entry.get("IsGroupOf") or attributes.get("IsGroupOf")) in _YES
+    return entry.get("iscrowd") in YES or (entry.get("IsGroupOf") or attributes.get("IsGroupOf")) in YES
 
 
 def _corners(bbox: object) -> tuple[float, ...] | None:

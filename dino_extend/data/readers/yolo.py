@@ -15,7 +15,7 @@ from dino_extend.errors import DinoExtendError
 
 _EXPECTED = "A YOLO line is a class number, then centre x, centre y, width and height as fractions of the picture."
 _NAME_FILES = ("classes.txt", "obj.names", "data.yaml", "dataset.yaml")
-_LARGEST_FRACTION = 1.5  # boxes may stick out of the picture a little
+LARGEST_FRACTION = 1.5  # boxes may stick out of the picture a little
 
 
 def read_yolo(
@@ -62,7 +62,7 @@ def _read_line(where: str, fields: list[str]) -> tuple[int, tuple[float, ...]]:
     is_box, is_polygon = len(values) in (4, 5), len(values) >= 6 and len(values) % 2 == 0  # a fifth is a score
     if not is_class_number(fields[0]) or not (is_box or is_polygon):
         raise unreadable
-    if max(values[:4] if is_box else values) > _LARGEST_FRACTION:
+    if max(values[:4] if is_box else values) > LARGEST_FRACTION:
         raise DinoExtendError(f"{unreadable} looks like pixels, not fractions")
     if is_polygon:
         return int(float(fields[0])), (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))

@@ -1,0 +1,180 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import ExifTags, Image
+
+from dino_extend import validate
+from dino_extend.errors import DinoExtendError
+from tests.datasets import BAT, CORNERS, OLD, found, make_spec, named_boxes, write_picture
+from tests.fiftyone_bridge.samples import boxes, make_dataset, read, states, verified
+from tests.tao_cases import tiny_checkpoint
+
+
+@pytest.fixture(scope="module")
+def tagged(fo, tmp_path_factory):
+    dataset = make_dataset(
+        fo,
+        tmp_path_factory.mktemp("tagged"),
+        {"tags": ["train"], "truth": boxes(fo, BAT, "Person"), "guess": boxes(fo, "Bag")},
+        {"tags": ["train"], "truth": boxes(fo, "person")},
+        {"tags": ["val"], "truth": boxes(fo, BAT)},
+    )
+    dataset.save_view("the rest", dataset.skip(1))
+    return dataset
+
+
+def names(source):
+    return [Path(path).stem for path in source.files.paths]
+
+
+def test_boxes_become_pixels_without_metadata(tagged):
+    source, findings = read({"fiftyone": tagged.name, "label_field": "truth"})
+    assert [box[1:] for box in named_boxes(source)] == [(name, CORNERS) for name in (BAT, "Person", "Person", BAT)]
+    assert [picture.id for picture in source.annotations.pictures] == tagged.values("id")
+    assert not any(found(findings, level) for level in ("error", "warning", "note"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "pictures"),
+    [
+        ({"tags": "train"}, ["0", "1"]),
+        ({"tags": ["val", "train"]}, ["0", "1", "2"]),
+        ({"saved_view": "the rest"}, ["1", "2"]),
+        ({"saved_view": "the rest", "tags": "train"}, ["1"]),
+    ],
+)
+def test_tags_and_saved_views_select(tagged, keys, pictures):
+    assert names(read({"fiftyone": tagged.name, "label_field": "truth", **keys})[0]) == pictures
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({}, "several fields of boxes: truth, guess. Set label_field"),
+        ({"label_field": "trut"}, 'no Detections field "trut". It has guess, truth. Did you mean "truth"'),
+        ({"tags": "validation"}, 'no sample tag "validation". It has train, val'),
+        ({"saved_view": "rest"}, 'no saved view "rest". It has the rest'),
+        ({"fiftyone": "cats"}, 'no dataset "cats". It has .*bats-.*persistent'),
+        ({"json_file": "a.json"}, "remove json_file"),
+    ],
+)
+def test_a_wrong_name_lists_the_choices(tagged, keys, message):
+    with pytest.raises(DinoExtendError, match=message):
+        read({"fiftyone": tagged.name, **keys})
+
+
+def test_no_database_says_how_to_get_one(fo, monkeypatch):
+    def refuse():
+        raise ConnectionError("Could not connect to `mongod`")
+
+    monkeypatch.setattr(fo, "list_datasets", refuse)
+    with pytest.raises(DinoExtendError, match=r"Could not connect.*FIFTYONE_DATABASE_URI"):
+        read({"fiftyone": "bats"})
+
+
+def test_crowds(fo, tmp_path):
+    flags = [
+        {"iscrowd": 1},
+        {"IsGroupOf": True},
+        {"attributes": {"iscrowd": fo.NumericAttribute(value=1)}},
+        {"iscrowd": 0, "IsGroupOf": False},
+        {"iscrowd": "0"},
+        {},
+    ]
+    detections = fo.Detections(detections=[boxes(fo, BAT, **flag).detections[0] for flag in flags])
+    source, _ = read(make_dataset(fo, tmp_path, {"truth": detections}))
+    assert source.annotations.boxes.crowd.tolist() == [True] * 3 + [False] * 3
+
+
+def test_no_value_is_unlabelled_but_no_boxes_is_background(fo, tmp_path):
+    dataset = make_dataset(fo, tmp_path, {"truth": boxes(fo, BAT)}, {"truth": boxes(fo)}, {})
+    source, findings = read(dataset)
+    assert states(source, [BAT, "Person"]) == ["CU", "CU", "UU"]
+    assert "1 sample with no value in truth" in found(findings, "note")["unlabelled_samples"]
+    assert states(read({"fiftyone": dataset, "labelled_classes": [BAT]})[0], [BAT]) == ["C"] * 3
+
+
+def test_only_replay_needs_no_labels(fo, tmp_path):
+    dataset = make_dataset(fo, tmp_path, {})
+    assert states(read(dataset, "replay")[0], [BAT]) == ["U"]
+    with pytest.raises(DinoExtendError, match="has no Detections field"):
+        read(dataset)
+    assert "no_images" in found(read(dataset.limit(0))[1], "error")
+
+
+def test_videos_are_refused(fo, tmp_path):
+    with pytest.raises(DinoExtendError, match="video samples, not pictures"):
+        read(make_dataset(fo, tmp_path, {"filepath": str(tmp_path / "a.mp4")}))
+
+
+def test_a_slice_of_a_grouped_dataset(fo, tmp_path):
+    group = fo.Group()
+    sides = ({"group": group.element(side), "truth": boxes(fo, side)} for side in ("left", "right"))
+    source, _ = read(make_dataset(fo, tmp_path, *sides).select_group_slices("right"))
+    assert [box[1] for box in named_boxes(source)] == ["right"]
+
+
+@pytest.mark.parametrize("prefix", ["", "gt_"])
+def test_verified_classes(fo, tmp_path, prefix):
+    samples = [
+        {"detections": boxes(fo, BAT), **verified(fo, [BAT], ["Person"])},
+        {"detections": boxes(fo, BAT), **verified(fo, [BAT, "Person"])},
+        {"detections": boxes(fo, "Person"), **verified(fo, ["Person"])},
+        {"detections": boxes(fo, "Person"), **verified(fo, ["Man"])},
+        verified(fo, [], [BAT]),
+    ]
+    dataset = make_dataset(fo, tmp_path, *({prefix + name: value for name, value in one.items()} for one in samples))
+    assert states(read(dataset)[0], [BAT, "Person"]) == ["CC", "CI", "UC", "UI", "CU"]
+
+
+def test_an_aliased_man_does_not_verify_person(fo, tmp_path):
+    dataset = make_dataset(
+        fo,
+        tmp_path,
+        {"detections": boxes(fo, "Man"), **verified(fo, ["Man"])},
+        {"detections": boxes(fo, "Man"), **verified(fo, ["Man"], ["Woman"])},
+        {"detections": boxes(fo), **verified(fo, [], ["Man"])},
+        {"detections": boxes(fo, "Man")},
+    )
+    assert states(read(dataset)[0], ["Person"], {"Man": "Person", "Woman": "Person"}) == ["I", "C", "U", "C"]
+
+
+def test_boxes_are_fractions_of_the_upright_picture(fo, tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    path = write_picture(tmp_path / "turned.jpg", size=(80, 100), exif=exif)
+    stale = fo.ImageMetadata(width=80, height=100)
+    dataset = make_dataset(fo, tmp_path, {"filepath": str(path), "metadata": stale, "truth": boxes(fo, BAT)})
+    source, findings = read(dataset)
+    assert named_boxes(source)[0][2] == CORNERS
+    assert "EXIF" in found(findings, "warning")["size_mismatch"]
+    dataset.compute_metadata(overwrite=True, num_workers=1)
+    assert not found(read(dataset)[1], "warning")
+
+
+def test_faulty_boxes_are_listed(fo, tmp_path):
+    faults = [(BAT, [10, 20, 30, 40]), (BAT, None), (None, [0, 0, 1, 1]), (BAT, [0.5, 0.5, -0.1, 0.1])]
+    dataset = make_dataset(fo, tmp_path, *({"truth": boxes(fo, name, bounding_box=box)} for name, box in faults))
+    errors = found(read(dataset)[1], "error")
+    assert set(errors) == {"bad_label", "bad_box"}
+    assert all(text in errors["bad_label"] for text in ("looks like pixels", "not four numbers", "has no label"))
+
+
+def test_moved_pictures_are_found_in_image_dir(fo, tmp_path):
+    dataset = make_dataset(fo, tmp_path / "before", {"truth": boxes(fo, BAT)})
+    shutil.move(tmp_path / "before", tmp_path / "after")
+    errors = found(read(dataset)[1], "error")
+    assert list(errors) == ["missing_image"] and "set image_dir" in errors["missing_image"]
+    assert read({"fiftyone": dataset, "image_dir": tmp_path})[0].files.paths == [str(tmp_path / "after/0.jpg")]
+
+
+def test_validate_checks_and_rewrites_views(tagged, tmp_path):
+    checkpoint, truth = tiny_checkpoint(tmp_path / "a.pth", [*OLD, BAT]), tagged.select_fields("truth")
+    spec = make_spec(checkpoint, truth.match_tags("train"), val_data_sources=truth.skip(1))
+    report = validate(spec, write_fixed=tmp_path / "fixed")
+    assert report.ok and "1 picture in both" in found(report, "warning")["train_val_overlap"]
+    train, val = (json.loads(path.read_bytes()) for path in report.written)
+    assert [box["category_id"] for box in train["annotations"]] == [4, 1, 1]
+    assert [image["file_name"] for image in val["images"]] == tagged.values("filepath")[1:]
