@@ -1,0 +1,120 @@
+"""Fetching part of Open Images V7 through FiftyOne's zoo, as COCO folders."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dino_extend.classes import find_row, nearest
+from dino_extend.data.source import Source
+from dino_extend.errors import DinoExtendError
+from dino_extend.experiment.vocabulary import BACKGROUND
+from dino_extend.extras import require
+from dino_extend.fiftyone_bridge.coco_folder import CocoFolder, checked_source, require_unused, write_coco_folder
+from dino_extend.fiftyone_bridge.database import connect
+from dino_extend.fiftyone_bridge.people import KINDS_OF_PERSON, PERSON, merge_people
+from dino_extend.fiftyone_bridge.stages import source_keys
+from dino_extend.spec import DataSource
+
+SPLITS = ("train", "validation")
+_CREDIT = (
+    "Part of Open Images V7, with Man, Woman, Boy and Girl merged into Person. "
+    "Labels by Google LLC, under CC BY 4.0; the pictures are their authors', listed as under CC BY 2.0."
+)
+
+
+@dataclass(frozen=True)
+class OpenImagesSubset:
+    train: CocoFolder
+    validation: CocoFolder
+
+    def __str__(self) -> str:
+        return f"train\n{self.train}\n\nvalidation\n{self.validation}"
+
+
+def fetch_open_images(
+    classes: str | Sequence[str],
+    output_dir: str | Path,
+    *,
+    keep: str | Sequence[str] = (PERSON,),
+    max_pictures: int | None = None,
+) -> OpenImagesSubset:
+    """Write the Open Images pictures that show any of `classes` to `train/` and `validation/` in `output_dir`.
+
+    Man, Woman, Boy and Girl become Person. The classes verified in each picture are kept, as LVIS's fields.
+
+    Args:
+        classes: Open Images' names of the classes to find pictures of.
+        output_dir: Its `train` and `validation` must be new or empty.
+        keep: Further classes whose boxes in those pictures are kept.
+        max_pictures: The most pictures in each split, always the same ones. By default, all.
+
+    Returns:
+        `.train` and `.validation`, each with `.source` for a spec.
+    """
+    if not classes:
+        raise DinoExtendError('Name at least one Open Images class, such as "Baseball bat".')
+    if max_pictures is not None and max_pictures < 1:
+        raise DinoExtendError(f"max_pictures is {max_pictures}. Give 1 or more, or leave it out for all.")
+    folders = [Path(output_dir).expanduser().absolute() / split for split in SPLITS]
+    for folder in folders:
+        require_unused(folder)
+    connect()
+    with _explained_failures():
+        known = require("fiftyone.utils.openimages").get_classes("v7")
+    wanted, kept = _as_spelt(classes, known), _as_spelt(keep, known)
+    names = list(dict.fromkeys(PERSON if name in KINDS_OF_PERSON else name for name in [BACKGROUND, *kept, *wanted]))
+    # Both are fetched before either is written, so that after a failure the same command can run again.
+    sources = [_fetch_split(split, wanted, names, max_pictures) for split in SPLITS]
+    written = (write_coco_folder(one, names, folder, _CREDIT) for one, folder in zip(sources, folders, strict=True))
+    return OpenImagesSubset(*written)
+
+
+def _as_spelt(names: str | Sequence[str], known: Sequence[str]) -> list[str]:
+    """The zoo skips a name that differs even in case, and says so only after its largest download."""
+    spelt = []
+    for name in [names] if isinstance(names, str) else names:
+        if (index := find_row(known, name)) is None:
+            hint = f'Did you mean "{close}"? ' if (close := nearest(name, known)) else ""
+            listing = "`fiftyone.utils.openimages.get_classes()` lists them all."
+            raise DinoExtendError(f'Open Images has no class "{name}". {hint}{listing}')
+        spelt.append(known[index])
+    return spelt
+
+
+def _with_kinds(names: Sequence[str]) -> list[str]:
+    return [*names, *KINDS_OF_PERSON] if PERSON in names else list(names)
+
+
+def _fetch_split(split: str, wanted: Sequence[str], names: Sequence[str], max_pictures: int | None) -> Source:
+    with _explained_failures():
+        dataset = require("fiftyone.zoo").load_zoo_dataset(
+            "open-images-v7",
+            split=split,
+            label_types=["detections", "classifications"],
+            classes=_with_kinds(wanted),
+            max_samples=max_pictures,
+            dataset_name=f"open-images-{split}-{secrets.token_hex(4)}",  # under a name in use, the zoo loads nothing
+        )
+    try:
+        if not len(dataset):
+            raise DinoExtendError(f"Open Images' {split} split has no boxes of {', '.join(wanted)}. Add another class.")
+        # A fault in a box that is not kept must not stop the rest.
+        is_kept = require("fiftyone").ViewField("label").is_in(_with_kinds(names))
+        source = checked_source(DataSource.model_validate(source_keys(dataset.filter_labels("detections", is_kept))))
+    finally:
+        dataset.delete()
+    return replace(source, annotations=merge_people(source.annotations))
+
+
+@contextmanager
+def _explained_failures() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # from any of the zoo's several download libraries
+        cache = require("fiftyone").config.dataset_zoo_dir
+        raise DinoExtendError(
+            f"FiftyOne's zoo could not fetch Open Images: {error}. Check the connection and the free space in {cache}, "
+            "and run this again. Files that are there are not fetched twice, so remove any that was cut short."
+        ) from error
