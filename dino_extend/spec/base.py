@@ -2,15 +2,19 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 CLASS_FILE_SUFFIXES = (".txt", ".names", ".labels", ".csv", ".json", ".yaml", ".yml")
+UNSET_NOTE = "Unset:"
 
 
 class Section(BaseModel):
-    """A group of keys. The docstring under a field is its description."""
+    """A group of keys. The docstring under a field is its description.
+
+    Where leaving a key out means more than its default can say, the description ends with "Unset:" and that meaning.
+    """
 
     model_config = ConfigDict(
         extra="forbid",
@@ -19,6 +23,14 @@ class Section(BaseModel):
         allow_inf_nan=False,
         protected_namespaces=(),
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _choice_in_any_case(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        literals = [part for part in (annotation, *get_args(annotation)) if get_origin(part) is Literal]
+        choices = (choice for literal in literals for choice in get_args(literal))
+        return next((choice for choice in choices if str(choice).lower() == str(value).lower()), value)
 
 
 def is_class_file(text: str, folder: Path) -> bool:

@@ -5,12 +5,20 @@ from collections.abc import Mapping
 from typing import Any
 
 
+class Reference(str):
+    """Text whose `${...}` is meant as a reference."""
+
+    __slots__ = ()
+
+
 def escape(value: Any) -> Any:
     """A copy of `value` whose texts come through interpolation unchanged."""
     if isinstance(value, Mapping):
         return {name: escape(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [escape(item) for item in value]
+    if isinstance(value, Reference):
+        return str(value)
     if isinstance(value, str) and "${" in value:
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
     return value

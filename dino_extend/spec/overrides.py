@@ -13,7 +13,7 @@ from dino_extend.spec.reading import parse_yaml
 from dino_extend.spec.target import Quoted
 
 # Inside brackets, Hydra takes two things that YAML does not: `{key:value}`, and `${...}` with no quotes.
-_TIGHT_KEY = re.compile(r"((?<!\$)[{,]\s*\w[\w ]+):(?=\S)")
+_TIGHT_KEY = re.compile(r"((?<!\$)[{,]\s*\w(?:[\w ]+|(?!:[/\\]))):(?=\S)")  # C:/ is a drive
 _BARE_REFERENCE = re.compile(r"""(?<=[\[,:]) *((?:[^][{},:'"]*\$\{[^}]*\})+[^][{},'"]*)(?=[],}])""")
 
 

@@ -6,8 +6,10 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from dino_extend.spec import keys
+from dino_extend.spec.backbone_names import anchor_backbone
 from dino_extend.spec.base import Section, is_class_file
 from dino_extend.spec.escaping import escape, is_escaped_path
+from dino_extend.spec.sources import with_named_samples
 from dino_extend.spec.target import TARGET_KEY, Target, anchor_target
 
 MISSING = "???"
@@ -15,6 +17,7 @@ MISSING = "???"
 
 def anchor(value: Any, folder: Path, key: str = "") -> Any:
     """A copy of `value` in plain dictionaries and lists, whose relative paths start from `folder`."""
+    value = with_named_samples(value)
     if isinstance(value, Section | Target):
         value = escape(value.model_dump(exclude_unset=True))  # its references are already resolved
     if isinstance(value, Mapping):
@@ -25,8 +28,10 @@ def anchor(value: Any, folder: Path, key: str = "") -> Any:
         return str(folder / escape(os.path.expanduser(value)))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if not isinstance(value, str) or is_escaped_path(value):
         return value
-    if key.endswith(f".{TARGET_KEY}") or key == "model.backbone":
-        value = anchor_target(value, folder)
+    if key.endswith(f".{TARGET_KEY}"):
+        return anchor_target(value, folder)
+    if key in ("model.backbone", "model.old_backbone"):
+        return anchor_backbone(value, folder)
     return _anchor_text(value, folder, key) if keys.can_hold(key, Path) else value
 
 

@@ -1,8 +1,8 @@
 """The `train` section."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationInfo, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from dino_extend.spec.base import AbsolutePath, CommaList, Fraction, OneOrMore, Section
 from dino_extend.spec.retention import RetentionSpec
@@ -36,12 +36,6 @@ class OptimSpec(Section):
     """What a drop multiplies the rates by."""
     warmup_steps: NonNegativeInt | None = None
     """Optimiser steps over which the rates rise at the start. Unset: 10 when old classes are kept, else 0."""
-
-    @field_validator("optimizer", "lr_scheduler", mode="before")
-    @classmethod
-    def _any_case(cls, value: Any, info: ValidationInfo) -> Any:
-        choices = get_args(cls.model_fields[str(info.field_name)].annotation)
-        return next((choice for choice in choices if choice.lower() == str(value).lower()), value)
 
 
 class EmaSpec(Section):
@@ -130,8 +124,3 @@ class TrainSpec(Section):
     """When to stop before `num_epochs`."""
     retention: RetentionSpec = Field(default_factory=RetentionSpec)
     """How the old classes are kept."""
-
-    @field_validator("precision", mode="before")
-    @classmethod
-    def _any_case(cls, value: Any) -> Any:
-        return str(value).lower()

@@ -10,6 +10,7 @@ from dino_extend.spec.keys import FIELDS
 CLASS_HEAD_BOOST = 10.0  # a new row has far to go, and Adam's steps are small
 BRANCH_BOOST = 3.0  # a branch has nothing to forget
 WARMUP_STEPS = 10
+TAO_DROP_PATH = 0.3
 
 Values = Spec | Mapping[str, Any]
 """A spec, or checked values by dotted key, where a key that is absent is unset."""
@@ -46,8 +47,11 @@ def _class_head_rate(values: Values) -> float:
 
 
 IMPLIED: dict[str, Callable[[Values], Any]] = {
+    "model.drop_path_rate": lambda values: 0.0 if value_of(values, "train.pretrained_model_path") else TAO_DROP_PATH,
     "train.optim.lr_class_heads": _class_head_rate,
     "train.optim.lr_branch": lambda values: value_of(values, "train.optim.lr") * BRANCH_BOOST,
     "train.optim.warmup_steps": lambda values: WARMUP_STEPS if keeps_old_classes(values) else 0,
     "train.ema.enabled": keeps_old_classes,
+    "gen_trt_engine.tensorrt.opt_batch_size": lambda values: value_of(values, "gen_trt_engine.tensorrt.min_batch_size"),
+    "gen_trt_engine.tensorrt.max_batch_size": lambda values: value_of(values, "gen_trt_engine.tensorrt.opt_batch_size"),
 }

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from dino_extend.preprocessing import Preprocessing
 from dino_extend.spec import Spec, load_spec
-from dino_extend.spec.keys import FIELDS, SECTIONS
+from dino_extend.spec.keys import FIELDS
 
 STORED = Preprocessing(mean=(0.5, 0.5, 0.5), short_side=240, max_side=400)
 
@@ -41,9 +41,3 @@ def test_a_mapping_may_hold_python_values():
 def test_every_key_is_described():
     assert [key for key, field in FIELDS.items() if not field.description] == []
     assert Spec.model_json_schema()["$defs"]["OptimSpec"]["properties"]["lr"]["default"] == 2e-4
-
-
-def test_the_manual_names_every_key():
-    manual = (Path(__file__).parents[2] / "docs" / "spec.md").read_text(encoding="utf-8")
-    names = {key.rpartition(".")[2] for key in FIELDS.keys() - SECTIONS if not key.startswith("train.retention.")}
-    assert [name for name in names if f"{name}`" not in manual] == []

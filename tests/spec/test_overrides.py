@@ -51,6 +51,7 @@ def value_at(spec, key):
             {"Man": "Person", "Old man": "Person"},
         ),
         ("dataset.class_aliases.St. Bernard=Dog", "dataset.class_aliases", {"St. Bernard": "Dog"}),
+        ("dataset.class_aliases={a:b,c:d}", "dataset.class_aliases", {"a": "b", "c": "d"}),
         ("inference.color_map.7=#ff0000", "inference.color_map", {"7": "#ff0000"}),
     ],
 )
@@ -119,3 +120,8 @@ def test_the_source_is_left_unchanged():
     spec = load_spec(mapping, ["train.seed=2"])
     assert load_spec(spec, ["train.seed=3"]).train.seed == 3
     assert (mapping["train"]["seed"], spec.train.seed) == (1, 2)
+
+
+def test_a_backbones_file_starts_from_where_it_was_written(write, tmp_path):
+    model = load_spec(write("model: {backbone: net.h5}"), ["model.old_backbone=mine.py:make"]).model
+    assert (model.backbone, model.old_backbone) == (f"{tmp_path}/specs/net.h5", f"{tmp_path}/work/mine.py:make")
