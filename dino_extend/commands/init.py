@@ -1,0 +1,123 @@
+"""`dino-extend init`."""
+
+import os
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
+from dino_extend.classes import display_names
+from dino_extend.data.findings import Findings
+from dino_extend.data.source import Source, load_source
+from dino_extend.errors import DinoExtendError
+from dino_extend.experiment.advice import quoted
+from dino_extend.experiment.vocabulary import Vocabulary
+from dino_extend.files import write_json, write_text
+from dino_extend.messages import notice, text_table, warn
+from dino_extend.scaffold.candidates import source_of
+from dino_extend.scaffold.draft import Draft
+from dino_extend.scaffold.sizes import size_keys
+from dino_extend.scaffold.split_lists import as_coco, listed_splits
+from dino_extend.scaffold.splits import choose_splits
+from dino_extend.scaffold.tree import DatasetTree
+from dino_extend.spec import DataSource
+from dino_extend.spec.backbone_names import is_code
+
+
+@dataclass(frozen=True)
+class InitResult:
+    path: Path
+    sources: Mapping[str, DataSource]  # by split: train and, if found, val and test
+    new_classes: list[str]
+
+    def __str__(self) -> str:
+        rows = [(role, source.json_file or source.label_dir, source.image_dir) for role, source in self.sources.items()]
+        classes = "The data has no class that the checkpoint lacks."
+        if self.new_classes:
+            classes = (
+                f"`train` will add {quoted(self.new_classes)}. If one is only another name for a class that the model "
+                "has, put it in dataset.class_aliases and lower dataset.num_classes."
+            )
+        commands = [f"  {shlex.join(['dino-extend', task, '-e', str(self.path)])}" for task in ("validate", "train")]
+        table = text_table(("split", "annotations", "pictures"), rows)
+        return "\n".join([table, "", classes, f"Wrote {self.path}. Next:", *commands])
+
+
+def init(
+    checkpoint: str | Path, data: str | Path, *, output: str | Path = "train.yaml", classes: ClassesSource | None = None
+) -> InitResult:
+    """Write a spec that teaches a checkpoint the classes of a dataset.
+
+    Args:
+        checkpoint: The detector to start from.
+        data: The dataset's folder or, to choose among several, the training annotations in it.
+        output: The spec to write. An existing file is never replaced.
+        classes: The checkpoint's class names from row 0: a file, a list, a comma list or a preset.
+
+    Returns:
+        The spec's `.path`, its `.sources` by split, and the `.new_classes` that `train` will add.
+    """
+    path = Path(output).expanduser()
+    _refuse_existing([path])
+    opened = open_checkpoint(checkpoint, classes)
+    old = _class_names(opened)
+    tree, findings = DatasetTree(_absolute(data)), Findings()
+    loaded = {role: load_source(role, source_of(found, tree), findings) for role, found in choose_splits(tree).items()}
+    sources, trained = {role: source.spec for role, source in loaded.items()}, loaded["train"]
+    if "val" not in sources and (lists := listed_splits(tree, trained)):
+        sources |= _write_listed(trained, lists, _absolute(path))
+        trained = load_source("train", sources["train"], findings)
+
+    new = Vocabulary({}, ()).lacking([trained], old)
+    sizes = size_keys(opened.metadata.preprocessing, trained.files.sizes)
+    draft = Draft(_absolute(checkpoint), old, new, classes is not None, _backbone_code(opened), sources, sizes)
+    write_text(path, draft.text(path.parent.resolve()))
+    _say_what_is_left(draft, findings)
+    return InitResult(path, sources, new)
+
+
+def _absolute(path: str | Path) -> Path:
+    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (links keep the names that the user knows)
+
+
+def _refuse_existing(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if os.path.lexists(path):
+            raise DinoExtendError(f"{path} already exists, and is left as it is. Choose another name with --output.")
+
+
+def _class_names(checkpoint: Checkpoint) -> list[str]:
+    known = checkpoint.metadata.classes
+    if None in known:
+        raise DinoExtendError(
+            f"{checkpoint.path} has no names for {known.count(None)} of its {len(known)} rows, so there is no telling "
+            "which classes are new. Give them from row 0 with --classes: a file, a comma list, peoplenet or coco."
+        )
+    return display_names(known)
+
+
+def _backbone_code(checkpoint: Checkpoint) -> str | None:
+    backbone = checkpoint.metadata.backbone
+    return backbone.source if backbone and is_code(backbone.source) else None
+
+
+def _say_what_is_left(draft: Draft, findings: Findings) -> None:
+    if draft.backbone_code:
+        notice(f"The checkpoint's backbone was made by {draft.backbone_code}. Set model.backbone to your copy of it.")
+    if "val" not in draft.sources:
+        notice("The spec has no validation set, so `train` cannot measure what is learnt or forgotten.")
+    for problem in findings.at("error"):
+        warn(f"To mend before training: {problem}")
+
+
+def _write_listed(source: Source, lists: Mapping[str, list[int]], spec: Path) -> dict[str, DataSource]:
+    paths = {role: spec.with_name(f"{spec.stem}.{role}.json") for role in lists}
+    _refuse_existing(paths.values())
+    for role, pictures in lists.items():
+        write_json(paths[role], as_coco(source, pictures), indent=None)
+    notice(
+        f"The splits of {source.annotations.origin} are lists of pictures, so each was copied to a COCO file beside "
+        "the spec. Later changes to the labels do not reach those files."
+    )
+    return {role: DataSource(image_dir=source.spec.image_dir, json_file=path) for role, path in paths.items()}

@@ -1,0 +1,1 @@
+"""From a checkpoint and a dataset folder to a first spec: what `init` needs."""

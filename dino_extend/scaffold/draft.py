@@ -1,0 +1,83 @@
+"""The text of a first spec."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dino_extend.experiment.advice import quoted
+from dino_extend.spec import DataSource
+from dino_extend.spec.escaping import Reference
+from dino_extend.spec.paths import MISSING
+from dino_extend.spec.writing import dump_commented
+
+_HEADER = """\
+# Written by `dino-extend init`. Relative paths start from this file's folder.
+# `dino-extend spec -e` on this file shows every key.
+"""
+_COMMENTS = {
+    "model.classes": "the checkpoint's, from row 0",
+    "dataset.augmentation.test_random_resize": "suits the pictures; better, the size that the model was trained at",
+    "train.optim.lr_steps": "the rates drop to a tenth after this epoch",
+    "train.retention.mode": "keeps the old classes; exact leaves their outputs unchanged; off is plain fine-tuning",
+}
+
+
+@dataclass(frozen=True)
+class Draft:
+    checkpoint: Path
+    old_classes: list[str]
+    new_classes: list[str]
+    states_classes: bool  # whether the spec has to name the checkpoint's rows
+    backbone_code: str | None  # the factory or Keras file that the checkpoint names
+    sources: Mapping[str, DataSource]  # by role
+    sizes: Mapping[str, Any]
+
+    def text(self, folder: Path) -> str:
+        """For a file in `folder`."""
+        values = {
+            "results_dir": "results",
+            "model": self._model(),
+            "dataset": self._dataset(folder),
+            "train": {
+                "pretrained_model_path": _relative(self.checkpoint, folder),
+                "num_epochs": 12,
+                "optim": {"lr": 2e-4, "lr_backbone": 2e-5, "lr_steps": [11]},
+                "retention": {"mode": "distill"},
+            },
+            "evaluate": {"checkpoint": Reference("${results_dir}/train/dino_model_latest.pth")},
+            "inference": {"checkpoint": Reference("${evaluate.checkpoint}")},
+        }
+        comments = _COMMENTS | {
+            "dataset.num_classes": f"the checkpoint's {len(self.old_classes)} rows, then {quoted(self.new_classes)}",
+            "model.backbone": f"the checkpoint was made with {self.backbone_code}; naming it here lets its code run",
+        }
+        return _HEADER + "\n".join(dump_commented({name: part}, comments) for name, part in values.items() if part)
+
+    def _model(self) -> dict[str, Any]:
+        # Only the user may put the name of code in a spec: a checkpoint could name anything.
+        backbone = {"backbone": MISSING} if self.backbone_code else {}
+        return backbone | ({"classes": self.old_classes} if self.states_classes else {})
+
+    def _dataset(self, folder: Path) -> dict[str, Any]:
+        keys: dict[str, Any] = {
+            f"{role}_data_sources": [_entry(source, folder)] for role, source in self.sources.items()
+        }
+        if "val" in self.sources:
+            keys.setdefault("test_data_sources", Reference("${dataset.val_data_sources}"))
+        if self.new_classes:
+            keys["num_classes"] = len(self.old_classes) + len(self.new_classes)
+        keys["batch_size"] = 2 if max(self.sizes.get("scales", [800])) > 512 else 4
+        return keys | ({"augmentation": self.sizes} if self.sizes else {})
+
+
+def _entry(source: DataSource, folder: Path) -> dict[str, str]:
+    return {name: _relative(path, folder) for name, path in source if isinstance(path, Path)}
+
+
+def _relative(path: Path, folder: Path) -> str:
+    relative = Path(os.path.relpath(path, folder)).as_posix()
+    if "${" in relative:  # only an absolute path can escape it
+        return str(path)
+    return f"./{relative}" if relative.startswith(("~", " ", MISSING)) else relative

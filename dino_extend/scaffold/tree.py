@@ -1,0 +1,127 @@
+"""The files of a dataset, and what their paths say about them."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from dino_extend.data.images import files_below, is_image_name
+from dino_extend.errors import DinoExtendError
+
+_ROLES = {
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "eval"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_LABEL_WORDS = {"annotation", "annotations", "label", "labels"}
+_FILLER_WORDS = {"obj", "data", "images"}
+_PICTURE_FOLDER = re.compile("image|img|picture|photo|^data$", re.IGNORECASE)
+
+
+def words_in(path: str) -> list[str]:
+    """`annotations/instances_train2017.json` has the words annotations, instances, train, 2017 and json."""
+    return re.findall(r"[a-z]+|\d+", path.lower())
+
+
+def role_of(path: str) -> str | None:
+    """The split that a path names: train, val or test. The last such word counts."""
+    return next((_ROLES[word] for word in reversed(words_in(path)) if word in _ROLES), None)
+
+
+def is_label_folder(name: str) -> bool:
+    return not _LABEL_WORDS.isdisjoint(words_in(name))
+
+
+def shared_words(first: str, second: str) -> int:
+    return len(
+        {_ROLES.get(word, word) for word in words_in(first)} & {_ROLES.get(word, word) for word in words_in(second)}
+    )
+
+
+class DatasetTree:
+    """The dataset that `data` is, or is a part of. Every name is relative to `root`, and "." is `root` itself."""
+
+    def __init__(self, data: Path) -> None:
+        if not data.exists():
+            raise DinoExtendError(f"{data} does not exist. Give the dataset's folder, or its training annotations.")
+        start = self.root = data if data.is_dir() else data.parent
+        while _is_part_of_a_dataset(self.root.name):
+            self.root = self.root.parent
+        self.given = data.relative_to(self.root).as_posix()
+        self.files = _without_results(files_below(start) if start == self.root else _files_around(start, self.root))
+
+    @cached_property
+    def pictures(self) -> dict[str, list[PurePosixPath]]:
+        """Paths without their suffix, by folded stem."""
+        by_stem = defaultdict(list)
+        for name in filter(is_image_name, self.files):
+            path = PurePosixPath(name).with_suffix("")
+            by_stem[path.name.casefold()].append(path)
+        return dict(by_stem)
+
+    def picture_folder(self, labels: str, stems: Iterable[str]) -> str:
+        """The folder of the pictures that the annotations at `labels` name."""
+        wanted = [
+            path for stem in stems if (path := PurePosixPath(stem.replace("\\", "/"))).name.casefold() in self.pictures
+        ]
+        holders = [{_folder_holding(found, path) for found in self.pictures[path.name.casefold()]} for path in wanted]
+        counts = Counter(folder for folders in holders for folder in folders)
+        if not counts:
+            raise DinoExtendError(
+                f"None of the pictures that {self.root / labels} names is in {self.root}. "
+                "Put them there, or a link to their folder."
+            )
+        complete = [folder for folder, count in counts.items() if count == len(wanted)]
+        return self._best_of(complete, labels) if complete else self._for_scattered(holders, labels)
+
+    def _best_of(self, folders: Sequence[str], labels: str) -> str:
+        """Splits often number their pictures alike, and masks or a second camera reuse the names."""
+        ranks = {folder: _rank(folder, labels) for folder in folders}
+        best = sorted(folder for folder in folders if ranks[folder] == max(ranks.values()))
+        if len(best) > 1:
+            raise DinoExtendError(
+                f"The pictures that {self.root / labels} names are in {' and in '.join(best)}. Move all but one of "
+                "those away, or write the spec yourself, starting from `dino-extend spec`."
+            )
+        return best[0]
+
+    def _for_scattered(self, holders: Sequence[set[str]], labels: str) -> str:
+        choices = {frozenset(folders) for folders in holders}
+        return os.path.commonpath([self._best_of(list(folders), labels) for folders in choices]) or "."
+
+
+def _rank(folder: str, labels: str) -> tuple[bool, int, bool]:
+    is_same_split = role_of(folder) == role_of(labels)
+    return is_same_split, shared_words(folder, labels), bool(_PICTURE_FOLDER.search(PurePosixPath(folder).name))
+
+
+def _folder_holding(picture: PurePosixPath, wanted: PurePosixPath) -> str:
+    """`picture` without the ending that it shares with `wanted`."""
+    while wanted.name and picture.name.casefold() == wanted.name.casefold():
+        picture, wanted = picture.parent, wanted.parent
+    return picture.as_posix()
+
+
+def _is_part_of_a_dataset(folder_name: str) -> bool:
+    """Such as train2017, Annotations, label_2 or obj_train_data."""
+    words = [word for word in words_in(folder_name) if not word.isdecimal() and word not in _FILLER_WORDS]
+    return bool(words) and all(word in _ROLES or word in _LABEL_WORDS for word in words)
+
+
+def _files_around(start: Path, root: Path) -> list[str]:
+    """`root` is above what the user named and could be anything, so only its likely folders are entered."""
+    names = []
+    for entry in sorted(root.iterdir()):
+        if entry.is_file():
+            names.append(entry.name)
+        elif start.is_relative_to(entry) or _is_part_of_a_dataset(entry.name) or _PICTURE_FOLDER.search(entry.name):
+            names += [f"{entry.name}/{name}" for name in files_below(entry)]
+    return names
+
+
+def _without_results(files: Sequence[str]) -> list[str]:
+    """Our tasks write pictures, labels and COCO files too, always beside a status.json."""
+    outputs = tuple(name.removesuffix("status.json") for name in files if name.endswith("/status.json"))
+    return [name for name in files if not name.startswith(outputs)]
