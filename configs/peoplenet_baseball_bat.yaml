@@ -1,13 +1,14 @@
-# Teach PeopleNet (BG, Person, Face, Bag) a fifth class. Set the paths, then:
+# Teach PeopleNet (BG, Person, Face, Bag) a fifth class, from Open Images. With the checkpoint at
+# configs/model/peoplenet.pth:
 #
-#   dino-extend remap model/peoplenet.pth --add-class "Baseball bat" --classes peoplenet
-#   dino-extend train -e peoplenet_baseball_bat.yaml
-#   dino-extend evaluate -e peoplenet_baseball_bat.yaml
-#   dino-extend inference -e peoplenet_baseball_bat.yaml
+#   python scripts/fetch_open_images.py "Baseball bat" --keep Person "Human face" -o configs/data
+#   dino-extend train -e configs/peoplenet_baseball_bat.yaml
+#   dino-extend evaluate -e configs/peoplenet_baseball_bat.yaml
+#   dino-extend export -e configs/peoplenet_baseball_bat.yaml
 #
-# Relative paths start from this file's folder. Every key is described in docs/spec.md.
+# Relative paths start from this file's folder. Every key is described in docs/spec-reference.md.
 
-results_dir: results
+results_dir: results/baseball_bat
 
 model:
   # TAO's checkpoints hold no names. The architecture needs no keys: it is read from the tensors.
@@ -18,6 +19,8 @@ dataset:
   train_data_sources:
     - image_dir: data/train/data
       json_file: data/train/labels.json
+      # Open Images boxes only some of the people and faces. PeopleNet's own detections fill the gaps.
+      incomplete_classes: [Person, Face]
   val_data_sources:
     - image_dir: data/validation/data
       json_file: data/validation/labels.json
@@ -26,13 +29,12 @@ dataset:
     image_dir: [data/validation/data]
   # Categories are matched by name, whatever their ids. Open Images has several names for people.
   class_aliases: {Man: Person, Woman: Person, Boy: Person, Girl: Person, Human face: Face}
-  # One more than the checkpoint has, so `train` adds the class itself if `remap` was skipped.
+  # One more than the checkpoint has, so `train` adds the class itself, with no `remap` step.
   num_classes: 5
   batch_size: 2
   workers: 4
 
 train:
-  # The original. `train` finds the remapped file beside it.
   pretrained_model_path: model/peoplenet.pth
   num_epochs: 12
   optim:
@@ -50,3 +52,10 @@ inference:
   checkpoint: ${evaluate.checkpoint}
   conf_threshold: 0.5
   color_map: {Person: green, Face: blue, Bag: orange, Baseball bat: red}
+
+export:
+  checkpoint: ${evaluate.checkpoint}
+  onnx_file: ${results_dir}/export/peoplenet_baseball_bat.onnx
+  # PeopleNet's size in DeepStream.
+  input_width: 960
+  input_height: 544

@@ -1,0 +1,32 @@
+# Add Baseball bat to PeopleNet and leave its old outputs exactly as they are. Only a small new branch learns.
+# TAO cannot load the result; `export` can. The files are those of peoplenet_baseball_bat.yaml.
+#
+#   dino-extend train -e configs/exact.yaml
+
+results_dir: results/exact
+
+model:
+  classes: peoplenet
+
+dataset:
+  train_data_sources:
+    - image_dir: data/train/data
+      json_file: data/train/labels.json
+      incomplete_classes: [Person, Face]
+  val_data_sources:
+    - image_dir: data/validation/data
+      json_file: data/validation/labels.json
+  class_aliases: {Man: Person, Woman: Person, Boy: Person, Girl: Person, Human face: Face}
+  num_classes: 5
+  batch_size: 2
+
+train:
+  pretrained_model_path: model/peoplenet.pth
+  num_epochs: 12
+  retention:
+    mode: exact
+  # These two rates cover all that learns.
+  optim:
+    lr_branch: 6e-4
+    lr_class_heads: 2e-3
+    lr_steps: [11]
