@@ -15,6 +15,7 @@ from dino_extend.results import StatusLog
 from dino_extend.retention.review import write_coco
 from dino_extend.spec import SpecSource
 from dino_extend.training.data_module import DinoDataModule
+from dino_extend.training.extensions import explained_extensions
 from dino_extend.training.identity import describe_run
 from dino_extend.training.module import DinoModule
 from dino_extend.training.progress import EpochReporter
@@ -60,14 +61,20 @@ def train(spec: SpecSource, overrides: Sequence[str] = ()) -> TrainResult:
     spec, folder = data.spec, RunFolder(data.spec.task_dir("train"))
     module = DinoModule(data)
     reuse_freed_memory()
-    with quiet_lightning():
+    with quiet_lightning(), explained_extensions(spec.train):
         if spec.train.is_dry_run:
             with explained_shortages(spec):
                 build_trainer(module, folder.path, []).fit(module, data)
             return TrainResult(None)
-        status, stop = StatusLog(folder.path), StopRequest()
-        # The save comes before the epoch's line, which a full disk or a closed pipe could make fail.
-        trainer = build_trainer(module, folder.path, [stop, Saver(folder, spec.train, stop), EpochReporter(status)])
+        return _train(module, folder)
+
+
+def _train(module: DinoModule, folder: RunFolder) -> TrainResult:
+    data, spec = module.data, module.spec
+    status, stop = StatusLog(folder.path), StopRequest()
+    # The save comes before the epoch's line, which a full disk or a closed pipe could make fail.
+    trainer = build_trainer(module, folder.path, [stop, Saver(folder, spec.train, stop), EpochReporter(status)])
+    with folder.locked():
         resume_from = _claim(folder, data, trainer.world_size)
         with stop, status, explained_shortages(spec):
             trainer.fit(module, data, ckpt_path=resume_from)

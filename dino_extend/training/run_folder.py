@@ -2,16 +2,21 @@
 
 import math
 import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from dino_extend.checkpoint.reading import read_file
 from dino_extend.errors import DinoExtendError
 from dino_extend.files import atomic_write
-from dino_extend.messages import warn
+from dino_extend.messages import is_main_process, warn
 from dino_extend.spec import TrainSpec
-from dino_extend.training.identity import RUN_KEY
+from dino_extend.training.early_stopping import stays_stopped
+from dino_extend.training.identity import RUN_KEY, default_settings
 
 Run = dict[str, Any]  # from `describe_run`; a checkpoint adds its "score" or its training state
 _ELSEWHERE = "Choose another folder with results_dir=NAME, or move this one away."
@@ -29,6 +34,23 @@ class RunFolder:
     def best(self) -> Path:
         return self.path / "dino_model_best.pth"
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other runs out. The first rank holds the lock for all, and the system frees it if that is killed."""
+        with ExitStack() as held:
+            try:
+                if is_main_process():
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    held.enter_context(FileLock(self.path / "run.lock", timeout=0))
+            except Timeout:
+                raise DinoExtendError(
+                    f"Another run is training in {self.path}. Wait for it to end, "
+                    "or choose another folder with results_dir=NAME."
+                ) from None
+            except (OSError, NotImplementedError):
+                pass  # some file systems have no locks, and a read-only one is reported at the first write
+            yield
+
     def checkpoints(self) -> list[Path]:
         """The most advanced first."""
         return [path for path in (self.latest, *self._numbered()[::-1], self.best) if path.exists()]
@@ -41,7 +63,7 @@ class RunFolder:
         if asked and not (path and stored["resumed_from"] == str(asked)):
             path, stored = asked, _asked_state(asked, run)
         if path:
-            _check_continuation(path, stored, run, spec.num_epochs)
+            _check_continuation(path, stored, run, spec)
         return path
 
     def best_score(self, run: Run) -> float:
@@ -86,8 +108,9 @@ def _asked_state(path: Path, run: Run) -> Run:
     return stored
 
 
-def _check_continuation(path: Path, stored: Run, run: Run, num_epochs: int) -> None:
-    done, then, now = stored["epochs_done"], stored["settings"], run["settings"]
+def _check_continuation(path: Path, stored: Run, run: Run, spec: TrainSpec) -> None:
+    done, num_epochs = stored["epochs_done"], spec.num_epochs
+    then, now = default_settings() | stored["settings"], run["settings"]
     changes = "; ".join(
         f"{key} was {then.get(key)} and is now {now.get(key)}" for key in then | now if then.get(key) != now.get(key)
     )
@@ -96,15 +119,19 @@ def _check_continuation(path: Path, stored: Run, run: Run, num_epochs: int) -> N
             f"{path} has trained for {done:g} epochs, but train.num_epochs is {num_epochs}. Raise that to go on. "
             "For a shorter run, choose another folder with results_dir=NAME."
         )
-    if changes and done == num_epochs:
+    if changes and (done == num_epochs or stays_stopped(_contents(path), run, spec.early_stopping)):
         raise DinoExtendError(f"{path} is the finished run of another experiment: {changes}. {_ELSEWHERE}")
     if changes:
         warn(f"The run goes on with changed settings: {changes}.")
 
 
 def _stored_run(path: Path) -> Run:
+    return _contents(path).get(RUN_KEY, {})
+
+
+def _contents(path: Path) -> dict[str, Any]:
     contents = read_file(path, mmap=True)
-    return contents.get(RUN_KEY, {}) if isinstance(contents, dict) else {}
+    return contents if isinstance(contents, dict) else {}
 
 
 def _difference(stored: Run, run: Run) -> str | None:

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request that training honours once it has saved."""
+"""Ctrl-C and SIGTERM: they stop work at once, or become a request that training honours once it has saved."""
 
 import signal
 import threading
@@ -19,16 +19,16 @@ class Stopped(BaseException):
     """Passes through Lightning untouched, which would turn a KeyboardInterrupt into exit status 1."""
 
 
-class StopRequest(Callback):
-    """While entered, a signal during training waits for a save. A second Ctrl-C, or one at any other time, does not.
+class StopAtOnce:
+    """While entered, a signal raises `Stopped` with the message.
 
     Leaves its block with KeyboardInterrupt after Ctrl-C, and with SystemExit(143) after SIGTERM.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, message: str) -> None:
+        self._message = message
         self._signal: signal.Signals | None = None
         self._received_at = 0.0
-        self._training = False
         self._earlier: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
@@ -42,6 +42,29 @@ class StopRequest(Callback):
             with suppress(OSError):
                 notice(str(error))
             raise KeyboardInterrupt if self._signal == signal.SIGINT else SystemExit(128 + signal.SIGTERM) from None
+
+    def _listen(self) -> dict[signal.Signals, Any]:
+        if threading.current_thread() is not threading.main_thread():
+            return {}
+        return {number: signal.signal(number, self._receive) for number in SIGNALS}
+
+    def _receive(self, number: int, _: FrameType | None) -> None:
+        if self._signal is None:
+            self._signal, self._received_at = signal.Signals(number), time.monotonic()
+            self._on_first_signal()
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > ECHO_SECONDS:
+            raise Stopped(self._message)
+
+    def _on_first_signal(self) -> None:
+        raise Stopped(self._message)
+
+
+class StopRequest(StopAtOnce, Callback):
+    """While entered, a signal during training waits for a save. A second Ctrl-C, or one at any other time, does not."""
+
+    def __init__(self) -> None:
+        super().__init__("Stopped at once. The same command resumes from the last checkpoint, if there is one.")
+        self._training = False
 
     def is_pending(self, trainer: Trainer) -> bool:
         """Whether any rank has had a signal. All must ask at the same point."""
@@ -64,19 +87,9 @@ class StopRequest(Callback):
         self._training = False
         self.honour(trainer)
 
-    def _listen(self) -> dict[signal.Signals, Any]:
-        if threading.current_thread() is not threading.main_thread():
-            return {}
-        return {number: signal.signal(number, self._receive) for number in SIGNALS}
-
-    def _receive(self, number: int, _: FrameType | None) -> None:
-        first = self._signal is None
-        if first:
-            self._signal, self._received_at = signal.Signals(number), time.monotonic()
-        insists = number == signal.SIGINT and time.monotonic() - self._received_at > ECHO_SECONDS
-        if insists or (first and not self._training):
-            raise Stopped("Stopped at once. The same command resumes from the last checkpoint, if there is one.")
-        if first:
-            # Ctrl-C also ends a `tee` that we write to, and the signal may have come in the middle of a write.
-            with suppress(OSError, RuntimeError):
-                notice("Stopping once a checkpoint is saved. Ctrl-C now stops without one.")
+    def _on_first_signal(self) -> None:
+        if not self._training:
+            raise Stopped(self._message)
+        # Ctrl-C also ends a `tee` that we write to, and the signal may have come in the middle of a write.
+        with suppress(OSError, RuntimeError):
+            notice("Stopping once a checkpoint is saved. Ctrl-C now stops without one.")

@@ -11,37 +11,39 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Callback, Trainer
-from pytorch_lightning.callbacks import LearningRateMonitor
+from pytorch_lightning.callbacks import Checkpoint, LearningRateMonitor, ProgressBar
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 
 from dino_extend.errors import DinoExtendError
 from dino_extend.messages import notice
 from dino_extend.ops import backend_name
 from dino_extend.spec import Spec
+from dino_extend.training.early_stopping import EarlyStop
+from dino_extend.training.extensions import user_callbacks, user_loggers
+from dino_extend.training.faults import MemoryShortageError
 from dino_extend.training.hardware import choose_precision, device_arguments, precision_plugins
 from dino_extend.training.module import DinoModule
 from dino_extend.training.progress import EpochBar
 from dino_extend.training.saving import SafeCheckpointIO
 
 DRY_RUN_BATCHES = 2
-LAST_BACKBONE_LEVEL = 3
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-def build_trainer(module: DinoModule, folder: Path, callbacks: Sequence[Callback]) -> Trainer:
+def build_trainer(module: DinoModule, folder: Path, callbacks: Sequence[Callback], *, saves: bool = True) -> Trainer:
+    """Without `saves`, the checkpoint callbacks that the spec names are left out."""
     train, devices = module.spec.train, device_arguments(module.spec.train)
     device = torch.device("cuda", devices["devices"][0]) if devices["accelerator"] == "cuda" else torch.device("cpu")
     precision = choose_precision(train.precision, device)
     torch.backends.cudnn.deterministic = train.cudnn.deterministic
-    watched = sys.stdout.isatty() or "ipykernel" in sys.modules  # in a log file, a bar is only noise
-    callbacks = [EpochBar(), *callbacks] if watched else list(callbacks)
+    loggers, all_callbacks = user_loggers(train), _all_callbacks(module, callbacks, saves)
     limit = DRY_RUN_BATCHES if train.is_dry_run else None
     trainer = Trainer(
         **devices,
         strategy=_strategy(module, devices),
         plugins=[SafeCheckpointIO(), *precision_plugins(precision, device)],
-        logger=False if train.is_dry_run else _loggers(folder),
-        callbacks=callbacks if train.is_dry_run else [*callbacks, LearningRateMonitor()],
+        logger=False if train.is_dry_run else [*_loggers(folder), *loggers],
+        callbacks=all_callbacks,
         max_epochs=1 if train.is_dry_run else train.num_epochs,
         limit_train_batches=limit,
         limit_val_batches=limit if module.data.experiment.val else 0,
@@ -51,8 +53,8 @@ def build_trainer(module: DinoModule, folder: Path, callbacks: Sequence[Callback
         default_root_dir=folder,
         log_every_n_steps=10,
         num_sanity_val_steps=0,
-        enable_checkpointing=False,
-        enable_progress_bar=watched,
+        enable_checkpointing=_has(all_callbacks, Checkpoint),
+        enable_progress_bar=_has(all_callbacks, ProgressBar),
         enable_model_summary=False,
     )
     device, count = trainer.strategy.root_device, trainer.world_size  # each rank checks its kernels on its own GPU
@@ -61,11 +63,28 @@ def build_trainer(module: DinoModule, folder: Path, callbacks: Sequence[Callback
     return trainer
 
 
+def _all_callbacks(module: DinoModule, ours: Sequence[Callback], saves: bool) -> list[Callback]:
+    """The spec's callbacks follow ours, and its progress bar or rate monitor replaces ours."""
+    train = module.spec.train
+    stoppers = [EarlyStop(module)] if train.early_stopping.patience else []
+    theirs = [callback for callback in user_callbacks(train) if saves or not isinstance(callback, Checkpoint)]
+    watched = sys.stdout.isatty() or "ipykernel" in sys.modules  # in a log file, a bar is only noise
+    bars = [EpochBar()] if watched else []
+    if train.is_dry_run:  # theirs were built to check them, but might write
+        return [*bars, *ours]
+    monitors = [] if _has(theirs, LearningRateMonitor) else [LearningRateMonitor()]
+    return [*([] if _has(theirs, ProgressBar) else bars), *ours, *stoppers, *monitors, *theirs]
+
+
+def _has(callbacks: Sequence[Callback], kind: type) -> bool:
+    return any(isinstance(callback, kind) for callback in callbacks)
+
+
 def _strategy(module: DinoModule, devices: dict[str, Any]) -> str:
     """DDP must be told if some weights get no gradient, as the end of a backbone does when it is not read."""
     local = devices["devices"]
     alone = devices["num_nodes"] * (local if isinstance(local, int) else len(local)) == 1
-    if alone or LAST_BACKBONE_LEVEL in module.detector.architecture.backbone_levels:
+    if alone or not module.detector.architecture.may_skip_weights:
         return "auto"
     return "ddp_find_unused_parameters_true"
 
@@ -101,7 +120,7 @@ def explained_shortages(spec: Spec) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
             raise
-        raise DinoExtendError(
+        raise MemoryShortageError(
             f"Training ran out of memory. Lower dataset.batch_size (now {spec.dataset.batch_size}) and raise "
             "train.accumulate_grad_batches to match, set train.activation_checkpoint to true, or lower "
             "dataset.augmentation.scales and random_resize_max_size."
