@@ -1,0 +1,174 @@
+"""The study in its SQLite file, as one of several workers sees it."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import optuna
+from filelock import FileLock
+from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.pool import NullPool
+
+from dino_extend.errors import DinoExtendError
+from dino_extend.tuning.identity import difference
+from dino_extend.tuning.proposal import propose
+from dino_extend.tuning.records import Figures, Status, TrialRecord
+from dino_extend.tuning.space import Space
+
+NAME = "dino_extend"  # of the study, and of the user attribute that describes it
+HEARTBEAT_SECONDS = 20
+GRACE_SECONDS = 120  # without a heartbeat, after which a trial's worker counts as killed
+BUSY_SECONDS = 60  # how long to wait for another worker's write
+UNPRUNED_TRIALS = 3
+FIRST_PRUNED_EPOCH = 2  # after one epoch, a new class's AP is mostly noise
+_STATUSES: dict[TrialState, Status] = {
+    TrialState.RUNNING: "running",
+    TrialState.COMPLETE: "finished",
+    TrialState.PRUNED: "pruned",
+    TrialState.WAITING: "interrupted",
+}
+
+
+class SharedStudy:
+    """Workers take turns at creating the study and at beginning a trial, which SQLite alone would not make them do."""
+
+    def __init__(self, folder: Path, space: Space, description: dict[str, Any]) -> None:
+        self.path, self.space, self.description = folder / "study.db", space, description
+        folder.mkdir(parents=True, exist_ok=True)
+        self.turn = FileLock(folder / "study.lock")
+        # The path stays out of the URL, in which ?, % and { each mean something to one library or another.
+        engine = {"creator": lambda: sqlite3.connect(self.path, timeout=BUSY_SECONDS), "poolclass": NullPool}
+        with self.turn:
+            self._storage = optuna.storages.RDBStorage(
+                "sqlite://", engine, heartbeat_interval=HEARTBEAT_SECONDS, grace_period=GRACE_SECONDS
+            )
+            self._study = self._load()
+
+    def begin_trial(self) -> optuna.Trial | None:
+        """The next trial, with its point sampled. None if the study is full, or its space used up."""
+        with self.turn:
+            self._join()
+            trials = self._study.trials
+            history = [(trial, self._record(trial)) for trial in trials]
+            if sum(record.counts for _, record in history) >= self.space.spec.tune.num_trials:
+                return None
+            if not any(trial.state == TrialState.WAITING for trial in trials) and not self._enqueue(history):
+                return None
+            trial = self._study.ask()
+            self._beat(trial)
+            self.space.sample(trial)
+            return trial
+
+    @contextmanager
+    def running(self, trial: optuna.Trial) -> Iterator[None]:
+        """Keeps up the heartbeat. If the block raises, the trial is marked to be run again."""
+        ended = threading.Event()
+
+        def beat() -> None:
+            while not ended.wait(HEARTBEAT_SECONDS):
+                with suppress(StorageInternalError):  # the next beat may get through
+                    self._beat(trial)
+
+        heart = threading.Thread(target=beat, daemon=True)
+        heart.start()
+        try:
+            yield
+        except UpdateFinishedTrialError:
+            pass  # this worker was suspended for so long that another took the trial over
+        except BaseException:
+            with suppress(UpdateFinishedTrialError, StorageInternalError):
+                self._end(trial, TrialState.FAIL, interrupted=True)
+            raise
+        finally:
+            ended.set()
+            heart.join()
+
+    def is_weak(self, trial: optuna.Trial, figures: Figures) -> bool:
+        """Record a validation, and say whether the trial is behind the others."""
+        trial.report(figures.score(self.space.spec.tune.max_drop), figures.epochs)
+        return self.space.spec.tune.prune and trial.should_prune()
+
+    def finish(self, trial: optuna.Trial, figures: Figures, pruned: bool) -> None:
+        score = None if pruned else figures.score(self.space.spec.tune.max_drop)
+        self._end(trial, TrialState.PRUNED if pruned else TrialState.COMPLETE, score, figures=asdict(figures))
+
+    def fail(self, trial: optuna.Trial, reason: str) -> None:
+        self._end(trial, TrialState.FAIL, failure=reason)
+
+    def records(self) -> list[TrialRecord]:
+        return [self._record(trial) for trial in self._study.trials]
+
+    def _load(self) -> optuna.Study:
+        pruner = optuna.pruners.MedianPruner(UNPRUNED_TRIALS, FIRST_PRUNED_EPOCH)
+        return optuna.create_study(
+            storage=self._storage, study_name=NAME, direction="maximize", pruner=pruner, load_if_exists=True
+        )
+
+    def _join(self) -> None:
+        """Refuse another experiment's study, unless it has no result yet, as after a mistake in the spec."""
+        self._study = self._load()
+        optuna.storages.fail_stale_trials(self._study)
+        if not (differs := difference(self._study.user_attrs.get(NAME), self.description)):
+            return
+        if any(_status(trial) not in ("interrupted", "killed") for trial in self._study.trials):
+            raise DinoExtendError(
+                f"The study in {self.path} {differs}. Go back to its spec, "
+                "or start a new study with tune.results_dir=NAME."
+            )
+        optuna.delete_study(study_name=NAME, storage=self._storage)
+        self._study = self._load()
+        self._study.set_user_attr(NAME, self.description)
+
+    def _enqueue(self, history: list[tuple[FrozenTrial, TrialRecord]]) -> bool:
+        """The point of a trial that was cut short, else a new one."""
+        for index, (trial, record) in enumerate(history):
+            repeated = any(trial.params.items() <= later.params.items() for later, _ in history[index + 1 :])
+            if not record.counts and not repeated:
+                self._study.enqueue_trial(trial.params, {"after_kill": record.status == "killed"})
+                return True
+        if point := propose(self.space, history):
+            self._study.enqueue_trial(point)
+        return bool(point)
+
+    def _beat(self, trial: optuna.Trial) -> None:
+        study = self._storage.get_study_id_from_name(NAME)
+        self._storage.record_heartbeat(self._storage.get_trial_id_from_study_id_trial_number(study, trial.number))
+
+    def _end(self, trial: optuna.Trial, state: TrialState, score: float | None = None, **notes: Any) -> None:
+        for name, value in notes.items():
+            trial.set_user_attr(name, value)
+        self._study.tell(trial, score, state, skip_if_finished=True)
+
+    def _record(self, trial: FrozenTrial) -> TrialRecord:
+        notes, status = trial.user_attrs, _status(trial)
+        figures = Figures(**notes["figures"]) if "figures" in notes else None
+        failure = notes.get("failure", "Its worker was killed twice.") if status == "failed" else ""
+        return TrialRecord(trial.number, status, self.space.values(trial.params), figures, failure)
+
+
+def _status(trial: FrozenTrial) -> Status:
+    """A point that was running in two kills may be their cause, as when the system runs out of memory."""
+    notes = trial.user_attrs
+    if trial.state in _STATUSES:
+        return _STATUSES[trial.state]
+    if "interrupted" in notes:
+        return "interrupted"
+    return "failed" if "failure" in notes or notes.get("after_kill") else "killed"
+
+
+@contextmanager
+def explained_storage(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SQLAlchemyError, StorageInternalError) as error:
+        cause = getattr(error, "orig", None) or getattr(error.__cause__, "orig", error)
+        raise DinoExtendError(
+            f"Cannot use the study in {folder / 'study.db'}: {cause}. Free some space if the disk is full, "
+            "or start a new study on a local disk with tune.results_dir=NAME."
+        ) from error
