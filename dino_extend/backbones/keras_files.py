@@ -74,7 +74,7 @@ def _why(error: BaseException) -> str:
 
 
 def _updated_copy(path: Path, folder: Path) -> Path:
-    """An HDF5 file without the arguments that tf.keras wrote, to no effect, and that Keras 3 refuses."""
+    """An HDF5 file in which what Keras 2 wrote, and Keras 3 refuses or misreads, is put in Keras 3's terms."""
     copy = Path(shutil.copyfile(path, folder / "model.h5"))
     with require("h5py").File(copy, "r+") as file:
         if "model_config" not in file.attrs:
@@ -89,6 +89,10 @@ def _updated(entry: dict[str, Any]) -> dict[str, Any]:
             value.get("config", {}).pop("dtype", None)
     for key in _STALE_ARGUMENTS.get(entry.get("class_name", ""), ()):
         entry["config"].pop(key, None)
+    if entry.get("class_name") == "Sequential" and (layers := entry["config"]["layers"]):
+        shape = layers[0]["config"].get("batch_input_shape")
+        if shape and layers[0]["class_name"] != "InputLayer":
+            layers.insert(0, {"class_name": "InputLayer", "config": {"batch_input_shape": shape}})
     return entry
 
 
@@ -136,7 +140,9 @@ def _choices(model: Any) -> str:
     """The last layers of each shape, which are the ones that a detector would read."""
     by_shape: dict[tuple[int | None, ...], list[str]] = {}
     for layer in _maps(model):
-        by_shape.setdefault(tuple(_output(layer).shape[1:]), []).append(layer.name)
+        shape = tuple(_output(layer).shape[1:])
+        if shape.count(1) < 2 and type(layer).__name__ != "ZeroPadding2D":  # neither pooled nor merely padded
+            by_shape.setdefault(shape, []).append(layer.name)
     return "\n".join(
         f"  {' x '.join(str(side or '?') for side in shape)}: "
         + ", ".join(["..."] * (len(names) > MOST_LISTED) + names[-MOST_LISTED:])

@@ -1,6 +1,7 @@
 """Any module that returns feature maps, made to behave as our own backbones do."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dino_extend.model.architecture import ForeignShape
+from dino_extend.model.backbones.traceable import ResizingByMatrices
 from dino_extend.model.layers import Recomputable
 
 
@@ -33,7 +35,8 @@ class ForeignBackbone(Recomputable):
             self.register_buffer("shift", torch.tensor(shape.pixels.shift)[:, None, None], persistent=False)
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        outputs = named_outputs(self.body(self._with_its_pixels(self._at_a_size_it_takes(images))))
+        with ResizingByMatrices() if torch.jit.is_tracing() else nullcontext():
+            outputs = named_outputs(self.body(self._with_its_pixels(self._at_a_size_it_takes(images))))
         return [
             outputs[found.name] if found.channels_last else outputs[found.name].permute(0, 2, 3, 1)
             for found in self.shape.maps

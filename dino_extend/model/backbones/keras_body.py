@@ -6,7 +6,6 @@ lends them to Keras through a stateless scope.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -23,44 +22,51 @@ class _Slot(NamedTuple):
     name: str
 
 
-@dataclass(frozen=True)
 class _Graph:
     """Keras's side, which is no submodule. Nothing in it learns, so copies of a body share it."""
 
-    model: Any
-    slots: list[_Slot]
-    norms: dict[int, Any]  # by holder
-    seeds: list[Any]  # of dropout layers
+    def __init__(self, model: Any) -> None:
+        import keras
+
+        _release(model)
+        self.model = model
+        self.slots: list[_Slot] = []
+        self.norms: dict[int, Any] = {}  # by holder
+        for index, (layer, variables) in enumerate(_own_weights(model)):
+            if isinstance(layer, keras.layers.BatchNormalization):
+                self.norms[index] = layer
+            names = _NORM_NAMES if index in self.norms else {}
+            self.slots += [
+                _Slot(variable, index, names.get(variable.name, f"weight{position}"))
+                for position, variable in enumerate(variables)
+            ]
+        weights = set(map(id, model.weights))
+        self.seeds = [state for state in model.variables if id(state) not in weights]  # of dropout layers
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Graph":
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Graph, (self.model,)  # an unpickled model has new variables, which the slots must point to
 
 
 class KerasBody(nn.Module):
     """Takes (B, 3, H, W) images of any size. `names` keys the model's outputs."""
 
     def __init__(self, model: Any, names: list[str] | None = None) -> None:
-        import keras
-
         super().__init__()
         self.names = names
         self.channels_last = model.inputs[0].shape[-1] == 3
-        self.layers = nn.ModuleList()
-        _release(model)
-        slots, norms = [], {}
-        for index, (layer, variables) in enumerate(_own_weights(model)):
-            is_norm = isinstance(layer, keras.layers.BatchNormalization)
-            # Never called. As a batch norm, it is put in training or evaluation mode along with all the others.
-            self.layers.append(nn.BatchNorm2d(1, affine=False, track_running_stats=False) if is_norm else nn.Module())
-            if is_norm:
-                norms[index] = layer
-            for position, variable in enumerate(variables):
-                name = (is_norm and _NORM_NAMES.get(variable.name)) or f"weight{position}"
-                _hold(self.layers[index], name, variable)
-                slots.append(_Slot(variable, index, name))
-        weights = set(map(id, model.weights))
-        self._graph = _Graph(model, slots, norms, [state for state in model.variables if id(state) not in weights])
+        self._graph = graph = _Graph(model)
+        # Holders are never called. As a batch norm, one is put in training or evaluation mode with all the others.
+        self.layers = nn.ModuleList(
+            nn.BatchNorm2d(1, affine=False, track_running_stats=False) if index in graph.norms else nn.Module()
+            for index in range(len({slot.holder for slot in graph.slots}))
+        )
+        for variable, index, name in graph.slots:
+            _hold(self.layers[index], name, variable)
 
+    @torch.compiler.disable  # the scope is state of the thread, which a compiled graph would not see change
     def forward(self, images: Tensor) -> Any:
         import keras
 
