@@ -3,6 +3,7 @@
     python scripts/gpu_check.py [--peer PATH/peer.py]
 
 It checks the Triton kernels, trains in each precision, runs `train`, `evaluate` and the demo, and prints benchmarks.
+With the tensorrt package, it also exports the demo's detector, builds engines from it and verifies them.
 A part that fails does not stop the others; the exit status is 1 if any did. `--device cpu --small` tries the script.
 """
 
@@ -14,6 +15,8 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import bench_attention
@@ -32,6 +35,7 @@ from dino_extend.training.hardware import choose_precision
 
 TRAINING_STEPS = 12  # fp16's loss scaler may skip the first few
 SCENES = 4
+ENGINE_SCENES = 64  # enough that rounding alone moves no class by a point
 LARGEST_PICTURE = (1333, 800)
 SMALL = Architecture(FanShape(16, 1, 2, 0, (1, 1), (8, 16), 16), 4, 5, width=32, encoder_layers=1, decoder_layers=1)
 
@@ -75,6 +79,26 @@ def check_commands(device: str, mode: str) -> str:
     return summary
 
 
+def check_engine(device: str, *, plugin: bool, fp16: bool) -> str:
+    if lacking := [name for name in ("onnx", "onnxruntime", "tensorrt") if find_spec(name) is None]:
+        return f"Skipped: {', '.join(lacking)} is not installed."
+    if device != "cuda":
+        return "Skipped: TensorRT needs a GPU."
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        spec = {
+            "results_dir": folder,
+            "dataset": {"test_data_sources": write_scenes(folder / "scenes", ENGINE_SCENES, seed=2)},
+            "export": {"checkpoint": DETECTOR, "onnx_file": folder / "model.onnx", "plugin": plugin, "fp16": fp16},
+            "gen_trt_engine": {"tensorrt": {"data_type": "fp16" if fp16 else "fp32", "max_batch_size": 2}},
+        }
+        dino_extend.export(spec)
+        built = dino_extend.gen_trt_engine(spec)
+    if not built.ok:
+        raise AssertionError(built)
+    return str(built)
+
+
 def list_host_waits(workload: Workload) -> str:
     """The matcher's should be the only one."""
     ours = bench_step.Ours(workload)
@@ -111,6 +135,9 @@ def plan(device: str, small: bool, peer: Path | None) -> dict[str, Callable[[], 
         parts["Step beside TAO"] = partial(bench_step.benchmark, mixed, peer)
     for mode in ("distill", "exact"):
         parts[f"train and evaluate, {mode}"] = partial(check_commands, device, mode)
+    for plugin, fp16 in product((False, True), repeat=2):
+        title = f"Engine in {'fp16' if fp16 else 'fp32'}, {'with the plugin' if plugin else 'portable'}"
+        parts[title] = partial(check_engine, device, plugin=plugin, fp16=fp16)
     if device == "cuda":
         parts["Where a step waits for the GPU"] = partial(list_host_waits, mixed)
         largest = replace(workload, precision="fp16", size=LARGEST_PICTURE, recompute=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dino_extend.checkpoint.store import Checkpoint
-from dino_extend.checkpoint.surgery import add_classes, drop_rows, with_names
+from dino_extend.checkpoint.surgery import add_classes, drop_rows
 from dino_extend.classes import display_names, find_row, is_background, short_list
 from dino_extend.errors import DinoExtendError
 from dino_extend.evaluation import task
@@ -14,7 +14,7 @@ from dino_extend.evaluation.detections import Detections
 from dino_extend.evaluation.paths import printable
 from dino_extend.evaluation.predict import predict
 from dino_extend.evaluation.report import write_report
-from dino_extend.experiment import EvaluationData
+from dino_extend.experiment.evaluation import LabelledPictures
 from dino_extend.messages import notice, warn
 from dino_extend.results import StatusLog
 from dino_extend.spec import Spec, SpecSource, load_spec
@@ -49,7 +49,7 @@ def compare(
     `report.json` in `<results_dir>/compare/`.
 
     Args:
-        old: The checkpoint from before.
+        old: The checkpoint from before. Like `new`, it may be an ONNX file or an engine.
         new: The checkpoint from after.
         spec: A YAML file, a mapping with the same keys, or a loaded spec.
         overrides: `key=value` changes, as on the command line.
@@ -65,18 +65,19 @@ def compare(
     folder = spec.task_dir("compare")
     task.protect_inputs([folder / "report.json", folder / "report.html"], spec, Path(old), Path(new))
     with StatusLog(folder) as status:
-        comparison = _compare(task.open_named(Path(old), spec), task.open_named(Path(new), spec), spec)
+        before, after = (task.open_any(Path(path), spec, "evaluate") for path in (old, new))
+        comparison = _compare(before, after, spec)
         _check_measured(comparison, max_drop)
         report_file = write_report(comparison, folder, f"From {printable(old)} to {printable(new)}.")
         status.write(kpi={"test_mAP": comparison.means()["mAP"], "worst_drop_points": comparison.worst_drop})
     return CompareResult(comparison, report_file, max_drop)
 
 
-def _compare(old: Checkpoint, new: Checkpoint, spec: Spec) -> Comparison:
-    if untrained := old.metadata.untrained_rows:
+def _compare(old: task.Opened, new: task.Opened, spec: Spec) -> Comparison:
+    if isinstance(old, Checkpoint) and (untrained := old.metadata.untrained_rows):
         old = drop_rows(old, untrained)
     if None in new.metadata.classes:
-        new = task.labelled_data(spec, _named_after(new, old)).checkpoint
+        new, _ = task.named_with_data(spec, _named_after(new, old))
     old = _named_after(old, new)
     if None in old.metadata.classes:
         raise DinoExtendError(
@@ -86,14 +87,15 @@ def _compare(old: Checkpoint, new: Checkpoint, spec: Spec) -> Comparison:
     old_names, new_names = display_names(old.metadata.classes), display_names(new.metadata.classes)
     removed = [name for name in old_names if not is_background(name) and find_row(new_names, name) is None]
     # The added rows are never run. They let the data's boxes of removed classes count.
-    data = task.labelled_data(spec, add_classes(new, removed))
+    widened = add_classes(new, removed) if isinstance(new, Checkpoint) else new.named([*new_names, *removed])
+    _, data = task.named_with_data(spec, widened)
     before, after = _run(old, new, data, spec), _run(new, old, data, spec)
     old_rows = [row for name in old_names if (row := find_row(data.classes, name)) is not None]
     removed_rows = range(len(new_names), len(data.classes))
     return compare_detections(data.images, data.classes, before, after, old_rows, removed_rows=removed_rows)
 
 
-def _named_after(checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
+def _named_after(checkpoint: task.Opened, other: task.Opened) -> task.Opened:
     """Classes are added as the last rows, so unnamed rows take the other file's names if those fit."""
     own, theirs = checkpoint.metadata.classes, dict(enumerate(other.metadata.classes))
     names = [name or theirs.get(row) for row, name in enumerate(own)]
@@ -103,14 +105,14 @@ def _named_after(checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
         f"{checkpoint.path} lacks class names, so its rows are taken to be those of {other.path}: "
         f"{short_list(display_names(names))}. If they are not, list its names in a labels.txt beside it."
     )
-    return with_names(checkpoint, names)
+    return task.renamed(checkpoint, names)
 
 
-def _run(checkpoint: Checkpoint, other: Checkpoint, data: EvaluationData, spec: Spec) -> list[Detections]:
+def _run(checkpoint: task.Opened, other: task.Opened, data: LabelledPictures, spec: Spec) -> list[Detections]:
     """Detections in the rows of `data.classes`."""
-    model = task.ready_detector(checkpoint, spec, "evaluate")
+    model = task.ready_model(checkpoint, spec, "evaluate")
     # TAO's files store no preprocessing, and its default size could put one of the two at a disadvantage.
-    preprocessing = spec.preprocessing(checkpoint.metadata.preprocessing or other.metadata.preprocessing, "evaluate")
+    preprocessing = task.preprocessing(checkpoint, spec, "evaluate", other.metadata.preprocessing)
     options = task.predict_options(spec, "evaluate", model)
     found = predict(model, data.images.paths(), preprocessing, progress=f"Running {checkpoint.path}", **options)
     rows = {own: row for own, name in enumerate(model.classes) if (row := find_row(data.classes, name)) is not None}

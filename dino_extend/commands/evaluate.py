@@ -9,7 +9,7 @@ from dino_extend.evaluation import task
 from dino_extend.evaluation.detections import Detections, coco_boxes
 from dino_extend.evaluation.metrics import Scores, score
 from dino_extend.evaluation.predict import predict
-from dino_extend.experiment import EvaluationData
+from dino_extend.experiment.evaluation import LabelledPictures
 from dino_extend.files import write_json
 from dino_extend.messages import warn
 from dino_extend.results import StatusLog
@@ -37,10 +37,10 @@ class EvaluateResult:
 
 
 def evaluate(spec: SpecSource, overrides: Sequence[str] = ()) -> EvaluateResult:
-    """Measure a checkpoint's COCO AP, class by class.
+    """Measure the COCO AP of a checkpoint, an ONNX file or an engine, class by class.
 
-    Runs `evaluate.checkpoint` (else the latest of `train`) on `dataset.test_data_sources` (else the validation
-    sources), and writes `results.json` and `detections.json` in `<results_dir>/evaluate/`.
+    Runs `evaluate.checkpoint` (else `evaluate.trt_engine`, else the latest of `train`) on `dataset.test_data_sources`
+    (else the validation sources), and writes `results.json` and `detections.json` in `<results_dir>/evaluate/`.
 
     Args:
         spec: A YAML file, a mapping with the same keys, or a loaded spec.
@@ -55,9 +55,8 @@ def evaluate(spec: SpecSource, overrides: Sequence[str] = ()) -> EvaluateResult:
     results_file, detections_file = folder / "results.json", folder / "detections.json"
     task.protect_inputs([results_file, detections_file], spec, path)
     with StatusLog(folder) as status:
-        data = task.labelled_data(spec, task.open_named(path, spec))
-        model = task.ready_detector(data.checkpoint, spec, "evaluate")
-        preprocessing = spec.preprocessing(data.checkpoint.metadata.preprocessing, "evaluate")
+        opened, data = task.named_with_data(spec, task.open_any(path, spec, "evaluate"))
+        model, preprocessing = task.ready_model(opened, spec, "evaluate"), task.preprocessing(opened, spec, "evaluate")
         options = task.predict_options(spec, "evaluate", model)
         found = predict(model, data.images.paths(), preprocessing, progress="Evaluating", **options)
         found = [detections.above(spec.evaluate.conf_threshold) for detections in found]
@@ -68,7 +67,7 @@ def evaluate(spec: SpecSource, overrides: Sequence[str] = ()) -> EvaluateResult:
     return EvaluateResult(scores, results_file, detections_file)
 
 
-def _coco_results(data: EvaluationData, found: list[Detections], rows: list[int]) -> list[dict[str, Any]]:
+def _coco_results(data: LabelledPictures, found: list[Detections], rows: list[int]) -> list[dict[str, Any]]:
     """In the data set's own ids, so a class that it does not list is left out."""
     if len(set(data.image_ids)) < len(data.image_ids):
         warn(

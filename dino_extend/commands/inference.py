@@ -9,8 +9,7 @@ from pathlib import Path
 
 from PIL import ImageColor
 
-from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
-from dino_extend.checkpoint.surgery import with_names
+from dino_extend.checkpoint.store import ClassesSource
 from dino_extend.classes import find_row, is_background, read_class_names, short_list
 from dino_extend.errors import DinoExtendError
 from dino_extend.evaluation import annotated, task
@@ -19,6 +18,7 @@ from dino_extend.evaluation.predict import predict_each
 from dino_extend.messages import notice, text_table, warn
 from dino_extend.results import StatusLog
 from dino_extend.spec import Spec, SpecSource, load_spec
+from dino_extend.spec.overrides import path_override
 
 
 @dataclass(frozen=True)
@@ -48,25 +48,29 @@ def inference(
     output: str | Path | None = None,
     threshold: float | None = None,
     classes: ClassesSource | None = None,
+    backbone: str | Path | None = None,
 ) -> InferenceResult:
     """Detect objects in pictures, and write annotated copies, KITTI labels and `detections.json`.
 
     Args:
         spec: A YAML file, a mapping or a loaded spec. Not needed with `checkpoint` and `images`.
         overrides: `key=value` changes, as on the command line.
-        checkpoint: Replaces `inference.checkpoint`.
+        checkpoint: A checkpoint, an ONNX file or an engine. Replaces `inference.checkpoint`.
         images: Pictures and folders of them. Replaces `dataset.infer_data_sources.image_dir`.
         output: The folder to write to. Replaces `<results_dir>/inference`.
         threshold: The lowest score kept, from 0 to 1. Replaces `inference.conf_threshold`.
         classes: The checkpoint's class names from row 0: a file, a list, a comma list or a preset.
+        backbone: For a checkpoint with a backbone of your own, its factory or Keras file.
 
     Returns:
         `.detections` by picture (each with `.boxes`, `.scores` and `.rows`), `.classes`, the unreadable
         pictures as `.skipped`, and `.folder`.
     """
     # As overrides, the arguments are checked as the keys are, and can fill a `???`.
-    arguments = {"checkpoint": checkpoint, "results_dir": output, "conf_threshold": threshold}
-    given = [f"inference.{key}='{value}'" for key, value in arguments.items() if value is not None]
+    paths = {"inference.checkpoint": checkpoint, "inference.results_dir": output}
+    given = [path_override(key, path) for key, path in paths.items() if path is not None]
+    others = {"inference.conf_threshold": threshold, "model.old_backbone": backbone}
+    given += [f"{key}='{value}'" for key, value in others.items() if value is not None]
     if images is not None:
         given.append("dataset.infer_data_sources.image_dir=[]")
     overrides = [overrides] if isinstance(overrides, str) else overrides
@@ -75,9 +79,8 @@ def inference(
     pictures = annotated.find_pictures(_inputs(spec, images), folder)
     annotated.refuse_foreign_files(folder)
     with StatusLog(folder):
-        opened = (
-            _with_classmap(task.open_named(path, spec), spec) if classes is None else open_checkpoint(path, classes)
-        )
+        opened = task.open_any(path, spec, "inference", classes)
+        opened = _with_classmap(opened, spec) if classes is None else opened
         if None in opened.metadata.classes:
             notice(f"{path} lacks class names, so its rows are shown by number. Give the names with --classes.")
         return _annotate(spec, opened, pictures)
@@ -94,7 +97,7 @@ def _inputs(spec: Spec, images: str | Path | Sequence[str | Path] | None) -> lis
     return [Path(os.path.abspath(os.path.expanduser(path))) for path in inputs]  # noqa: PTH100, PTH111 (keeps links)
 
 
-def _with_classmap(checkpoint: Checkpoint, spec: Spec) -> Checkpoint:
+def _with_classmap(checkpoint: task.Opened, spec: Spec) -> task.Opened:
     """TAO's classmap starts at row 1. It names only the rows that have no name yet."""
     classmap, known = spec.dataset.infer_data_sources.classmap, checkpoint.metadata.classes
     if classmap is None:
@@ -109,7 +112,7 @@ def _with_classmap(checkpoint: Checkpoint, spec: Spec) -> Checkpoint:
             f"{classmap} names rows 1 to {len(names) - 1}, but the last row of {checkpoint.path} is {len(known) - 1}. "
             "A classmap starts at row 1. For names that start at row 0, use --classes or model.classes."
         )
-    return with_names(checkpoint, [own or name for own, name in zip_longest(known, names[: len(known)])])
+    return task.renamed(checkpoint, [own or name for own, name in zip_longest(known, names[: len(known)])])
 
 
 def _colors(color_map: dict[str, str], classes: list[str]) -> dict[int, str]:
@@ -125,11 +128,11 @@ def _colors(color_map: dict[str, str], classes: list[str]) -> dict[int, str]:
     return {row: color for name, color in color_map.items() if (row := find_row(classes, name)) is not None}
 
 
-def _annotate(spec: Spec, checkpoint: Checkpoint, pictures: list[Path]) -> InferenceResult:
-    model, settings = task.ready_detector(checkpoint, spec, "inference"), spec.inference
+def _annotate(spec: Spec, checkpoint: task.Opened, pictures: list[Path]) -> InferenceResult:
+    model, settings = task.ready_model(checkpoint, spec, "inference"), spec.inference
     folder, classes = spec.task_dir("inference"), model.classes
     writer = annotated.Writer(folder, classes, _colors(settings.color_map, classes), settings.outline_width)
-    preprocessing = spec.preprocessing(checkpoint.metadata.preprocessing, "inference")
+    preprocessing = task.preprocessing(checkpoint, spec, "inference")
     options = task.predict_options(spec, "inference", model)
     results = predict_each(model, pictures, preprocessing, progress="Detecting", **options)
     objects = [row for row, name in enumerate(classes) if not is_background(name)]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
+from dino_extend.data.image_set import ImageSet
 from dino_extend.data.images import open_image
 from dino_extend.errors import DinoExtendError
 from dino_extend.evaluation.comparison import Comparison
@@ -43,24 +44,24 @@ def picture_pairs(comparison: Comparison, differences: Sequence[Difference]) -> 
     pairs = []
     for difference in sorted(differences, key=lambda entry: -weights[entry.rows].sum())[:PAIRS]:
         try:
-            pairs.append(_pair(comparison, difference))
+            pairs.append(draw_pair(comparison.images, comparison.classes, difference))
         except DinoExtendError as error:  # a picture that has gone must not cost a training run its report
             warn(f"The report leaves out a picture. {error}")
     return pairs
 
 
-def _pair(comparison: Comparison, difference: Difference) -> Pair:
-    path = comparison.images.path(difference.picture)
+def draw_pair(images: ImageSet, classes: Sequence[str], difference: Difference) -> Pair:
+    path = images.path(difference.picture)
     original = open_image(path)
     picture = ImageOps.contain(original, PICTURE_SIZE)
     scale = picture.width / original.width
     picture = _spotlight(picture, difference.boxes * scale)
-    counts = count_objects([difference], comparison.classes)
+    counts = count_objects([difference], classes)
     return Pair(
         printable(path.name),
         ", ".join(f"{name} ({count})" for name, count in counts.items()),
-        _data_url(picture, difference.before, scale, comparison.classes),
-        _data_url(picture, difference.after, scale, comparison.classes),
+        _data_url(picture, difference.before, scale, classes),
+        _data_url(picture, difference.after, scale, classes),
     )
 
 

@@ -18,11 +18,12 @@ from dino_extend.messages import is_main_process
 from dino_extend.preprocessing import Preprocessing
 
 if TYPE_CHECKING:
+    from dino_extend.deploy.runtime import DeployedModel
     from dino_extend.model import Detector
 
 
 def predict(
-    model: "Detector",
+    model: "Detector | DeployedModel",
     paths: Sequence[Path],
     preprocessing: Preprocessing,
     *,
@@ -44,7 +45,7 @@ def predict(
 
 
 def predict_each(
-    model: "Detector",
+    model: "Detector | DeployedModel",
     paths: Sequence[Path],
     preprocessing: Preprocessing,
     *,
@@ -54,12 +55,12 @@ def predict_each(
     progress: str | None = None,
 ) -> Iterator[Detections | DinoExtendError]:
     """As `predict`, but lazily, and an unreadable picture gives its error in place of its detections."""
-    device = next(model.parameters()).device
+    device = input_device(model)
     # Batches gain nothing on a CPU, and would change the last bits of the results.
-    limit = 1 if device.type == "cpu" else batch_size
+    limit = getattr(model, "batch_size", 1) if device.type == "cpu" else batch_size
     # With a generator of its own, the loader leaves the random state of a training run alone.
     loader = DataLoader(_Inputs(paths, preprocessing), None, num_workers=workers, generator=torch.Generator())
-    for batch in _batches(_with_progress(loader, progress), limit):
+    for batch in _batches(with_progress(loader, progress), limit):
         if isinstance(batch, DinoExtendError):
             yield batch
             continue
@@ -69,8 +70,15 @@ def predict_each(
         yield from found
 
 
+def input_device(model: "Detector | DeployedModel") -> torch.device:
+    """A deployed model takes its input from the CPU, wherever it runs."""
+    return next(model.parameters()).device if isinstance(model, torch.nn.Module) else torch.device("cpu")
+
+
 @torch.no_grad()
-def detect(model: "Detector", images: torch.Tensor, sizes: Sequence[tuple[int, int]], count: int) -> list[Detections]:
+def detect(
+    model: "Detector | DeployedModel", images: torch.Tensor, sizes: Sequence[tuple[int, int]], count: int
+) -> list[Detections]:
     """Detect in normalised (B, 3, H, W) images whose originals have these (width, height)."""
     scores, rows, boxes = (part.cpu() for part in model.select(model(images), count))
     if not (scores.isfinite().all() and boxes.isfinite().all()):
@@ -121,11 +129,11 @@ def _batches(items: Iterable[_Input | DinoExtendError], limit: int) -> Iterator[
         yield batch
 
 
-def _with_progress(loader: DataLoader, title: str | None) -> Iterable:
+def with_progress(items: Sequence | DataLoader, title: str | None) -> Iterable:
     console = Console(stderr=True)
     if title is None or not console.is_terminal or not is_main_process():
-        return loader
-    return track(loader, escape(title), console=console, transient=True)
+        return items
+    return track(items, escape(title), console=console, transient=True)
 
 
 @contextmanager
@@ -142,8 +150,11 @@ def _explained_shortage(batch: list[_Input]) -> Iterator[None]:
 
 
 @contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+def _evaluating(model: object) -> Iterator[None]:
     """Restores each module's own mode, since frozen parts of a model in training stay in evaluation mode."""
+    if not isinstance(model, torch.nn.Module):
+        yield
+        return
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

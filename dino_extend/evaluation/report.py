@@ -38,31 +38,39 @@ def _outcomes_json(outcomes: Outcomes, classes: list[str]) -> dict[str, Any]:
     return {"confusion": confusion, "gained": gained, "lost": lost}
 
 
-def _render(comparison: Comparison, outcomes: Outcomes, subtitle: str) -> str:
-    templates = Environment(
+def templates() -> Environment:
+    environment = Environment(
         loader=PackageLoader("dino_extend.evaluation"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(points=points, signed=signed, row_color=row_color)
-    templates.globals.update(SHOWN_CLASSES=SHOWN_CLASSES, NOTHING=NOTHING, AGREEMENT_NOTE=AGREEMENT_NOTE)
+    environment.filters.update(points=points, signed=signed, row_color=row_color)
+    environment.globals.update(SHOWN_CLASSES=SHOWN_CLASSES, NOTHING=NOTHING, AGREEMENT_NOTE=AGREEMENT_NOTE)
+    return environment
+
+
+def _render(comparison: Comparison, outcomes: Outcomes, subtitle: str) -> str:
     ranked = comparison.new + sorted(comparison.old, key=lambda change: -(change.drop or 0))
     measured = [change for change in ranked if change.after.ap is not None]
     galleries = {
         title: (count_objects(differences, comparison.classes), picture_pairs(comparison, differences))
         for title, differences in (("Gained", outcomes.gained), ("Lost", outcomes.lost))
     }
-    return templates.get_template("report.html").render(
-        comparison=comparison,
-        subtitle=subtitle,
-        ranked=ranked,
-        measured=measured,
-        history=_history_lines(comparison, measured),
-        confused=_most_confused(comparison, outcomes),
-        matrices={"Before": _by_label(outcomes.before), "After": _by_label(outcomes.after)},
-        galleries=galleries,
+    return (
+        templates()
+        .get_template("report.html")
+        .render(
+            comparison=comparison,
+            subtitle=subtitle,
+            ranked=ranked,
+            measured=measured,
+            history=_history_lines(comparison, measured),
+            confused=_most_confused(comparison, outcomes),
+            matrices={"Before": _by_label(outcomes.before), "After": _by_label(outcomes.after)},
+            galleries=galleries,
+        )
     )
 
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.classes import display_names
 from dino_extend.data.annotations import Identifier
 from dino_extend.data.findings import Findings
 from dino_extend.data.image_set import ImageSet
@@ -11,20 +13,25 @@ from dino_extend.errors import DinoExtendError
 from dino_extend.experiment.alignment import Aligned, align, note_lacking
 from dino_extend.experiment.evidence import check_by_evidence
 from dino_extend.experiment.loading import join_images, load_sources, note_names_from_data
+from dino_extend.experiment.naming import names_from_data
 from dino_extend.experiment.report import raise_on_errors
-from dino_extend.experiment.start import StartChooser
-from dino_extend.experiment.vocabulary import Vocabulary
+from dino_extend.experiment.start import Start, StartChooser
+from dino_extend.experiment.vocabulary import BACKGROUND, Vocabulary
 from dino_extend.messages import notice, warn
 from dino_extend.spec import DataSource, Spec
 
 
 @dataclass(frozen=True)
-class EvaluationData:
-    checkpoint: Checkpoint
+class LabelledPictures:
     classes: list[str]
     images: ImageSet
     image_ids: list[Identifier]  # the data set's own
     category_ids: dict[int, Identifier]  # by row, for the rows that the data set lists
+
+
+@dataclass(frozen=True)
+class EvaluationData(LabelledPictures):
+    checkpoint: Checkpoint
 
 
 def prepare_evaluation(spec: Spec, checkpoint: Checkpoint, sources: Sequence[DataSource]) -> EvaluationData:
@@ -39,19 +46,47 @@ def prepare_evaluation(spec: Spec, checkpoint: Checkpoint, sources: Sequence[Dat
     if start.named_by_data:
         note_names_from_data(start, findings)
         check_by_evidence(start, aligned, spec, spec.preprocessing(checkpoint.metadata.preprocessing), findings)
-    raise_on_errors(findings)
+    pictures = _joined(aligned, start.classes, vocabulary, findings)
+    return EvaluationData(**vars(pictures), checkpoint=start.checkpoint or checkpoint)
 
+
+def prepare_for_columns(
+    spec: Spec, model: Path, known: Sequence[str | None], sources: Sequence[DataSource]
+) -> LabelledPictures:
+    """As `prepare_evaluation`, for an ONNX file or an engine whose columns have the `known` names."""
+    findings = Findings()
+    vocabulary = Vocabulary(spec.dataset.class_aliases, spec.dataset.ignore_classes)
+    loaded = load_sources({"test": sources}, findings)
+    classes = display_names(known)
+    if None in known:
+        # A data set seldom lists the background, which is column 0 by TAO's convention.
+        fitted = names_from_data(known, loaded, vocabulary)
+        if not fitted and (rest := names_from_data(known[1:], loaded, vocabulary)):
+            fitted = [known[0] or BACKGROUND, *rest]
+        if not fitted:
+            raise_on_errors(findings)
+            raise DinoExtendError(
+                f"{model} has no class names, and the data does not list one category for each of its {len(known)} "
+                "columns. Give the names from column 0, in model.classes or in a labels.txt beside it."
+            )
+        classes = fitted
+        note_names_from_data(Start(None, classes, named_by_data=True), findings)
+    return _joined([align(source, classes, vocabulary, findings) for source in loaded], classes, vocabulary, findings)
+
+
+def _joined(
+    aligned: Sequence[Aligned], classes: list[str], vocabulary: Vocabulary, findings: Findings
+) -> LabelledPictures:
+    raise_on_errors(findings)
+    loaded = [part.source for part in aligned]
     for source in loaded:
-        note_lacking(source, start.classes, vocabulary, findings)
+        note_lacking(source, classes, vocabulary, findings)
     for finding in findings.at("note"):
         notice(str(finding))
     for finding in findings.at("warning"):
         warn(str(finding))
     image_ids = [picture.id for source in loaded for picture in source.annotations.pictures]
-    images = join_images(aligned, len(start.classes))
-    return EvaluationData(
-        start.checkpoint or checkpoint, start.classes, images, image_ids, _category_ids(aligned, vocabulary)
-    )
+    return LabelledPictures(classes, join_images(aligned, len(classes)), image_ids, _category_ids(aligned, vocabulary))
 
 
 def _category_ids(aligned: Sequence[Aligned], vocabulary: Vocabulary) -> dict[int, Identifier]:

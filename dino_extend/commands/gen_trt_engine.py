@@ -1,0 +1,121 @@
+"""`dino-extend gen_trt_engine`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from dino_extend.deploy.engine_builder import build_engine
+from dino_extend.deploy.engine_record import record_path
+from dino_extend.deploy.engine_runtime import EngineRuntime, require_tensorrt
+from dino_extend.deploy.onnx_runtime import OnnxRuntime, read_onnx
+from dino_extend.deploy.runtime import DeployedModel, is_deployed, model_on
+from dino_extend.deploy.verification.run import VerifyResult, has_pictures, report_files, run_verification
+from dino_extend.errors import DinoExtendError
+from dino_extend.evaluation import task
+from dino_extend.messages import notice
+from dino_extend.results import StatusLog
+from dino_extend.spec import Spec, SpecSource, load_spec
+from dino_extend.spec.overrides import path_override
+from dino_extend.toy.scenes import write_scenes
+
+GENERATED_PICTURES = 8
+LATEST = "dino_model_latest"
+
+
+@dataclass(frozen=True)
+class EngineResult:
+    engine_file: Path
+    precision: str
+    verification: VerifyResult
+
+    @property
+    def ok(self) -> bool:
+        return self.verification.ok
+
+    def __str__(self) -> str:
+        warning = "" if self.ok else " It is kept for you to examine; do not deploy it as it is."
+        return f"{self.verification}\nEngine: {self.engine_file} ({self.precision}).{warning}"
+
+
+def gen_trt_engine(spec: SpecSource, overrides: Sequence[str] = ()) -> EngineResult:
+    """Build a TensorRT engine from an ONNX file, and verify it. Needs the tensorrt package and a GPU.
+
+    The engine is compared with the checkpoint that the file came from or, if none is known, with the file itself.
+    The report goes to `<results_dir>/gen_trt_engine/`.
+
+    Args:
+        spec: A YAML file, a mapping with the same keys, or a loaded spec.
+        overrides: `key=value` changes, as on the command line.
+
+    Returns:
+        `.ok`, `.engine_file`, and `.verification`, as `verify` returns it.
+    """
+    spec = load_spec(spec, overrides, task="gen_trt_engine")
+    settings, folder = spec.gen_trt_engine, spec.task_dir("gen_trt_engine")
+    if settings.tensorrt.data_type == "int8":
+        raise DinoExtendError(
+            "gen_trt_engine.tensorrt.data_type is int8, and dino-extend does not calibrate. Use fp16 or fp32, or "
+            "build the engine with TAO or trtexec and check it with `dino-extend verify`."
+        )
+    require_tensorrt([settings.gpu_id])
+    onnx_file = _onnx_file(spec)
+    engine_file = settings.trt_engine or folder / f"{onnx_file.stem}.engine"
+    _protect_inputs(spec, onnx_file, engine_file)
+    with StatusLog(folder) as status:
+        runtime = OnnxRuntime(read_onnx(onnx_file), onnx_file)
+        source = _source(spec, model_on(runtime, onnx_file))
+        notice(f"Building {engine_file}. That can take many minutes.")
+        precision = build_engine(runtime, engine_file, settings)
+        engine = model_on(EngineRuntime(engine_file, [settings.gpu_id]), engine_file)
+        result = EngineResult(engine_file, precision, _verify(source, engine, spec, folder))
+        status.write(kpi={"passed": result.ok})
+    return result
+
+
+def _onnx_file(spec: Spec) -> Path:
+    if path := spec.gen_trt_engine.onnx_file or spec.export.onnx_file:
+        return path
+    path = spec.task_dir("export") / f"{spec.export.checkpoint.stem if spec.export.checkpoint else LATEST}.onnx"
+    if not path.is_file():
+        raise DinoExtendError(f"gen_trt_engine.onnx_file is not set, and export has left no {path}. Set it.")
+    notice(f"gen_trt_engine.onnx_file is not set, so {path} is used.")
+    return path
+
+
+def _checkpoints(spec: Spec) -> list[Path]:
+    """Those that the ONNX file may have come from."""
+    paths = (spec.export.checkpoint, spec.evaluate.checkpoint, spec.task_dir("train") / f"{LATEST}.pth")
+    return [path for path in paths if path and path.is_file() and not is_deployed(path)]
+
+
+def _protect_inputs(spec: Spec, onnx_file: Path, engine_file: Path) -> None:
+    outputs = [engine_file, record_path(engine_file), *report_files(spec.task_dir("gen_trt_engine"))]
+    task.protect_inputs(outputs, spec, onnx_file, *_checkpoints(spec))
+    if engine_file.is_dir() or engine_file.suffix.lower() in (".onnx", ".pth"):
+        raise DinoExtendError(f"gen_trt_engine.trt_engine is {engine_file}. Give a file name that ends in .engine.")
+    if spec.gen_trt_engine.timing_cache in outputs:
+        raise DinoExtendError("gen_trt_engine.timing_cache names a file that the build writes. Choose another.")
+
+
+def _source(spec: Spec, onnx: DeployedModel) -> task.Opened:
+    """The checkpoint with the weights that the file names. For TAO's file, which names none, `export.checkpoint`."""
+    for path in _checkpoints(spec):
+        if onnx.exported or path == spec.export.checkpoint:
+            checkpoint = task.open_named(path, spec)
+            if onnx.exported is None or checkpoint.fingerprint == onnx.exported.fingerprint:
+                return checkpoint
+    notice(f"The checkpoint of {onnx.path} is not known, so the engine is compared with that file alone.")
+    return task.with_known_names(onnx, spec)
+
+
+def _verify(source: task.Opened, engine: DeployedModel, spec: Spec, folder: Path) -> VerifyResult:
+    if has_pictures(spec):
+        return run_verification(source, engine, spec, folder)
+    notice("The spec has no pictures, so generated ones are used. For a real check, set dataset.test_data_sources.")
+    with TemporaryDirectory() as name:
+        pictures = write_scenes(Path(name), GENERATED_PICTURES, seed=0)["image_dir"]
+        overrides = [path_override("dataset.infer_data_sources.image_dir", pictures)]
+        if size := engine.input_size:  # what stretching costs on such pictures means nothing
+            overrides += [f"evaluate.input_width={size[0]}", f"evaluate.input_height={size[1]}"]
+        return run_verification(source, engine, load_spec(spec, overrides, task="gen_trt_engine"), folder)

@@ -1,0 +1,126 @@
+"""An ONNX file or a TensorRT engine that can stand in for a detector."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torchvision.ops import box_convert
+
+from dino_extend.checkpoint.metadata import Metadata
+from dino_extend.checkpoint.siblings import CHECKPOINT_SUFFIXES
+from dino_extend.classes import display_names
+from dino_extend.deploy.engine_runtime import EngineRuntime
+from dino_extend.deploy.interface import OUTPUTS, Runtime
+from dino_extend.deploy.metadata import ExportMetadata, QuerySet, read_metadata
+from dino_extend.deploy.onnx_runtime import OnnxRuntime, read_onnx
+from dino_extend.errors import DinoExtendError
+from dino_extend.model.detector import DetectorOutput
+
+DEPLOYED_SUFFIXES = (".onnx", ".engine", ".plan", ".trt")
+TRIAL_SIDE = 512  # of the blank picture that shows the outputs' shapes, where the input's size is free
+
+
+@dataclass(frozen=True, eq=False)
+class DeployedModel:
+    path: Path
+    runtime: Runtime
+    metadata: Metadata  # as a checkpoint would have it, with a name or None for each column
+    query_sets: tuple[QuerySet, ...]
+    exported: ExportMetadata | None  # None for a file that we did not write
+
+    @property
+    def classes(self) -> list[str]:
+        return display_names(self.metadata.classes)
+
+    @property
+    def input_size(self) -> tuple[int, int] | None:
+        """(width, height), or None if it takes any."""
+        height, width = self.runtime.input_shape[2:]
+        return (width, height) if width and height else None
+
+    @property
+    def batch_size(self) -> int:
+        """The batch that wastes no work. It takes any other too."""
+        return self.runtime.input_shape[0] or 1
+
+    def named(self, names: Sequence[str | None]) -> "DeployedModel":
+        return replace(self, metadata=replace(self.metadata, classes=tuple(names)))
+
+    def __call__(self, images: Tensor) -> DetectorOutput:
+        """`images` (B, 3, H, W) are normalised. They and the outputs are on the CPU."""
+        outputs = self.runtime(images)
+        return DetectorOutput(*(outputs[name].float() for name in OUTPUTS))
+
+    def select(self, output: DetectorOutput, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """As `Detector.select`."""
+        if any(part.isnan().any() for part in output):
+            raise DinoExtendError(f"{self.path} gives NaN. To find out why, run `dino-extend verify` on it.")
+        return select_best(output, self.query_sets, count)
+
+
+def is_deployed(path: Path) -> bool:
+    return path.suffix.lower() in DEPLOYED_SUFFIXES
+
+
+def open_model(path: str | Path, gpu_ids: Sequence[int] = ()) -> DeployedModel:
+    """A file whose name does not end in `.onnx` is taken for an engine."""
+    path = Path(path).expanduser()
+    suffix = path.suffix.lower()
+    if suffix in CHECKPOINT_SUFFIXES:
+        raise DinoExtendError(f"{path} is a checkpoint, where an ONNX file or an engine belongs. Export it first.")
+    if suffix == ".etlt":
+        raise DinoExtendError(f"{path} is encrypted. Export it from TAO again, to a name that ends in .onnx.")
+    return model_on(OnnxRuntime(read_onnx(path), path) if suffix == ".onnx" else EngineRuntime(path, gpu_ids), path)
+
+
+def model_on(runtime: Runtime, path: Path) -> DeployedModel:
+    queries, columns = _output_sizes(runtime, path)
+    exported = read_metadata(runtime.properties, path)
+    if exported is None:
+        return DeployedModel(path, runtime, Metadata((None,) * columns), one_set(queries, columns), None)
+    if (sum(each.size for each in exported.query_sets), len(exported.classes)) != (queries, columns):
+        raise DinoExtendError(
+            f"{path} gives {queries} queries of {columns} classes, which is not what its metadata says. "
+            "It was changed after its export: export it again."
+        )
+    names = [
+        None if name == f"class_{column - exported.added_background}" else name
+        for column, name in enumerate(exported.classes)
+    ]
+    metadata = Metadata(tuple(names), preprocessing=exported.preprocessing)
+    return DeployedModel(path, runtime, metadata, exported.query_sets, exported)
+
+
+def one_set(queries: int, columns: int) -> tuple[QuerySet, ...]:
+    return (QuerySet(queries, tuple(range(columns))),)
+
+
+def select_best(output: DetectorOutput, query_sets: Sequence[QuerySet], count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Scores (B, K), columns (B, K) and corner boxes (B, K, 4), best first. Each set gives its own best `count`."""
+    chosen, start = [], 0
+    for each in query_sets:
+        scores = output.pred_logits[:, start : start + each.size, list(each.columns)].sigmoid().flatten(1)
+        scores, pairs = scores.topk(min(count, scores.shape[1]))
+        width = len(each.columns)
+        chosen.append((scores, torch.tensor(each.columns)[pairs % width], start + pairs // width))
+        start += each.size
+    scores, columns, queries = (torch.cat(parts, dim=1) for parts in zip(*chosen, strict=True))
+    scores, order = scores.sort(dim=1, descending=True, stable=True)
+    boxes = output.pred_boxes.take_along_dim(queries.gather(1, order)[..., None], dim=1)
+    return scores, columns.gather(1, order), box_convert(boxes, "cxcywh", "xyxy")
+
+
+def _output_sizes(runtime: Runtime, path: Path) -> tuple[int, int]:
+    """Queries and columns. TAO's files often leave them undeclared, and then a run shows them."""
+    logits, boxes = (runtime.output_shapes[name][1:] for name in OUTPUTS)
+    if not logits or not boxes or None in logits + boxes:
+        outputs = runtime(torch.zeros(1, 3, *(side or TRIAL_SIDE for side in runtime.input_shape[2:])))
+        logits, boxes = (tuple(outputs[name].shape[1:]) for name in OUTPUTS)
+    if len(logits) != 2 or not logits[0] or not logits[1] or boxes != (logits[0], 4):
+        raise DinoExtendError(
+            f"{path} gives logits of shape {list(logits)} and boxes of shape {list(boxes)} for a picture, but a DINO "
+            "gives [queries, classes] and [queries, 4]. Use a file from `dino-extend export`, or TAO's."
+        )
+    return logits[0], logits[1]

@@ -1,0 +1,133 @@
+"""One pass over the data for each way of deploying, and then the experiments that its result calls for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from dino_extend.deploy.nvinfer_reading import NvinferConfig
+from dino_extend.deploy.runtime import DeployedModel
+from dino_extend.deploy.verification import deepstream
+from dino_extend.deploy.verification.bench import Bench, Setup
+from dino_extend.deploy.verification.causes import Cause, Trial, blame
+from dino_extend.deploy.verification.columns import claimed_columns
+from dino_extend.deploy.verification.factors import score_factors
+from dino_extend.deploy.verification.gap import Gap
+from dino_extend.deploy.verification.pipeline import Pipeline
+from dino_extend.deploy.verification.same_input import PROBES, GraphCheck, SameInput
+from dino_extend.evaluation.detections import Detections
+
+_UNEXPLAINED = Cause(
+    "graph",
+    None,
+    "The models differ on the whole data, but not on the pictures that the experiments used.",
+    "Look at the report's pictures, and verify again on those alone.",
+)
+
+
+@dataclass(frozen=True)
+class Route:
+    """A way of deploying the model."""
+
+    name: str
+    setup: Setup
+    effects: Sequence[deepstream.Effect] = ()
+
+    def detections(self, bench: Bench, pictures: Sequence[int]) -> list[Detections]:
+        found = bench.detections(self.setup, pictures, f"Running {self.name}")
+        for effect in self.effects:
+            found = [effect.apply(each) for each in found]
+        return found
+
+    def gap(self, bench: Bench, pictures: Sequence[int]) -> Gap:
+        return bench.gap(bench.reference, self.detections(bench, pictures), pictures)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    gap: Gap
+    ok: bool
+    only_ties: bool  # past the tolerance, but only since tied proposals swapped ranks
+
+
+@dataclass
+class Diagnosis:
+    tolerance: float
+    same_input: str
+    outcomes: list[Outcome] = field(default_factory=list)
+    causes: list[Cause] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return all(outcome.ok for outcome in self.outcomes) and not any(cause.fatal for cause in self.causes)
+
+    def add(self, causes: Sequence[Cause | None], trials: Sequence[Trial] = ()) -> None:
+        """Two routes can share a fault."""
+        self.causes = list(dict.fromkeys([*self.causes, *filter(None, causes)]))
+        self.trials = list({trial.cause: trial for trial in [*self.trials, *trials]}.values())
+
+
+def diagnose(
+    bench: Bench, model: DeployedModel, pipeline: Pipeline, config: NvinferConfig | None, tolerance: float
+) -> Diagnosis:
+    plain = Route("Deployed", Setup(model, pipeline, claimed_columns(model, bench.classes)))
+    configured = None if config is None else _through_deepstream(bench, model, plain.setup, config)
+    bench.detections(bench.reference, bench.everything, "Running the reference")
+    gap = plain.gap(bench, bench.everything)
+    same_input = SameInput(bench, model, plain.setup, _worst(gap))
+    graph = same_input.check(differs=not gap.within(tolerance))
+    diagnosis = Diagnosis(tolerance, graph.summary)
+    diagnosis.add([*graph.causes, same_input.batch_fault()], graph.trials)
+    _judge(diagnosis, same_input, graph, plain, gap, always_score=False)
+    if config and configured:
+        diagnosis.add([deepstream.wrong_size(config, model.input_size)])
+        _judge(diagnosis, same_input, graph, configured, configured.gap(bench, bench.everything), always_score=True)
+    return diagnosis
+
+
+def _through_deepstream(bench: Bench, model: DeployedModel, deployed: Setup, config: NvinferConfig) -> Route:
+    runner = bench.reference if deepstream.wrong_size(config, model.input_size) else deployed
+    setup = replace(runner, pipeline=deepstream.pipeline_of(config, deployed.pipeline, model.input_size))
+    return Route("DeepStream", setup, deepstream.effects_of(config, bench.classes, deployed.columns))
+
+
+def _judge(
+    diagnosis: Diagnosis, same_input: SameInput, graph: GraphCheck, route: Route, gap: Gap, *, always_score: bool
+) -> None:
+    bench, tolerance = same_input.bench, diagnosis.tolerance
+    only_ties = not gap.within(tolerance) and graph.exact and _only_ties(same_input, route, tolerance)
+    ok = gap.within(tolerance) or only_ties
+    diagnosis.outcomes.append(Outcome(route.name, gap, ok, only_ties))
+    if ok and not always_score:
+        return
+    trials = score_factors(bench, route.setup.pipeline, colours=not graph.expects_other_input)
+    trials += [_score_effect(bench, effect) for effect in route.effects]
+    diagnosis.add([trial.cause for trial in trials if trial.cause.fatal], trials)
+    if ok:
+        return
+    source = replace(bench.reference, pipeline=route.setup.pipeline)
+    rounding = graph.rounding and Trial(graph.rounding, bench.gap(source, route.setup, bench.sample))
+    trials += [rounding] if rounding else []
+    explained = bool(graph.causes) or any(trial.cause.fatal for trial in trials)
+    blamed = blame(trials, tolerance, at_least_one=not explained)
+    diagnosis.add(blamed if blamed or explained else [_UNEXPLAINED], trials)
+
+
+def _score_effect(bench: Bench, effect: deepstream.Effect) -> Trial:
+    """On every picture, since no model has to run."""
+    return Trial(effect.cause, Route("the reference", bench.reference, [effect]).gap(bench, bench.everything))
+
+
+def _only_ties(same_input: SameInput, route: Route, tolerance: float) -> bool:
+    """Whether the checkpoint would pass in the model's place, and the model equals it under one ranking."""
+    bench = same_input.bench
+    stand_in = replace(route, setup=replace(bench.reference, pipeline=route.setup.pipeline))
+    if not all(stand_in.gap(bench, pictures).within(tolerance) for pictures in (bench.sample, bench.everything)):
+        return False
+    worst = _worst(bench.gap(stand_in.setup, route.setup, bench.everything))
+    parity = replace(same_input, deployed=route.setup, pictures=worst).parity()
+    return parity is not None and parity.ok() and parity.same_ranking_used
+
+
+def _worst(gap: Gap) -> list[int]:
+    return [difference.picture for difference in gap.differences[:PROBES]]

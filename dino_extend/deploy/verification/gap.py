@@ -1,0 +1,140 @@
+"""How far two sets of detections are apart, in AP and one by one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from dino_extend.data.image_set import ImageSet
+from dino_extend.evaluation.agreement import CONFIDENT
+from dino_extend.evaluation.detections import Detections
+from dino_extend.evaluation.matching import overlaps
+from dino_extend.evaluation.metrics import mean_of_measured, score
+from dino_extend.evaluation.outcomes import Difference
+
+SAME_IOU = 0.7
+SAME_SCORE = 0.1
+FEWEST_COMPARED = 10  # where fewer detections are confident, the best this many are compared
+SHARE_PER_POINT = 0.05  # of the detections, that may disagree for each point of tolerance
+
+
+@dataclass(frozen=True)
+class ClassGap:
+    name: str
+    boxes: int
+    expected_ap: float | None
+    found_ap: float | None
+    compared: int
+    agreeing: int
+
+    @property
+    def change(self) -> float | None:
+        """In points of AP."""
+        return None if self.expected_ap is None or self.found_ap is None else 100 * (self.found_ap - self.expected_ap)
+
+    @property
+    def agreement(self) -> float | None:
+        return self.agreeing / self.compared if self.compared else None
+
+    def agrees(self, tolerance: float) -> bool:
+        """One detection may always differ, so that a rare class does not fail on a single wavering score."""
+        return self.compared - self.agreeing <= max(1, SHARE_PER_POINT * tolerance * self.compared)
+
+    def within(self, tolerance: float) -> bool:
+        return abs(self.change or 0) <= tolerance and self.agrees(tolerance)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "boxes": self.boxes,
+            "reference_AP": self.expected_ap,
+            "AP": self.found_ap,
+            "compared": self.compared,
+            "agreeing": self.agreeing,
+            "agreement": self.agreement,
+        }
+
+
+@dataclass(frozen=True)
+class Gap:
+    per_class: list[ClassGap]  # without the background
+    differences: list[Difference] = field(repr=False)  # one for each picture, the worst first
+
+    @property
+    def total(self) -> ClassGap:
+        """The mean AP, and the sums of the rest."""
+        return ClassGap(
+            "All",
+            sum(entry.boxes for entry in self.per_class),
+            mean_of_measured(entry.expected_ap for entry in self.per_class),
+            mean_of_measured(entry.found_ap for entry in self.per_class),
+            sum(entry.compared for entry in self.per_class),
+            sum(entry.agreeing for entry in self.per_class),
+        )
+
+    @property
+    def harm(self) -> float:
+        """For ranking causes: the share of detections that disagree, plus the change of mAP from 0 to 1."""
+        total = self.total
+        return (total.compared - total.agreeing) / max(1, total.compared) + abs(total.change or 0) / 100
+
+    def agrees(self, tolerance: float) -> bool:
+        return all(entry.agrees(tolerance) for entry in (*self.per_class, self.total))
+
+    def within(self, tolerance: float) -> bool:
+        return all(entry.within(tolerance) for entry in (*self.per_class, self.total))
+
+
+def measure_gap(
+    images: ImageSet, classes: Sequence[str], expected: Sequence[Detections], found: Sequence[Detections]
+) -> Gap:
+    before, after = score(images, expected, classes).listed(), score(images, found, classes).per_class
+    pairs = [
+        (one.of_rows(list(before)), other.of_rows(list(before))) for one, other in zip(expected, found, strict=True)
+    ]
+    threshold = _threshold([one for one, _ in pairs])
+    agreeing, lone = np.zeros((2, len(classes)), dtype=np.int64)
+    ranked = []
+    for picture, (one, other) in enumerate(pairs):
+        shared_rows, difference = _compare(picture, one, other, threshold)
+        np.add.at(agreeing, shared_rows, 1)
+        np.add.at(lone, difference.rows, 1)
+        ranked.append((len(difference.rows), _drift(one, other), difference))
+    per_class = [
+        ClassGap(entry.name, entry.boxes, entry.ap, after[row].ap, int(agreeing[row] + lone[row]), int(agreeing[row]))
+        for row, entry in before.items()
+    ]
+    return Gap(per_class, [entry[2] for entry in sorted(ranked, key=lambda entry: entry[:2], reverse=True)])
+
+
+def _threshold(expected: Sequence[Detections]) -> float:
+    best = np.sort(np.concatenate([each.scores[:FEWEST_COMPARED] for each in expected]))[-FEWEST_COMPARED:]
+    return float(best.min(initial=CONFIDENT))
+
+
+def _compare(picture: int, one: Detections, other: Detections, threshold: float) -> tuple[np.ndarray, Difference]:
+    """Pairs the confident detections of either with any of the other's. Gives the pairs' rows, and what is left."""
+    one, other = one.above(threshold - SAME_SCORE), other.above(threshold - SAME_SCORE)
+    lone_one, lone_other = one.scores >= threshold, other.scores >= threshold
+    within_a_pixel = np.abs(one.boxes[:, None] - other.boxes).max(axis=2) < 1  # a box with no area has no IoU
+    same = (overlaps(one.boxes, other.boxes) >= SAME_IOU) | within_a_pixel
+    same &= (one.rows[:, None] == other.rows) & (np.abs(one.scores[:, None] - other.scores) <= SAME_SCORE)
+    worth = same * (lone_one[:, None].astype(int) + lone_other)
+    first, second = linear_sum_assignment(worth, maximize=True)
+    paired = worth[first, second] > 0
+    lone_one[first[paired]] = lone_other[second[paired]] = False
+    return one.rows[first[paired]], Difference(
+        picture=picture,
+        boxes=np.concatenate([one.boxes[lone_one], other.boxes[lone_other]]),
+        rows=np.concatenate([one.rows[lone_one], other.rows[lone_other]]),
+        before=one.above(threshold),
+        after=other.above(threshold),
+    )
+
+
+def _drift(one: Detections, other: Detections) -> float:
+    """Ranks pictures whose detections all agree."""
+    count = min(len(one), len(other))
+    return float(np.abs(one.scores[:count] - other.scores[:count]).sum())
