@@ -4,8 +4,6 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import copy
-from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -30,24 +28,16 @@ OPSETS = range(17, 21)  # from the first with LayerNormalization to the last tha
 class _Exported(nn.Module):
     def __init__(self, detector: Detector, added_background: bool) -> None:
         super().__init__()
-        self.detector = copy(detector)
-        vars(self.detector)["_widen"] = partial(_widen, detector.architecture.num_classes)
+        self.detector = detector
         self.added_background = added_background
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        # The exporter has just turned its log on, whatever `verbose` is, and on an error would print the whole graph.
+        torch._C._jit_set_onnx_log_enabled(False)
         logits, boxes = self.detector(images)
         if self.added_background:
             logits = torch.cat([torch.full_like(logits[..., :1], FILLER_LOGIT), logits], dim=-1)
         return logits, boxes
-
-
-def _widen(num_classes: int, logits: Tensor, rows: list[int]) -> Tensor:
-    """The detector's method of this name, without the assignment to columns that the exporter mistranslates."""
-    if len(rows) == num_classes and rows == sorted(rows):
-        return logits
-    columns = [rows.index(row) if row in rows else len(rows) for row in range(num_classes)]
-    filler = torch.full_like(logits[..., :1], FILLER_LOGIT)
-    return torch.cat([logits, filler], dim=-1).index_select(2, torch.tensor(columns))
 
 
 def trace(detector: Detector, metadata: ExportMetadata, size: tuple[int, int], opset: int = OPSETS[0]) -> "ModelProto":
@@ -97,7 +87,7 @@ def _explained(size: tuple[int, int]) -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the tracer's doubts about every size; the parity check settles them
             yield
-    except RuntimeError as error:
+    except Exception as error:  # a backbone from elsewhere may raise anything when it is traced
         cause = str(error).strip().partition("\n")[0][:300]
         raise DinoExtendError(
             f"PyTorch cannot export this model at {size[0]} x {size[1]}: {cause}\n"

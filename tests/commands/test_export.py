@@ -1,0 +1,187 @@
+import json
+import shutil
+from copy import deepcopy
+from dataclasses import astuple
+
+import numpy as np
+import pytest
+
+from dino_extend import DinoExtendError, export, toy
+from dino_extend.deploy import checked_export
+from dino_extend.deploy.metadata import QuerySet, read_metadata
+from dino_extend.deploy.plugin import PLUGIN
+from dino_extend.toy.scenes import write_scenes
+from tests.deploy.graphs import altered, onnx
+from tests.tao_cases import tiny_checkpoint
+
+SMALL = ["export.input_width=64", "export.input_height=48"]
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    return write_scenes(tmp_path_factory.mktemp("scenes"), 12, seed=0, labelled=toy.OLD_CLASSES)
+
+
+@pytest.fixture
+def spec(scenes, tmp_path):
+    """That of a run which has left the toy detector."""
+    (tmp_path / "train").mkdir()
+    shutil.copy(toy.DETECTOR, tmp_path / "train" / "dino_model_latest.pth")
+    return {"results_dir": str(tmp_path), "dataset": {"val_data_sources": [scenes]}}
+
+
+@pytest.fixture(scope="module")
+def traces():
+    return {}
+
+
+@pytest.fixture(autouse=True)
+def each_trace_once(traces, monkeypatch):
+    """Tracing is most of the time, and several tests export one model."""
+    trace = checked_export.trace
+
+    def remembered(detector, metadata, size, opset):
+        key = (metadata.fingerprint, metadata.added_background, size, opset)
+        if key not in traces:
+            traces[key] = trace(detector, metadata, size, opset)
+        model = deepcopy(traces[key])
+        onnx.helper.set_model_props(model, metadata.to_properties())
+        return model
+
+    monkeypatch.setattr(checked_export, "trace", remembered)
+
+
+def opened(result):
+    model = onnx.load(result.onnx_file, load_external_data=False)
+    onnx.checker.check_model(model)
+    return model, read_metadata({entry.key: entry.value for entry in model.metadata_props})
+
+
+def interface(model):
+    return {
+        each.name: [side.dim_param or side.dim_value for side in each.type.tensor_type.shape.dim]
+        for each in (*model.graph.input, *model.graph.output)
+    }
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "status.json"}
+
+
+def last_status(folder):
+    return json.loads((folder / "status.json").read_text().splitlines()[-1])["status"]
+
+
+@pytest.mark.slow
+def test_a_training_spec_exports_what_it_trained_at_its_size(spec, tmp_path):
+    result = export(spec)
+    model, metadata = opened(result)
+    queries = metadata.query_sets[0].size
+    assert interface(model) == {
+        "inputs": ["batch", 3, 64, 64],
+        "pred_logits": ["batch", queries, 3],
+        "pred_boxes": ["batch", queries, 4],
+    }
+    operators = {node.op_type for node in model.graph.node}
+    assert "LayerNormalization" in operators and not operators & {"GridSample", PLUGIN, "If", "Loop"}
+    assert [(entry.domain, entry.version) for entry in model.opset_import] == [("", 17)]
+    assert metadata.classes == result.classes == ("BG", "circle", "square")
+    assert metadata.preprocessing.stretch_to == result.input_size == (64, 64)
+    assert set(contents(tmp_path / "export")) == {path.name for path in astuple(result.files)}
+    assert result.checks.parity.ok(1e-4) and "on 8 pictures" in str(result)
+    assert last_status(tmp_path / "export") == "SUCCESS"
+
+
+def test_taos_keys_with_the_plugin_and_a_fixed_batch(spec, tmp_path, capsys):
+    (tmp_path / "m.engine").touch()
+    spec["export"] = {"opset_version": 12, "batch_size": 4, "onnx_file": "???", "checkpoint": "???", "gpu_id": 0}
+    model, _ = opened(export(spec, output=tmp_path / "m.onnx", plugin=True))
+    assert PLUGIN in {node.op_type for node in model.graph.node}
+    assert {shape[0] for shape in interface(model).values()} == {4}
+    said = capsys.readouterr().err
+    assert "12 is raised to 17" in said and "m.engine was built from an earlier export" in said
+
+
+def test_a_spec_from_another_machine_is_checked_on_generated_pictures(spec, tmp_path, capsys):
+    spec["dataset"] = {
+        "val_data_sources": [{"image_dir": str(tmp_path / "no"), "json_file": str(tmp_path / "no.json")}]
+    }
+    result = export(spec, ["export.on_cpu=false", "export.input_width=64", "export.input_height=64"])
+    said = capsys.readouterr().err
+    assert "no.json" in said and "checked on generated ones" in said and "on_cpu does not choose" in said
+    assert "on generated pictures" in str(result)
+
+
+def test_fp16_is_judged_by_ap_and_agreement(spec):
+    result = export(spec, fp16=True)
+    half = result.checks.half
+    assert half.confident > 20 and half.torch_mAP > 0.5 and half.onnx_mAP == pytest.approx(half.torch_mAP, abs=0.01)
+    assert opened(result)[1].fp16 and result.onnx_file.name == "dino_model_latest_fp16.onnx"
+
+
+@pytest.mark.parametrize("fault", [np.float32(-3), np.float32("nan")])
+def test_an_fp16_graph_that_loses_detections_is_refused(spec, tmp_path, monkeypatch, fault):
+    monkeypatch.setattr(checked_export, "to_half", lambda m: m.CopyFrom(altered(m, "pred_logits", "Add", fault)))
+    with pytest.raises(DinoExtendError, match=r"FP16 changes.*Export it in FP32"):
+        export(spec, fp16=True)
+    assert not contents(tmp_path / "export")
+
+
+def test_a_mismatch_leaves_an_earlier_export_as_it_was(spec, tmp_path, monkeypatch):
+    export(spec)
+    before, trace = contents(tmp_path / "export"), checked_export.trace
+    monkeypatch.setattr(checked_export, "trace", lambda *a: altered(trace(*a), "pred_boxes", "Add", np.float32(0.01)))
+    for output in (None, tmp_path / "export" / "new.onnx"):
+        with pytest.raises(DinoExtendError, match=r"boxes by up to 1\.0e-02.*No model was written"):
+            export(spec, ["inference.conf_threshold=0.1"], output=output)
+    assert contents(tmp_path / "export") == before and last_status(tmp_path / "export") == "FAILURE"
+
+
+@pytest.mark.slow
+def test_a_checkpoint_alone_whose_row_0_is_a_class(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    checkpoint = tiny_checkpoint(tmp_path / "it's ${x}.pth", ["cat", "dog"])
+    result = export(None, SMALL, checkpoint=checkpoint, fp16=True)
+    model, metadata = opened(result)
+    assert result.onnx_file == tmp_path / "it's ${x}_fp16.onnx" and len(list(tmp_path.iterdir())) == 6
+    assert interface(model)["pred_logits"] == ["batch", 20, 3]
+    assert metadata.added_background and metadata.query_sets == (QuerySet(20, (1, 2)),)
+    assert (result.files.labels.read_text(), result.files.classmap.read_text()) == ("BG\ncat\ndog\n", "cat\ndog\n")
+    said = capsys.readouterr().err
+    assert "leading BG column" in said and "only its numbers were compared" in said
+
+
+@pytest.mark.slow
+def test_an_unnamed_row_0_is_taos_background(tmp_path, scenes, capsys):
+    one_picture = f"{scenes['image_dir']}/0001.jpg"
+    result = export(None, SMALL, checkpoint=tiny_checkpoint(tmp_path / "m.pth", 3), images=one_picture)
+    assert result.classes == ("BG", "class_1", "class_2") and "on 1 picture:" in str(result)
+    assert "lacks class names" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("export.opset_version=21", "from 17 to 20"),
+        ("export.input_channel=1", "DINO takes 3"),
+        ("export.format=xdl", "only onnx"),
+        ("export.onnx_file=m.etlt", r"ends in \.onnx"),
+    ],
+)
+def test_what_cannot_be_exported_is_refused(spec, override, message):
+    with pytest.raises(DinoExtendError, match=message):
+        export(spec, [override])
+
+
+def test_a_folder_without_pictures_is_refused(spec, tmp_path):
+    with pytest.raises(DinoExtendError, match="no pictures in"):
+        export(spec, images=tmp_path / "train")
+
+
+def test_inputs_are_never_overwritten(tmp_path):
+    checkpoint, names = tiny_checkpoint(tmp_path / "m.pth"), tmp_path / "m.labels.txt"
+    names.write_text("BG\na\nb\n")
+    (tmp_path / "link.onnx").symlink_to(checkpoint)
+    for arguments in ({"classes": names}, {"output": tmp_path / "link.onnx"}):
+        with pytest.raises(DinoExtendError, match="never overwritten"):
+            export(checkpoint=checkpoint, **arguments)

@@ -1,0 +1,85 @@
+import configparser
+import os
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from dino_extend.deploy.companions import ExportFiles, companion_texts
+from dino_extend.deploy.metadata import ExportMetadata
+from dino_extend.preprocessing import Preprocessing
+from dino_extend.spec import load_spec
+
+METADATA = ExportMetadata(("BG", "Baseball bat", 'nut; "M6"'), Preprocessing(), False, (), "")
+
+
+def texts_of(path, *overrides, **changes):
+    files = ExportFiles.beside(path)
+    return files, companion_texts(files, replace(METADATA, **changes), (960, 544), load_spec({}, overrides))
+
+
+def parsed(text):
+    config = configparser.ConfigParser(interpolation=None)
+    config.read_string(text)
+    return config
+
+
+def trtexec_call(path, *overrides, **changes):
+    """The folder and the arguments that a stand-in for trtexec is run with."""
+    files, texts = texts_of(path, *overrides, **changes)
+    files.trtexec.write_text(texts[files.trtexec])
+    stand_in = path.with_name("trtexec")
+    stand_in.write_text('#!/bin/sh\nprintf "%s\\n" "$PWD" "$@"\n')
+    stand_in.chmod(0o755)
+    search_path = {"PATH": f"{path.parent}:{os.environ['PATH']}"}
+    return subprocess.check_output(["sh", files.trtexec, "--verbose"], env=search_path, text=True).splitlines()
+
+
+def test_labels_start_at_row_0_and_the_classmap_at_row_1(tmp_path, capsys):
+    files, texts = texts_of(tmp_path / "m.onnx")
+    assert texts[files.labels] == 'BG\nBaseball bat\nnut, "M6"\n'
+    assert texts[files.classmap] == 'Baseball bat\nnut; "M6"\n'
+    assert "semicolon" in capsys.readouterr().err
+
+
+def test_the_config_has_nvidias_values_for_imagenet(tmp_path, capsys):
+    files, texts = texts_of(tmp_path / "m.onnx")
+    config = parsed(texts[files.nvinfer])
+    expected = {
+        "offsets": "123.675;116.28;103.53",
+        "infer-dims": "3;544;960",
+        "num-detected-classes": "3",
+        "maintain-aspect-ratio": "0",
+        "model-color-format": "0",
+        "cluster-mode": "4",
+        "labelfile-path": "m.labels.txt",
+    }
+    assert expected.items() <= dict(config["property"]).items()
+    assert config.getfloat("property", "net-scale-factor") == pytest.approx(1 / (255 * 0.226))
+    assert config.getint("class-attrs-all", "topk") == 200
+    assert "up to 1.3% off" in capsys.readouterr().err
+
+
+def test_the_config_follows_the_models_own_normalisation(tmp_path, capsys):
+    files, texts = texts_of(tmp_path / " a\\b;c.onnx", preprocessing=Preprocessing((0.5, 0.4, 0), (0.5,) * 3))
+    values = parsed(texts[files.nvinfer])["property"]
+    assert values["offsets"] == "127.5;102;0" and float(values["net-scale-factor"]) == pytest.approx(1 / 127.5)
+    assert values["onnx-file"] == r"\sa\\b;c.onnx"
+    assert "one scale" not in capsys.readouterr().err
+
+
+def test_a_file_name_reaches_trtexec_as_text(tmp_path):
+    name = 'it\'s $HOME; a "model"'
+    assert trtexec_call(tmp_path / f"{name}.onnx", "gen_trt_engine.tensorrt.max_batch_size=8") == [
+        str(tmp_path),
+        f"--onnx={name}.onnx",
+        f"--saveEngine={name}.engine",
+        "--minShapes=inputs:1x3x544x960",
+        "--optShapes=inputs:1x3x544x960",
+        "--maxShapes=inputs:8x3x544x960",
+        "--verbose",
+    ]
+
+
+def test_a_fixed_batch_has_no_shapes_and_fp16_keeps_its_types(tmp_path):
+    assert trtexec_call(tmp_path / "m.onnx", "export.batch_size=4", fp16=True)[3:] == ["--stronglyTyped", "--verbose"]

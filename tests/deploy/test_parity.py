@@ -1,0 +1,132 @@
+import math
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+
+from dino_extend.deploy.graph import fix_batch
+from dino_extend.deploy.parity import check_parity
+from dino_extend.deploy.session import Session
+from dino_extend.deploy.ties import _reversal
+from dino_extend.model import duplicates
+from dino_extend.model.architecture import BranchShape
+from tests.deploy.graphs import altered, batch, nodes, onnx, random_detector, traced
+
+TOKENS = 128
+
+
+@pytest.fixture(scope="module")
+def detector():
+    """In exact mode, with a real class in row 0, and with proposals that are all but tied."""
+    detector = random_detector(("a", "b", "c"), branches=(BranchShape((1,), 30, 1),))
+    with torch.no_grad():
+        for head in (detector.head, *detector.branches):
+            head.proposals.class_head.weight *= 0.02
+        detector.branches[0].decoder.box_head.layers[-1].bias[2:] += 3  # wide boxes, so that some are duplicates
+    return detector
+
+
+@pytest.fixture(scope="module")
+def model(detector):
+    return traced(detector)
+
+
+def check(detector, model, **options):
+    return check_parity(detector, model, [batch()], **options)
+
+
+def with_noisy_ranking(model, head, size):
+    noise = np.random.default_rng(0).uniform(-size, size, TOKENS).astype("f4")
+    return altered(model, nodes(model, "TopK")[head].input[0], "Add", noise)
+
+
+def test_a_true_graph_passes_and_nothing_is_changed(detector, model):
+    before = model.SerializeToString()
+    assert check(detector, model).ok(1e-5)
+    assert model.SerializeToString() == before
+    assert "rank" not in vars(detector.head.proposals) and not detector.branches[0]._forward_hooks
+
+
+def test_the_added_background_never_wins(detector, model):
+    logits = Session(model)(batch())["pred_logits"]
+    assert logits.shape == (3, 50, 4) and logits[..., 0].sigmoid().max() < 1e-9
+
+
+def test_the_order_of_the_queries_does_not_count(detector, model):
+    for name in ("pred_logits", "pred_boxes"):
+        model = altered(model, name, "Gather", np.arange(50)[::-1], axis=1)
+    assert check(detector, model).ok(1e-5)
+
+
+def test_a_fixed_batch_takes_any_number_of_pictures(detector, model):
+    model = deepcopy(model)
+    fix_batch(model, 2)
+    assert check(detector, model).ok(1e-5)
+
+
+@pytest.mark.parametrize("head", [0, 1])
+def test_swapped_near_ties_change_the_outputs_but_pass(detector, model, head):
+    swapped = with_noisy_ranking(model, head, 4e-4)
+    assert not check(detector, swapped, tie_width=0).ok()
+    parity = check(detector, swapped)
+    assert parity.ok(1e-5) and parity.same_ranking_used
+
+
+@pytest.mark.parametrize("head", [0, 1])
+def test_wrong_encoder_scores_fail(detector, model, head):
+    assert not check(detector, with_noisy_ranking(model, head, 5e-3)).ok()
+
+
+def test_a_topk_that_takes_the_worst_fails(detector, model):
+    model = deepcopy(model)
+    node = nodes(model, "TopK")[0]
+    del node.attribute[:]
+    node.attribute.append(onnx.helper.make_attribute("largest", 0))
+    assert not check(detector, model).ok()
+
+
+def test_a_right_ranking_that_is_misused_fails(detector, model):
+    assert not check(detector, altered(model, nodes(model, "TopK")[0].output[1], "Div", np.int64(2))).ok()
+
+
+def test_ties_do_not_excuse_another_fault(detector, model):
+    parity = check(detector, altered(with_noisy_ranking(model, 0, 4e-4), "pred_boxes", "Add", np.float32(0.002)))
+    assert parity.box_error == pytest.approx(0.002, abs=1e-5) and parity.score_error < 1e-5 and not parity.ok()
+
+
+@pytest.mark.parametrize(
+    ("op_type", "operand", "attributes"),
+    [
+        ("Add", np.float32(0.01), {}),
+        ("Add", np.float32([50, 0, 0, 0]), {}),
+        ("Gather", [0, 3, 2, 1], {"axis": 2}),
+    ],
+)
+def test_wrong_scores_fail(detector, model, op_type, operand, attributes):
+    assert check(detector, altered(model, "pred_logits", op_type, operand, **attributes)).score_error > 1e-3
+
+
+def test_nan_or_a_lost_column_is_an_infinite_error(detector, model):
+    assert check(detector, altered(model, "pred_boxes", "Add", np.float32("nan"))).box_error == math.inf
+    assert check(detector, altered(model, "pred_logits", "Gather", [0, 1, 2], axis=2)).score_error == math.inf
+
+
+def test_only_close_calls_of_the_duplicate_rule_may_go_the_other_way():
+    apart, inside = [0.1, 0.1, 0.1, 0.1], [0.5, 0.5, 0.4 * 0.6002, 0.4]
+    boxes = torch.tensor([[[0.5, 0.5, 0.4, 0.4], inside, [0.5, 0.5, 0.4, 0.36], apart, apart]])
+    logits = torch.tensor([[[3.0], [2.0], [1.0], [0.0001], [0.0]]])
+    # The second only just overlaps a better box, the third clearly does, and the last two are all but tied.
+    assert _reversal((logits[None], boxes[None]), 1e-3).flatten().tolist() == [0, 5, 0, -5, 5]
+
+
+def test_a_flipped_duplicate_passes_only_if_it_was_a_close_call(detector, model):
+    """The graph's comparison of logits is nudged, by enough to reverse the closest pair of duplicates."""
+    with torch.no_grad():
+        logits, boxes = (each[-1] for each in detector.branches[0](detector.encode(batch())).matching)
+    same_box = duplicates.iou(boxes[:, :, None], boxes[:, None]) > duplicates.DUPLICATE_IOU
+    lead = (logits.mT - logits).where(same_box, 0).amax(-1)  # of the best query that has the same box
+    nudge = 1.01 * lead[lead > 0].min().item()
+    flipped = altered(model, nodes(model, "Less")[0].input[0], "Add", np.float32(nudge))
+    assert not check(detector, flipped, tie_width=0).ok()
+    assert check(detector, flipped, tie_width=2 * nudge).ok(1e-5)

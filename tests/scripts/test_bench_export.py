@@ -1,0 +1,16 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tests.tao_cases import tiny_architecture
+
+pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+
+
+@pytest.mark.slow
+def test_it_reports_the_parity_and_both_sides():
+    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "bench_export.py"))
+    report = script["benchmark"](script["random_detector"](tiny_architecture()), (64, 48), repeats=1)
+    assert "Agree: scores differ" in report and "PyTorch" in report and "ONNX Runtime" in report
