@@ -1,10 +1,11 @@
 """Time a training step and inference on PeopleNet's architecture, beside TAO's own code.
 
-    python scripts/bench_step.py [--peer PATH/peer.py] [--precision fp32] [--recompute]
+    python scripts/bench_step.py [--peer PATH/peer.py] [--precision fp32] [--recompute] [--compile]
 
 A step is denoising, matching, backward, clipping and AdamW at batch 2; inference is batch 1. The weights are random.
 `--peer` is a module with `build_model` and `build_loss` that wrap TAO, which always runs in fp32. Each side has a
 process of its own, for its peak memory, and they take turns. Without a peer, only our side runs.
+The floor is the time that the model's products and convolutions would take at the speed of one large product.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import resource
 import runpy
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ from pathlib import Path
 
 import torch
 from lightning_fabric.utilities import move_data_to_device
+from torch.utils.flop_counter import FlopCounterMode
 
 from dino_extend.allocator import reuse_freed_memory
 from dino_extend.data.batch import Labels, Sample, collate
@@ -27,7 +30,8 @@ from dino_extend.messages import text_table
 from dino_extend.model import Architecture, Detector
 from dino_extend.model.architecture import BACKBONES
 from dino_extend.model.denoising import Denoising
-from dino_extend.spec.train import OptimSpec
+from dino_extend.ops import linear
+from dino_extend.spec import Spec
 from dino_extend.training.hardware import FIRST_LOSS_SCALE
 from dino_extend.training.loss import DinoLoss
 from dino_extend.training.objective import Objective
@@ -37,6 +41,8 @@ PEOPLENET = Architecture(BACKBONES["fan_small"], num_classes=4, num_labels=5, nu
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 BOXES_A_PICTURE = 8
 CLIP = 0.1
+SQUARE_SIDE = 2048
+FORWARDS_A_STEP = 2 * 3  # two pictures, and a backward pass has two products for each of the forward pass
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class Workload:
     precision: str = "fp32"
     size: tuple[int, int] = (960, 544)
     recompute: bool = False
+    compiled: bool = False
     architecture: Architecture = PEOPLENET
 
     def samples(self) -> list[Sample]:
@@ -64,10 +71,10 @@ class Ours:
         device, dtype = workload.device, DTYPES[workload.precision]
         self.batch = move_data_to_device(collate(workload.samples()), device)
         self.model = Detector(workload.architecture, []).to(device)
-        self.model.configure_training(recompute=workload.recompute)
+        self.model.configure_training(recompute=workload.recompute, compiled=workload.compiled)
         self.autocast = lambda: torch.autocast(device, dtype, enabled=dtype != torch.float32)
         self.scaler = torch.amp.GradScaler(device, FIRST_LOSS_SCALE, enabled=dtype == torch.float16)
-        self.optimiser = build_optimiser(self.model, OptimSpec(), boost=False, fused=not self.scaler.is_enabled())
+        self.optimiser = build_optimiser(self.model, Spec(), fused=not self.scaler.is_enabled())
         self.objective = Objective(DinoLoss(), Denoising())
 
     def step(self) -> torch.Tensor:
@@ -95,7 +102,7 @@ class Tao:
         images = torch.stack([sample.image for sample in samples]).to(device)
         self.inputs = torch.cat([images, torch.zeros_like(images[:, :1])], dim=1)  # the last plane marks padding
         self.targets = [{"labels": s.labels.rows.to(device), "boxes": s.labels.boxes.to(device)} for s in samples]
-        self.optimiser = torch.optim.AdamW(self.model.parameters(), lr=OptimSpec().lr)
+        self.optimiser = torch.optim.AdamW(self.model.parameters(), lr=Spec().train.optim.lr)
 
     def step(self) -> None:
         self.model.train().zero_grad()
@@ -129,6 +136,15 @@ def _peak_gigabytes(device: str) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
+def floor(workload: Workload) -> tuple[float, float]:
+    """The GFLOP of one picture's forward pass, and the best GFLOP/s of a large product."""
+    with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
+        Detector(workload.architecture, []).eval()(torch.empty(1, 3, *workload.size[::-1]))
+    square = torch.randn(SQUARE_SIDE, SQUARE_SIDE, device=workload.device, dtype=DTYPES[workload.precision])
+    seconds = min(timeit.repeat(lambda: linear(square, square, None)[0, 0].item(), number=1, repeat=5))
+    return counter.get_total_flops() / 1e9, 2 * SQUARE_SIDE**3 / seconds / 1e9
+
+
 def benchmark(workload: Workload, peer: Path | None = None, repeats: int = 3) -> str:
     """Medians of `repeats` rounds, after one to warm up."""
     recipes = {"dino-extend": (Ours, workload)} | ({"TAO": (Tao, workload, peer)} if peer else {})
@@ -150,7 +166,10 @@ def benchmark(workload: Workload, peer: Path | None = None, repeats: int = 3) ->
         for title, values in figures.items()
     ]
     setting = f"{workload.device}, {workload.precision}, {workload.size}, activation checkpointing {workload.recompute}"
-    return f"{setting}\n{text_table(['', *recipes, *(['TAO / ours'] if peer else [])], lines)}"
+    work, rate = floor(workload)
+    floors = f"{FORWARDS_A_STEP * work / rate:.3g} s a step, {work / rate:.3g} s for inference"
+    table = text_table(["", *recipes, *(["TAO / ours"] if peer else [])], lines)
+    return f"{setting}\n{table}\nFloor: {floors} ({work:.0f} GFLOP a picture, at {rate:.0f} GFLOP/s)"
 
 
 def main() -> None:
@@ -158,10 +177,12 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--precision", choices=DTYPES, default="fp32")
     parser.add_argument("--recompute", action="store_true", help="activation checkpointing, on both sides")
+    parser.add_argument("--compile", action="store_true", help="as train.compile does, on our side")
     parser.add_argument("--peer", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    print(benchmark(Workload(args.device, args.precision, recompute=args.recompute), args.peer, args.repeats))
+    workload = Workload(args.device, args.precision, recompute=args.recompute, compiled=args.compile)
+    print(benchmark(workload, args.peer, args.repeats))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dino_extend.model.layers import Linear
 from dino_extend.model.pyramid import TokenGrid
 from dino_extend.ops import deformable_attention
 
@@ -16,10 +17,10 @@ class DeformableAttention(nn.Module):
     def __init__(self, width: int, heads: int, levels: int, points: int) -> None:
         super().__init__()
         self.layout = (heads, levels, points)
-        self.sampling_offsets = nn.Linear(width, heads * levels * points * 2)
-        self.attention_weights = nn.Linear(width, heads * levels * points)
-        self.value_proj = nn.Linear(width, width)
-        self.output_proj = nn.Linear(width, width)
+        self.sampling_offsets = Linear(width, heads * levels * points * 2)
+        self.attention_weights = Linear(width, heads * levels * points)
+        self.value_proj = Linear(width, width)
+        self.output_proj = Linear(width, width)
         self._start_as_a_star()
 
     def forward(self, queries: Tensor, anchors: Tensor, tokens: Tensor, grid: TokenGrid) -> Tensor:

@@ -1,7 +1,8 @@
 """Small parts that several modules share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -10,13 +11,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from dino_extend.ops import linear
+
+
+class Linear(nn.Linear):
+    """For the layers that see every token, and so take most of the time."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
 
 class Conv(nn.Conv2d):
     """A convolution on (B, H, W, C) maps, the layout that norms and linear layers want."""
 
     def forward(self, x: Tensor) -> Tensor:
         if self.kernel_size == (1, 1):
-            return F.linear(x, self.weight.flatten(1), self.bias)
+            return linear(x, self.weight.flatten(1), self.bias)
         return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
@@ -35,9 +45,9 @@ class MLP(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, width: int, hidden_width: int) -> None:
         super().__init__()
-        self.expand = nn.Linear(width, hidden_width)
+        self.expand = Linear(width, hidden_width)
         self.dropout = nn.Dropout(0.0)
-        self.reduce = nn.Linear(hidden_width, width)
+        self.reduce = Linear(hidden_width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         # Flattened so that the widest activation is no view, which autograd would copy to change in place.
@@ -46,17 +56,28 @@ class FeedForward(nn.Module):
 
 
 class Recomputable(nn.Module):
-    """A block that can drop its activations and compute them again in the backward pass."""
+    """A block that can drop its activations and compute them again in the backward pass, or be compiled.
+
+    Both apply only where gradients are on, so validation gives the bits that a loaded model gives.
+    """
 
     recompute = False
+    compiled = False
 
     def __call__(self, *args: Any) -> Any:
         # In evaluation mode too: a frozen block is in it, yet carries the gradients of the blocks before.
-        if not (self.recompute and torch.is_grad_enabled()):
+        if not torch.is_grad_enabled():
             return super().__call__(*args)
-        return checkpoint(
-            super().__call__, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), _held_statistics(self))
-        )
+        run = partial(_compile(type(self).forward), self) if self.compiled else super().__call__
+        if not self.recompute:
+            return run(*args)
+        return checkpoint(run, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), _held_statistics(self)))
+
+
+@cache
+def _compile(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Once for all blocks of a kind, and for all picture sizes."""
+    return torch.compile(forward, dynamic=True)
 
 
 @contextmanager
@@ -70,6 +91,18 @@ def _held_statistics(block: nn.Module) -> Iterator[None]:
     finally:
         for norm, momentum in momenta.items():
             norm.momentum = momentum
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Restores each module's own mode, since frozen parts of a model in training stay in evaluation mode."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def batch_norms(module: nn.Module) -> list[nn.BatchNorm2d | nn.SyncBatchNorm]:

@@ -1,7 +1,8 @@
-"""Multi-scale deformable attention: one op, with a CPU kernel, Triton kernels and a reference behind it."""
+"""The costly operations: deformable attention, with CPU and Triton kernels behind it, and matrix products."""
 
 from dino_extend.ops.attention import deformable_attention
 from dino_extend.ops.backends import backend_name, check_kernel
 from dino_extend.ops.check import TOLERANCES
+from dino_extend.ops.products import linear
 
-__all__ = ["TOLERANCES", "backend_name", "check_kernel", "deformable_attention"]
+__all__ = ["TOLERANCES", "backend_name", "check_kernel", "deformable_attention", "linear"]

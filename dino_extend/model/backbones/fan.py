@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dino_extend.model.architecture import FanShape
 from dino_extend.model.backbones.convnext import convnext_stages
-from dino_extend.model.layers import Conv, Recomputable
+from dino_extend.model.layers import Conv, Linear, Recomputable
 from dino_extend.model.position import grid_code
 
 POSITION_FEATURES = 64
@@ -21,9 +21,9 @@ class TokenAttention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.q = nn.Linear(width, width)
-        self.kv = nn.Linear(width, 2 * width)
-        self.proj = nn.Linear(width, width)
+        self.q = Linear(width, width)
+        self.kv = Linear(width, 2 * width)
+        self.proj = Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(1, 2)
@@ -38,12 +38,12 @@ class LocalMlp(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         hidden = 4 * width
-        self.fc1 = nn.Linear(width, hidden)
+        self.fc1 = Linear(width, hidden)
         self.conv1 = nn.Conv2d(hidden, hidden, 3, padding=1, groups=hidden)
         self.bn = nn.BatchNorm2d(hidden)
         self.conv2 = nn.Conv2d(hidden, hidden, 3, padding=1, groups=hidden)
         self.gamma = nn.Parameter(torch.ones(hidden))
-        self.fc2 = nn.Linear(hidden, width)
+        self.fc2 = Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = self.fc1(x)
@@ -55,7 +55,7 @@ class ChannelAttention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.temperature = nn.Parameter(torch.ones(heads, 1, 1))
-        self.q = nn.Linear(width, width)
+        self.q = Linear(width, width)
         self.mlp_v = LocalMlp(width)
         self.norm_v = nn.LayerNorm(width, eps=1e-6)
 
