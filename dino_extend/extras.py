@@ -5,7 +5,7 @@ from typing import Any
 
 from dino_extend.errors import DinoExtendError
 
-_EXTRAS = {"onnx": "export", "onnxruntime": "export", "onnxscript": "export", "optuna": "tune", "h5py": "keras"}
+_EXTRAS = {"onnx": "export", "onnxruntime": "export", "optuna": "tune", "h5py": "keras"}
 
 
 def require(module: str) -> Any:

@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -41,7 +42,9 @@ def train(spec: SpecPath, overrides: Overrides = None) -> None:
 
 def tune(spec: SpecPath, overrides: Overrides = None) -> None:
     """Search for the best training settings, or go on with a search."""
-    print(dino_extend.tune(spec, overrides or ()))
+    result = dino_extend.tune(spec, overrides or ())
+    print(result)
+    raise Exit(0 if result.ok else 1)
 
 
 def evaluate(spec: SpecPath, overrides: Overrides = None) -> None:
@@ -61,16 +64,17 @@ def inference(
     output: OutputFolder = None,
     threshold: Annotated[float | None, Option(metavar="SCORE", min=0, max=1, help="The lowest score to keep.")] = None,
     classes: Classes = None,
+    backbone: Annotated[
+        str | None, Option(metavar="NAME", help="The factory or Keras file of a checkpoint with your own backbone.")
+    ] = None,
 ) -> None:
     """Detect objects; write annotated pictures and labels."""
     arguments = arguments or []
+    run = partial(dino_extend.inference, output=output, threshold=threshold, classes=classes, backbone=backbone)
     if spec:
-        result = dino_extend.inference(spec, arguments, output=output, threshold=threshold, classes=classes)
+        result = run(spec, arguments)
     elif len(arguments) >= 2:
-        checkpoint, *images = arguments
-        result = dino_extend.inference(
-            checkpoint=checkpoint, images=images, output=output, threshold=threshold, classes=classes
-        )
+        result = run(checkpoint=arguments[0], images=arguments[1:])
     else:
         raise BadParameter("give a checkpoint and then pictures, or -e SPEC.")
     print(result)

@@ -11,7 +11,7 @@ from dino_extend.cli.arguments import CheckpointPath, Classes, OptionalSpecPath,
 
 def init(
     checkpoint: CheckpointPath,
-    data: Annotated[Path, Argument(metavar="DATA", help="A folder with pictures and their annotations.")],
+    data: Annotated[Path, Argument(metavar="DATA", help="A dataset's folder, or its training annotations.")],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write.")] = Path("train.yaml"),
     classes: Classes = None,
 ) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from timm.layers import DropPath
@@ -11,6 +11,7 @@ from torchvision.ops import box_convert
 
 from dino_extend.model.architecture import Architecture, BranchShape
 from dino_extend.model.backbones import build_backbone
+from dino_extend.model.backbones.foreign import ForeignBackbone
 from dino_extend.model.duplicates import lower_duplicates
 from dino_extend.model.encoder import Encoder, Memory
 from dino_extend.model.head import QueryHead
@@ -41,6 +42,11 @@ class Detector(nn.Module):
         self.head = QueryHead(architecture, own_rows if branch_rows else None)
         self.branches = nn.ModuleList(_branch(architecture, shape) for shape in architecture.branches)
 
+    @property
+    def newest_head(self) -> QueryHead:
+        """The one that trains: the last branch, if there are any."""
+        return cast(QueryHead, self.branches[-1]) if self.branches else self.head
+
     def forward(self, images: Tensor, padding_mask: Tensor | None = None) -> DetectorOutput:
         """`images` (B, 3, H, W) are normalised; `padding_mask` (B, H, W) is true on padding."""
         memory = self.encode(images, padding_mask)
@@ -69,22 +75,26 @@ class Detector(nn.Module):
         scores, order = scores.sort(dim=1, descending=True, stable=True)
         return scores, rows.gather(1, order), box_convert(boxes.take_along_dim(order[..., None], 1), "cxcywh", "xyxy")
 
-    def configure_training(self, *, dropout: float = 0.0, drop_path: float = 0.0, recompute: bool = False) -> None:
-        """Set what only matters in training: the two kinds of dropout, and activation checkpointing."""
-        for module in self.modules():
+    def configure_training(
+        self, *, dropout: float = 0.0, drop_path: float = 0.0, recompute: bool = False, compiled: bool = False
+    ) -> None:
+        """Set what only matters in training: the two kinds of dropout, activation checkpointing and compilation."""
+        users_own = set(self.backbone.body.modules()) if isinstance(self.backbone, ForeignBackbone) else set()
+        for module in set(self.modules()) - users_own:
             if isinstance(module, nn.Dropout):
                 module.p = dropout
             elif isinstance(module, DropPath):
                 module.drop_prob = drop_path
             elif isinstance(module, Recomputable):
-                module.recompute = recompute
+                module.recompute, module.compiled = recompute, compiled
 
     def _widen(self, logits: Tensor, rows: list[int]) -> Tensor:
         if not self.branches:
             return logits
-        wide = logits.new_full((*logits.shape[:2], self.architecture.num_classes), FILLER_LOGIT)
-        wide[..., rows] = logits
-        return wide
+        # A gather, since the ONNX exporter mistranslates an indexed assignment.
+        columns = [rows.index(row) if row in rows else len(rows) for row in range(self.architecture.num_classes)]
+        with_filler = torch.cat([logits, torch.full_like(logits[..., :1], FILLER_LOGIT)], dim=-1)
+        return with_filler.index_select(-1, logits.new_tensor(columns, dtype=torch.long))
 
 
 def _branch(architecture: Architecture, shape: BranchShape) -> QueryHead:

@@ -63,6 +63,7 @@ CONDITIONS: dict[str, tuple[Condition, ...]] = {
     "train.early_stopping.min_delta": (_STOPPING,),
     "train.retention.thresholds": (_mode("distill"),),
     "train.retention.old_weight_share": (_mode("distill"), _AVERAGING),
+    "train.retention.refit": (_mode("distill", "exact"),),
     "train.retention.write_labels": (_mode("distill"),),
 }
 

@@ -19,6 +19,8 @@ class RetentionSpec(Section):
     """By class, the score from which the old model's boxes become targets. Unset: derived from its scores."""
     old_weight_share: Fraction = 0.1
     """In `distill`, the share of the starting weights in the result. Lower it to adapt more to the new pictures."""
+    refit: bool = True
+    """After the last step, fit the output layers exactly to the new classes."""
     write_labels: bool = False
     """Write the model-made labels, as COCO, to `model_labels.json` in the output folder."""
 

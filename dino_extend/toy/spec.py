@@ -29,6 +29,7 @@ train:
   pretrained_model_path: detector_add_triangle.pth
   num_epochs: 6
   keep_checkpoints: 0
+  precision: fp32  # a tiny model gains nothing from half precision
   optim:  # a tiny model takes higher rates than a real one
     lr: 0.0005
     lr_backbone: 0.0005

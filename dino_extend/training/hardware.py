@@ -13,6 +13,7 @@ from dino_extend.messages import notice
 from dino_extend.spec import TrainSpec
 
 FIRST_WITH_FP16, FIRST_WITH_BF16 = (7, 0), (8, 0)  # CUDA capabilities; earlier GPUs only emulate them
+BF16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16")
 FIRST_LOSS_SCALE = 2.0**8  # from PyTorch's 2 ** 16, a short run would lose its first steps to overflows
 
 
@@ -48,9 +49,10 @@ def _launched() -> tuple[int, int] | None:
 
 
 def choose_precision(asked: str, device: torch.device) -> str:
-    """`auto` becomes the fastest format that a GPU has in hardware, and fp32 on a CPU."""
+    """`auto` becomes the fastest format that the device has in hardware."""
     if device.type != "cuda":
-        return "fp32" if asked == "auto" else asked
+        native = any(map(torch.cpu.get_capabilities().get, BF16_INSTRUCTIONS))
+        return asked if asked != "auto" else "bf16" if native else "fp32"
     capability = torch.cuda.get_device_capability(device)
     if asked == "bf16" and capability < FIRST_WITH_BF16:
         name = torch.cuda.get_device_name(device)

@@ -6,7 +6,10 @@ from typing import Any
 
 from dino_extend.data.image_set import ImageSet
 from dino_extend.spec import Spec
+from dino_extend.spec.backbone_names import short_name
+from dino_extend.spec.values import keeps_old_classes
 from dino_extend.training.data_module import DinoDataModule
+from dino_extend.training.new_backbone import backbone_identity
 
 RUN_KEY = "dino_extend_optimizer"  # by this name, `remap` drops it with the rest of the optimiser's state
 _ARCHITECTURE = {
@@ -14,7 +17,12 @@ _ARCHITECTURE = {
     *("enc_layers", "dec_layers", "dim_feedforward", "enc_n_points", "dec_n_points"),
 }
 _ADJUSTABLE: dict[str, Any] = {
-    "train": {"optim": True, "clip_grad_norm": True, "retention": {"thresholds", "old_weight_share"}},
+    "train": {
+        "optim": True,
+        "ema": True,
+        "clip_grad_norm": True,
+        "retention": {"thresholds", "old_weight_share", "refit"},
+    },
     "dataset": {"augmentation"},
     "model": {
         *("cls_loss_coef", "bbox_loss_coef", "giou_loss_coef", "interm_loss_coef", "no_interm_box_loss", "aux_loss"),
@@ -27,22 +35,33 @@ def describe_run(data: DinoDataModule, processes: int) -> dict[str, Any]:
     return {
         "format_version": 1,
         "experiment": _experiment(data, processes),
-        "settings": _flatten(data.spec.model_dump(mode="json", include=_ADJUSTABLE)),
+        "settings": _settings(data.spec),
         "validation": _digest(data.experiment.val) if data.experiment.val else None,
         "resumed_from": str(data.spec.train.resume_training_checkpoint_path),
     }
 
 
-def _experiment(data: DinoDataModule, processes: int) -> dict[str, str]:
+def default_settings() -> dict[str, Any]:
+    """What a key counts as in a run that was saved before the key existed."""
+    return _settings(Spec())
+
+
+def _settings(spec: Spec) -> dict[str, Any]:
+    return _flatten(spec.model_dump(mode="json", include=_ADJUSTABLE))
+
+
+def _experiment(data: DinoDataModule, processes: int) -> dict[str, str | None]:
     """What cannot change within a run. Files may move, so no path is part of it."""
     experiment, spec = data.experiment, data.spec
-    model = spec.model
+    model, optim = spec.model, spec.train.optim
+    regrouped = optim.lr_class_heads is not None and not keeps_old_classes(spec)  # saved state follows the groups
     return {
         "starting model": experiment.checkpoint.trained_fingerprint if experiment.checkpoint else _blueprint(spec),
+        "backbone": backbone_identity(spec, experiment),
         "classes": "\n".join(experiment.classes),
         "training data": _digest(experiment.train),
         "retention mode": spec.train.retention.mode,
-        "optimiser": spec.train.optim.optimizer,
+        "optimiser": optim.optimizer + " with lr_class_heads" * regrouped,
         "frozen parts": str((sorted(spec.train.freeze), model.train_backbone)),
         "number of queries": str(model.max_queries),
         "denoising": str(model.use_dn * model.dn_number),
@@ -54,7 +73,9 @@ def _experiment(data: DinoDataModule, processes: int) -> dict[str, str]:
 
 def _blueprint(spec: Spec) -> str:
     backbone = spec.model.pretrained_backbone_path
-    return f"{backbone and backbone.name} {spec.model.model_dump(include=_ARCHITECTURE)}"
+    keys = spec.model.model_dump(include=_ARCHITECTURE)
+    keys["backbone"] = keys["backbone"] and short_name(keys["backbone"])
+    return f"{backbone and backbone.name} {keys}"
 
 
 def _digest(images: ImageSet) -> str:

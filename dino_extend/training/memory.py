@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dino_extend.model import Detector
+from dino_extend.model.layers import evaluating
 from dino_extend.spec import Spec
 
 PROBE_SIDE = 128
@@ -33,11 +34,12 @@ def _bytes_per_pixel(detector: Detector, device: torch.device) -> float:
     def keep(tensor: Tensor) -> None:
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
-    modes = {module: module.training for module in detector.modules()}
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda nothing: nothing):
-        detector.eval().encode(torch.zeros(1, 3, PROBE_SIDE, PROBE_SIDE, device=device))
-    for module, training in modes.items():
-        module.training = training
+    with (
+        evaluating(detector),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(keep, lambda nothing: nothing),
+    ):
+        detector.encode(torch.zeros(1, 3, PROBE_SIDE, PROBE_SIDE, device=device))
     return sum(storage.nbytes() for address, storage in kept.items() if address not in weights) / PROBE_SIDE**2
 
 

@@ -18,15 +18,19 @@ from dino_extend.evaluation.comparison import Comparison
 from dino_extend.evaluation.predict import detect
 from dino_extend.model import DetectorOutput
 from dino_extend.model.layers import batch_norms
-from dino_extend.training import optimisation
+from dino_extend.spec.values import keeps_old_classes, value_of
 from dino_extend.training.averaging import WeightAverage
 from dino_extend.training.data_module import NO_DETECTIONS, DinoDataModule
+from dino_extend.training.faults import DivergenceError
+from dino_extend.training.finishing import Finish
 from dino_extend.training.identity import RUN_KEY, describe_run
 from dino_extend.training.matcher import NonFinitePredictionsError
 from dino_extend.training.memory import needs_recompute
+from dino_extend.training.new_backbone import fresh_parts
 from dino_extend.training.objective import Objective
-from dino_extend.training.schedule import Schedule
-from dino_extend.training.student import build_student, drop_path_rate
+from dino_extend.training.optimisation import build_optimiser
+from dino_extend.training.schedule import Schedule, rate_factor
+from dino_extend.training.student import build_student
 from dino_extend.training.unreadable import UnreadablePictures
 from dino_extend.training.validation import ValidationRecord
 
@@ -46,12 +50,18 @@ class DinoModule(LightningModule):
         super().__init__()
         self.data, self.spec = data, data.spec
         self.detector = build_student(self.spec, data.experiment, data.seed)
+        self._fresh = fresh_parts(self.detector, self.spec, data.experiment)
         self.validation = ValidationRecord(data)
-        self._retains = data.experiment.checkpoint is not None and self.spec.train.retention.mode != "off"
         self._objective = Objective.of(self.spec)
-        retention = self.spec.train.retention
-        self._distills = self._retains and retention.mode == "distill"
-        self._average = WeightAverage(self.detector, retention.old_weight_share if self._distills else 0.0)
+        retention, averages = self.spec.train.retention, value_of(self.spec, "train.ema.enabled")
+        self._distills = keeps_old_classes(self.spec) and retention.mode == "distill"
+        self._average = WeightAverage(
+            self.detector,
+            start_share=retention.old_weight_share if averages and self._distills else 0.0,
+            decay=self.spec.train.ema.decay if averages else 0.0,
+            fresh=self._fresh.parameters,
+        )
+        self._finish = Finish(self.detector, data)
         self._unreadable = UnreadablePictures(len(data.experiment.train))
         self._last_pictures: list[str] = []
         self.train()
@@ -79,13 +89,22 @@ class DinoModule(LightningModule):
         for part in self.detector.children():
             if _is_frozen(part):
                 part.eval()
+        blank = set(map(self.detector.get_submodule, self._fresh.norms))
         for norm in batch_norms(self.detector):
-            if self.spec.train.pretrained_model_path or _is_frozen(norm):
+            if (self.spec.train.pretrained_model_path and norm not in blank) or _is_frozen(norm):
                 norm.eval()
         return self
 
     def on_train_batch_start(self, batch: Any, batch_index: int) -> None:
+        self._finish.undo()
         self._average.swap_out()
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_index: int) -> None:
+        trainer = self.trainer
+        last_of_run = trainer.is_last_batch and self.current_epoch + 1 == trainer.max_epochs
+        if last_of_run or trainer.global_step == trainer.max_steps:
+            self._average.swap_in()
+            self._finish.apply()
 
     def on_fit_start(self) -> None:
         if self._distills:  # only now are the old model's boxes known
@@ -95,16 +114,22 @@ class DinoModule(LightningModule):
         if recompute is None:
             self.detector.configure_training(recompute=False)  # an earlier fit may have turned it on
             recompute = needs_recompute(self.detector, self.spec, self.device, self.trainer.precision)
-        dropout, drop_path = self.spec.model.dropout_ratio, drop_path_rate(self.spec)
-        self.detector.configure_training(dropout=dropout, drop_path=drop_path, recompute=recompute)
+        self.detector.configure_training(
+            dropout=self.spec.model.dropout_ratio,
+            drop_path=value_of(self.spec, "model.drop_path_rate"),
+            recompute=recompute,
+            compiled=self.spec.train.compile,
+        )
 
     def configure_optimizers(self) -> Any:
-        optim, trainer = self.spec.train.optim, self.trainer
+        trainer = self.trainer
         # Lightning cannot clip gradients that a fused optimiser unscales itself.
         fused = getattr(trainer.precision_plugin, "scaler", None) is None
-        optimiser = optimisation.build_optimiser(self.detector, optim, boost=self._retains, fused=fused)
+        optimiser = build_optimiser(self.detector, self.spec, fused=fused)
         steps = math.ceil(len(self.data.train_dataloader()) / trainer.accumulate_grad_batches)
-        factor = optimisation.rate_factor(optim, steps, optimisation.WARMUP_STEPS if self._retains else 0)
+        # A user's own Trainer may run for another time than the spec says. Its -1 and None mean no limit.
+        limits = [limit for limit in (trainer.max_steps, steps * (trainer.max_epochs or -1)) if limit > 0]
+        factor = rate_factor(self.spec, steps, min(limits, default=steps * self.spec.train.num_epochs))
         return {"optimizer": optimiser, "lr_scheduler": {"scheduler": Schedule(optimiser, factor), "interval": "step"}}
 
     def configure_gradient_clipping(
@@ -138,8 +163,7 @@ class DinoModule(LightningModule):
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
-        if self._retains:
-            self._average.update()
+        self._average.update()
 
     def on_train_epoch_end(self) -> None:
         self._unreadable.count_other_ranks()
@@ -157,8 +181,11 @@ class DinoModule(LightningModule):
             return
         size = tuple(self.data.experiment.val.sizes[picture.number].tolist())
         # In fp32 and with these strides, the bits are those of `evaluate` and of the baseline.
-        with torch.autocast(self.device.type, enabled=False):
-            found = detect(self.detector, torch.stack([picture.image]), [size], self.spec.model.num_select)[0]
+        try:
+            with torch.autocast(self.device.type, enabled=False):
+                found = detect(self.detector, torch.stack([picture.image]), [size], self.spec.model.num_select)[0]
+        except DinoExtendError:
+            raise self._divergence("outputs", self.global_step) from None
         self.validation.found[picture.number] = found.above(self.spec.train.conf_threshold)
 
     def on_validation_epoch_end(self) -> None:
@@ -191,6 +218,7 @@ class DinoModule(LightningModule):
             checkpoint[RUN_KEY] = self.run | {
                 "epochs_done": epoch + batches / self.trainer.num_training_batches if batches else epoch,
                 "average": self._average.state_dict(),
+                "before_refit": self._finish.replaced,
                 "history": self.validation.history,
             }
 
@@ -201,6 +229,7 @@ class DinoModule(LightningModule):
         resume = checkpoint.get(RUN_KEY, {})
         self.validation.history = resume.get("history", [])
         self._average.load_state_dict(resume.get("average", {}))
+        self._finish.replaced = resume.get("before_refit", {})
         checkpoint["state_dict"] = self.state_dict()
 
     def _check_weights(self) -> None:
@@ -208,8 +237,8 @@ class DinoModule(LightningModule):
         if not torch.stack([tensor.isfinite().all() for tensor in self.detector.state_dict().values()]).all():
             raise self._divergence("weights", self.global_step)
 
-    def _divergence(self, what: str, step: int) -> DinoExtendError:
-        return DinoExtendError(
+    def _divergence(self, what: str, step: int) -> DivergenceError:
+        return DivergenceError(
             f"The model's {what} became NaN or infinite at step {step}, on {', '.join(self._last_pictures)}. "
             "The last checkpoint is unchanged. Lower train.optim.lr, or set train.precision to fp32, and run again."
         )

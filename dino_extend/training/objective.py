@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import cast
 
 import numpy as np
 
 from dino_extend.data.batch import Batch
 from dino_extend.model import Detector
 from dino_extend.model.denoising import Denoising
-from dino_extend.model.head import QueryHead
 from dino_extend.spec import Spec
 from dino_extend.training.loss import DinoLoss, Losses
 from dino_extend.training.matcher import TermWeights
@@ -47,8 +45,7 @@ class Objective:
         return replace(self, loss=replace(self.loss, score_by_overlap=by_overlap, emphasis=emphasis))
 
     def __call__(self, detector: Detector, batch: Batch) -> Losses:
-        """A detector with branches trains only its newest."""
-        head = cast(QueryHead, detector.branches[-1]) if detector.branches else detector.head
+        head = detector.newest_head
         objects = batch.targets.objects
         labels = min(head.class_head.out_features, head.label_embedding.num_embeddings)
         noisy = self.denoising.queries(objects.rows, objects.boxes, objects.present, labels)

@@ -1,49 +1,34 @@
-"""The optimiser and its schedule."""
-
-from bisect import bisect_right
-from collections.abc import Callable
+"""The optimiser: its parameter groups and their learning rates."""
 
 import torch
 from torch import nn
 
 from dino_extend.model import Detector
-from dino_extend.spec.train import OptimSpec
+from dino_extend.spec import Spec
+from dino_extend.spec.values import keeps_old_classes, value_of
 
-CLASS_HEAD_BOOST = 10.0
-BRANCH_BOOST = 3.0  # a branch has nothing to forget
-WARMUP_STEPS = 10
+RATE_KEYS = {"detector": "lr", "backbone": "lr_backbone", "class_heads": "lr_class_heads", "branch": "lr_branch"}
 
 
-def build_optimiser(detector: Detector, spec: OptimSpec, *, boost: bool, fused: bool) -> torch.optim.Optimizer:
-    """With `boost`, class heads learn faster: a new row has far to go, and Adam's steps are small."""
-    rates = {"detector": spec.lr, "backbone": spec.lr_backbone}
-    rates |= {"class_heads": spec.lr * CLASS_HEAD_BOOST, "branch": spec.lr * BRANCH_BOOST}
-    members: dict[str, list[nn.Parameter]] = {group: [] for group in rates}
+def build_optimiser(detector: Detector, spec: Spec, *, fused: bool) -> torch.optim.Optimizer:
+    members: dict[str, list[nn.Parameter]] = {group: [] for group in RATE_KEYS}
     for name, parameter in detector.named_parameters():
         if parameter.requires_grad:
-            members[_group_of(name, boost)].append(parameter)
-    groups = [{"name": group, "params": members[group], "lr": rate} for group, rate in rates.items() if members[group]]
-    if spec.optimizer == "SGD":
-        return torch.optim.SGD(groups, momentum=spec.momentum, weight_decay=spec.weight_decay, fused=fused)
-    return torch.optim.AdamW(groups, weight_decay=spec.weight_decay, fused=fused)
+            members[_group_of(name, spec)].append(parameter)
+    groups = [
+        {"name": group, "params": members[group], "lr": value_of(spec, f"train.optim.{key}")}
+        for group, key in RATE_KEYS.items()
+        if members[group]
+    ]
+    optim = spec.train.optim
+    if optim.optimizer == "SGD":
+        return torch.optim.SGD(groups, momentum=optim.momentum, weight_decay=optim.weight_decay, fused=fused)
+    return torch.optim.AdamW(groups, weight_decay=optim.weight_decay, fused=fused)
 
 
-def _group_of(name: str, boost: bool) -> str:
+def _group_of(name: str, spec: Spec) -> str:
     if name.startswith("backbone."):
         return "backbone"
-    if boost and "class_head." in name:
+    if "class_head." in name and (keeps_old_classes(spec) or spec.train.optim.lr_class_heads is not None):
         return "class_heads"
     return "branch" if name.startswith("branches.") else "detector"
-
-
-def rate_factor(spec: OptimSpec, steps_per_epoch: int, warmup_steps: int) -> Callable[[int], float]:
-    """What the rates are multiplied by at each optimiser step."""
-
-    def factor(step: int) -> float:
-        epoch = step // steps_per_epoch
-        drops = (
-            epoch // spec.lr_step_size if spec.lr_scheduler == "StepLR" else bisect_right(sorted(spec.lr_steps), epoch)
-        )
-        return min(1, (step + 1) / (warmup_steps + 1)) * spec.lr_decay**drops
-
-    return factor

@@ -1,10 +1,31 @@
-"""A learning-rate schedule that follows the spec after a resume."""
+"""The learning-rate schedule, which follows the spec after a resume."""
 
+import math
+from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
+
+from dino_extend.spec import Spec
+from dino_extend.spec.values import value_of
+
+
+def rate_factor(spec: Spec, steps_per_epoch: int, steps: float) -> Callable[[int], float]:
+    """What the rates are multiplied by at each of a run's optimiser steps."""
+    optim, warmup = spec.train.optim, value_of(spec, "train.optim.warmup_steps")
+
+    def decay(step: int) -> float:
+        epoch = step // steps_per_epoch
+        if optim.lr_scheduler == "Cosine":
+            progress = min(1, max(0, step - warmup) / max(1, steps - warmup))
+            return (1 + math.cos(math.pi * progress)) / 2
+        if optim.lr_scheduler == "StepLR":
+            return optim.lr_decay ** (epoch // optim.lr_step_size)
+        return optim.lr_decay ** bisect_right(sorted(optim.lr_steps), epoch)
+
+    return lambda step: min(1, (step + 1) / (warmup + 1)) * decay(step)
 
 
 class Schedule(LambdaLR):

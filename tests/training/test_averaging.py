@@ -53,3 +53,15 @@ def test_all_but_the_class_heads_keep_a_share_of_their_start():
         average.update()
     average.swap_in()
     assert [parameter.item() for parameter in model.parameters()] == [2, 0]
+
+
+@pytest.mark.parametrize("decay", [0.0, 0.5])
+def test_a_decay_bounds_the_window(decay):
+    layer = torch.nn.Linear(1, 1, bias=False)
+    average = WeightAverage(layer, decay=decay)
+    average.swap_out()
+    for value in [0.0] * 20 + [1.0]:
+        torch.nn.init.constant_(layer.weight, value)
+        average.update()
+    average.swap_in()
+    assert layer.weight.item() == 1 - decay

@@ -52,6 +52,14 @@ def test_auto_precision(monkeypatch, capability, expected):
     assert choose_precision("auto", GPU) == expected
 
 
+@pytest.mark.parametrize(
+    ("instructions", "expected"), [("avx2", "fp32"), ("avx512_bf16", "bf16"), ("amx_bf16", "bf16")]
+)
+def test_auto_precision_on_a_cpu(monkeypatch, instructions, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": False, instructions: True})
+    assert [choose_precision(asked, torch.device("cpu")) for asked in ("auto", "fp32")] == [expected, "fp32"]
+
+
 def test_emulated_bf16_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "RTX 2070")

@@ -1,34 +1,35 @@
 import pytest
 
+from dino_extend import load_spec
 from dino_extend.model import Detector
-from dino_extend.spec.train import OptimSpec
-from dino_extend.training.optimisation import build_optimiser, rate_factor
+from dino_extend.retention.branch import with_new_branch
+from dino_extend.training.optimisation import build_optimiser
 from tests.tao_cases import tiny_architecture
 
+EXTENDING = "train.pretrained_model_path=base.pth"
 
-@pytest.mark.parametrize("boost", [False, True])
-def test_each_weight_learns_at_its_groups_rate(boost):
-    detector = Detector(tiny_architecture(), "abc")
-    detector.encoder.requires_grad_(False)
-    optimiser = build_optimiser(detector, OptimSpec(lr=1e-3, lr_backbone=1e-5), boost=boost, fused=True)
-    rates = {parameter: group["lr"] for group in optimiser.param_groups for parameter in group["params"]}
-    assert {rates[parameter] for parameter in detector.backbone.parameters()} == {1e-5}
-    assert {rates[parameter] for parameter in detector.head.decoder.parameters()} == {1e-3}
-    assert rates[detector.head.class_head.weight] == (1e-2 if boost else 1e-3)
-    assert not rates.keys() & set(detector.encoder.parameters())
+
+def rates_of(detector, *overrides):
+    spec = load_spec({"train": {"optim": {"lr": 1e-3, "lr_backbone": 1e-5}}}, overrides)
+    groups = build_optimiser(detector, spec, fused=True).param_groups
+    return {parameter: group["lr"] for group in groups for parameter in group["params"]}
 
 
 @pytest.mark.parametrize(
-    ("spec", "by_epoch"),
-    [
-        (OptimSpec(lr_steps=[3, 1]), [1, 0.1, 0.1, 0.01, 0.01]),
-        (OptimSpec(lr_scheduler="StepLR", lr_step_size=2, lr_decay=0.5), [1, 1, 0.5, 0.5, 0.25]),
-    ],
+    ("overrides", "class_rate"), [([], 1e-3), ([EXTENDING], 1e-2), (["train.optim.lr_class_heads=0.5"], 0.5)]
 )
-def test_rates_drop_between_epochs(spec, by_epoch):
-    factor = rate_factor(spec, steps_per_epoch=2, warmup_steps=0)
-    assert [factor(step) for step in range(10)] == pytest.approx([value for value in by_epoch for _ in range(2)])
+def test_each_weight_learns_at_its_groups_rate(overrides, class_rate):
+    detector = Detector(tiny_architecture(), "abc")
+    detector.encoder.requires_grad_(False)
+    rates = rates_of(detector, *overrides)
+    assert {rates[parameter] for parameter in detector.backbone.parameters()} == {1e-5}
+    assert {rates[parameter] for parameter in detector.head.decoder.parameters()} == {1e-3}
+    assert rates[detector.head.class_head.weight] == class_rate
+    assert not rates.keys() & set(detector.encoder.parameters())
 
 
-def test_warm_up_is_linear():
-    assert list(map(rate_factor(OptimSpec(), 100, warmup_steps=3), range(5))) == [0.25, 0.5, 0.75, 1, 1]
+@pytest.mark.parametrize(("overrides", "rate"), [([], 3e-3), (["train.optim.lr_branch=0.5"], 0.5)])
+def test_a_branch_has_a_rate_of_its_own(overrides, rate):
+    detector = with_new_branch(Detector(tiny_architecture(), "abc"), [2])
+    rates = rates_of(detector, EXTENDING, "train.retention.mode=exact", *overrides)
+    assert {rates[parameter] for parameter in detector.branches[0].decoder.parameters()} == {rate}
