@@ -33,8 +33,8 @@ def verify(
         spec: A YAML file, a mapping with the same keys, or a loaded spec.
         overrides: `key=value` changes, as on the command line.
         deepstream_config: An nvinfer config. The model is then also run as that config would run it.
-        tolerance: The points by which a class's AP may differ; 1 by default. For each point, 5% of a class's
-            detections may disagree.
+        tolerance: The points by which a class's AP may differ; 1 by default. A class with under 20 boxes gets
+            more, in proportion. For each point, 5% of a class's detections may disagree.
         output: The folder to write to. Replaces `<results_dir>/verify`.
 
     Returns:

@@ -49,6 +49,8 @@ class _Group:
     values: dict[str, str]
 
     def get(self, key: str, parse: Callable[[str], Value], wanted: str) -> Value | None:
+        if typed := next((each for each in self.values if each != key == each.lower().replace("_", "-")), None):
+            raise DinoExtendError(f"{self.path} has the key {typed}, which nvinfer does not know. Spell it {key}.")
         if not self.values.get(key):
             return None
         try:

@@ -127,7 +127,7 @@ def test_tied_proposals_do_not_fail_a_correct_export(toy, tmp_path):
     model = exported(toy, tmp_path / "tied.onnx", tmp_path / "tied.pth")
     result = dino_extend.verify(tmp_path / "tied.pth", model, toy.spec)
     assert result.ok and not result.causes and report(result)["routes"][0]["only_ties"]
-    assert titles(toy.verify(model)) == ["graph", "graph (other weights)"]
+    assert titles(toy.verify(model)) == ["graph (other weights)", "graph"]
 
 
 def test_a_real_class_0_is_lost_to_taos_parser(toy, tmp_path):

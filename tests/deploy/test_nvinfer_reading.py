@@ -84,6 +84,7 @@ def test_other_spellings_give_the_same(read, text, name):
         (INI.replace("format=1", "format=2"), "three channels"),
         (INI.replace("[property]", "[property]\nmean-file=mean.ppm"), "mean-file"),
         ("[primary-gie]\nconfig-file=a.txt\n", r"config-file of \[primary-gie\]"),
+        (INI.replace("net-scale", "Net_scale"), "Spell it net-scale-factor"),
         (YAML, r"ends in \.yml"),
         (INI.encode("utf-16"), "not UTF-8"),
     ],

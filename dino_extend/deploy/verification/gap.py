@@ -18,6 +18,7 @@ SAME_IOU = 0.7
 SAME_SCORE = 0.1
 FEWEST_COMPARED = 10  # where fewer detections are confident, the best this many are compared
 SHARE_PER_POINT = 0.05  # of the detections, that may disagree for each point of tolerance
+FEW_BOXES = 20  # with fewer, one box that crosses two of AP's ten IoU thresholds moves it by over a point
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,11 @@ class ClassGap:
         """One detection may always differ, so that a rare class does not fail on a single wavering score."""
         return self.compared - self.agreeing <= max(1, SHARE_PER_POINT * tolerance * self.compared)
 
+    def keeps_ap(self, tolerance: float) -> bool:
+        return self.change is None or abs(self.change) <= tolerance * max(1, FEW_BOXES / self.boxes)
+
     def within(self, tolerance: float) -> bool:
-        return abs(self.change or 0) <= tolerance and self.agrees(tolerance)
+        return self.keeps_ap(tolerance) and self.agrees(tolerance)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -84,7 +88,7 @@ class Gap:
         return all(entry.agrees(tolerance) for entry in (*self.per_class, self.total))
 
     def within(self, tolerance: float) -> bool:
-        return all(entry.within(tolerance) for entry in (*self.per_class, self.total))
+        return self.agrees(tolerance) and all(entry.keeps_ap(tolerance) for entry in self.per_class)
 
 
 def measure_gap(

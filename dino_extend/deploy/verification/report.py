@@ -7,7 +7,7 @@ from typing import Any
 
 from dino_extend.deploy.verification.bench import Bench
 from dino_extend.deploy.verification.diagnosis import Diagnosis, Outcome
-from dino_extend.deploy.verification.gap import SAME_IOU, SAME_SCORE, SHARE_PER_POINT, ClassGap
+from dino_extend.deploy.verification.gap import FEW_BOXES, SAME_IOU, SAME_SCORE, SHARE_PER_POINT, ClassGap
 from dino_extend.evaluation.comparison import SHOWN_CLASSES, signed
 from dino_extend.evaluation.gallery import draw_pair
 from dino_extend.evaluation.metrics import points
@@ -24,6 +24,8 @@ WIDTH = 100
 def verdict(diagnosis: Diagnosis) -> str:
     tolerance = diagnosis.tolerance
     limits = f"{tolerance:g} AP and {min(1, SHARE_PER_POINT * tolerance):.0%} of the detections in each class"
+    if any(0 < entry.boxes < FEW_BOXES for entry in diagnosis.outcomes[0].gap.per_class):
+        limits += f" (more AP for one with under {FEW_BOXES} boxes)"
     if not diagnosis.ok:
         return f"Failed: {', '.join(dict.fromkeys(cause.title for cause in diagnosis.causes))}. The limit is {limits}."
     if any(outcome.only_ties for outcome in diagnosis.outcomes):

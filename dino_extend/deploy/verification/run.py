@@ -76,7 +76,7 @@ def run_verification(
     bench = Bench(images, reference.classes, setup, _query_sets(reference), spec.model.num_select)
     diagnosis = diagnose(bench, model, Pipeline(deployed), config, tolerance)
     if isinstance(source, Checkpoint) and model.exported and model.exported.fingerprint != source.fingerprint:
-        diagnosis.add([_OTHER_WEIGHTS])
+        diagnosis.causes.insert(0, _OTHER_WEIGHTS)
     name, page = "Checkpoint" if isinstance(source, Checkpoint) else "ONNX", report_files(folder)[0]
     write_report(diagnosis, bench, page, name, files)
     return VerifyResult(diagnosis, name, page)

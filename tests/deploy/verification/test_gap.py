@@ -1,0 +1,19 @@
+import pytest
+
+from dino_extend.deploy.verification.gap import ClassGap
+
+
+@pytest.mark.parametrize(
+    ("boxes", "ap", "compared", "agreeing", "passes"),
+    [
+        (100, 0.495, 100, 95, True),
+        (100, 0.485, 100, 100, False),
+        (100, 0.515, 100, 100, False),
+        (100, 0.5, 100, 94, False),
+        (5, 0.47, 5, 4, True),
+        (5, 0.45, 5, 5, False),
+        (5, 0.5, 5, 3, False),
+    ],
+)
+def test_the_limits_of_one_point(boxes, ap, compared, agreeing, passes):
+    assert ClassGap("cat", boxes, 0.5, ap, compared, agreeing).within(1) is passes
