@@ -16,6 +16,7 @@ from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 
 from dino_extend.errors import DinoExtendError
 from dino_extend.messages import notice
+from dino_extend.model.backbones.foreign import ForeignBackbone
 from dino_extend.ops import backend_name
 from dino_extend.spec import Spec
 from dino_extend.training.early_stopping import EarlyStop
@@ -38,6 +39,8 @@ def build_trainer(module: DinoModule, folder: Path, callbacks: Sequence[Callback
     torch.backends.cudnn.deterministic = train.cudnn.deterministic
     loggers, all_callbacks = user_loggers(train), _all_callbacks(module, callbacks, saves)
     limit = DRY_RUN_BATCHES if train.is_dry_run else None
+    # The conversion makes a plain batch norm of each subclass: timm's lose their activation, and Keras's their weights.
+    devices["sync_batchnorm"] &= not isinstance(module.detector.backbone, ForeignBackbone)
     trainer = Trainer(
         **devices,
         strategy=_strategy(module, devices),
