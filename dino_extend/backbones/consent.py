@@ -13,7 +13,7 @@ from dino_extend.spec.backbone_names import Kind, is_code, kind_of, same_backbon
 
 def reopen(stored: ForeignShape, model_spec: ModelSpec, path: Path | None) -> BuildableShape:
     if kind_of(stored.source) is Kind.TIMM:
-        return buildable(stored, stored.source, {})
+        return buildable(stored, stored.source, {} if swaps(stored, model_spec) else model_spec.backbone_args)
     named = _named_again(stored.source, model_spec)
     if named is None:
         raise DinoExtendError(_ask_for_it(stored, model_spec, path))

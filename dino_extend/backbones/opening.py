@@ -13,7 +13,7 @@ from dino_extend.backbones.discovery import find_maps, find_size_multiple
 from dino_extend.backbones.factories import open_factory
 from dino_extend.backbones.keras_files import open_keras
 from dino_extend.backbones.pixels import pixel_change
-from dino_extend.backbones.timm_models import open_timm, settle_timm
+from dino_extend.backbones.timm_models import open_timm, refuse_unprefixed, settle_timm
 from dino_extend.errors import DinoExtendError
 from dino_extend.model.architecture import LAST_LEVEL, FeatureMap, ForeignShape
 from dino_extend.model.backbones.foreign import BuildableShape
@@ -26,6 +26,7 @@ def discover(model_spec: ModelSpec, num_levels: int, preprocessing: Preprocessin
     """The spec's backbone, measured by running it."""
     assert model_spec.backbone is not None
     source, arguments = model_spec.backbone, _plain(model_spec.backbone_args)
+    refuse_unprefixed(source)
     with torch.random.fork_rng(devices=[]):
         if kind_of(source) is Kind.TIMM:
             source, arguments = settle_timm(source, arguments)

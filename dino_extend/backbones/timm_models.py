@@ -57,6 +57,13 @@ def settle_timm(source: str, arguments: dict[str, Any]) -> tuple[str, dict[str, 
     return source, arguments
 
 
+def refuse_unprefixed(source: str) -> None:
+    """A name as it is copied from timm's lists, or from a model's page, would be taken for a factory's."""
+    name = source.removeprefix("timm/")
+    if timm.is_model_pretrained(name):
+        raise DinoExtendError(f"model.backbone is {source}. For timm's model, write {TIMM_PREFIX}{name}.")
+
+
 def _create(name: str, arguments: dict[str, Any], pretrained: bool) -> nn.Module:
     return timm.create_model(name, **arguments | {PRETRAINED: pretrained, "features_only": True})
 

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from dino_extend.backbones.consent import swaps
-from dino_extend.backbones.starting import new_backbone
+from dino_extend.backbones.pixels import pixel_change
+from dino_extend.backbones.starting import FOREIGN_KEYS, new_backbone
 from dino_extend.checkpoint.keys import BODY, QUERIES
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.errors import DinoExtendError
@@ -83,13 +84,13 @@ def contradictions(checkpoint: Checkpoint, model_spec: ModelSpec) -> list[str]:
     actual["num_feature_levels"] = architecture.num_levels
     asked = {key: getattr(model_spec, key) for key in actual}
     if not swaps(checkpoint.metadata.backbone, model_spec):  # or these keys describe the backbone that training adds
-        for key, pair in _backbone_facts(architecture, model_spec).items():
+        for key, pair in _backbone_facts(checkpoint, architecture, model_spec).items():
             asked[key], actual[key] = pair
     actual["num_queries"] = len(checkpoint.tensors[QUERIES])
     if model_spec.num_queries == architecture.num_queries:  # perhaps through max_queries
         del asked["num_queries"]
     hints = {"num_queries": " To use fewer, set model.max_queries."} if model_spec.max_queries is None else {}
-    hints["backbone"] = hints["backbone_layers"] = " To train with the spec's, set model.swap_backbone to true."
+    hints |= dict.fromkeys(("backbone", *FOREIGN_KEYS), " To train with the spec's, set model.swap_backbone to true.")
     return _awaited_swap(checkpoint, architecture, model_spec) + [
         f"model.{key} is {getattr(model_spec, key)} in the spec, but {checkpoint.path} has {actual[key]}, which wins."
         + hints.get(key, "")
@@ -105,14 +106,21 @@ def _awaited_swap(checkpoint: Checkpoint, architecture: Architecture, model_spec
     return [f"model.backbone is {asked} in the spec, but {checkpoint.path} has {actual}. Only training swaps it in."]
 
 
-def _backbone_facts(architecture: Architecture, model_spec: ModelSpec) -> dict[str, tuple[Any, Any]]:
+def _backbone_facts(
+    checkpoint: Checkpoint, architecture: Architecture, model_spec: ModelSpec
+) -> dict[str, tuple[Any, Any]]:
     """For each key, what the spec asks for, if anything, and what there is."""
     built_in = model_spec.backbone if kind_of(model_spec.backbone) is Kind.BUILT_IN else None
     facts: dict[str, tuple[Any, Any]] = {"backbone": (built_in, architecture.backbone_name)}
     if isinstance(architecture.backbone, ForeignShape):
         names = sorted(found.name for found in architecture.backbone.maps)
         facts["backbone_layers"] = (sorted(model_spec.backbone_layers) or None, names)
-    elif model_spec.return_interm_indices is not None:  # TAO lists the extra level as 4
+        style, given = model_spec.backbone_preprocessing, checkpoint.metadata.preprocessing or Preprocessing()
+        if style and pixel_change(nn.Module(), style, given) != architecture.backbone.pixels:
+            facts["backbone_preprocessing"] = (style, "another")
+        return facts
+    facts |= {key: (getattr(model_spec, key) or None, "a built-in backbone") for key in FOREIGN_KEYS}
+    if model_spec.return_interm_indices is not None:  # TAO lists the extra level as 4
         levels = [index for index in model_spec.return_interm_indices if index < 4]
         facts["return_interm_indices"] = (levels, list(architecture.backbone_levels))
     return facts

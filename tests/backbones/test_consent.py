@@ -8,9 +8,10 @@ import torch
 
 from dino_extend import DinoExtendError, inspect, load, remap
 from dino_extend.backbones.consent import swaps
-from dino_extend.checkpoint.detector import checkpoint_of
+from dino_extend.checkpoint.architecture import contradictions
+from dino_extend.checkpoint.detector import build_detector, checkpoint_of
 from dino_extend.checkpoint.metadata import Metadata
-from dino_extend.checkpoint.store import save_checkpoint
+from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
 from dino_extend.model.architecture import ForeignShape
 from dino_extend.spec import ModelSpec
 from tests.backbones.samples import TINY_TIMM
@@ -88,6 +89,16 @@ def test_a_stored_name_opens_only_timms_own_models(detector_with, tmp_path, chan
     edit(path, **changes)
     with pytest.raises(DinoExtendError, match=message):
         load(path)
+
+
+def test_a_backbone_key_reaches_the_checkpoints_backbone_or_gets_a_note(detector_with, tmp_path):
+    stored = open_checkpoint(save(detector_with(TINY_TIMM, backbone_preprocessing="caffe"), tmp_path / "timm.pth"))
+    rebuilt = build_detector(stored, ModelSpec(backbone_args={"drop_path_rate": 0.2}))
+    assert any(getattr(part, "drop_prob", 0) for part in rebuilt.backbone.modules())
+    assert contradictions(stored, ModelSpec(backbone_preprocessing="caffe")) == []
+    for checkpoint in (stored, open_checkpoint(tiny_checkpoint(tmp_path / "fan.pth"))):
+        [note] = contradictions(checkpoint, ModelSpec(backbone_preprocessing="tf"))
+        assert note.startswith("model.backbone_preprocessing is tf") and "model.swap_backbone" in note
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,8 @@ def test_a_factory_that_cannot_serve_says_why(detector_with, mine, name, keys, m
         ("timm:local-dir:folder", {}, "not among the models of timm"),
         (TINY_TIMM, {"backbone_args": {"checkpoint_path": "a.pth"}}, "only numbers"),
         ("resnet18", {}, "timm:NAME"),
+        ("resnet18.a1_in1k", {}, "write timm:resnet18.a1_in1k"),
+        ("timm/resnet18.a1_in1k", {}, "write timm:resnet18.a1_in1k"),
         ("resnet_34", {"backbone_layers": "c3"}, "backbone_layers is for timm"),
     ],
 )
