@@ -9,6 +9,8 @@ import dino_extend
 from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.data.image_set import Coverage
 from dino_extend.experiment import prepare_training
+from dino_extend.spec.conditions import CONDITIONS, applies
+from dino_extend.spec.values import is_set
 from tests.datasets import BAT, BOX, OLD, coco, write_coco
 from tests.tao_cases import tiny_checkpoint
 from tests.training.runs import SMALL_PICTURES, changed
@@ -41,10 +43,10 @@ def peoplenet(configs):
     return spec
 
 
-def test_each_is_tested_here_and_has_no_idle_key(capsys):
+def test_each_is_tested_here_and_has_no_idle_key():
     specs = {path.stem: dino_extend.load_spec(path) for path in CONFIGS.glob("*.yaml")}
     assert specs.keys() == {"peoplenet_baseball_bat", "exact", "own_backbone", "tune", "from_backbone"}
-    assert capsys.readouterr().err == ""
+    assert [key for spec in specs.values() for key in CONDITIONS if is_set(spec, key) and not applies(spec, key)] == []
 
 
 def test_peoplenet_takes_open_images_people_as_some_of_the_people(configs):

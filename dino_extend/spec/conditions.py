@@ -36,6 +36,7 @@ def _mode(*names: str) -> Condition:
     return Condition("train.retention.mode", names)
 
 
+_OLD_MODEL = Condition("train.pretrained_model_path")
 _AVERAGING = Condition("train.ema.enabled", (True,))
 _STOPPING = Condition("train.early_stopping.patience")
 _DENOISING = Condition("model.use_dn", (True,))
@@ -61,10 +62,10 @@ CONDITIONS: dict[str, tuple[Condition, ...]] = {
     "train.ema.decay": (_AVERAGING,),
     "train.early_stopping.monitor": (_STOPPING,),
     "train.early_stopping.min_delta": (_STOPPING,),
-    "train.retention.thresholds": (_mode("distill"),),
-    "train.retention.old_weight_share": (_mode("distill"), _AVERAGING),
-    "train.retention.refit": (_mode("distill", "exact"),),
-    "train.retention.write_labels": (_mode("distill"),),
+    "train.retention.thresholds": (_mode("distill"), _OLD_MODEL),
+    "train.retention.old_weight_share": (_mode("distill"), _OLD_MODEL, _AVERAGING),
+    "train.retention.refit": (_mode("distill", "exact"), _OLD_MODEL),
+    "train.retention.write_labels": (_mode("distill"), _OLD_MODEL),
 }
 
 

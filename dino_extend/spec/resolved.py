@@ -46,9 +46,11 @@ class _Resolver:
             return None
         if given is not None:
             return given
-        section, _, name = key.rpartition(".")
-        if name == "results_dir":
-            return self.spec.task_dir(section) if section else self.spec.results_dir
+        if key == "results_dir":
+            return self.spec.results_dir
+        if key.endswith(".results_dir"):  # written out, it would keep a later results_dir=NAME from having any effect
+            self.comments[key] = f"{UNSET_NOTE} {self.spec.task_dir(key.partition('.')[0])}"
+            return None
         _, is_open, meaning = " ".join(str(info.description).split()).partition(UNSET_NOTE)
         if is_open and not self._is_implied(key):
             default = "" if info.default in (None, [], {}) else f" Else {info.default}."

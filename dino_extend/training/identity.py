@@ -5,9 +5,10 @@ import os
 from typing import Any
 
 from dino_extend.data.image_set import ImageSet
-from dino_extend.spec import Spec
+from dino_extend.spec import Spec, TrainSpec
 from dino_extend.spec.backbone_names import short_name
-from dino_extend.spec.values import keeps_old_classes
+from dino_extend.spec.conditions import applies
+from dino_extend.spec.values import IMPLIED, keeps_old_classes, value_of
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.new_backbone import backbone_identity
 
@@ -41,9 +42,16 @@ def describe_run(data: DinoDataModule, processes: int) -> dict[str, Any]:
     }
 
 
-def default_settings() -> dict[str, Any]:
-    """What a key counts as in a run that was saved before the key existed."""
-    return _settings(Spec())
+def changed_settings(stored: dict[str, Any], current: dict[str, Any], train: TrainSpec) -> list[str]:
+    """The changes that have an effect, as writing out an implied value has none. A newer key was at its default."""
+    fixed = {"train.pretrained_model_path": train.pretrained_model_path, "train.retention.mode": train.retention.mode}
+    then, now = _settings(Spec()) | stored | fixed, current | fixed
+    changed = [key for key in then | now if then.get(key) != now.get(key) and applies(now, key)]
+    return [
+        f"{key} was {then.get(key)} and is now {now.get(key)}"
+        for key in changed
+        if key not in IMPLIED or value_of(then, key) != value_of(now, key)
+    ]
 
 
 def _settings(spec: Spec) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from dino_extend.files import atomic_write
 from dino_extend.messages import is_main_process, warn
 from dino_extend.spec import TrainSpec
 from dino_extend.training.early_stopping import stays_stopped
-from dino_extend.training.identity import RUN_KEY, default_settings
+from dino_extend.training.identity import RUN_KEY, changed_settings
 
 Run = dict[str, Any]  # from `describe_run`; a checkpoint adds its "score" or its training state
 _ELSEWHERE = "Choose another folder with results_dir=NAME, or move this one away."
@@ -110,10 +110,7 @@ def _asked_state(path: Path, run: Run) -> Run:
 
 def _check_continuation(path: Path, stored: Run, run: Run, spec: TrainSpec) -> None:
     done, num_epochs = stored["epochs_done"], spec.num_epochs
-    then, now = default_settings() | stored["settings"], run["settings"]
-    changes = "; ".join(
-        f"{key} was {then.get(key)} and is now {now.get(key)}" for key in then | now if then.get(key) != now.get(key)
-    )
+    changes = "; ".join(changed_settings(stored["settings"], run["settings"], spec))
     if done > num_epochs:
         raise DinoExtendError(
             f"{path} has trained for {done:g} epochs, but train.num_epochs is {num_epochs}. Raise that to go on. "

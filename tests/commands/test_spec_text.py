@@ -8,9 +8,9 @@ from jsonschema import Draft7Validator
 
 from dino_extend import DinoExtendError, load_spec, spec_text
 from dino_extend.preprocessing import Preprocessing
-from dino_extend.spec.conditions import applies
+from dino_extend.spec.conditions import CONDITIONS, applies
 from dino_extend.spec.keys import FIELDS, SECTIONS, can_hold
-from dino_extend.spec.values import value_of
+from dino_extend.spec.values import is_set, value_of
 
 ROOT = Path(__file__).parents[2]
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
@@ -119,20 +119,20 @@ def behaviour(spec):
     ],
 )
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
-def test_resolved_values_load_back_to_the_same_behaviour_without_a_notice(path, overrides, saved, capsys):
+def test_resolved_values_load_back_to_the_same_behaviour_and_set_no_idle_key(path, overrides, saved):
     spec = load_spec(path, overrides)
     text = spec_text(spec)
-    capsys.readouterr()
     again = load_spec(saved(text))
     assert spec_text(again) == text
-    assert capsys.readouterr().err == ""
+    assert [key for key in CONDITIONS if is_set(again, key) and not applies(again, key)] == []
     assert behaviour(again) == behaviour(spec)
 
 
 def test_resolved_values_show_what_the_spec_decides_and_explain_the_rest():
     text = spec_text(None, ["train.pretrained_model_path=a.pth", "train.optim.lr=0.5", "results_dir=/out"])
     train = yaml.safe_load(text)["train"]
-    assert (train["optim"]["lr_class_heads"], train["ema"]["enabled"], train["results_dir"]) == (5, True, "/out/train")
+    assert (train["optim"]["lr_class_heads"], train["ema"]["enabled"]) == (5, True)
+    assert "results_dir: null  # Unset: /out/train\n" in text  # so that results_dir=NAME still moves it
     assert "lr_class_heads: null" in spec_text({})  # which keeps them in one group with the rest
     assert "momentum: null  # Applies only when train.optim.optimizer is SGD.\n" in text
     assert "test_random_resize: null  # Unset: the checkpoint's, if it stores one. Else 800.\n" in text

@@ -29,6 +29,7 @@ def test_every_condition_names_real_keys_and_choices():
         ("train.optim.lr_backbone=1e-3", "train.retention.mode=exact", "train.retention.mode=off"),
         ("train.ema.decay=0.9", "train.retention.mode=off", "train.retention.mode=exact"),
         ("train.retention.old_weight_share=0.2", "train.ema.enabled=false", "train.ema.enabled=null"),
+        ("train.retention.refit=true", "train.pretrained_model_path=null", "train.retention.mode=exact"),
         ("train.early_stopping.min_delta=0.1", "train.num_epochs=3", "train.early_stopping.patience=2"),
         ("dataset.augmentation.scales=[64]", "dataset.augmentation.built_in=false", "train.num_epochs=3"),
     ],

@@ -3,7 +3,7 @@ import shutil
 import pytest
 import torch
 
-from dino_extend import DinoExtendError, train
+from dino_extend import DinoExtendError, spec_text, train
 from dino_extend.spec.train import EarlyStoppingSpec
 from dino_extend.training.early_stopping import has_stalled
 from dino_extend.training.identity import RUN_KEY
@@ -75,11 +75,13 @@ def test_a_stopped_run_is_finished_for_other_settings(rerun):
 
 
 @pytest.mark.slow
-def test_a_setting_that_a_checkpoint_predates_counts_as_its_default(rerun, capsys):
+def test_a_setting_that_a_checkpoint_predates_or_that_is_only_written_out_is_no_change(rerun, capsys):
     contents = torch.load(latest(rerun), weights_only=True)
     del contents[RUN_KEY]["settings"]["dataset.augmentation.transforms"]
     torch.save(contents, latest(rerun))
-    assert saved_step(train(rerun, RUN).checkpoint) == 4 and "changed settings" not in capsys.readouterr().err
+    rerun.write_text(spec_text(rerun, RUN))
+    result = train(rerun, ["train.optim.momentum=0.5"])
+    assert saved_step(result.checkpoint) == 4 and "changed settings" not in capsys.readouterr().err
 
 
 def test_it_needs_validation_data(spec):
