@@ -15,6 +15,10 @@ from dino_extend.tuning.settings import label, read, setting_of, with_values
 
 DIGITS = 6  # of a sampled number; this keeps 0.1 + 0.2 out of the best spec
 Entry = list[Any] | Range
+_SHOWN_BY_TENSORS = (
+    *("model.num_queries", "model.num_feature_levels", "model.hidden_dim", "model.dim_feedforward"),
+    *("model.enc_layers", "model.dec_layers", "model.enc_n_points", "model.dec_n_points"),
+)
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,8 @@ def key_problem(spec: Spec, key: str, entries: Mapping[str, Entry]) -> str | Non
     if setting is None:
         nearest = keys.nearest_key(key)
         return "is not a key. " + (f"Did you mean {nearest}?" if nearest else "Remove it.")
+    if key in _SHOWN_BY_TENSORS and spec.train.pretrained_model_path:
+        return "is fixed by the starting model's tensors, so every trial would be the same. Remove it."
     if whole := next((other for other in entries if other != key and keys.is_within(key, other)), None):
         return f"is part of {whole}, which is searched too. Keep one of them."
     if setting != key and keys.can_hold(setting, Target) and read(spec.model_dump(), key) is None:

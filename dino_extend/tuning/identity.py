@@ -12,7 +12,7 @@ FORMAT_VERSION = 1
 
 def describe_study(data: DinoDataModule, space: Space) -> dict[str, Any]:
     run, tree = describe_run(data, processes=1), data.spec.model_dump()
-    inputs = {name: run["experiment"][name] for name in ("starting model", "classes", "training data")}
+    inputs = {name: run["experiment"][name] for name in ("starting model", "backbone", "classes", "training data")}
     return {
         "format_version": FORMAT_VERSION,
         "inputs": inputs | {"validation data": run["validation"]},
@@ -27,7 +27,7 @@ def difference(stored: dict[str, Any] | None, ours: dict[str, Any]) -> str | Non
         return "was not made by dino-extend"
     if stored["format_version"] > FORMAT_VERSION:
         return "was made by a later version of dino-extend"
-    if inputs := [name for name, value in ours["inputs"].items() if stored["inputs"][name] != value]:
+    if inputs := [name for name, value in ours["inputs"].items() if stored["inputs"].get(name) != value]:
         return f"differs from this spec in its {' and '.join(inputs)}"
     then, now = stored["space"], ours["space"]
     if searched := [key for key in then | now if then.get(key) != now.get(key)]:

@@ -10,19 +10,21 @@ from pathlib import Path
 import optuna
 import torch
 
+from dino_extend.errors import DinoExtendError
 from dino_extend.files import refuse_to_overwrite, write_text
 from dino_extend.messages import logger, warn
 from dino_extend.spec import Spec
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.faults import DivergenceError, MemoryShortageError
+from dino_extend.training.module import DinoModule
 from dino_extend.training.signals import StopAtOnce
 from dino_extend.tuning.checks import check_data, check_spec
 from dino_extend.tuning.identity import describe_study
 from dino_extend.tuning.records import TrialRecord, as_csv, winner
-from dino_extend.tuning.settings import label, with_values
+from dino_extend.tuning.settings import label, quiet, with_values
 from dino_extend.tuning.space import Space
 from dino_extend.tuning.study import SharedStudy, explained_storage
-from dino_extend.tuning.trial import Answers, run_trial
+from dino_extend.tuning.trial import Answers, SetupError, run_trial
 
 TABLE, BEST_SPEC = "trials.csv", "best.yaml"
 STOPPED = "Stopped. The same command goes on with the study, and runs an unfinished trial again."
@@ -58,14 +60,25 @@ def _run(study: SharedStudy, trial: optuna.Trial, answers: Answers) -> None:
     spec = with_values(study.space.spec, values | {"train.results_dir": folder})
     try:
         figures, pruned = run_trial(spec, answers, partial(study.is_weak, trial))
-    except (DivergenceError, MemoryShortageError) as error:
-        reason = "It diverged." if isinstance(error, DivergenceError) else "It ran out of memory."
+    except (DivergenceError, MemoryShortageError, SetupError) as error:
+        reason = _why_it_failed(study, error)
         study.fail(trial, reason)
         warn(f"Trial {trial.number} failed. {reason}")
         return
     study.finish(trial, figures, pruned)
     ending = "was pruned" if pruned else "finished"
     logger.info("Trial %d %s: new-class AP %.1f, worst drop %.1f.", trial.number, ending, figures.new_ap, figures.drop)
+
+
+def _why_it_failed(study: SharedStudy, error: DinoExtendError) -> str:
+    """Raises unless the trial's own values are to blame. Were those tried again, no rerun could get past them."""
+    if not isinstance(error, SetupError):
+        return "It diverged." if isinstance(error, DivergenceError) else "It ran out of memory."
+    if not any(record.figures for record in study.records()):
+        raise error  # the spec may be at fault, and can still be changed
+    with quiet():
+        DinoModule(DinoDataModule(study.space.spec))  # raises if the data or the starting model has gone since
+    return f"Its values cannot be used: {' '.join(str(error).split())}"
 
 
 def _write_results(study: SharedStudy) -> list[TrialRecord]:

@@ -64,18 +64,27 @@ class Space:
 
 
 def default_entries(spec: Spec) -> dict[str, Entry]:
-    optim = spec.train.optim
-    rates = {"lr": optim.lr, "lr_backbone": 0 if "backbone" in spec.train.freeze else optim.lr_backbone}
     entries: dict[str, Entry] = {
         f"train.optim.{name}": Range(low=rate / RATE_SPREAD, high=rate * RATE_SPREAD, log=True)
-        for name, rate in rates.items()
-        if rate
+        for name, rate in _free_rates(spec).items()
     }
     entries["train.optim.weight_decay"] = Range(low=1e-5, high=1e-1, log=True)
-    entries["train.optim.lr_scheduler"] = ["StepLR" if optim.lr_scheduler == "StepLR" else "MultiStep", "Cosine"]
-    if spec.train.pretrained_model_path:
-        entries["train.retention.old_weight_share"] = Range(low=0, high=0.4, step=0.05)
+    entries["train.optim.lr_scheduler"] = [
+        "StepLR" if spec.train.optim.lr_scheduler == "StepLR" else "MultiStep",
+        "Cosine",
+    ]
+    entries["train.retention.old_weight_share"] = Range(low=0, high=0.4, step=0.05)
     return {key: entry for key, entry in entries.items() if applies(spec, key)}
+
+
+def _free_rates(spec: Spec) -> dict[str, float]:
+    """Those that decide how fast some weights learn. One that is unset follows `lr`."""
+    rates = spec.train.optim.model_dump(include={"lr", "lr_backbone", "lr_class_heads", "lr_branch"})
+    if "backbone" in spec.train.freeze:
+        del rates["lr_backbone"]
+    if spec.train.retention.mode == "exact" and None not in (rates["lr_class_heads"], rates["lr_branch"]):
+        del rates["lr"]
+    return {name: rate for name, rate in rates.items() if rate}
 
 
 def _build(spec: Spec, entries: Mapping[str, Entry]) -> list[Dimension]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from dino_extend.checkpoint.architecture import read_architecture
+from dino_extend.errors import DinoExtendError
 from dino_extend.evaluation.detections import Detections
 from dino_extend.files import write_json, write_text
 from dino_extend.results import StatusLog
@@ -19,6 +20,10 @@ from dino_extend.tuning.records import Figures
 from dino_extend.tuning.settings import quiet
 
 Answers = dict[str, tuple[object, list[Detections]]]  # for each of the old model's passes: its last question and answer
+
+
+class SetupError(DinoExtendError):
+    """A trial's data, model or callbacks cannot be built."""
 
 
 class TrialData(DinoDataModule):
@@ -56,10 +61,13 @@ def run_trial(spec: Spec, answers: Answers, is_weak: Callable[[Figures], bool]) 
     write_text(folder / "experiment.yaml", spec.to_yaml())
     status, pruner = StatusLog(folder), Pruner(is_weak)
     with status, quiet_lightning(), explained_extensions(spec.train), explained_shortages(spec):
-        data = TrialData(spec, answers)
-        with quiet():
-            module = DinoModule(data)
-        trainer = build_trainer(module, folder, [EpochReporter(status), pruner], saves=False)
+        try:
+            data = TrialData(spec, answers)
+            with quiet():
+                module = DinoModule(data)
+            trainer = build_trainer(module, folder, [EpochReporter(status), pruner], saves=False)
+        except DinoExtendError as error:
+            raise SetupError(str(error)) from error
         trainer.fit(module, data)
         if not module.is_validated:  # the last epoch fell between validations
             trainer.validate(module, data, verbose=False)

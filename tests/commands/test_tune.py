@@ -95,13 +95,22 @@ def test_trials_that_fail_or_are_weak_do_not_end_the_study(spec, monkeypatch):
 
     monkeypatch.setattr(DinoModule, "training_step", step)
     monkeypatch.setattr("dino_extend.tuning.study.SharedStudy.is_weak", lambda *_: True)
-    result = tune(spec, ["dataset.batch_size=3", f"tune.space.{LR}=[2e-4,0.5,1e30]", "train.num_epochs=2"])
+    result = tune(spec, [*ONE_STEP, f"tune.space.{LR}=[2e-4,0.5,1e30]", "train.num_epochs=2"])
     assert {trial.values[LR]: (trial.status, trial.failure) for trial in result.trials} == {
         2e-4: ("pruned", ""),
         0.5: ("failed", "It ran out of memory."),
         1e30: ("failed", "It diverged."),
     }
     assert result.trials[0].figures.epochs == 1 and "No trial has finished" in str(result)
+
+
+def test_values_that_cannot_be_built_fail_one_trial_unless_the_spec_may_be_at_fault(spec):
+    search = [*ONE_STEP, "tune.space.train.freeze=[[],[bakbone]]"]
+    with pytest.raises(DinoExtendError, match="no part of the model"):
+        tune(spec, [*search, "train.freeze=[bakbone]"])
+    result = tune(spec, [*search, f"tune.results_dir={spec.parent / 'mended'}"])
+    assert [trial.status for trial in result.trials] == ["finished", "failed"]
+    assert "names 'bakbone'" in result.trials[1].failure
 
 
 @pytest.mark.parametrize(("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])

@@ -95,6 +95,15 @@ def test_the_default_space_holds_the_specs_own_values(mode, count, capsys):
     assert not capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("mode", "searched"),
+    [("distill", {"lr", "lr_backbone", "lr_class_heads"}), ("exact", {"lr_branch", "lr_class_heads"})],
+)
+def test_the_default_space_searches_the_rates_that_do_not_follow_lr(mode, searched):
+    space = space_of({}, f"train.retention.mode={mode}", f"{OPTIM}lr_branch=0.1", f"{OPTIM}lr_class_heads=0.1")
+    assert {key.removeprefix(OPTIM) for key in space.dimensions if ".lr" in key} == searched | {"lr_scheduler"}
+
+
 def test_a_bound_may_rely_on_another_searched_key():
     crop = "dataset.augmentation.train_random_crop_"
     assert len(space_of({f"{crop}min": [384, 700], f"{crop}max": [600, 800]}).dimensions) == 2
@@ -106,6 +115,7 @@ def test_a_bound_may_rely_on_another_searched_key():
         ({f"{OPTIM}weigth_decay": [0]}, "is not a key. Did you mean train.optim.weight_decay"),
         ({"train.optim": [1]}, "is a section"),
         ({"train.pretrained_model_path": ["a.pth"]}, "cannot be searched: only keys"),
+        ({"model.enc_layers": [3, 6]}, "fixed by the starting model's tensors"),
         ({"evaluate.conf_threshold": [0.1]}, "cannot be searched: only keys"),
         ({f"{OPTIM}lr": {"min": 1, "max": 2}}, "The range of train.optim.lr takes low, high"),
         ({f"{OPTIM}lr": {"low": 1}}, "train.optim.lr needs high"),
