@@ -36,7 +36,7 @@ class EarlyStop(Callback):
         self.figures = _figures(state_dict, self.module.run)
 
     def on_fit_start(self, trainer: Trainer, _: LightningModule) -> None:
-        self._stop_if_stalled(trainer)
+        trainer.should_stop |= has_stalled(self.figures, self.spec)
 
     def on_validation_end(self, trainer: Trainer, _: LightningModule) -> None:
         if trainer.state.fn == "fit" and self.module.is_validated:
@@ -44,16 +44,16 @@ class EarlyStop(Callback):
             self.figures.append({name: float(logged[name]) for name in MONITORS if name in logged})
 
     def on_train_epoch_end(self, trainer: Trainer, _: LightningModule) -> None:
-        self._stop_if_stalled(trainer)
+        if has_stalled(self.figures, self.spec) and trainer.current_epoch + 1 != trainer.max_epochs:
+            trainer.should_stop = True
+            self.module.finish()
 
     def on_fit_end(self, trainer: Trainer, _: LightningModule) -> None:
         # After a resume that takes no step, Lightning counts the saved epoch only if it was the last of all.
         epochs: Any = trainer.fit_loop.epoch_progress.current  # typed without its `processed`
         epochs.completed = epochs.processed
-
-    def _stop_if_stalled(self, trainer: Trainer) -> None:
-        if has_stalled(self.figures, self.spec):
-            trainer.should_stop = True
+        if trainer.should_stop and has_stalled(self.figures, self.spec):
+            self.module.validation.step = None  # the last validation came before the refit
             notice(
                 f"Stopping early: {self.spec.monitor} has not gained, and train.early_stopping.patience "
                 f"({self.spec.patience}) is used up. Raise it to train on."

@@ -103,7 +103,12 @@ class DinoModule(LightningModule):
         trainer = self.trainer
         last_of_run = trainer.is_last_batch and self.current_epoch + 1 == trainer.max_epochs
         if last_of_run or trainer.global_step == trainer.max_steps:
-            self._average.swap_in()
+            self.finish()
+
+    def finish(self) -> None:
+        """Give the detector its final weights: averaged and refitted. A further step takes that back."""
+        self._average.swap_in()
+        if not self._finish.replaced:
             self._finish.apply()
 
     def on_fit_start(self) -> None:

@@ -67,7 +67,7 @@ def build_trainer(module: DinoModule, folder: Path, callbacks: Sequence[Callback
 
 
 def _all_callbacks(module: DinoModule, ours: Sequence[Callback], saves: bool) -> list[Callback]:
-    """The spec's callbacks follow ours, and its progress bar or rate monitor replaces ours."""
+    """A stop comes before its epoch is saved. The spec's callbacks come last, and replace our bar or rate monitor."""
     train = module.spec.train
     stoppers = [EarlyStop(module)] if train.early_stopping.patience else []
     theirs = [callback for callback in user_callbacks(train) if saves or not isinstance(callback, Checkpoint)]
@@ -76,7 +76,7 @@ def _all_callbacks(module: DinoModule, ours: Sequence[Callback], saves: bool) ->
     if train.is_dry_run:  # theirs were built to check them, but might write
         return [*bars, *ours]
     monitors = [] if _has(theirs, LearningRateMonitor) else [LearningRateMonitor()]
-    return [*([] if _has(theirs, ProgressBar) else bars), *ours, *stoppers, *monitors, *theirs]
+    return [*([] if _has(theirs, ProgressBar) else bars), *stoppers, *ours, *monitors, *theirs]
 
 
 def _has(callbacks: Sequence[Callback], kind: type) -> bool:

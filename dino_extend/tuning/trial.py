@@ -51,7 +51,8 @@ class Pruner(Callback):
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         assert isinstance(module, DinoModule)
         # A trial that has got to its end anyway is kept.
-        if module.is_validated and self.is_weak(_figures(module)) and trainer.current_epoch + 1 != trainer.max_epochs:
+        has_ended = trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs
+        if module.is_validated and self.is_weak(_figures(module)) and not has_ended:
             self.has_pruned = trainer.should_stop = True
 
 
@@ -69,7 +70,7 @@ def run_trial(spec: Spec, answers: Answers, is_weak: Callable[[Figures], bool]) 
         except DinoExtendError as error:
             raise SetupError(str(error)) from error
         trainer.fit(module, data)
-        if not module.is_validated:  # the last epoch fell between validations
+        if not module.is_validated:  # the last epoch fell between validations, or the trial stopped early
             trainer.validate(module, data, verbose=False)
         assert module.comparison is not None
         write_json(folder / "report.json", module.comparison.to_json())

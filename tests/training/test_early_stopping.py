@@ -8,7 +8,7 @@ from dino_extend.spec.train import EarlyStoppingSpec
 from dino_extend.training.early_stopping import has_stalled
 from dino_extend.training.identity import RUN_KEY
 from dino_extend.training.validation import ValidationRecord
-from tests.training.runs import NO_VALIDATION, latest, output, saved_step, statuses, write_experiment
+from tests.training.runs import NO_VALIDATION, latest, output, saved_step, statuses, validation_scores, write_experiment
 
 SCORES = [0.1, 0.3, 0.2, 0.3, 0.1, 0.1]  # by validation; the last gain is the second
 RUN = ["dataset.batch_size=6", "train.keep_checkpoints=0", "train.early_stopping.patience=2", "train.num_epochs=6"]
@@ -25,6 +25,7 @@ def stopped(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ValidationRecord, "score_pass", scripted)
+        patch.setattr("dino_extend.training.finishing.refit", lambda head, *_: head.class_head.bias.data.add_(1))
         train(spec, [*RUN, "train.num_epochs=3"])
         yield spec, train(spec, RUN)
 
@@ -60,11 +61,17 @@ def test_patience_lasts_across_a_resume_and_the_run_ends_well(stopped):
 
 
 @pytest.mark.slow
-def test_a_rerun_trains_on_only_with_more_patience(rerun, capsys):
+def test_a_stopped_run_is_refitted(stopped):
+    assert torch.load(stopped[1].checkpoint, weights_only=True)[RUN_KEY]["before_refit"]
+
+
+@pytest.mark.slow
+def test_a_rerun_trains_on_only_with_more_patience(stopped, rerun, capsys):
     before = latest(rerun).read_bytes()
     result = train(rerun, RUN)
     assert latest(rerun).read_bytes() == before and "Raise it to train on" in capsys.readouterr().err
     assert [entry["epoch"] for entry in result.comparison.history] == [1, 2, 3, 4]
+    assert validation_scores(result.comparison) == validation_scores(stopped[1].comparison)  # both of the saved weights
     assert saved_step(train(rerun, [*RUN, "train.early_stopping.patience=3"]).checkpoint) == 5
 
 
