@@ -3,10 +3,13 @@
     python scripts/bench_annotations.py [--images 120000] [--boxes 900000]
 
 Image files and the model are left out: there is no checkpoint, and every picture is taken to be there and sound.
+On Linux, it also shows the memory that a loader worker gains while it reads every picture's labels.
 """
 
 import argparse
 import json
+import multiprocessing
+import re
 import tempfile
 import time
 import zlib
@@ -15,13 +18,17 @@ from unittest.mock import patch
 
 import numpy as np
 
-from dino_extend import validate
+from dino_extend import load_spec
 from dino_extend.data import picture_files
 from dino_extend.data.folder import PictureFolder
+from dino_extend.data.image_set import ImageSet
+from dino_extend.experiment import prepare_training
 from dino_extend.messages import text_table
+from dino_extend.retention.supervision import as_labelled
 
 SIZE = (640, 480)
 CLASSES = 80
+OWN_MEMORY = Path("/proc/self/smaps_rollup")
 
 
 def write_annotations(path: Path, images: int, boxes: int) -> None:
@@ -50,8 +57,8 @@ def write_annotations(path: Path, images: int, boxes: int) -> None:
     path.write_text(json.dumps(contents))
 
 
-def measure(images: int, boxes: int) -> tuple[float, float]:
-    """Wall-clock and processor seconds."""
+def measure(images: int, boxes: int) -> tuple[float, float, ImageSet]:
+    """Wall-clock and processor seconds, and what was loaded."""
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(PictureFolder, "find", lambda self, name: [f"{self.path}/{name}"]),
@@ -60,12 +67,31 @@ def measure(images: int, boxes: int) -> tuple[float, float]:
         path = Path(folder) / "annotations.json"
         write_annotations(path, images, boxes)
         wall, processor = time.perf_counter(), time.process_time()
-        report = validate({"dataset": {"train_data_sources": [{"image_dir": folder, "json_file": str(path)}]}})
+        source = {"image_dir": folder, "json_file": str(path)}
+        experiment = prepare_training(load_spec({"dataset": {"train_data_sources": [source]}}))
         wall, processor = time.perf_counter() - wall, time.process_time() - processor
-    report.raise_on_errors()
-    if (loaded := sum(summary.boxes for summary in report.classes)) != boxes:
+    experiment.report.raise_on_errors()
+    if (loaded := len(experiment.train.boxes)) != boxes:
         raise SystemExit(f"Only {loaded} of {boxes} boxes were loaded.")
-    return wall, processor
+    return wall, processor, experiment.train
+
+
+def worker_growth(images: ImageSet) -> float:
+    """Megabytes of the parent's pages that a forked process copies, or of its own, after its first picture."""
+    supervision, fork = as_labelled(images), multiprocessing.get_context("fork")
+    readings = fork.SimpleQueue()
+
+    def read_all() -> None:
+        for pictures in (range(1), range(len(images))):
+            for index in pictures:
+                supervision.labels(index), images.path(index)
+            readings.put(int(re.findall(r"Private_Dirty: +(\d+)", OWN_MEMORY.read_text())[0]))
+
+    worker = fork.Process(target=read_all)
+    worker.start()
+    worker.join()
+    first, last = readings.get(), readings.get()
+    return (last - first) / 1e3
 
 
 def main() -> None:
@@ -76,9 +102,12 @@ def main() -> None:
     rows = []
     for divisor in (10, 1):
         images, boxes = options.images // divisor, options.boxes // divisor
-        wall, processor = measure(images, boxes)
-        rows.append((f"{images:,}", f"{boxes:,}", f"{wall:.2f}", f"{processor:.2f}", f"{wall / boxes * 1e6:.1f}"))
-    print(text_table(("images", "boxes", "seconds", "processor seconds", "microseconds a box"), rows))
+        wall, processor, loaded = measure(images, boxes)
+        growth = f"{worker_growth(loaded):.1f}" if OWN_MEMORY.exists() else ""
+        rows.append(
+            (f"{images:,}", f"{boxes:,}", f"{wall:.2f}", f"{processor:.2f}", f"{wall / boxes * 1e6:.1f}", growth)
+        )
+    print(text_table(("images", "boxes", "seconds", "processor seconds", "microseconds a box", "MB a worker"), rows))
 
 
 if __name__ == "__main__":

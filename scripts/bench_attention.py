@@ -1,15 +1,19 @@
 """Time deformable attention, forward and backward, against the same arithmetic on `grid_sample`.
 
 The problem is one encoder layer at 960 x 544, batch 2. Run: python scripts/bench_attention.py --device cpu
+On a GPU, `--peer` (as for bench_step.py) puts the original CUDA op, from TAO, in the place of `grid_sample`.
 """
 
 import argparse
 import os
+import runpy
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from itertools import accumulate
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -35,16 +39,17 @@ class Measurement:
 class Benchmark:
     setting: str
     ours: Measurement
-    grid_sample: Measurement
+    theirs: Measurement
+    their_name: str
 
     @property
     def speedup(self) -> float:
-        return self.grid_sample.seconds / self.ours.seconds
+        return self.theirs.seconds / self.ours.seconds
 
     def __str__(self) -> str:
-        sides = {"grid_sample": self.grid_sample, "dino-extend": self.ours}
+        sides = {self.their_name: self.theirs, "dino-extend": self.ours}
         rows = [(name, f"{s.seconds * 1e3:.1f} ms", f"{s.peak_bytes / 1e6:.0f} MB") for name, s in sides.items()]
-        rows.append(("ratio", f"{self.speedup:.1f}x", f"{self.grid_sample.peak_bytes / self.ours.peak_bytes:.1f}x"))
+        rows.append(("ratio", f"{self.speedup:.1f}x", f"{self.theirs.peak_bytes / self.ours.peak_bytes:.1f}x"))
         return f"{self.setting}\n{text_table(['forward + backward', 'median', 'peak tensor memory'], rows)}"
 
 
@@ -53,18 +58,41 @@ def benchmark(
     dtype: torch.dtype = torch.float32,
     repeats: int = 7,
     level_shapes: LevelShapes = LEVEL_SHAPES,
+    peer: Path | None = None,
 ) -> Benchmark:
     """Run both sides in turn, `repeats` times after one round to warm up."""
     device = torch.device(device)
     problem = encoder_problem(level_shapes, dtype).to(device)
-    steps = [training_step(attend, problem) for attend in (deformable_attention, reference.forward)]
+    name, other = (
+        ("original CUDA op", original_op(peer, level_shapes, device)) if peer else ("grid_sample", reference.forward)
+    )
+    steps = [training_step(attend, problem) for attend in (deformable_attention, other)]
     rounds = [[seconds_of(step, device) for step in steps] for _ in range(repeats + 1)][1:]
     ours, theirs = (
         Measurement(statistics.median(times), peak_bytes_of(step, device))
         for step, times in zip(steps, zip(*rounds, strict=True), strict=True)
     )
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
-    return Benchmark(f"{backend_name(device, dtype)}, {dtype}, {hardware}", ours, theirs)
+    return Benchmark(f"{backend_name(device, dtype)}, {dtype}, {hardware}", ours, theirs, name)
+
+
+def original_op(peer: Path, level_shapes: LevelShapes, device: torch.device) -> Callable[..., Tensor]:
+    """With the softmax and the location arithmetic that it leaves to PyTorch, and in fp32, as TAO calls it."""
+    runpy.run_path(str(peer))["activate"]()
+    tao = import_module("nvidia_tao_pytorch.cv.deformable_detr.model.ops.modules")
+    images_a_launch = tao.MSDeformAttn().im2col_step  # building one loads the library
+    shapes = torch.tensor(level_shapes, dtype=torch.int32, device=device)
+    starts = (shapes.prod(1).cumsum(0) - shapes.prod(1)).int()
+
+    def attend(value: Tensor, _: LevelShapes, offsets: Tensor, logits: Tensor, anchors: Tensor) -> Tensor:
+        centres, scales = anchors[:, :, None, :, None].chunk(2, dim=-1)
+        weights = logits.flatten(3).float().softmax(-1).view(logits.shape)
+        points = centres + offsets * scales
+        return tao.MSDeformAttnFunction.apply(value.float(), shapes, starts, points, weights, images_a_launch).to(
+            value.dtype
+        )
+
+    return attend
 
 
 def encoder_problem(level_shapes: LevelShapes, dtype: torch.dtype) -> Problem:
@@ -114,8 +142,9 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--precision", choices=DTYPES, default="fp32")
     parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--peer", type=Path)
     arguments = parser.parse_args()
-    print(benchmark(arguments.device, DTYPES[arguments.precision], arguments.repeats))
+    print(benchmark(arguments.device, DTYPES[arguments.precision], arguments.repeats, peer=arguments.peer))
 
 
 if __name__ == "__main__":
