@@ -7,10 +7,12 @@ from pathlib import Path
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.checkpoint.surgery import add_classes, drop_rows
 from dino_extend.classes import display_names, find_row, is_background, short_list
+from dino_extend.display import Displayed, Figure
 from dino_extend.errors import DinoExtendError
 from dino_extend.evaluation import task
 from dino_extend.evaluation.comparison import Comparison, compare_detections
 from dino_extend.evaluation.detections import Detections
+from dino_extend.evaluation.figures import gains_and_losses
 from dino_extend.evaluation.paths import printable
 from dino_extend.evaluation.predict import predict
 from dino_extend.evaluation.report import write_report
@@ -21,7 +23,7 @@ from dino_extend.spec import Spec, SpecSource, load_spec
 
 
 @dataclass(frozen=True)
-class CompareResult:
+class CompareResult(Displayed):
     comparison: Comparison
     report_file: Path
     max_drop: float | None
@@ -31,13 +33,18 @@ class CompareResult:
         """False if an old class lost more than `max_drop` points."""
         return self.max_drop is None or self.comparison.worst_drop <= self.max_drop
 
-    def __str__(self) -> str:
-        text = f"{self.comparison}\n\nReport: {self.report_file}"
+    def _paragraphs(self) -> list[object]:
+        return [self.comparison, f"Report: {self.report_file}{self._verdict()}"]
+
+    def _figures(self) -> list[Figure]:
+        return gains_and_losses(self.comparison)
+
+    def _verdict(self) -> str:
         if self.max_drop is None:
-            return text
+            return ""
         if self.ok or not (worst := self.comparison.worst):
-            return f"{text}\nPassed: no old class lost more than {self.max_drop:g} points."
-        return f"{text}\nFailed: {worst.name} lost {worst.drop:.2f} {worst.loss_unit}. The limit is {self.max_drop:g}."
+            return f"\nPassed: no old class lost more than {self.max_drop:g} points."
+        return f"\nFailed: {worst.name} lost {worst.drop:.2f} {worst.loss_unit}. The limit is {self.max_drop:g}."
 
 
 def compare(

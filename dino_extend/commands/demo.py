@@ -6,8 +6,10 @@ from pathlib import Path
 
 from dino_extend.commands.remap import remap
 from dino_extend.commands.train import train
+from dino_extend.display import Displayed, Figure
 from dino_extend.errors import DinoExtendError
 from dino_extend.evaluation.comparison import Comparison
+from dino_extend.evaluation.figures import gains_and_losses
 from dino_extend.files import atomic_write, write_json, write_text
 from dino_extend.messages import logger
 from dino_extend.toy import DETECTOR, NEW_CLASS
@@ -21,20 +23,23 @@ VAL_SCENES = 60
 
 
 @dataclass(frozen=True)
-class DemoResult:
+class DemoResult(Displayed):
     checkpoint: Path
     comparison: Comparison
     pictures: Path
     report: Path
     spec: Path
 
-    def __str__(self) -> str:
-        return (
-            f"{self.comparison}\n\n"
-            "Triangles are the new class. Squares were in the training pictures, but had no boxes.\n\n"
+    def _paragraphs(self) -> list[object]:
+        return [
+            self.comparison,
+            "Triangles are the new class. Squares were in the training pictures, but had no boxes.",
             f"Pictures: {self.pictures}\nReport: {self.report}\nWeights: {self.checkpoint}\n"
-            f"To repeat this by hand, see the top of {self.spec}"
-        )
+            f"To repeat this by hand, see the top of {self.spec}",
+        ]
+
+    def _figures(self) -> list[Figure]:
+        return gains_and_losses(self.comparison)
 
 
 def demo(output_dir: str | Path = "demo-results") -> DemoResult:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dino_extend.display import Displayed
 from dino_extend.evaluation import task
 from dino_extend.evaluation.detections import Detections, coco_boxes
 from dino_extend.evaluation.metrics import Scores, score
@@ -19,7 +20,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class EvaluateResult:
+class EvaluateResult(Displayed):
     scores: Scores
     results_file: Path
     detections_file: Path
@@ -32,8 +33,8 @@ class EvaluateResult:
     def mAP50(self) -> float | None:
         return self.scores.mAP50
 
-    def __str__(self) -> str:
-        return f"{self.scores}\n\nFigures: {self.results_file}\nDetections: {self.detections_file}"
+    def _paragraphs(self) -> list[object]:
+        return [self.scores, f"Figures: {self.results_file}\nDetections: {self.detections_file}"]
 
 
 def evaluate(spec: SpecSource, overrides: Sequence[str] = ()) -> EvaluateResult:

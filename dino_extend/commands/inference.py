@@ -11,32 +11,38 @@ from PIL import ImageColor
 
 from dino_extend.checkpoint.store import ClassesSource
 from dino_extend.classes import find_row, is_background, read_class_names, short_list
+from dino_extend.display import Displayed, Figure, Table
 from dino_extend.errors import DinoExtendError
 from dino_extend.evaluation import annotated, task
 from dino_extend.evaluation.detections import Detections
+from dino_extend.evaluation.figures import first_files
 from dino_extend.evaluation.predict import predict_each
-from dino_extend.messages import notice, text_table, warn
+from dino_extend.messages import notice, warn
 from dino_extend.results import StatusLog
 from dino_extend.spec import Spec, SpecSource, load_spec
 from dino_extend.spec.overrides import path_override
 
 
 @dataclass(frozen=True)
-class InferenceResult:
+class InferenceResult(Displayed):
     folder: Path
     classes: list[str]
     threshold: float
     detections: dict[Path, Detections] = field(repr=False)
     skipped: list[Path]
+    _annotated: Sequence[Path] = field(default=(), repr=False)
 
-    def __str__(self) -> str:
+    def _paragraphs(self) -> list[object]:
         counts = Counter(self.classes[row] for found in self.detections.values() for row in found.rows)
-        table = text_table(["Class", "Detections"], counts.most_common())
+        table = Table(["Class", "Detections"], counts.most_common())
         skipped = f" ({len(self.skipped)} more could not be read)" if self.skipped else ""
-        return (
-            f"{table if counts else f'Nothing scored {self.threshold:g} or more. Try a lower threshold.'}\n\n"
-            f"Pictures: {len(self.detections)}{skipped}\nOutput: {self.folder}"
-        )
+        return [
+            table if counts else f"Nothing scored {self.threshold:g} or more. Try a lower threshold.",
+            f"Pictures: {len(self.detections)}{skipped}\nOutput: {self.folder}",
+        ]
+
+    def _figures(self) -> list[Figure]:
+        return first_files(self._annotated)
 
 
 def inference(
@@ -147,4 +153,5 @@ def _annotate(spec: Spec, checkpoint: task.Opened, pictures: list[Path]) -> Infe
         raise DinoExtendError("None of the pictures could be read. The warnings above give the reason for each.")
     skipped = [picture for picture in pictures if picture not in detections]
     writer.write_index(entries, skipped, settings.conf_threshold)
-    return InferenceResult(folder, classes, settings.conf_threshold, detections, skipped)
+    copies = [folder / entry["annotated"] for entry in entries]
+    return InferenceResult(folder, classes, settings.conf_threshold, detections, skipped, copies)

@@ -10,11 +10,12 @@ from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpo
 from dino_extend.classes import display_names
 from dino_extend.data.findings import Findings
 from dino_extend.data.source import Source, load_source
+from dino_extend.display import Displayed, Table
 from dino_extend.errors import DinoExtendError
 from dino_extend.experiment.advice import quoted
 from dino_extend.experiment.vocabulary import Vocabulary
 from dino_extend.files import write_json, write_text
-from dino_extend.messages import notice, text_table, warn
+from dino_extend.messages import notice, warn
 from dino_extend.scaffold.candidates import source_of
 from dino_extend.scaffold.draft import Draft
 from dino_extend.scaffold.sizes import size_keys
@@ -26,12 +27,12 @@ from dino_extend.spec.backbone_names import is_code
 
 
 @dataclass(frozen=True)
-class InitResult:
+class InitResult(Displayed):
     path: Path
     sources: Mapping[str, DataSource]  # by split: train and, if found, val and test
     new_classes: list[str]
 
-    def __str__(self) -> str:
+    def _paragraphs(self) -> list[object]:
         rows = [(role, source.json_file or source.label_dir, source.image_dir) for role, source in self.sources.items()]
         classes = "The data has no class that the checkpoint lacks."
         if self.new_classes:
@@ -40,8 +41,8 @@ class InitResult:
                 "has, put it in dataset.class_aliases and lower dataset.num_classes."
             )
         commands = [f"  {shlex.join(['dino-extend', task, '-e', str(self.path)])}" for task in ("validate", "train")]
-        table = text_table(("split", "annotations", "pictures"), rows)
-        return "\n".join([table, "", classes, f"Wrote {self.path}. Next:", *commands])
+        table = Table(("split", "annotations", "pictures"), rows)
+        return [table, "\n".join([classes, f"Wrote {self.path}. Next:", *commands])]
 
 
 def init(

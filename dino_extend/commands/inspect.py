@@ -7,12 +7,12 @@ from pathlib import Path
 from dino_extend.checkpoint.architecture import read_architecture
 from dino_extend.checkpoint.store import Checkpoint, open_checkpoint
 from dino_extend.classes import display_names, is_background
+from dino_extend.display import Displayed, Table
 from dino_extend.errors import DinoExtendError
-from dino_extend.messages import text_table
 
 
 @dataclass(frozen=True)
-class InspectResult:
+class InspectResult(Displayed):
     path: Path
     family: str
     architecture: dict[str, str]  # for people to read
@@ -22,20 +22,20 @@ class InspectResult:
     source_fingerprint: str | None
     why_not_trainable: str | None  # None if it trains here
 
-    def __str__(self) -> str:
+    def _paragraphs(self) -> list[object]:
         facts = {"family": self.family, **self.architecture, "class rows": str(len(self.classes))}
         facts["fingerprint"] = self.fingerprint[:16]
         if self.source_fingerprint:
             facts["made from"] = self.source_fingerprint[:16]
         facts["trains here"] = "yes" if self.why_not_trainable is None else f"no. {self.why_not_trainable}"
         rows = [(row, name, self._note(row)) for row, name in enumerate(display_names(self.classes))]
-        parts = [
+        parts: list[object] = [
             "\n".join([str(self.path), *(f"  {label + ':':<16} {value}" for label, value in facts.items())]),
-            text_table(("Row", "Class", "Note"), rows),
+            Table(("Row", "Class", "Note"), rows),
         ]
         if None in self.classes:
             parts.append("Name the rows with --classes, or with a labels.txt beside the checkpoint.")
-        return "\n\n".join(parts)
+        return parts
 
     def _note(self, row: int) -> str:
         if row in self.untrained_rows:

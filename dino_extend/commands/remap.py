@@ -10,9 +10,10 @@ from dino_extend.checkpoint.architecture import read_architecture
 from dino_extend.checkpoint.store import Checkpoint, open_checkpoint, save_checkpoint
 from dino_extend.checkpoint.surgery import add_classes, drop_rows, with_names
 from dino_extend.classes import display_names, name_key, require_row
+from dino_extend.display import Displayed, Table
 from dino_extend.errors import DinoExtendError
 from dino_extend.files import refuse_to_overwrite
-from dino_extend.messages import notice, text_table, warn
+from dino_extend.messages import notice, warn
 from dino_extend.preprocessing import Preprocessing
 from dino_extend.spec.backbone_names import is_code
 
@@ -21,13 +22,13 @@ _OTHER_FORMATS = (".safetensors", ".onnx", ".tlt", ".etlt", ".txt", ".names", ".
 
 
 @dataclass(frozen=True)
-class RemapResult:
+class RemapResult(Displayed):
     output: Path
     classes: tuple[str | None, ...]  # one for each row; None where the name is not known
-    _report: str = field(repr=False)
+    _report: tuple[str | Table, ...] = field(repr=False)
 
-    def __str__(self) -> str:
-        return self._report
+    def _paragraphs(self) -> list[object]:
+        return list(self._report)
 
 
 def remap(
@@ -75,8 +76,8 @@ def remap(
             "Dropping a class can change which queries are picked, and so the other classes' detections. "
             "Later rows have moved up: update any labels file."
         )
-    report = [f"Wrote {path}", _row_changes(source, edited, kept_rows), _tensor_changes(source, edited)]
-    return RemapResult(path, edited.metadata.classes, "\n\n".join([*report, _next_step(edited, path)]))
+    report = (f"Wrote {path}", _row_changes(source, edited, kept_rows), _tensor_changes(source, edited))
+    return RemapResult(path, edited.metadata.classes, (*report, _next_step(edited, path)))
 
 
 def _as_list(names: str | Sequence[str]) -> list[str]:
@@ -138,7 +139,7 @@ def _holds(path: Path, checkpoint: Checkpoint) -> bool:
     return same_names and existing.fingerprint == checkpoint.fingerprint
 
 
-def _row_changes(source: Checkpoint, edited: Checkpoint, kept_rows: list[int]) -> str:
+def _row_changes(source: Checkpoint, edited: Checkpoint, kept_rows: list[int]) -> Table:
     before, after = display_names(source.metadata.classes), display_names(edited.metadata.classes)
     rows: list[tuple[object, str, str]] = []
     for row, name in enumerate(after):
@@ -149,13 +150,13 @@ def _row_changes(source: Checkpoint, edited: Checkpoint, kept_rows: list[int]) -
         elif len(after) <= MAX_ROWS_SHOWN:
             rows.append((row, name, "" if kept_rows[row] == row else f"was row {kept_rows[row]}"))
     rows += [("-", before[row], f"dropped from row {row}") for row in sorted(set(range(len(before))) - set(kept_rows))]
-    lines = [f"Class rows: {len(before)} -> {len(after)}", text_table(("Row", "Class", "Change"), rows)]
+    note = ""
     if unnamed := edited.metadata.classes.count(None):
-        lines.append(f"{unnamed} rows have no name. Give --classes, or training will look for names in the dataset.")
-    return "\n".join(lines)
+        note = f"{unnamed} rows have no name. Give --classes, or training will look for names in the dataset."
+    return Table(("Row", "Class", "Change"), rows, f"Class rows: {len(before)} -> {len(after)}", note)
 
 
-def _tensor_changes(source: Checkpoint, edited: Checkpoint) -> str:
+def _tensor_changes(source: Checkpoint, edited: Checkpoint) -> str | Table:
     changed = {key: tensor for key, tensor in edited.tensors.items() if tensor is not source.tensors.get(key)}
     # One line for all the layers' copies of a head.
     shapes = {
@@ -163,12 +164,11 @@ def _tensor_changes(source: Checkpoint, edited: Checkpoint) -> str:
         for key, tensor in changed.items()
         if not key.startswith("branches.")
     }
-    lines = [f"{len(changed)} tensors changed; the other {len(edited.tensors) - len(changed)} are kept bit for bit."]
-    if shapes:
-        lines.append(text_table(("Tensor", "Before", "After"), [(key, *pair) for key, pair in shapes.items()]))
-    if source.training_state:
-        lines.append(f"Left out, as stale training state: {', '.join(source.training_state)}.")
-    return "\n".join(lines)
+    title = f"{len(changed)} tensors changed; the other {len(edited.tensors) - len(changed)} are kept bit for bit."
+    note = f"Left out, as stale training state: {', '.join(source.training_state)}." if source.training_state else ""
+    if not shapes:
+        return "\n".join(filter(None, [title, note]))
+    return Table(("Tensor", "Before", "After"), [(key, *pair) for key, pair in shapes.items()], title, note)
 
 
 def _next_step(edited: Checkpoint, path: Path) -> str:

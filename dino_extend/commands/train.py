@@ -7,7 +7,9 @@ from pathlib import Path
 from pytorch_lightning import Trainer
 
 from dino_extend.allocator import reuse_freed_memory
+from dino_extend.display import Displayed, Figure
 from dino_extend.evaluation.comparison import Comparison
+from dino_extend.evaluation.figures import gains_and_losses
 from dino_extend.evaluation.report import write_report
 from dino_extend.files import refuse_to_overwrite, write_text
 from dino_extend.messages import is_main_process, notice
@@ -28,21 +30,24 @@ EXACT_NOTE = "This is an exact-mode file: its old outputs are unchanged, and TAO
 
 
 @dataclass(frozen=True)
-class TrainResult:
+class TrainResult(Displayed):
     checkpoint: Path | None  # the final weights; None after a dry run
     best_checkpoint: Path | None = None  # this and the next two are None without validation data
     comparison: Comparison | None = None
     report: Path | None = None
     exact: bool = False
 
-    def __str__(self) -> str:
+    def _paragraphs(self) -> list[object]:
         if not is_main_process():  # every process of a distributed run prints its result
-            return ""
+            return []
         if self.checkpoint is None:
-            return "The dry run passed. Nothing was saved."
+            return ["The dry run passed. Nothing was saved."]
         files = {"Weights": self.checkpoint, "Best by validation": self.best_checkpoint, "Report": self.report}
         lines = [f"{name}: {path}" for name, path in files.items() if path] + [EXACT_NOTE] * self.exact
-        return "\n".join([f"{self.comparison}\n", *lines] if self.comparison else lines)
+        return [self.comparison, "\n".join(lines)]
+
+    def _figures(self) -> list[Figure]:
+        return gains_and_losses(self.comparison) if self.comparison else []
 
 
 def train(spec: SpecSource, overrides: Sequence[str] = ()) -> TrainResult:

@@ -7,15 +7,16 @@ from pathlib import Path
 from shlex import quote
 
 from dino_extend.allocator import reuse_freed_memory
+from dino_extend.display import Displayed
 from dino_extend.extras import require
 from dino_extend.spec import SpecSource, load_spec
-from dino_extend.tuning.records import TrialRecord, as_text, ranked, winner
+from dino_extend.tuning.records import TrialRecord, as_table, ranked, winner
 
 SHOWN_TRIALS = 10
 
 
 @dataclass(frozen=True)
-class TuneResult:
+class TuneResult(Displayed):
     trials: list[TrialRecord]
     best: TrialRecord | None  # this and the next are None if no trial finished within the limit on forgetting
     best_spec: Path | None
@@ -27,10 +28,10 @@ class TuneResult:
     def ok(self) -> bool:
         return self.best is not None
 
-    def __str__(self) -> str:
+    def _paragraphs(self) -> list[object]:
         leaders = ranked(self.trials, self.max_drop)[:SHOWN_TRIALS]
         lines = [self._progress(), self._verdict(), f"All trials: {self.table}"]
-        return "\n".join([as_text(leaders, self.max_drop), "", *lines])
+        return [as_table(leaders, self.max_drop), "\n".join(lines)]
 
     def _progress(self) -> str:
         counts = Counter(trial.status for trial in self.trials if trial.counts)

@@ -7,12 +7,12 @@ from typing import Any
 from dino_extend.classes import is_background
 from dino_extend.data.annotations import Identifier
 from dino_extend.data.findings import Findings, Level, counted
+from dino_extend.display import Displayed, Table, plain_text
 from dino_extend.errors import DinoExtendError
 from dino_extend.experiment.alignment import Aligned
 from dino_extend.experiment.forgetting import ClassSummary
 from dino_extend.experiment.start import Start
 from dino_extend.experiment.vocabulary import Vocabulary, in_id_order
-from dino_extend.messages import text_table
 
 FORMAT_VERSION = 1
 _LEVELS: tuple[Level, ...] = ("note", "warning", "error")  # the worst comes last, where a terminal shows it
@@ -41,14 +41,12 @@ class SourceSummary:
     categories: list[CategorySummary]
     classes_without_boxes: list[str]
 
-    def text(self, classes: list[str]) -> str:
-        lines = [f"{self.role}: {self.path} ({counted(self.pictures, 'picture')})"]
+    def paragraph(self, classes: list[str]) -> str | Table:
+        title = f"{self.role}: {self.path} ({counted(self.pictures, 'picture')})"
         cells = [category.cells(classes) for category in self.categories]
-        if cells:
-            lines.append(text_table(("id", "category", "row", "class", "boxes"), cells))
-        if cells and self.classes_without_boxes:
-            lines.append(f"The model has, and this source lacks: {', '.join(self.classes_without_boxes)}")
-        return "\n".join(lines)
+        lacking = ", ".join(self.classes_without_boxes)
+        note = f"The model has, and this source lacks: {lacking}" if lacking else ""
+        return Table(("id", "category", "row", "class", "boxes"), cells, title, note) if cells else title
 
 
 def summarise_source(aligned: Aligned, start: Start, vocabulary: Vocabulary) -> SourceSummary:
@@ -65,7 +63,7 @@ def summarise_source(aligned: Aligned, start: Start, vocabulary: Vocabulary) -> 
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Displayed):
     """The result of `validate`. `str()` is what the command prints."""
 
     checkpoint: Path | None
@@ -99,20 +97,20 @@ class Report:
             "written": list(map(str, self.written)),
         }
 
-    def __str__(self) -> str:
+    def _paragraphs(self) -> list[object]:
         verdict = ", ".join(counted(len(self.findings.at(level)), level) for level in ("error", "warning"))
-        return "\n\n".join(filter(None, [self._text(_LEVELS), f"{'Valid' if self.ok else 'Not valid'}: {verdict}."]))
+        return [*self._details(_LEVELS), f"{'Valid' if self.ok else 'Not valid'}: {verdict}."]
 
     def without_errors(self) -> str:
         """For training, which raises the errors."""
-        return self._text(_LEVELS[:-1])
+        return plain_text(self._details(_LEVELS[:-1]))
 
-    def _text(self, levels: tuple[Level, ...]) -> str:
-        parts = [f"Checkpoint: {self.checkpoint}"] if self.checkpoint else []
-        parts += [source.text([summary.name for summary in self.classes]) for source in self.sources]
+    def _details(self, levels: tuple[Level, ...]) -> list[object]:
+        parts: list[object] = [f"Checkpoint: {self.checkpoint}"] if self.checkpoint else []
+        parts += [source.paragraph([summary.name for summary in self.classes]) for source in self.sources]
         lines = [f"{level.capitalize()}: {finding}" for level in levels for finding in self.findings.at(level)]
         lines += [f"Wrote {path}" for path in self.written]
-        return "\n\n".join(filter(None, [*parts, "\n".join(lines)]))
+        return [*parts, "\n".join(lines)]
 
 
 def raise_on_errors(findings: Findings) -> None:

@@ -11,18 +11,19 @@ from pathlib import Path
 from dino_extend.classes import name_key
 from dino_extend.data.findings import Findings, counted
 from dino_extend.data.source import Source, load_source
+from dino_extend.display import Displayed, Table
 from dino_extend.errors import DinoExtendError
 from dino_extend.experiment.alignment import align
 from dino_extend.experiment.fixed import as_coco
 from dino_extend.experiment.report import raise_on_errors
 from dino_extend.experiment.vocabulary import Vocabulary
 from dino_extend.files import write_json
-from dino_extend.messages import notice, text_table, warn
+from dino_extend.messages import notice, warn
 from dino_extend.spec import DataSource
 
 
 @dataclass(frozen=True)
-class CocoFolder:
+class CocoFolder(Displayed):
     image_dir: Path
     json_file: Path
     pictures: int
@@ -33,10 +34,10 @@ class CocoFolder:
         """The folder as a spec's data source."""
         return {"image_dir": str(self.image_dir), "json_file": str(self.json_file)}
 
-    def __str__(self) -> str:
+    def _paragraphs(self) -> list[object]:
         lines = [(row, name, boxes) for row, (name, boxes) in enumerate(self.boxes.items())]
-        table = text_table(("id", "category", "boxes"), lines)
-        return f"{table}\n\nLabels: {self.json_file}\nPictures: {self.image_dir} ({counted(self.pictures, 'file')})"
+        table = Table(("id", "category", "boxes"), lines)
+        return [table, f"Labels: {self.json_file}\nPictures: {self.image_dir} ({counted(self.pictures, 'file')})"]
 
 
 def checked_source(spec: DataSource) -> Source:

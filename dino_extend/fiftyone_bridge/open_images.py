@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dino_extend.classes import find_row, nearest
 from dino_extend.data.source import Source
+from dino_extend.display import Displayed
 from dino_extend.errors import DinoExtendError
 from dino_extend.experiment.vocabulary import BACKGROUND
 from dino_extend.extras import require
@@ -25,9 +26,12 @@ _CREDIT = (
 
 
 @dataclass(frozen=True)
-class OpenImagesSubset:
+class OpenImagesSubset(Displayed):
     train: CocoFolder
     validation: CocoFolder
+
+    def _paragraphs(self) -> list[object]:
+        return ["train", self.train, "validation", self.validation]
 
     def __str__(self) -> str:
         return f"train\n{self.train}\n\nvalidation\n{self.validation}"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dino_extend.messages import text_table
+from dino_extend.display import Table
 from dino_extend.tuning.settings import label
 
 Status = Literal["running", "finished", "pruned", "failed", "interrupted", "killed"]
@@ -55,7 +55,7 @@ def winner(records: Sequence[TrialRecord], max_drop: float) -> TrialRecord | Non
     return next((record for record in ranked(records, max_drop) if _verdict(record, max_drop) == "finished"), None)
 
 
-def as_text(records: Sequence[TrialRecord], max_drop: float) -> str:
+def as_table(records: Sequence[TrialRecord], max_drop: float) -> Table:
     searched = _searched(records)
     names = [key.rpartition(".")[2] for key in searched]
     headers = [name if names.count(name) == 1 else key for name, key in zip(names, searched, strict=True)]
@@ -66,7 +66,7 @@ def as_text(records: Sequence[TrialRecord], max_drop: float) -> str:
         ]
         for record in records
     ]
-    return text_table(["Trial", "Status", "Epochs", "New AP", "Worst drop", *headers], rows)
+    return Table(["Trial", "Status", "Epochs", "New AP", "Worst drop", *headers], rows)
 
 
 def as_csv(records: Sequence[TrialRecord], max_drop: float) -> str:
