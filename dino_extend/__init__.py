@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from dino_extend.commands.validate import validate
     from dino_extend.commands.verify import verify
     from dino_extend.commands.view import view
+    from dino_extend.fiftyone_bridge.open_images import fetch_open_images
     from dino_extend.spec import load_spec
     from dino_extend.training.data_module import DinoDataModule
     from dino_extend.training.module import DinoModule
@@ -37,6 +38,7 @@ __all__ = [
     "evaluate",
     "export",
     "export_coco",
+    "fetch_open_images",
     "gen_trt_engine",
     "inference",
     "init",
@@ -53,7 +55,12 @@ __all__ = [
     "view",
 ]
 
-_HOMES = {"DinoDataModule": "training.data_module", "DinoModule": "training.module", "load_spec": "spec"}
+_HOMES = {
+    "DinoDataModule": "training.data_module",
+    "DinoModule": "training.module",
+    "fetch_open_images": "fiftyone_bridge.open_images",
+    "load_spec": "spec",
+}
 
 
 def __getattr__(name: str) -> Any:
