@@ -16,10 +16,10 @@ from dino_extend.devices import pick_device
 from dino_extend.errors import DinoExtendError
 from dino_extend.evaluation import task
 from dino_extend.evaluation.detections import Detections
+from dino_extend.evaluation.forgotten import forgotten_objects
 from dino_extend.evaluation.predict import predict
 from dino_extend.fiftyone_bridge import app
 from dino_extend.fiftyone_bridge.database import connect
-from dino_extend.fiftyone_bridge.forgotten import forgotten_objects
 from dino_extend.fiftyone_bridge.review import Split, build_dataset, forgotten_first
 from dino_extend.messages import logger, notice
 from dino_extend.model import Detector
@@ -120,9 +120,7 @@ def _with_predictions(split: Split, data: DinoDataModule, new: Checkpoint | None
         split = replace(split, new_model=_run(model, preprocessing, split, data, "new"))
     if split.old_model is None or split.new_model is None:
         return split
-    pairs = enumerate(zip(split.old_model, split.new_model, strict=True))
-    lost = [forgotten_objects(split.images, index, before, after, data.new_rows) for index, (before, after) in pairs]
-    return replace(split, forgotten=lost)
+    return replace(split, forgotten=forgotten_objects(split.images, split.old_model, split.new_model, data.new_rows))
 
 
 def _run(

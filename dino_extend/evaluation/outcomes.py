@@ -1,4 +1,4 @@
-"""What became of each object under two models, each run at its own best thresholds."""
+"""What became of each object under two models."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from dino_extend.data.image_set import Coverage, ImageSet
-from dino_extend.evaluation.agreement import CONFIDENT, confident_detections, survivors
+from dino_extend.evaluation.agreement import CONFIDENT, SURVIVING
 from dino_extend.evaluation.comparison import Comparison
 from dino_extend.evaluation.detections import Detections
+from dino_extend.evaluation.forgotten import forgotten_objects
 from dino_extend.evaluation.matching import SAME_OBJECT_IOU, best_overlap, match, overlaps
 from dino_extend.evaluation.metrics import ClassScore
 
@@ -30,7 +31,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Outcomes:
-    before: Confusion
+    before: Confusion  # each model at its own best thresholds
     after: Confusion
     gained: list[Difference]
     lost: list[Difference]
@@ -40,21 +41,21 @@ def find_outcomes(comparison: Comparison) -> Outcomes:
     images, row_count = comparison.images, len(comparison.classes)
     old_thresholds = _thresholds({change.row: change.before for change in comparison.old}, row_count)
     new_thresholds = _thresholds({change.row: change.after for change in comparison.changes}, row_count)
-    unmeasured = [change.row for change in comparison.old if change.agreement]
-    new_rows = [change.row for change in comparison.new]
+    old_rows, new_rows = ([change.row for change in changes] for changes in (comparison.old, comparison.new))
+    before = [found.of_rows(old_rows) for found in comparison.before]
+    forgotten = forgotten_objects(images, before, comparison.after, new_rows)
+    # An old class gains an object by the rule that loses one. A new one may be right at low scores.
+    gaining, shown = new_thresholds.copy(), new_thresholds.copy()
+    gaining[old_rows], shown[old_rows] = CONFIDENT, SURVIVING
     outcomes = Outcomes(Counter(), Counter(), [], [])
-    for index, (old, new) in enumerate(zip(comparison.before, comparison.after, strict=True)):
-        before, after = old.above(old_thresholds[old.rows]), new.above(new_thresholds[new.rows])
+    for index, (old, new, lost) in enumerate(zip(before, comparison.after, forgotten, strict=True)):
+        _tally(outcomes.before, images, index, old.above(old_thresholds[old.rows]))
+        _tally(outcomes.after, images, index, new.above(new_thresholds[new.rows]))
         boxes, rows = _objects(images, index)
-        found_before = _tally(outcomes.before, images, index, before)
-        found_after = _tally(outcomes.after, images, index, after)
-        gained, lost = found_after & ~found_before, found_before & ~found_after
-        # A class without labels has only the old model's word for where its objects are.
-        confident = confident_detections(images, index, old.of_rows(unmeasured), new_rows)
-        gone = confident[~survivors(confident, new)]
-        lost_boxes, lost_rows = np.vstack([boxes[lost], gone.boxes]), np.concatenate([rows[lost], gone.rows])
-        outcomes.gained.extend(_difference(index, boxes[gained], rows[gained], before, after))
-        outcomes.lost.extend(_difference(index, lost_boxes, lost_rows, before, after))
+        seen = old.above(SURVIVING), new.above(shown[new.rows])
+        gained = (match(new.above(gaining[new.rows]), boxes, rows) >= 0) & (match(seen[0], boxes, rows) < 0)
+        outcomes.gained.extend(_difference(index, boxes[gained], rows[gained], *seen))
+        outcomes.lost.extend(_difference(index, lost.boxes, lost.rows, *seen))
     return outcomes
 
 
@@ -73,8 +74,8 @@ def _objects(images: ImageSet, index: int) -> tuple[np.ndarray, np.ndarray]:
     return images.boxes[span][counted], images.rows[span][counted]
 
 
-def _tally(confusion: Confusion, images: ImageSet, index: int, found: Detections) -> np.ndarray:
-    """Add one picture to `confusion`, and return which of its objects were found as their own class."""
+def _tally(confusion: Confusion, images: ImageSet, index: int, found: Detections) -> None:
+    """Add one picture to `confusion`."""
     boxes, rows = _objects(images, index)
     partners = match(found, boxes, rows)
     right = partners >= 0
@@ -85,7 +86,6 @@ def _tally(confusion: Confusion, images: ImageSet, index: int, found: Detections
     detected = np.append(spare.rows, NOTHING)[partners]
     confusion.update(zip(rows[~right].tolist(), detected.tolist(), strict=True))
     confusion.update((NOTHING, row) for row in _false_rows(images, index, _without(spare, partners)))
-    return right
 
 
 def _without(found: Detections, partners: np.ndarray) -> Detections:

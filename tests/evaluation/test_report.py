@@ -59,6 +59,13 @@ def test_the_json_has_the_confusion_and_what_was_gained_and_lost(tmp_path, pictu
     }
 
 
+def test_a_class_whose_scores_collapse_has_lost_its_objects(tmp_path, picture):
+    images = image_set([[(1, LEFT), (1, RIGHT), (3, MIDDLE)]], 4, [picture])
+    before, after = found((1, LEFT, 0.9)), found((1, LEFT, 0.02), (1, RIGHT, 0.02), (3, MIDDLE, 0.2))
+    _, report = written(tmp_path, images, CLASSES, [before], [after], [0, 1, 2])
+    assert (report["gained"], report["lost"]) == ({"Fox": 1}, {"Cat": 1})
+
+
 def test_detections_in_crowds_and_of_unlabelled_classes_are_not_false(tmp_path, picture):
     images = image_set([[(1, LEFT), (1, (25, 0, 90, 60), "crowd")]], 4, [picture])
     images.coverage[:, 2] = Coverage.UNLABELLED
