@@ -53,7 +53,13 @@ def verify(
         Path | None, Option(metavar="FILE", help="An nvinfer config, whose preprocessing is scored too.")
     ] = None,
     tolerance: Annotated[
-        float | None, Option(metavar="POINTS", min=0, help="Exit 1 if a class's AP differs by more points than this.")
+        float | None,
+        Option(
+            metavar="POINTS",
+            min=0,
+            help="Exit 1 if a class's AP differs by more; 1 by default. A class with under 20 boxes is allowed more, "
+            "and the fixed input size may cost five times as much.",
+        ),
     ] = None,
     output: OutputFolder = None,
 ) -> None:

@@ -11,16 +11,17 @@ from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpo
 from dino_extend.checkpoint.surgery import with_names
 from dino_extend.classes import short_list
 from dino_extend.deploy.checked_export import Checks, checked_graph
-from dino_extend.deploy.companions import ExportFiles, companion_texts
+from dino_extend.deploy.companions import ExportFiles, companion_texts, onnx_name
 from dino_extend.deploy.graph import OPSETS
 from dino_extend.deploy.input_size import choose_input_size
 from dino_extend.deploy.metadata import BACKGROUND, describe
 from dino_extend.deploy.samples import Samples, find_samples
+from dino_extend.display import Displayed, Table
 from dino_extend.errors import DinoExtendError
 from dino_extend.evaluation import task
 from dino_extend.extras import require
 from dino_extend.files import atomic_write
-from dino_extend.messages import notice, text_table, warn
+from dino_extend.messages import notice, warn
 from dino_extend.model import Detector
 from dino_extend.results import StatusLog
 from dino_extend.spec import Spec, SpecSource, load_spec
@@ -31,7 +32,7 @@ _FILE_TITLES = ("Model", "DeepStream's labels", "TAO's classmap", "nvinfer confi
 
 
 @dataclass(frozen=True)
-class ExportResult:
+class ExportResult(Displayed):
     files: ExportFiles
     classes: tuple[str, ...]  # the columns of `pred_logits`
     input_size: tuple[int, int]  # width, height
@@ -41,10 +42,10 @@ class ExportResult:
     def onnx_file(self) -> Path:
         return self.files.onnx
 
-    def __str__(self) -> str:
+    def _paragraphs(self) -> list[object]:
         width, height = self.input_size
-        table = text_table(["File", "Path"], zip(_FILE_TITLES, astuple(self.files), strict=True))
-        return f"Input: {width} x {height}\nClasses: {short_list(self.classes)}\n{self.checks}\n\n{table}"
+        table = Table(["File", "Path"], list(zip(_FILE_TITLES, astuple(self.files), strict=True)))
+        return [f"Input: {width} x {height}\nClasses: {short_list(self.classes)}\n{self.checks}", table]
 
 
 def export(
@@ -119,8 +120,7 @@ def _usable(settings: ExportSpec) -> ExportSpec:
 
 
 def _files(settings: ExportSpec, checkpoint: Path, folder: Path) -> ExportFiles:
-    name = checkpoint.stem + "_plugin" * settings.plugin + "_fp16" * settings.fp16
-    path = settings.onnx_file or folder / f"{name}.onnx"
+    path = settings.onnx_file or folder / onnx_name(checkpoint, settings)
     if path.suffix.lower() != ".onnx":
         raise DinoExtendError(f"The output {path} must be a file whose name ends in .onnx. Nothing is encrypted.")
     files = ExportFiles.beside(path)

@@ -1,16 +1,25 @@
 """`dino-extend gen_trt_engine`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from dino_extend.deploy.companions import onnx_name
 from dino_extend.deploy.engine_builder import build_engine
 from dino_extend.deploy.engine_record import record_path
 from dino_extend.deploy.engine_runtime import EngineRuntime, require_tensorrt
 from dino_extend.deploy.onnx_runtime import OnnxRuntime, read_onnx
 from dino_extend.deploy.runtime import DeployedModel, is_deployed, model_on
-from dino_extend.deploy.verification.run import VerifyResult, has_pictures, report_files, run_verification
+from dino_extend.deploy.verification.run import (
+    VerifyResult,
+    find_pictures,
+    has_pictures,
+    report_files,
+    run_verification,
+)
+from dino_extend.display import Displayed
 from dino_extend.errors import DinoExtendError
 from dino_extend.evaluation import task
 from dino_extend.messages import notice
@@ -20,11 +29,10 @@ from dino_extend.spec.overrides import path_override
 from dino_extend.toy.scenes import write_scenes
 
 GENERATED_PICTURES = 8
-LATEST = "dino_model_latest"
 
 
 @dataclass(frozen=True)
-class EngineResult:
+class EngineResult(Displayed):
     engine_file: Path
     precision: str
     verification: VerifyResult
@@ -33,9 +41,12 @@ class EngineResult:
     def ok(self) -> bool:
         return self.verification.ok
 
-    def __str__(self) -> str:
+    def _paragraphs(self) -> list[object]:
         warning = "" if self.ok else " It is kept for you to examine; do not deploy it as it is."
-        return f"{self.verification}\nEngine: {self.engine_file} ({self.precision}).{warning}"
+        return [self.verification, f"Engine: {self.engine_file} ({self.precision}).{warning}"]
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self._paragraphs()))
 
 
 def gen_trt_engine(spec: SpecSource, overrides: Sequence[str] = ()) -> EngineResult:
@@ -64,11 +75,13 @@ def gen_trt_engine(spec: SpecSource, overrides: Sequence[str] = ()) -> EngineRes
     _protect_inputs(spec, onnx_file, engine_file)
     with StatusLog(folder) as status:
         runtime = OnnxRuntime(read_onnx(onnx_file), onnx_file)
-        source = _source(spec, model_on(runtime, onnx_file))
-        notice(f"Building {engine_file}. That can take many minutes.")
-        precision = build_engine(runtime, engine_file, settings)
-        engine = model_on(EngineRuntime(engine_file, [settings.gpu_id]), engine_file)
-        result = EngineResult(engine_file, precision, _verify(source, engine, spec, folder))
+        onnx = model_on(runtime, onnx_file)
+        with _with_pictures(spec, onnx) as spec:
+            source, images = find_pictures(spec, _source(spec, onnx))  # bad data must not wait for the build
+            notice(f"Building {engine_file}. That can take many minutes.")
+            precision = build_engine(runtime, engine_file, settings)
+            engine = model_on(EngineRuntime(engine_file, [settings.gpu_id]), engine_file)
+            result = EngineResult(engine_file, precision, run_verification(source, engine, images, spec, folder))
         status.write(kpi={"passed": result.ok})
     return result
 
@@ -76,7 +89,7 @@ def gen_trt_engine(spec: SpecSource, overrides: Sequence[str] = ()) -> EngineRes
 def _onnx_file(spec: Spec) -> Path:
     if path := spec.gen_trt_engine.onnx_file or spec.export.onnx_file:
         return path
-    path = spec.task_dir("export") / f"{spec.export.checkpoint.stem if spec.export.checkpoint else LATEST}.onnx"
+    path = spec.task_dir("export") / onnx_name(spec.export.checkpoint or task.latest_checkpoint(spec), spec.export)
     if not path.is_file():
         raise DinoExtendError(f"gen_trt_engine.onnx_file is not set, and export has left no {path}. Set it.")
     notice(f"gen_trt_engine.onnx_file is not set, so {path} is used.")
@@ -85,7 +98,7 @@ def _onnx_file(spec: Spec) -> Path:
 
 def _checkpoints(spec: Spec) -> list[Path]:
     """Those that the ONNX file may have come from."""
-    paths = (spec.export.checkpoint, spec.evaluate.checkpoint, spec.task_dir("train") / f"{LATEST}.pth")
+    paths = (spec.export.checkpoint, spec.evaluate.checkpoint, task.latest_checkpoint(spec))
     return [path for path in paths if path and path.is_file() and not is_deployed(path)]
 
 
@@ -109,13 +122,15 @@ def _source(spec: Spec, onnx: DeployedModel) -> task.Opened:
     return task.with_known_names(onnx, spec)
 
 
-def _verify(source: task.Opened, engine: DeployedModel, spec: Spec, folder: Path) -> VerifyResult:
+@contextmanager
+def _with_pictures(spec: Spec, model: DeployedModel) -> Iterator[Spec]:
     if has_pictures(spec):
-        return run_verification(source, engine, spec, folder)
+        yield spec
+        return
     notice("The spec has no pictures, so generated ones are used. For a real check, set dataset.test_data_sources.")
     with TemporaryDirectory() as name:
         pictures = write_scenes(Path(name), GENERATED_PICTURES, seed=0)["image_dir"]
         overrides = [path_override("dataset.infer_data_sources.image_dir", pictures)]
-        if size := engine.input_size:  # what stretching costs on such pictures means nothing
+        if size := model.input_size:  # what stretching costs on such pictures means nothing
             overrides += [f"evaluate.input_width={size[0]}", f"evaluate.input_height={size[1]}"]
-        return run_verification(source, engine, load_spec(spec, overrides, task="gen_trt_engine"), folder)
+        yield load_spec(spec, overrides, task="gen_trt_engine")

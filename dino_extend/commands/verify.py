@@ -5,7 +5,8 @@ from pathlib import Path
 
 from dino_extend.deploy.nvinfer_reading import read_nvinfer
 from dino_extend.deploy.runtime import is_deployed, open_model
-from dino_extend.deploy.verification.run import DEFAULT_TOLERANCE, VerifyResult, report_files, run_verification
+from dino_extend.deploy.verification.gap import DEFAULT_TOLERANCE
+from dino_extend.deploy.verification.run import VerifyResult, find_pictures, report_files, run_verification
 from dino_extend.errors import DinoExtendError
 from dino_extend.evaluation import task
 from dino_extend.results import StatusLog
@@ -34,7 +35,8 @@ def verify(
         overrides: `key=value` changes, as on the command line.
         deepstream_config: An nvinfer config. The model is then also run as that config would run it.
         tolerance: The points by which a class's AP may differ; 1 by default. A class with under 20 boxes gets
-            more, in proportion. For each point, 5% of a class's detections may disagree.
+            more, in proportion. For each point, 5% of a class's detections may disagree. Both models see the
+            pictures at the deployed size; that size itself may cost the checkpoint five times as much.
         output: The folder to write to. Replaces `<results_dir>/verify`.
 
     Returns:
@@ -52,8 +54,8 @@ def verify(
     task.protect_inputs(report_files(folder), spec, checkpoint, model, *([config.path] if config else []))
     with StatusLog(folder) as status:
         deployed = open_model(model, spec.evaluate.gpu_ids)
-        source = task.open_named(checkpoint, spec)
-        result = run_verification(source, deployed, spec, folder, config=config, tolerance=tolerance)
+        source, images = find_pictures(spec, task.open_named(checkpoint, spec))
+        result = run_verification(source, deployed, images, spec, folder, config=config, tolerance=tolerance)
         total = result.diagnosis.outcomes[-1].gap.total
         status.write(kpi={"test_mAP": total.found_ap, "agreement": total.agreement, "passed": result.ok})
     return result

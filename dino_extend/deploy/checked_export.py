@@ -68,7 +68,7 @@ def _judged_by_detections(
     check = check_half(detector, model, metadata, samples, spec.model.num_select)
     if not check.ok:
         limits = f"{LEAST_AGREEMENT:.0%} must agree, and mAP may fall by {100 * MOST_AP_LOSS:g} point"
-        raise _half_mismatch(f"{check}, but {limits}")
+        raise _half_mismatch(f"{check} ({limits})")
     return check if check.confident else None
 
 

@@ -11,6 +11,7 @@ from dino_extend.deploy.interface import INPUT
 from dino_extend.deploy.metadata import ExportMetadata
 from dino_extend.messages import notice
 from dino_extend.spec import Spec
+from dino_extend.spec.export import ExportSpec
 
 PARSER_LIBRARY = "/opt/nvidia/deepstream/deepstream/lib/libnvds_infercustomparser_tao.so"
 PARSER_LIMIT = 200  # detections that it keeps of a frame
@@ -35,6 +36,11 @@ class ExportFiles:
     def engine(self) -> Path:
         """Where the `trtexec` command writes, and the config looks."""
         return self.onnx.with_suffix(".engine")
+
+
+def onnx_name(checkpoint: Path, settings: ExportSpec) -> str:
+    """The default. It differs for each form, so that one does not replace another."""
+    return f"{checkpoint.stem}{'_plugin' * settings.plugin}{'_fp16' * settings.fp16}.onnx"
 
 
 def companion_texts(files: ExportFiles, metadata: ExportMetadata, size: tuple[int, int], spec: Spec) -> dict[Path, str]:

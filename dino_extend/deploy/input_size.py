@@ -2,11 +2,10 @@
 
 import math
 
+from dino_extend.deploy.interface import Size, size_text
 from dino_extend.messages import notice, warn
 from dino_extend.preprocessing import Preprocessing
 from dino_extend.spec.export import ExportSpec
-
-Size = tuple[int, int]  # width, height
 
 TAO_SIZE = (960, 544)
 FAR_SCALE = 1.5  # TAO's default short side, 800, is just within this of 544
@@ -19,8 +18,10 @@ def choose_input_size(settings: ExportSpec, trained: Preprocessing, picture: Siz
     default = seen if trained.stretch_to or _ratio(min(seen), min(TAO_SIZE)) > FAR_SCALE else TAO_SIZE
     size = (settings.input_width or default[0], settings.input_height or default[1])
     if size == seen != TAO_SIZE and not (settings.input_width and settings.input_height):
-        pictures = f"{_shown(picture)} pictures" if picture else "16:9 pictures (give some if yours differ)"
-        notice(f"The input is {_shown(size)}, not TAO's {_shown(TAO_SIZE)}: the model sees {pictures} at that size.")
+        pictures = f"{size_text(picture)} pictures" if picture else "16:9 pictures (give some if yours differ)"
+        notice(
+            f"The input is {size_text(size)}, not TAO's {size_text(TAO_SIZE)}: the model sees {pictures} at that size."
+        )
     elif picture and size != seen:
         _mention_difference(size, seen)
     return size
@@ -30,7 +31,7 @@ def _mention_difference(size: Size, seen: Size) -> None:
     is_far = _ratio(math.prod(size), math.prod(seen)) > FAR_SCALE**4
     is_distorted = _ratio(size[0] / size[1], seen[0] / seen[1]) > OTHER_SHAPE
     (warn if is_far else notice)(
-        f"The input is {_shown(size)}, but the checkpoint sees these pictures at {_shown(seen)}"
+        f"The input is {size_text(size)}, but the checkpoint sees these pictures at {size_text(seen)}"
         f"{', unstretched' if is_distorted else ''}. `dino-extend verify` measures what that costs. "
         f"To match, add export.input_width={seen[0]} export.input_height={seen[1]}."
     )
@@ -38,7 +39,3 @@ def _mention_difference(size: Size, seen: Size) -> None:
 
 def _ratio(first: float, second: float) -> float:
     return max(first / second, second / first)
-
-
-def _shown(size: Size) -> str:
-    return f"{size[0]} x {size[1]}"

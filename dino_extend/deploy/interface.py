@@ -12,6 +12,7 @@ from dino_extend.errors import DinoExtendError
 INPUT = "inputs"
 OUTPUTS = ("pred_logits", "pred_boxes")
 
+Size = tuple[int, int]  # width, height
 Shape = tuple[int | None, ...]  # None where the size is free
 Precision = Literal["FP32", "FP16", "INT8"]
 
@@ -26,6 +27,10 @@ class Runtime(Protocol):
 
     def __call__(self, images: Tensor) -> Mapping[str, Tensor]:
         """The outputs, on the CPU, for a batch of any length."""
+
+
+def size_text(size: Size) -> str:
+    return f"{size[0]} x {size[1]}"
 
 
 def check_interface(path: Path, inputs: Mapping[str, Shape], outputs: Sequence[str]) -> None:

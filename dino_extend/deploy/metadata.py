@@ -47,14 +47,18 @@ _ADAPTER = TypeAdapter(ExportMetadata)
 
 def describe(detector: "Detector", preprocessing: Preprocessing, fingerprint: str, *, fp16: bool) -> ExportMetadata:
     """The metadata of `detector`'s export. DeepStream discards class 0, so a real class must not be there."""
-    architecture = detector.architecture
     shift = 0 if is_background(detector.classes[0]) else 1
+    classes = (*[BACKGROUND] * shift, *detector.classes)
+    return ExportMetadata(classes, preprocessing, bool(shift), query_sets_of(detector, shift), fingerprint, fp16)
+
+
+def query_sets_of(detector: "Detector", shift: int = 0) -> tuple[QuerySet, ...]:
+    """Row i is in column i + `shift`."""
+    architecture = detector.architecture
     in_branches = {row for branch in architecture.branches for row in branch.rows}
     own_rows = [row for row in range(architecture.num_classes) if row not in in_branches]
     heads = [(architecture.num_queries, own_rows), *((each.num_queries, each.rows) for each in architecture.branches)]
-    query_sets = tuple(QuerySet(size, tuple(row + shift for row in rows)) for size, rows in heads)
-    classes = (*[BACKGROUND] * shift, *detector.classes)
-    return ExportMetadata(classes, preprocessing, bool(shift), query_sets, fingerprint, fp16)
+    return tuple(QuerySet(size, tuple(row + shift for row in rows)) for size, rows in heads)
 
 
 def read_metadata(properties: Mapping[str, str], source: object = "The ONNX file") -> ExportMetadata | None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from dino_extend.deploy.interface import INPUT, Precision, Shape, check_interface
-from dino_extend.deploy.precision import FLOAT16, precision_of
+from dino_extend.deploy.precision import precision_of
 from dino_extend.deploy.session import Session
 from dino_extend.errors import DinoExtendError
 from dino_extend.extras import require
@@ -25,18 +25,17 @@ class OnnxRuntime:
         self.output_shapes = {value.name: _shape(value) for value in model.graph.output}
         check_interface(path, inputs, list(self.output_shapes))
         self.input_shape = inputs[INPUT]
-        self._takes_half = any(value.type.tensor_type.elem_type == FLOAT16 for value in model.graph.input[:1])
         self.properties = {entry.key: entry.value for entry in model.metadata_props}
         self.precision: Precision | None = precision_of(model)
 
     def __call__(self, images: Tensor) -> Mapping[str, Tensor]:
         try:
-            return self._session(images.half() if self._takes_half else images)
+            return self.session(images)
         except DinoExtendError as error:
             raise DinoExtendError(f"{self.path}: {error}") from error
 
     @cached_property
-    def _session(self) -> Session:
+    def session(self) -> Session:
         """Made on first use, since building an engine needs none."""
         return Session(self.model)
 

@@ -1,8 +1,7 @@
 """Whether an ONNX graph answers as a detector does, whatever the order of the queries."""
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,7 @@ from torch import Tensor
 from dino_extend.deploy.interface import OUTPUTS
 from dino_extend.deploy.metadata import read_metadata
 from dino_extend.deploy.session import Session
-from dino_extend.deploy.ties import Expected, Ranking, expected_output
+from dino_extend.deploy.ties import Expected, expected_output
 from dino_extend.model import Detector
 
 if TYPE_CHECKING:
@@ -45,31 +44,22 @@ def check_parity(
     """Run both on each batch of normalised images. Logits within `tie_width` of each other count as tied."""
     metadata = read_metadata({entry.key: entry.value for entry in onnx_model.metadata_props})
     added_columns = int(metadata is not None and metadata.added_background)
-    with _exposed_rankings(onnx_model) as ranking_names:
-        session = Session(onnx_model)
+    return session_parity(detector, Session(onnx_model), added_columns, batches, tie_width)
+
+
+def session_parity(
+    detector: Detector, session: Session, added_columns: int, batches: Iterable[Tensor], tie_width: float
+) -> Parity:
+    """For a graph that is already loaded, and whose first `added_columns` the detector lacks."""
     errors, same_ranking_used = [], False
     for images in batches:
-        outputs = session(images)
-        rankings = [Ranking(outputs[scores].float(), outputs[chosen]) for scores, chosen in ranking_names]
+        outputs, rankings = session.with_rankings(images)
         expected = expected_output(detector, images, rankings, tie_width)
         logits, boxes = (outputs[name].float() for name in OUTPUTS)
         errors += _errors(logits, boxes, expected, added_columns)
         same_ranking_used |= expected.same_ranking_used
     score_errors, box_errors = zip(*errors, strict=True)
     return Parity(max(score_errors), max(box_errors), same_ranking_used)
-
-
-@contextmanager
-def _exposed_rankings(model: "ModelProto") -> Iterator[list[tuple[str, str]]]:
-    """For a while, the scores and indices of every TopK node are outputs too. Yields their names."""
-    names = [(node.input[0], node.output[1]) for node in model.graph.node if node.op_type == "TopK"]
-    count = len(model.graph.output)
-    for name in dict.fromkeys(name for pair in names for name in pair):
-        model.graph.output.add(name=name)
-    try:
-        yield names
-    finally:
-        del model.graph.output[count:]
 
 
 def _errors(logits: Tensor, boxes: Tensor, expected: Expected, added_columns: int) -> list[tuple[float, float]]:

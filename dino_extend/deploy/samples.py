@@ -1,6 +1,7 @@
 """The pictures that an export is checked on."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,7 +35,7 @@ class Samples:
 
     def tensors(self, preprocessing: Preprocessing, count: int) -> Tensor:
         """(count, 3, H, W). Generated pictures make up the number."""
-        pictures = [open_image(self.paths[index]) for index in _spread(len(self.paths), count)]
+        pictures = [open_image(self.paths[index]) for index in spread(len(self.paths), count)]
         pictures += [_generated(seed) for seed in range(len(pictures), count)]
         return torch.stack([preprocessing(picture) for picture in pictures])
 
@@ -52,7 +53,7 @@ def find_samples(spec: Spec, checkpoint: Checkpoint, given: Path | None) -> tupl
         except DinoExtendError as error:  # an export needs no data, and is often made on another machine
             notice(f"The export is checked without the spec's labelled data, which cannot be used. {error}")
         else:
-            chosen = data.images.select(_spread(len(data.images), MOST_PICTURES))
+            chosen = data.images.select(spread(len(data.images), MOST_PICTURES))
             return Samples(chosen.paths(), chosen), data.checkpoint
     sources = (*dataset.test_data_sources, *dataset.val_data_sources, *dataset.train_data_sources)
     folders = [*(source.image_dir for source in sources), *dataset.infer_data_sources.image_dir]
@@ -60,11 +61,23 @@ def find_samples(spec: Spec, checkpoint: Checkpoint, given: Path | None) -> tupl
     return _unlabelled(next(filter(None, listings), [])), checkpoint
 
 
+def without_labels(paths: Sequence[Path], classes: int) -> ImageSet:
+    return ImageSet(
+        encoded_paths=np.array([bytes(path) for path in paths]),
+        sizes=np.array([probe_image(path)[0] for path in paths]),
+        coverage=np.zeros((len(paths), classes), dtype=np.uint8),
+        starts=np.zeros(len(paths) + 1, dtype=np.int64),
+        boxes=np.zeros((0, 4), dtype=np.float32),
+        rows=np.zeros(0, dtype=np.int64),
+        crowd=np.zeros(0, dtype=bool),
+    )
+
+
 def _unlabelled(paths: list[Path]) -> Samples:
-    return Samples([paths[index] for index in _spread(len(paths), MOST_PICTURES)])
+    return Samples([paths[index] for index in spread(len(paths), MOST_PICTURES)])
 
 
-def _spread(total: int, most: int) -> list[int]:
+def spread(total: int, most: int) -> list[int]:
     """Evenly spaced, since neighbours are often of one scene."""
     count = min(total, most)
     return [index * total // count for index in range(count)]

@@ -11,18 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dino_extend.deploy.session import Ranking
 from dino_extend.model import Detector
 from dino_extend.model.duplicates import DUPLICATE_IOU, PENALTY, lower_duplicates
 from dino_extend.model.head import QueryHead
 from dino_extend.model.overlap import iou
 from dino_extend.model.proposals import Proposals
-
-
-class Ranking(NamedTuple):
-    """The input and output of a graph's TopK node."""
-
-    scores: Tensor  # (B, tokens) logits
-    chosen: Tensor  # (B, K) tokens, best first
 
 
 class Expected(NamedTuple):

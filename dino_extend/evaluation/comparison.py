@@ -6,10 +6,10 @@ from textwrap import fill
 from typing import Any, Literal
 
 from dino_extend.data.image_set import ImageSet
+from dino_extend.display import Displayed, Table
 from dino_extend.evaluation.agreement import CONFIDENT, SURVIVING, Agreement, agreement
 from dino_extend.evaluation.detections import Detections
 from dino_extend.evaluation.metrics import NOT_MEASURED, ClassScore, mean_of_measured, points, score
-from dino_extend.messages import text_table
 
 FORMAT_VERSION = 1
 SHOWN_CLASSES = 12  # longer lists are cut short or folded away
@@ -74,7 +74,7 @@ class ClassChange:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Displayed):
     changes: list[ClassChange]  # in row order, without background rows
     classes: list[str] = field(repr=False)
     images: ImageSet = field(repr=False)
@@ -132,7 +132,7 @@ class Comparison:
             "history": list(self.history),
         }
 
-    def __str__(self) -> str:
+    def _paragraphs(self) -> list[object]:
         headers = ["Class", "Status", "Boxes", "AP before", "AP after", "Change", "Threshold"]
         unmeasured = [change for change in self.changes if change.status == "old" and change.after.ap is None]
         left_out = {change.row for change in unmeasured[SHOWN_CLASSES:]}
@@ -143,16 +143,16 @@ class Comparison:
         before, after = means["old_mAP_before"], means["old_mAP_after"]
         if before is not None and after is not None:
             lines.append(["Mean of old", "", "", points(before), points(after), signed(100 * (after - before)), ""])
-        return "\n\n".join([text_table(headers, lines), *self._agreement_text()])
+        return [Table(headers, lines), *self._agreement()]
 
-    def _agreement_text(self) -> list[str]:
+    def _agreement(self) -> list[object]:
         lines = [
             (change.name, found.confident, found.survived, f"{found.share:.1%}")
             for change in self.old
             if (found := change.agreement)
         ]
         headers = ["Old class without boxes", "Confident before", "Still found", "Agreement"]
-        return [text_table(headers, lines), fill(AGREEMENT_NOTE, 100)] if lines else []
+        return [Table(headers, lines), fill(AGREEMENT_NOTE, 100)] if lines else []
 
 
 def signed(change: float) -> str:

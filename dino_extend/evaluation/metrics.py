@@ -13,8 +13,8 @@ from pycocotools.cocoeval import COCOeval
 
 from dino_extend.classes import is_background
 from dino_extend.data.image_set import Coverage, ImageSet
+from dino_extend.display import Displayed, Table
 from dino_extend.evaluation.detections import Detections, coco_boxes
-from dino_extend.messages import text_table
 
 NOT_MEASURED = "not measured"
 
@@ -41,7 +41,7 @@ class ClassScore:
 
 
 @dataclass(frozen=True)
-class Scores:
+class Scores(Displayed):
     per_class: list[ClassScore]  # by row
 
     @property
@@ -63,10 +63,10 @@ class Scores:
         ]
         return {"mAP": self.mAP, "mAP50": self.mAP50, "per_class": per_class}
 
-    def __str__(self) -> str:
+    def _paragraphs(self) -> list[object]:
         lines = [(entry.name, entry.boxes, points(entry.ap), points(entry.ap50)) for entry in self.listed().values()]
         total = ("Mean", sum(entry.boxes for entry in self.per_class), points(self.mAP), points(self.mAP50))
-        return text_table(["Class", "Boxes", "AP", "AP50"], [*lines, total])
+        return [Table(["Class", "Boxes", "AP", "AP50"], [*lines, total])]
 
 
 def points(fraction: float | None) -> str:

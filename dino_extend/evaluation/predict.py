@@ -1,7 +1,7 @@
 """Run a detector over pictures. Nothing is padded, so a picture's result does not depend on its neighbours."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +15,7 @@ from dino_extend.data.images import open_image
 from dino_extend.errors import DinoExtendError
 from dino_extend.evaluation.detections import Detections
 from dino_extend.messages import is_main_process
+from dino_extend.model.layers import evaluating
 from dino_extend.preprocessing import Preprocessing
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ def predict_each(
         if isinstance(batch, DinoExtendError):
             yield batch
             continue
-        with _evaluating(model), _explained_shortage(batch):
+        with evaluating(model) if isinstance(model, torch.nn.Module) else nullcontext(), _explained_shortage(batch):
             images = torch.stack([item.tensor for item in batch]).to(device)
             found = detect(model, images, [(item.width, item.height) for item in batch], count)
         yield from found
@@ -147,18 +148,3 @@ def _explained_shortage(batch: list[_Input]) -> Iterator[None]:
             "(or the task's own batch_size) or dataset.augmentation.test_random_resize. "
             "To use the CPU instead, set CUDA_VISIBLE_DEVICES to nothing."
         ) from error
-
-
-@contextmanager
-def _evaluating(model: object) -> Iterator[None]:
-    """Restores each module's own mode, since frozen parts of a model in training stay in evaluation mode."""
-    if not isinstance(model, torch.nn.Module):
-        yield
-        return
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training

@@ -37,13 +37,17 @@ def checkpoint_path(spec: Spec, task: str) -> Path:
         )
     if path := own or engine:
         return path
-    latest = spec.task_dir("train") / "dino_model_latest.pth"
+    latest = latest_checkpoint(spec)
     if not latest.is_file():
         raise DinoExtendError(
             f"{task}.checkpoint is not set, and training has left no {latest}. Add {task}.checkpoint=PATH."
         )
     notice(f"{task}.checkpoint is not set, so {latest} is used.")
     return latest
+
+
+def latest_checkpoint(spec: Spec) -> Path:
+    return spec.task_dir("train") / "dino_model_latest.pth"
 
 
 def open_named(path: Path, spec: Spec) -> Checkpoint:

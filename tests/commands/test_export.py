@@ -127,6 +127,13 @@ def test_an_fp16_graph_that_loses_detections_is_refused(spec, tmp_path, monkeypa
     assert not contents(tmp_path / "export")
 
 
+def test_an_fp16_graph_that_loses_one_class_names_it(spec, monkeypatch):
+    fault = np.float32([0, 0, -4])
+    monkeypatch.setattr(checked_export, "to_half", lambda m: m.CopyFrom(altered(m, "pred_logits", "Add", fault)))
+    with pytest.raises(DinoExtendError, match=r"much is lost in .?square"):
+        export(spec, fp16=True)
+
+
 def test_a_mismatch_leaves_an_earlier_export_as_it_was(spec, tmp_path, monkeypatch):
     export(spec)
     before, trace = contents(tmp_path / "export"), checked_export.trace

@@ -7,7 +7,10 @@ import pytest
 import dino_extend
 from dino_extend import DinoExtendError, gen_trt_engine
 from dino_extend.deploy import engine_runtime
+from dino_extend.deploy.engine_builder import build_engine
+from dino_extend.deploy.onnx_runtime import OnnxRuntime, read_onnx
 from dino_extend.devices import pick_device
+from dino_extend.spec.engine import EngineSpec
 from dino_extend.toy import DETECTOR
 
 pytest.importorskip("onnxruntime")
@@ -21,7 +24,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):
-    return faults.toy_project(tmp_path_factory.mktemp("engine"), pictures=4)
+    return faults.toy_project(tmp_path_factory.mktemp("engine"), pictures=3)
 
 
 @pytest.fixture
@@ -48,11 +51,12 @@ def test_an_engine_is_built_with_taos_keys_verified_and_usable(toy, trt, build, 
     assert on_engine.mAP == dino_extend.evaluate(toy.spec, [f"evaluate.checkpoint={toy.onnx}"]).mAP > 0.5
     pictures = f"dataset.infer_data_sources.image_dir={toy.folder / 'scenes/images'}"
     found = dino_extend.inference(toy.spec, [f"inference.trt_engine={result.engine_file}", pictures])
-    assert found.classes == ["BG", "circle", "square"] and len(found.detections) == 4
+    assert found.classes == ["BG", "circle", "square"] and len(found.detections) == 3
 
 
 def test_with_no_checkpoint_or_pictures_it_is_compared_with_the_onnx_file(toy, trt, build, tmp_path, capsys):
-    assert build(spec={"results_dir": tmp_path}).verification.reference == "ONNX"
+    result = build(spec={"results_dir": tmp_path})
+    assert result.ok and result.verification.reference == "ONNX" and "not measured" in str(result)
     assert "generated ones are used" in capsys.readouterr().err
     trt.miscompile = after("pred_boxes", "Add", 0.1)
     result = build(spec={"results_dir": tmp_path})
@@ -73,9 +77,10 @@ def test_tensorrt_11_takes_fp16_only_from_the_file(toy, build, monkeypatch, tmp_
     fake_tensorrt.install(monkeypatch, "11.0.0")
     with pytest.raises(DinoExtendError, match="export --fp16"):
         build("tensorrt.data_type=fp16")
-    half = dino_extend.export(toy.spec, ["export.batch_size=2"], checkpoint=DETECTOR, fp16=True).onnx_file
-    result = build("tensorrt.data_type=fp16", onnx_file=half)
-    assert result.ok and result.precision == "FP16"
+    spec = toy.spec | {"export": {"checkpoint": DETECTOR, "fp16": True, "batch_size": 2}}
+    dino_extend.export(spec)
+    result = gen_trt_engine(spec)  # it finds the file under the name of that form
+    assert result.ok and result.precision == "FP16" and result.engine_file.name == "detector_fp16.engine"
 
 
 def test_a_failed_build_leaves_the_earlier_engine(toy, trt, build, tmp_path):
@@ -88,19 +93,25 @@ def test_a_failed_build_leaves_the_earlier_engine(toy, trt, build, tmp_path):
         build(f"trt_engine={toy.onnx}")
     with pytest.raises(DinoExtendError, match="does not calibrate"):
         build("tensorrt.data_type=int8")
+    with pytest.raises(DinoExtendError, match=r"absent\.json"):
+        build(spec=toy.spec | {"dataset": {"val_data_sources": {"image_dir": tmp_path, "json_file": "absent.json"}}})
+    for key in ("onnx_file", "trt_engine"):
+        with pytest.raises(DinoExtendError, match=rf"gen_trt_engine\.{key}: still \?\?\?"):
+            gen_trt_engine(toy.spec | {"gen_trt_engine": {key: "???"}})
     assert (tmp_path / "toy.engine").read_bytes() == b"earlier"
 
 
-def test_the_timing_cache_grows_but_another_file_is_left_alone(trt, build, tmp_path):
+def test_the_timing_cache_grows_but_another_file_is_left_alone(toy, trt, tmp_path):
     cache = tmp_path / "timings"
     for start, end in ((b"t", b"tt"), (b"notes", b"notes")):
         cache.write_bytes(start)
-        build(f"timing_cache={cache}")
+        build_engine(OnnxRuntime(read_onnx(toy.onnx), toy.onnx), tmp_path / "e.engine", EngineSpec(timing_cache=cache))
         assert cache.read_bytes() == end
 
 
-def test_an_engine_from_trtexec_is_verified_and_a_stale_record_ignored(toy, trt, build, capsys):
-    engine = build().engine_file
+def test_an_engine_from_trtexec_is_verified_and_a_stale_record_ignored(toy, trt, tmp_path, capsys):
+    engine = tmp_path / "toy.engine"
+    build_engine(OnnxRuntime(read_onnx(toy.onnx), toy.onnx), engine, EngineSpec())
     fake_tensorrt.foreign_engine(toy.onnx, engine, [[2, 3, 64, 64]] * 3)
     assert toy.verify(engine).ok and "describes an earlier engine" in capsys.readouterr().err
     engine.write_bytes(b"cut")

@@ -1,7 +1,9 @@
 """A project around the toy detector, and faults to plant in its export."""
 
 import json
+from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 import dino_extend
-from dino_extend.deploy.metadata import read_metadata
+from dino_extend.checkpoint.detector import build_detector
+from dino_extend.checkpoint.store import open_checkpoint
+from dino_extend.deploy.graph import trace
+from dino_extend.deploy.metadata import describe, read_metadata
 from dino_extend.toy import DETECTOR, OLD_CLASSES
 from dino_extend.toy.scenes import write_scenes
 
@@ -33,10 +38,26 @@ class Project:
         return path
 
 
-def toy_project(folder, pictures=6):
+def toy_project(folder, pictures):
     source = write_scenes(folder / "scenes", pictures, seed=5, labelled=OLD_CLASSES)
     spec = {"results_dir": str(folder / "results"), "dataset": {"test_data_sources": source}}
     return Project(folder, spec, dino_extend.export(spec, checkpoint=DETECTOR, output=folder / "toy.onnx").onnx_file)
+
+
+def plugin_form(path, *changes, checkpoint=DETECTOR, size=(64, 64)):
+    """Sooner than `export` would write it, as it is traced once and not checked."""
+    model = deepcopy(_traced(checkpoint, size))
+    for change in changes:
+        change(model)
+    onnx.save(model, path)
+    return path
+
+
+@cache
+def _traced(path, size):
+    checkpoint = open_checkpoint(path)
+    detector, preprocessing = build_detector(checkpoint), replace(checkpoint.metadata.preprocessing, stretch_to=size)
+    return trace(detector, describe(detector, preprocessing, checkpoint.fingerprint, fp16=False), size)
 
 
 def titles(result):

@@ -107,6 +107,17 @@ def test_weights_in_another_file_are_read_or_missed(toy, tmp_path):
         open_model(tmp_path / "split.onnx")
 
 
+def test_a_file_whose_input_and_outputs_are_half_runs(tmp_path):
+    text = """<ir_version: 8, opset_import: ["": 17]>
+    half (float16[1, 3, 2, 2] inputs) => (float16[1, 3, 4] pred_logits, float16[1, 3, 4] pred_boxes) {
+        shape = Constant <value_ints = [1, 3, 4]> ()
+        pred_boxes = Reshape (inputs, shape)
+        pred_logits = Cast <to = 10> (pred_boxes)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "half.onnx")
+    assert torch.equal(open_model(tmp_path / "half.onnx")(torch.ones(2, 3, 2, 2)).pred_logits, torch.ones(2, 3, 4))
+
+
 def test_nan_points_to_verify(toy, tmp_path):
     with pytest.raises(DinoExtendError, match="gives NaN"):
         per_class(toy, toy.changed(tmp_path / "nan.onnx", faults.overflowing))

@@ -1,20 +1,21 @@
 """Runs models on chosen pictures, and never the same experiment twice."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.images import open_image
+from dino_extend.deploy.interface import Size
 from dino_extend.deploy.metadata import QuerySet
 from dino_extend.deploy.runtime import DeployedModel, one_set, select_best
+from dino_extend.deploy.samples import spread
 from dino_extend.deploy.verification.gap import Gap, measure_gap
-from dino_extend.deploy.verification.pipeline import Pipeline, Size
+from dino_extend.deploy.verification.pipeline import Pipeline
 from dino_extend.evaluation.detections import Detections
 from dino_extend.evaluation.predict import input_device, with_progress
 from dino_extend.model import Detector
@@ -62,8 +63,19 @@ class Bench:
 
     @property
     def sample(self) -> list[int]:
-        """Evenly spread."""
-        return np.unique(np.linspace(0, len(self.images) - 1, SAMPLE).round().astype(int)).tolist()
+        return spread(len(self.images), SAMPLE)
+
+    @property
+    def sizes(self) -> list[Size]:
+        """Those that the pictures come in."""
+        return sorted({(width, height) for width, height in self.images.sizes.tolist()})
+
+    def sized_as(self, pipeline: Pipeline) -> "Bench":
+        """With a reference that sees the pictures at the size that `pipeline` gives them. Results are shared."""
+        own = self.reference.pipeline
+        if all(pipeline.layout(size) == own.layout(size) for size in self.sizes):
+            return self
+        return replace(self, reference=replace(self.reference, pipeline=pipeline.coloured_as(own)))
 
     def detections(self, setup: Setup, pictures: Sequence[int], progress: str | None = None) -> list[Detections]:
         found = self._found.setdefault(setup, {})
@@ -72,9 +84,12 @@ class Bench:
             found[picture] = self._select(output, setup.columns)
         return [found[picture] for picture in pictures]
 
-    def gap(self, expected: Setup, found: Setup | Sequence[Detections], pictures: Sequence[int]) -> Gap:
-        after = self.detections(found, pictures) if isinstance(found, Setup) else found
-        return measure_gap(self.images.select(pictures), self.classes, self.detections(expected, pictures), after)
+    def gap(
+        self, expected: Setup, found: Setup | Sequence[Detections], pictures: Sequence[int], *, rough: bool = False
+    ) -> Gap:
+        before = self.detections(expected, pictures, "Running the reference")
+        after = self.detections(found, pictures, "Running an experiment") if isinstance(found, Setup) else found
+        return measure_gap(self.images.select(pictures), self.classes, before, after, rough=rough)
 
     def tensor(self, pipeline: Pipeline, picture: int) -> Tensor:
         return pipeline(open_image(self.images.path(picture)))

@@ -7,10 +7,11 @@ from functools import partial
 import numpy as np
 
 from dino_extend.classes import find_row, is_background, short_list
+from dino_extend.deploy.interface import Size
 from dino_extend.deploy.nvinfer_reading import NvinferConfig, read_labels
 from dino_extend.deploy.verification.bench import Columns
 from dino_extend.deploy.verification.causes import Cause
-from dino_extend.deploy.verification.pipeline import Pipeline, Size
+from dino_extend.deploy.verification.pipeline import Pipeline
 from dino_extend.errors import DinoExtendError
 from dino_extend.evaluation.detections import Detections
 from dino_extend.messages import notice

@@ -1,15 +1,20 @@
-"""One pass over the data for each way of deploying, and then the experiments that its result calls for."""
+"""One pass over the data for each way of deploying, and then the experiments that its result calls for.
+
+A fixed input size changes every detection of a correct export. So the model is compared closely with the reference at
+that size, and the reference at that size roughly with itself at its own.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from dino_extend.deploy.interface import size_text
 from dino_extend.deploy.nvinfer_reading import NvinferConfig
 from dino_extend.deploy.runtime import DeployedModel
 from dino_extend.deploy.verification import deepstream
 from dino_extend.deploy.verification.bench import Bench, Setup
 from dino_extend.deploy.verification.causes import Cause, Trial, blame
 from dino_extend.deploy.verification.columns import claimed_columns
-from dino_extend.deploy.verification.factors import score_factors
+from dino_extend.deploy.verification.factors import score_colours, score_geometry
 from dino_extend.deploy.verification.gap import Gap
 from dino_extend.deploy.verification.pipeline import Pipeline
 from dino_extend.deploy.verification.same_input import PROBES, GraphCheck, SameInput
@@ -46,20 +51,22 @@ class Outcome:
     name: str
     gap: Gap
     ok: bool
-    only_ties: bool  # past the tolerance, but only since tied proposals swapped ranks
+    only_ties: bool = False  # past the tolerance, but only since tied proposals swapped ranks
+    against: str | None = None  # the size outcome that it is compared with, if not the reference as trained
 
 
 @dataclass
 class Diagnosis:
     tolerance: float
     same_input: str
-    outcomes: list[Outcome] = field(default_factory=list)
+    sizes: list[Outcome] = field(default_factory=list)  # what each input size costs the reference itself
+    outcomes: list[Outcome] = field(default_factory=list)  # one for each route
     causes: list[Cause] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        return all(outcome.ok for outcome in self.outcomes) and not any(cause.fatal for cause in self.causes)
+        return all(each.ok for each in (*self.sizes, *self.outcomes)) and not any(each.fatal for each in self.causes)
 
     def add(self, causes: Sequence[Cause | None], trials: Sequence[Trial] = ()) -> None:
         """Two routes can share a fault."""
@@ -72,16 +79,22 @@ def diagnose(
 ) -> Diagnosis:
     plain = Route("Deployed", Setup(model, pipeline, claimed_columns(model, bench.classes)))
     configured = None if config is None else _through_deepstream(bench, model, plain.setup, config)
-    bench.detections(bench.reference, bench.everything, "Running the reference")
-    gap = plain.gap(bench, bench.everything)
-    same_input = SameInput(bench, model, plain.setup, _worst(gap))
+    sized = bench.sized_as(pipeline)
+    gap = plain.gap(sized, bench.everything)
+    same_input = SameInput(sized, model, plain.setup, _worst(gap))
     graph = same_input.check(differs=not gap.within(tolerance))
     diagnosis = Diagnosis(tolerance, graph.summary)
     diagnosis.add([*graph.causes, same_input.batch_fault()], graph.trials)
+    if sized is not bench:
+        _judge_size(diagnosis, bench, sized.reference)
     _judge(diagnosis, same_input, graph, plain, gap, always_score=False)
     if config and configured:
         diagnosis.add([deepstream.wrong_size(config, model.input_size)])
-        _judge(diagnosis, same_input, graph, configured, configured.gap(bench, bench.everything), always_score=True)
+        resized = sized.sized_as(configured.setup.pipeline)
+        if resized is not sized:
+            _judge_size(diagnosis, bench, resized.reference)
+        gap = configured.gap(resized, bench.everything)
+        _judge(diagnosis, replace(same_input, bench=resized), graph, configured, gap, always_score=True)
     return diagnosis
 
 
@@ -91,16 +104,28 @@ def _through_deepstream(bench: Bench, model: DeployedModel, deployed: Setup, con
     return Route("DeepStream", setup, deepstream.effects_of(config, bench.classes, deployed.columns))
 
 
+def _judge_size(diagnosis: Diagnosis, bench: Bench, sized: Setup) -> None:
+    """`sized` is the reference of `bench` at another input size."""
+    gap, pipeline = bench.gap(bench.reference, sized, bench.everything, rough=True), sized.pipeline
+    name = f"{'Padded to' if pipeline.padding else 'At'} {size_text(pipeline.layout(bench.sizes[0]).canvas)}"
+    ok = gap.within(diagnosis.tolerance)
+    diagnosis.sizes.append(Outcome(name, gap, ok))
+    if pipeline.padding or not ok:
+        trials = score_geometry(bench, pipeline)
+        diagnosis.add([] if ok else blame(trials, diagnosis.tolerance, at_least_one=True), trials)
+
+
 def _judge(
     diagnosis: Diagnosis, same_input: SameInput, graph: GraphCheck, route: Route, gap: Gap, *, always_score: bool
 ) -> None:
     bench, tolerance = same_input.bench, diagnosis.tolerance
     only_ties = not gap.within(tolerance) and graph.exact and _only_ties(same_input, route, tolerance)
     ok = gap.within(tolerance) or only_ties
-    diagnosis.outcomes.append(Outcome(route.name, gap, ok, only_ties))
+    against = diagnosis.sizes[-1].name if diagnosis.sizes else None
+    diagnosis.outcomes.append(Outcome(route.name, gap, ok, only_ties, against))
     if ok and not always_score:
         return
-    trials = score_factors(bench, route.setup.pipeline, colours=not graph.expects_other_input)
+    trials = [] if graph.expects_other_input else score_colours(bench, route.setup.pipeline)
     trials += [_score_effect(bench, effect) for effect in route.effects]
     diagnosis.add([trial.cause for trial in trials if trial.cause.fatal], trials)
     if ok:

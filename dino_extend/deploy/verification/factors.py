@@ -5,22 +5,27 @@ from dataclasses import replace
 
 import numpy as np
 
+from dino_extend.deploy.interface import Size, size_text
 from dino_extend.deploy.verification.bench import Bench
 from dino_extend.deploy.verification.causes import Cause, Trial
-from dino_extend.deploy.verification.pipeline import Pipeline, Size, numbers
+from dino_extend.deploy.verification.pipeline import Pipeline, numbers
 
 Suspects = Iterator[tuple[Cause, Pipeline]]
 
 _RESIZE = "Export with export.input_width and input_height {}, or train at the deployed size."
 
 
-def score_factors(bench: Bench, pipeline: Pipeline, *, colours: bool) -> list[Trial]:
-    """Without `colours`, only what moves pixels."""
-    trained, sample = bench.reference.pipeline, bench.sample
-    sizes = [(int(width), int(height)) for width, height in bench.images.sizes[sample]]
-    suspects = [*_geometry(trained, pipeline, sizes), *(_colours(trained, pipeline) if colours else ())]
+def score_geometry(bench: Bench, pipeline: Pipeline) -> list[Trial]:
+    return _scored(bench, _geometry(bench.reference.pipeline, pipeline, bench.sizes), rough=True)
+
+
+def score_colours(bench: Bench, pipeline: Pipeline) -> list[Trial]:
+    return _scored(bench, _colours(bench.reference.pipeline, pipeline), rough=False)
+
+
+def _scored(bench: Bench, suspects: Suspects, *, rough: bool) -> list[Trial]:
     return [
-        Trial(cause, bench.gap(bench.reference, replace(bench.reference, pipeline=changed), sample))
+        Trial(cause, bench.gap(bench.reference, replace(bench.reference, pipeline=changed), bench.sample, rough=rough))
         for cause, changed in suspects
     ]
 
@@ -30,8 +35,7 @@ def _geometry(trained: Pipeline, deployed: Pipeline, sizes: list[Size]) -> Suspe
     if size := _most_changed(trained, resized, sizes):
         problem = _seen_at(size, trained, deployed, "is seen at")
         yield Cause("preprocessing", "size", problem, _RESIZE.format("near the checkpoint's size")), resized
-    in_true_colours = deployed.normalising(trained.preprocessing.mean, trained.preprocessing.std)
-    reshaped = replace(in_true_colours, bgr=False, area_like=trained)
+    reshaped = replace(deployed.coloured_as(trained), area_like=trained)
     if not (size := _most_changed(trained, reshaped, sizes)):
         return
     fix = _RESIZE.format("in the pictures' own proportions")
@@ -50,9 +54,7 @@ def _most_changed(trained: Pipeline, changed: Pipeline, sizes: list[Size]) -> Si
 
 
 def _seen_at(size: Size, trained: Pipeline, deployed: Pipeline, how: str) -> str:
-    original, given, wanted = (
-        f"{width} x {height}" for width, height in (size, deployed.layout(size).canvas, trained.layout(size).canvas)
-    )
+    original, given, wanted = map(size_text, (size, deployed.layout(size).canvas, trained.layout(size).canvas))
     return f"A picture of {original} {how} {given}, where the checkpoint sees it at {wanted}."
 
 

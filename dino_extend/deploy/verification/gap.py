@@ -8,17 +8,19 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from dino_extend.data.image_set import ImageSet
-from dino_extend.evaluation.agreement import CONFIDENT
+from dino_extend.evaluation.agreement import CONFIDENT, SURVIVING, survivors
 from dino_extend.evaluation.detections import Detections
 from dino_extend.evaluation.matching import overlaps
 from dino_extend.evaluation.metrics import mean_of_measured, score
 from dino_extend.evaluation.outcomes import Difference
 
+DEFAULT_TOLERANCE = 1.0  # points of AP
 SAME_IOU = 0.7
 SAME_SCORE = 0.1
 FEWEST_COMPARED = 10  # where fewer detections are confident, the best this many are compared
 SHARE_PER_POINT = 0.05  # of the detections, that may disagree for each point of tolerance
 FEW_BOXES = 20  # with fewer, one box that crosses two of AP's ten IoU thresholds moves it by over a point
+ROUGH_ALLOWANCE = 5  # times the tolerance
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class ClassGap:
     found_ap: float | None
     compared: int
     agreeing: int
+    rough: bool = False  # only losses count, and more is allowed
 
     @property
     def change(self) -> float | None:
@@ -41,10 +44,12 @@ class ClassGap:
 
     def agrees(self, tolerance: float) -> bool:
         """One detection may always differ, so that a rare class does not fail on a single wavering score."""
-        return self.compared - self.agreeing <= max(1, SHARE_PER_POINT * tolerance * self.compared)
+        return self.compared - self.agreeing <= max(1, SHARE_PER_POINT * self._allowed(tolerance) * self.compared)
 
     def keeps_ap(self, tolerance: float) -> bool:
-        return self.change is None or abs(self.change) <= tolerance * max(1, FEW_BOXES / self.boxes)
+        if self.change is None or (self.rough and self.change > 0):
+            return True
+        return abs(self.change) <= self._allowed(tolerance) * max(1, FEW_BOXES / self.boxes)
 
     def within(self, tolerance: float) -> bool:
         return self.keeps_ap(tolerance) and self.agrees(tolerance)
@@ -59,6 +64,9 @@ class ClassGap:
             "agreeing": self.agreeing,
             "agreement": self.agreement,
         }
+
+    def _allowed(self, tolerance: float) -> float:
+        return tolerance * ROUGH_ALLOWANCE if self.rough else tolerance
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,7 @@ class Gap:
             mean_of_measured(entry.found_ap for entry in self.per_class),
             sum(entry.compared for entry in self.per_class),
             sum(entry.agreeing for entry in self.per_class),
+            any(entry.rough for entry in self.per_class),
         )
 
     @property
@@ -92,8 +101,14 @@ class Gap:
 
 
 def measure_gap(
-    images: ImageSet, classes: Sequence[str], expected: Sequence[Detections], found: Sequence[Detections]
+    images: ImageSet,
+    classes: Sequence[str],
+    expected: Sequence[Detections],
+    found: Sequence[Detections],
+    *,
+    rough: bool = False,
 ) -> Gap:
+    """`rough` is for a change that moves every score and box, such as another input size. It asks what is lost."""
     before, after = score(images, expected, classes).listed(), score(images, found, classes).per_class
     pairs = [
         (one.of_rows(list(before)), other.of_rows(list(before))) for one, other in zip(expected, found, strict=True)
@@ -102,12 +117,15 @@ def measure_gap(
     agreeing, lone = np.zeros((2, len(classes)), dtype=np.int64)
     ranked = []
     for picture, (one, other) in enumerate(pairs):
-        shared_rows, difference = _compare(picture, one, other, threshold)
+        shared_rows, difference = (
+            _still_found(picture, one, other) if rough else _paired(picture, one, other, threshold)
+        )
         np.add.at(agreeing, shared_rows, 1)
         np.add.at(lone, difference.rows, 1)
         ranked.append((len(difference.rows), _drift(one, other), difference))
+    compared = agreeing + lone
     per_class = [
-        ClassGap(entry.name, entry.boxes, entry.ap, after[row].ap, int(agreeing[row] + lone[row]), int(agreeing[row]))
+        ClassGap(entry.name, entry.boxes, entry.ap, after[row].ap, int(compared[row]), int(agreeing[row]), rough)
         for row, entry in before.items()
     ]
     return Gap(per_class, [entry[2] for entry in sorted(ranked, key=lambda entry: entry[:2], reverse=True)])
@@ -118,7 +136,7 @@ def _threshold(expected: Sequence[Detections]) -> float:
     return float(best.min(initial=CONFIDENT))
 
 
-def _compare(picture: int, one: Detections, other: Detections, threshold: float) -> tuple[np.ndarray, Difference]:
+def _paired(picture: int, one: Detections, other: Detections, threshold: float) -> tuple[np.ndarray, Difference]:
     """Pairs the confident detections of either with any of the other's. Gives the pairs' rows, and what is left."""
     one, other = one.above(threshold - SAME_SCORE), other.above(threshold - SAME_SCORE)
     lone_one, lone_other = one.scores >= threshold, other.scores >= threshold
@@ -136,6 +154,14 @@ def _compare(picture: int, one: Detections, other: Detections, threshold: float)
         before=one.above(threshold),
         after=other.above(threshold),
     )
+
+
+def _still_found(picture: int, one: Detections, other: Detections) -> tuple[np.ndarray, Difference]:
+    """The rows of the confident detections that `other` still makes, and the rest."""
+    confident = one.above(CONFIDENT)
+    kept = survivors(confident, other)
+    lost = confident[~kept]
+    return confident.rows[kept], Difference(picture, lost.boxes, lost.rows, confident, other.above(SURVIVING))
 
 
 def _drift(one: Detections, other: Detections) -> float:

@@ -8,9 +8,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from dino_extend.deploy.interface import Size
 from dino_extend.preprocessing import Preprocessing
-
-Size = tuple[int, int]  # (width, height)
 
 
 class Layout(NamedTuple):
@@ -53,6 +52,9 @@ class Pipeline:
 
     def normalising(self, mean: tuple[float, ...], std: tuple[float, ...]) -> "Pipeline":
         return replace(self, preprocessing=replace(self.preprocessing, mean=mean, std=std))
+
+    def coloured_as(self, other: "Pipeline") -> "Pipeline":
+        return replace(self.normalising(other.preprocessing.mean, other.preprocessing.std), bgr=other.bgr)
 
     def _corner(self, layout: Layout) -> Size:
         if self.padding != "centre":

@@ -7,14 +7,21 @@ from typing import Any
 
 from dino_extend.deploy.verification.bench import Bench
 from dino_extend.deploy.verification.diagnosis import Diagnosis, Outcome
-from dino_extend.deploy.verification.gap import FEW_BOXES, SAME_IOU, SAME_SCORE, SHARE_PER_POINT, ClassGap
+from dino_extend.deploy.verification.gap import (
+    FEW_BOXES,
+    ROUGH_ALLOWANCE,
+    SAME_IOU,
+    SAME_SCORE,
+    SHARE_PER_POINT,
+    ClassGap,
+)
+from dino_extend.display import Table
 from dino_extend.evaluation.comparison import SHOWN_CLASSES, signed
 from dino_extend.evaluation.gallery import draw_pair
 from dino_extend.evaluation.metrics import points
 from dino_extend.evaluation.paths import printable
 from dino_extend.evaluation.report import templates
 from dino_extend.files import write_json, write_text
-from dino_extend.messages import text_table
 
 FORMAT_VERSION = 1
 PAIRS = 4
@@ -22,34 +29,51 @@ WIDTH = 100
 
 
 def verdict(diagnosis: Diagnosis) -> str:
-    tolerance = diagnosis.tolerance
-    limits = f"{tolerance:g} AP and {min(1, SHARE_PER_POINT * tolerance):.0%} of the detections in each class"
-    if any(0 < entry.boxes < FEW_BOXES for entry in diagnosis.outcomes[0].gap.per_class):
-        limits += f" (more AP for one with under {FEW_BOXES} boxes)"
-    if not diagnosis.ok:
-        return f"Failed: {', '.join(dict.fromkeys(cause.title for cause in diagnosis.causes))}. The limit is {limits}."
-    if any(outcome.only_ties for outcome in diagnosis.outcomes):
-        return "Passed: the models differ only where tied proposals swap ranks, and either ranking is right."
-    return f"Passed: within {limits}."
+    limits = _limits(diagnosis.outcomes[0], diagnosis.tolerance)
+    titles = ", ".join(dict.fromkeys(cause.title for cause in diagnosis.causes))
+    if diagnosis.ok and any(outcome.only_ties for outcome in diagnosis.outcomes):
+        text = "Passed: the models differ only where tied proposals swap ranks, and either ranking is right."
+    elif diagnosis.ok:
+        text = f"Passed: {'at the same input size, ' if diagnosis.sizes else ''}within {limits}."
+    elif all(outcome.ok for outcome in diagnosis.outcomes):
+        text = f"Failed: {titles}."
+    else:
+        text = f"Failed: {titles}. The limit is {limits}."
+    return "\n".join([text, *(_size_cost(outcome, diagnosis.tolerance) for outcome in diagnosis.sizes)])
 
 
-def as_text(diagnosis: Diagnosis, reference: str) -> str:
-    parts = [_class_table(outcome, reference, diagnosis.tolerance) for outcome in diagnosis.outcomes]
+def _limits(outcome: Outcome, tolerance: float) -> str:
+    has_rare_class = any(0 < entry.boxes < FEW_BOXES for entry in outcome.gap.per_class)
+    allowance = f" (more AP for one with under {FEW_BOXES} boxes)" if has_rare_class else ""
+    return f"{tolerance:g} AP and {min(1, SHARE_PER_POINT * tolerance):.0%} of the detections in each class{allowance}"
+
+
+def _size_cost(outcome: Outcome, tolerance: float) -> str:
+    total = outcome.gap.total
+    cost = f"still finds {total.agreeing} of its {total.compared} confident detections"
+    if total.change is not None:
+        cost = f"goes from {points(total.expected_ap)} to {points(total.found_ap)} mAP, and {cost}"
+    limit = "" if outcome.ok else f" An input size may cost {_limits(outcome, ROUGH_ALLOWANCE * tolerance)}."
+    return f"{outcome.name}, the checkpoint itself {cost}.{limit}"
+
+
+def paragraphs(diagnosis: Diagnosis, reference: str) -> list[object]:
+    outcomes = (*diagnosis.sizes, *diagnosis.outcomes)
+    parts: list[object] = [_class_table(outcome, reference, diagnosis.tolerance) for outcome in outcomes]
     parts.append(fill(f"On the same input, {diagnosis.same_input}.", WIDTH))
     if diagnosis.trials:
         lines = [(trial.cause.title, trial.pictures, *_figures(trial.gap.total)) for trial in diagnosis.trials]
-        parts.append(
-            text_table(["One factor at a time", "Pictures", "AP without", "AP with", "Change", "Agree"], lines)
-        )
+        parts.append(Table(["One factor at a time", "Pictures", "AP without", "AP with", "Change", "Agree"], lines))
     heading = "Within the tolerance" if diagnosis.ok else "Cause"
     wrapping = {"subsequent_indent": "  ", "break_long_words": False, "break_on_hyphens": False}
     parts += [fill(f"{heading}, {cause}", WIDTH, **wrapping) for cause in diagnosis.causes]  # type: ignore[arg-type]
-    return "\n\n".join(parts)
+    return parts
 
 
 def write_report(diagnosis: Diagnosis, bench: Bench, page: Path, reference: str, files: tuple[Path, Path]) -> None:
     """Writes `page`, and the JSON beside it. `files` are the reference's and the model's."""
-    worst = max(diagnosis.outcomes, key=lambda outcome: (not outcome.ok, outcome.gap.harm))
+    outcomes = (*diagnosis.sizes, *diagnosis.outcomes)
+    worst = max(outcomes, key=lambda outcome: (not outcome.ok, outcome.gap.harm))
     differences = [difference for difference in worst.gap.differences[:PAIRS] if len(difference.rows)]
     source, model = map(printable, files)
     pictures = [printable(bench.images.path(difference.picture)) for difference in differences]
@@ -63,7 +87,7 @@ def write_report(diagnosis: Diagnosis, bench: Bench, page: Path, reference: str,
             diagnosis=diagnosis,
             verdict=verdict(diagnosis),
             reference_name=reference,
-            ranked=[(outcome, _ranked(outcome, diagnosis.tolerance)) for outcome in diagnosis.outcomes],
+            ranked=[(outcome, _ranked(outcome, diagnosis.tolerance)) for outcome in outcomes],
             worst=worst,
             pairs=[draw_pair(bench.images, bench.classes, difference) for difference in differences],
             same_iou=SAME_IOU,
@@ -73,16 +97,6 @@ def write_report(diagnosis: Diagnosis, bench: Bench, page: Path, reference: str,
 
 
 def _to_json(diagnosis: Diagnosis) -> dict[str, Any]:
-    routes = [
-        {
-            "name": outcome.name,
-            "ok": outcome.ok,
-            "only_ties": outcome.only_ties,
-            "all": outcome.gap.total.to_json(),
-            "per_class": [entry.to_json() for entry in outcome.gap.per_class],
-        }
-        for outcome in diagnosis.outcomes
-    ]
     factors = [
         {"kind": each.cause.kind, "factor": each.cause.factor, "images": each.pictures, "all": each.gap.total.to_json()}
         for each in diagnosis.trials
@@ -90,10 +104,22 @@ def _to_json(diagnosis: Diagnosis) -> dict[str, Any]:
     return {
         "ok": diagnosis.ok,
         "tolerance_points": diagnosis.tolerance,
-        "routes": routes,
+        "input_sizes": [_outcome_json(outcome) for outcome in diagnosis.sizes],
+        "routes": [_outcome_json(outcome) for outcome in diagnosis.outcomes],
         "same_input": diagnosis.same_input,
         "causes": [asdict(cause) for cause in diagnosis.causes],
         "factors": factors,
+    }
+
+
+def _outcome_json(outcome: Outcome) -> dict[str, Any]:
+    return {
+        "name": outcome.name,
+        "against": outcome.against,
+        "ok": outcome.ok,
+        "only_ties": outcome.only_ties,
+        "all": outcome.gap.total.to_json(),
+        "per_class": [entry.to_json() for entry in outcome.gap.per_class],
     }
 
 
@@ -102,11 +128,12 @@ def _ranked(outcome: Outcome, tolerance: float) -> list[ClassGap]:
     return sorted(outcome.gap.per_class, key=lambda entry: (entry.within(tolerance), not entry.boxes + entry.compared))
 
 
-def _class_table(outcome: Outcome, reference: str, tolerance: float) -> str:
+def _class_table(outcome: Outcome, reference: str, tolerance: float) -> Table:
     ranked = _ranked(outcome, tolerance)
     shown = ranked[:SHOWN_CLASSES] + [entry for entry in ranked[SHOWN_CLASSES:] if entry.boxes or entry.compared]
     lines = [(entry.name, entry.boxes, *_figures(entry)) for entry in (*shown, outcome.gap.total)]
-    return text_table(["Class", "Boxes", f"{reference} AP", f"{outcome.name} AP", "Change", "Agree"], lines)
+    sides = (f"{name}, AP" for name in (outcome.against or reference, outcome.name))
+    return Table(["Class", "Boxes", *sides, "Change", "Still found" if outcome.gap.total.rough else "Agree"], lines)
 
 
 def _figures(entry: ClassGap) -> tuple[str, ...]:

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from dino_extend.deploy.interface import Precision
-from dino_extend.deploy.metadata import describe
 from dino_extend.deploy.onnx_runtime import OnnxRuntime
-from dino_extend.deploy.parity import TOLERANCE, Parity, check_parity
+from dino_extend.deploy.parity import TOLERANCE, Parity, session_parity
 from dino_extend.deploy.precision import fit_in_half, has_rounded_weights, widened
 from dino_extend.deploy.runtime import DeployedModel
 from dino_extend.deploy.verification.bench import Bench, Output, Setup
@@ -88,19 +87,13 @@ class SameInput:
             return None
         if self.deployed.columns != positional_columns(model, self.bench.classes):
             return None
-        graph = model.runtime.model
-        if model.exported is None and self.deployed.columns[0]:  # only metadata tells of an added background
-            graph = deepcopy(graph)
-            metadata = describe(detector, self.deployed.pipeline.preprocessing, "", fp16=False)
-            for key, value in metadata.to_properties().items():
-                graph.metadata_props.add(key=key, value=value)
         on_cpu = deepcopy(detector).cpu() if next(detector.parameters()).is_cuda else detector  # a GPU uses TF32
         batches = (self.bench.tensor(self.deployed.pipeline, picture)[None] for picture in self.pictures)
-        return check_parity(on_cpu, graph, batches, tie_width)
+        return session_parity(on_cpu, model.runtime.session, self.deployed.columns[0] or 0, batches, tie_width)
 
     def batch_fault(self) -> Cause | None:
         """A traced graph can have its batch size, or a mix of its pictures, baked in."""
-        pictures = self.pictures[:2]
+        pictures = [*self.pictures, *self.pictures][:2]  # a lone picture goes in twice
         alone = list(self.bench.outputs(self.deployed, pictures, batch_size=1))
         as_they_are = tuple(range(len(self.model.classes)))
         if typical_error(alone, alone, as_they_are) == math.inf:
@@ -111,7 +104,8 @@ class SameInput:
             together = []
         if len(together) == len(alone):
             errors = [typical_error([one], [other], as_they_are) for one, other in zip(alone, together, strict=True)]
-            if max(errors) <= ROUNDING["INT8"]:  # an engine picks other kernels for another batch
+            is_engine = not isinstance(self.model.runtime, OnnxRuntime)  # it may pick other kernels for another batch
+            if max(errors) <= ROUNDING["INT8" if is_engine else self.precision]:
                 return None
         problem = "In a batch of two, it fails or gives other outputs than for each picture alone."
         return Cause("graph", "batch", problem, "Export it again, or deploy it with a batch size of 1.", fatal=True)

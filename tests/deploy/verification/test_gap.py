@@ -17,3 +17,10 @@ from dino_extend.deploy.verification.gap import ClassGap
 )
 def test_the_limits_of_one_point(boxes, ap, compared, agreeing, passes):
     assert ClassGap("cat", boxes, 0.5, ap, compared, agreeing).within(1) is passes
+
+
+@pytest.mark.parametrize(
+    ("ap", "agreeing", "passes"), [(0.46, 75, True), (0.9, 100, True), (0.44, 100, False), (0.5, 74, False)]
+)
+def test_a_rough_gap_counts_only_losses_and_allows_five_times_as_much(ap, agreeing, passes):
+    assert ClassGap("cat", 100, 0.5, ap, 100, agreeing, rough=True).within(1) is passes
