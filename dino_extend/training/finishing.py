@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dino_extend.errors import DinoExtendError
+from dino_extend.evaluation.predict import with_progress
 from dino_extend.model import Detector
 from dino_extend.model.layers import evaluating
 from dino_extend.retention.refit import Sighting, choose_pictures, refit, sight
@@ -46,7 +47,7 @@ class Finish:
     def _sight(self, pictures: Sequence[int]) -> list[Sighting | None]:
         supervision, preprocessing = self.data.supervision, self.data.experiment.preprocessing
         seen: list[Sighting | None] = [None] * len(pictures)
-        for place, index in enumerate(pictures):
+        for place, index in enumerate(with_progress(pictures, "Refitting the new classes")):
             with suppress(DinoExtendError):  # training has already named an unreadable picture
                 seen[place] = sight(self.detector, supervision, index, preprocessing, self.rows)
         return seen

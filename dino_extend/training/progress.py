@@ -1,7 +1,9 @@
 """Reports progress: a bar and a line an epoch for people, and TAO's status file for programs."""
 
+import sys
 import time
-from datetime import timedelta
+from datetime import sys
+import timedelta
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
@@ -26,6 +28,11 @@ class EpochBar(TQDMProgressBar):
     def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
         self.train_progress_bar.set_description(f"Epoch {trainer.current_epoch + 1} of {trainer.max_epochs}", False)
         self.train_progress_bar.reset(self.total_train_batches)
+
+    def init_validation_tqdm(self) -> Any:
+        bar = super().init_validation_tqdm()
+        bar.disable = bar.disable or "ipykernel" in sys.modules  # a cell cannot move the cursor to a second bar
+        return bar
 
     def on_train_epoch_end(self, *_: Any) -> None:
         self.train_progress_bar.clear()

@@ -1,7 +1,9 @@
 """The refit mends faults that are planted in the demo's detector, whose squares stand for a new class."""
 
 import copy
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -73,6 +75,15 @@ def test_shifted_boxes_come_back(experiment):
     before, after = (ap_on_other_pictures(one, experiment) for one in (detector, mended))
     assert after[SQUARE] > before[SQUARE] + 0.03
     assert torch.equal(mended.head.class_head.weight, detector.head.class_head.weight)
+
+
+def test_a_rare_class_gets_its_share_of_the_pictures(experiment, monkeypatch):
+    monkeypatch.setattr("dino_extend.retention.refit.sightings.MOST_PICTURES", 4)
+    images, rare = experiment.train, [7, 21]
+    rows = np.full_like(images.rows, CIRCLE)
+    rows[images.starts[rare]] = SQUARE
+    chosen = choose_pictures(as_labelled(replace(images, rows=rows)), [CIRCLE, SQUARE])
+    assert len(chosen) == 4 and set(rare) < set(chosen)
 
 
 @pytest.mark.parametrize("mode", ["distill", "exact"])

@@ -11,6 +11,7 @@ from dino_extend.model.overlap import iou
 from dino_extend.retention.refit.sightings import Sighting
 
 NEAR_IOU = 0.3
+NEW_SCORE_SHARE = 0.5  # of a query's best score; below it, the query is on an old object that overlaps a new one
 RIDGE = 1.0  # in objects
 EPSILON = 1e-3
 
@@ -46,7 +47,8 @@ def _equations(sighting: Sighting, rows: Sequence[int]) -> Equations:
     if len(objects.rows):
         overlap, nearest = iou(boxes[:, None], objects.boxes).max(1)
         wanted = inverse_sigmoid(objects.boxes[nearest], EPSILON) - inverse_sigmoid(boxes, EPSILON)
-        changes[-1] = wanted * (overlap > NEAR_IOU)[:, None]
+        is_new = scores[:, list(rows)].amax(1) > NEW_SCORE_SHARE * weights
+        changes[-1] = wanted * (is_new & (overlap > NEAR_IOU))[:, None]
     # A logit's effect on its box, in units of the box's size.
     effect = boxes * (1 - boxes) / boxes[:, 2:].tile(2).clamp(min=EPSILON)
     weights = (weights[:, None] * effect).square().expand_as(changes)

@@ -31,11 +31,15 @@ class Sighting(NamedTuple):
 
 
 def choose_pictures(supervision: Supervision, rows: Sequence[int]) -> list[int]:
-    """Those that are labelled for any of `rows`, the ones that show them first."""
+    """Those that are labelled for any of `rows`. The classes take turns to pick one that shows them, while they can."""
     images = supervision.images
     order = np.random.default_rng(0).permutation(np.flatnonzero(supervision.exhaustive[:, list(rows)].any(1)))
-    showing = np.diff(np.concatenate([[0], np.isin(images.rows, rows).cumsum()])[images.starts]) > 0
-    return order[np.argsort(~showing[order], kind="stable")][:MOST_PICTURES].tolist()
+    owners = np.arange(len(images)).repeat(np.diff(images.starts))
+    turns = np.full(len(order), len(order))
+    for row in rows:
+        showing = np.isin(order, owners[(images.rows == row) & ~images.crowd])
+        turns[showing] = np.minimum(turns[showing], np.arange(showing.sum()))
+    return order[turns.argsort(kind="stable")][:MOST_PICTURES].tolist()
 
 
 @torch.no_grad()
