@@ -65,7 +65,8 @@ def refuse_unprefixed(source: str) -> None:
 
 
 def _create(name: str, arguments: dict[str, Any], pretrained: bool) -> nn.Module:
-    return timm.create_model(name, **arguments | {PRETRAINED: pretrained, "features_only": True})
+    arguments = arguments | {PRETRAINED: pretrained, "features_only": True}
+    return timm.create_model(name, **arguments)
 
 
 def _registered(source: str) -> str:

@@ -58,7 +58,7 @@ class EngineRuntime:
         with torch.cuda.device(self._device):
             self._runtime = self._trt.Runtime(logger_of(self._trt))  # it must outlive the engine
             self._engine = self._runtime.deserialize_cuda_engine(plan)
-            self._context = None if self._engine is None else self._engine.create_execution_context()
+            self._context: Any = None if self._engine is None else self._engine.create_execution_context()
             self._stream = torch.cuda.Stream()
         if self._context is None:
             raise DinoExtendError(
@@ -83,7 +83,8 @@ class EngineRuntime:
         check_interface(self.path, inputs, list(self.output_shapes))
         is_free = None in inputs[INPUT]
         smallest, best, largest = engine.get_tensor_profile_shape(INPUT, 0) if is_free else [inputs[INPUT]] * 3
-        self._smallest_batch, self._largest_batch = smallest[0], largest[0]
+        self._smallest_batch: Any = smallest[0]
+        self._largest_batch: Any = largest[0]
         self.input_shape: Shape = (largest[0] if smallest[0] == largest[0] else None, *tuple(best)[1:])
 
     def _run(self, images: Tensor) -> dict[str, Tensor]:

@@ -15,7 +15,10 @@ from dino_extend.deploy.plugin import DOMAIN, PLUGIN
 @contextmanager
 def translations(opset: int) -> Iterator[None]:
     """PyTorch's registry is global, so ours are in it only for the length of an export."""
-    ours = {"dino_extend::deformable_attention": _deformable_attention, "aten::take_along_dim": _take_along_dim}
+    ours: dict[str, Any] = {
+        "dino_extend::deformable_attention": _deformable_attention,
+        "aten::take_along_dim": _take_along_dim,
+    }
     for name, translation in ours.items():
         register_custom_op_symbolic(name, translation, opset)
     try:
@@ -48,7 +51,7 @@ def _deformable_attention(
 def _take_along_dim(g: Any, values: Value, indices: Value, axis: int) -> Value:
     """GatherElements, once each input has been broadcast to the other on all axes but `axis`."""
 
-    def expanded(tensor: Value, other: Value) -> Value:
+    def expanded(tensor: Value, other: Any) -> Value:
         is_axis = torch.zeros(other.type().dim(), dtype=torch.bool)
         is_axis[axis] = True
         return g.op("Expand", tensor, g.op("Where", _constant(g, is_axis), _constant(g, [1]), g.op("Shape", other)))

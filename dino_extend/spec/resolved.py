@@ -26,7 +26,8 @@ class _Resolver:
     comments: dict[str, str] = field(default_factory=dict)
 
     def section(self, section: Section, prefix: str) -> dict[str, Any]:
-        given, values = section.model_dump(exclude_unset=True), {}
+        given = section.model_dump(exclude_unset=True)
+        values: dict[str, Any] = {}
         for name, info in type(section).model_fields.items():
             key, inner = keys.join(prefix, name), getattr(section, name)
             if isinstance(inner, Section):

@@ -2,8 +2,7 @@
 
 import sys
 import time
-from datetime import sys
-import timedelta
+from datetime import timedelta
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer

@@ -1,6 +1,6 @@
 """A picture between two transforms: a Pillow image, or a tensor once an entry has made one."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -10,7 +10,8 @@ from torchvision.transforms.v2 import functional
 
 from dino_extend.errors import DinoExtendError
 
-Picture = Image.Image | tv_tensors.Image  # RGB; a tensor is (3, H, W), of uint8 or of floats in 0..1
+# RGB; a tensor is (3, H, W), of uint8 or of floats in 0..1.
+Picture: TypeAlias = Image.Image | tv_tensors.Image
 
 # Noise and bicubic resizing leave some values outside 0..1. Normalising, or a scale of 0..255, leaves many far outside.
 FAR_OUTSIDE = 0.25

@@ -4,6 +4,7 @@ Gradient steps leave those layers far from their best after a short run, and tea
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 
@@ -18,7 +19,7 @@ __all__ = ["Sighting", "choose_pictures", "refit", "sight"]
 @torch.no_grad()
 def refit(head: QueryHead, sightings: Sequence[Sighting], rows: Sequence[int]) -> None:
     """Correct the scores and the boxes that `head` gives the classes `rows`. A frozen layer stays as it is."""
-    class_layer, box_layer = head.class_head, head.decoder.box_head.layers[-1]
+    class_layer, box_layer = head.class_head, cast(torch.nn.Linear, head.decoder.box_head.layers[-1])
     if class_layer.weight.requires_grad:
         for row in rows:
             correction = row_correction(sightings, row).to(class_layer.weight)

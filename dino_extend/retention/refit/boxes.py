@@ -31,7 +31,7 @@ def box_correction(sightings: Sequence[Sighting], rows: Sequence[int]) -> Tensor
         return torch.zeros(4, sightings[0].box_inputs.shape[-1])
     halves = [_joined(pictures[start::2]) for start in (0, 1)]
     fits = [_solve(half) for half in halves]
-    gain, size = 0, 0
+    gain, size = torch.zeros(2, 4, dtype=torch.float64)
     for fit, unseen in zip(fits, reversed(halves), strict=True):
         predicted = unseen.inputs @ fit.T
         gain += (unseen.weights * predicted * unseen.changes).sum(0)
