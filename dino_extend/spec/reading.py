@@ -36,9 +36,13 @@ class _TextLoader(yaml.CSafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _text(_loader: Any, node: Any) -> str:
+    return Quoted(node.value) if node.style else node.value
+
+
 for _name in ("bool", "int", "float", "timestamp", "value"):
     _TextLoader.add_constructor(_TAG + _name, lambda _loader, node: node.value)
-_TextLoader.add_constructor(f"{_TAG}str", lambda _loader, node: Quoted(node.value) if node.style else node.value)
+_TextLoader.add_constructor(f"{_TAG}str", _text)
 
 
 def parse_yaml(text: str | bytes) -> tuple[Any, list[str]]:

@@ -27,5 +27,5 @@ def refit(head: QueryHead, sightings: Sequence[Sighting], rows: Sequence[int]) -
             class_layer.bias[row] += correction[-1]
     if box_layer.weight.requires_grad:
         correction = box_correction(sightings, rows).to(box_layer.weight)
-        box_layer.weight += correction[:, :-1]
-        box_layer.bias += correction[:, -1]
+        box_layer.weight.add_(correction[:, :-1])
+        box_layer.bias.add_(correction[:, -1])
