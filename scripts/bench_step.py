@@ -22,6 +22,8 @@ from pathlib import Path
 
 import torch
 from lightning_fabric.utilities import move_data_to_device
+from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from dino_extend.allocator import reuse_freed_memory
@@ -138,8 +140,14 @@ def _peak_gigabytes(device: str) -> float:
 
 def floor(workload: Workload) -> tuple[float, float]:
     """The GFLOP of one picture's forward pass, and the best GFLOP/s of a large product."""
-    with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
-        Detector(workload.architecture, []).eval()(torch.empty(1, 3, *workload.size[::-1]))
+    # Only the math form of self-attention shows its products on a CPU. Fake tensors have shapes and no contents.
+    detector = Detector(workload.architecture, []).eval()
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True),
+        sdpa_kernel(SDPBackend.MATH),
+        FlopCounterMode(display=False) as counter,
+    ):
+        detector(torch.empty(1, 3, *workload.size[::-1]))
     square = torch.randn(SQUARE_SIDE, SQUARE_SIDE, device=workload.device, dtype=DTYPES[workload.precision])
     seconds = min(timeit.repeat(lambda: linear(square, square, None)[0, 0].item(), number=1, repeat=5))
     return counter.get_total_flops() / 1e9, 2 * SQUARE_SIDE**3 / seconds / 1e9

@@ -40,7 +40,8 @@ def build_trainer(module: DinoModule, folder: Path, callbacks: Sequence[Callback
     loggers, all_callbacks = user_loggers(train), _all_callbacks(module, callbacks, saves)
     limit = DRY_RUN_BATCHES if train.is_dry_run else None
     # The conversion makes a plain batch norm of each subclass: timm's lose their activation, and Keras's their weights.
-    devices["sync_batchnorm"] &= not isinstance(module.detector.backbone, ForeignBackbone)
+    if isinstance(module.detector.backbone, ForeignBackbone):
+        devices["sync_batchnorm"] = False
     trainer = Trainer(
         **devices,
         strategy=_strategy(module, devices),

@@ -59,4 +59,5 @@ def test_a_layer_whose_weights_do_not_fit_stays_float32():
     [(95, (None, None), True), (94, (None, None), False), (100, (0.5, 0.495), True), (100, (0.5, 0.48), False)],
 )
 def test_both_agreement_and_ap_must_hold(agreeing, mAPs, ok):
-    assert HalfCheck(10, 100, agreeing, *mAPs).ok is ok
+    assert HalfCheck(10, 100, agreeing, *mAPs, harmed=()).ok is ok
+    assert not HalfCheck(10, 100, agreeing, *mAPs, harmed=("Face",)).ok

@@ -14,7 +14,7 @@ from tests.tao_cases import CASES, make_batch, make_state_dict, padded_targets
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=sorted(path.stem for path in CASES.glob("*.npz")))
+@pytest.fixture(scope="module", params=sorted(path.stem for path in CASES.glob("*.tsv")))
 def case(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("case") / "model.pth"
     torch.save({"state_dict": make_state_dict(request.param)}, path)
