@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from dino_extend.allocator import tune_allocator
 from dino_extend.errors import DinoExtendError
 
 if TYPE_CHECKING:
@@ -67,6 +68,7 @@ def __getattr__(name: str) -> Any:
     # Imported on first use: PyTorch takes seconds to load, and `--help` needs none of it.
     if name not in __all__:
         raise AttributeError(f"module 'dino_extend' has no attribute {name!r}")
+    tune_allocator()  # before Lightning is imported, which makes a tensor
     return getattr(import_module(f"dino_extend.{_HOMES.get(name, f'commands.{name}')}"), name)
 
 

@@ -15,7 +15,6 @@ from pathlib import Path
 import torch
 
 from dino_extend import load
-from dino_extend.allocator import reuse_freed_memory
 from dino_extend.deploy.checked_export import CHECK_BATCH
 from dino_extend.deploy.graph import trace
 from dino_extend.deploy.input_size import TAO_SIZE
@@ -68,7 +67,6 @@ def main() -> None:
     parser.add_argument("--size", type=int, nargs=2, default=TAO_SIZE, metavar=("WIDTH", "HEIGHT"))
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
-    reuse_freed_memory()  # as ONNX Runtime does
     detector = load(args.checkpoint) if args.checkpoint else random_detector(PEOPLENET)
     print(benchmark(detector, tuple(args.size), args.repeats))
 

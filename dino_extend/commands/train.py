@@ -6,7 +6,6 @@ from pathlib import Path
 
 from pytorch_lightning import Trainer
 
-from dino_extend.allocator import reuse_freed_memory
 from dino_extend.display import Displayed, Figure
 from dino_extend.evaluation.comparison import Comparison
 from dino_extend.evaluation.figures import gains_and_losses
@@ -65,7 +64,6 @@ def train(spec: SpecSource, overrides: Sequence[str] = ()) -> TrainResult:
     data = DinoDataModule(spec, overrides)
     spec, folder = data.spec, RunFolder(data.spec.task_dir("train"))
     module = DinoModule(data)
-    reuse_freed_memory()
     with quiet_lightning(), explained_extensions(spec.train):
         if spec.train.is_dry_run:
             with explained_shortages(spec):

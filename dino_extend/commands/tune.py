@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from shlex import quote
 
-from dino_extend.allocator import reuse_freed_memory
 from dino_extend.display import Displayed
 from dino_extend.extras import require
 from dino_extend.spec import SpecSource, load_spec
@@ -75,7 +74,6 @@ def tune(spec: SpecSource, overrides: Sequence[str] = ()) -> TuneResult:
     require("optuna")
     from dino_extend.tuning.search import BEST_SPEC, TABLE, search
 
-    reuse_freed_memory()
     trials, folder, settings = search(loaded), loaded.task_dir("tune"), loaded.tune
     best = winner(trials, settings.max_drop)
     best_spec = folder / BEST_SPEC if best else None
