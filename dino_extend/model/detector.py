@@ -15,7 +15,7 @@ from dino_extend.model.backbones.foreign import ForeignBackbone
 from dino_extend.model.duplicates import lower_duplicates
 from dino_extend.model.encoder import Encoder, Memory
 from dino_extend.model.head import QueryHead
-from dino_extend.model.layers import Recomputable
+from dino_extend.model.layers import Recomputable, guard_layer_norms
 from dino_extend.model.pyramid import Pyramid
 
 FILLER_LOGIT = -50.0  # where a query does not answer for a class; finite in every precision
@@ -41,6 +41,7 @@ class Detector(nn.Module):
         self.encoder = Encoder(architecture)
         self.head = QueryHead(architecture, own_rows if branch_rows else None)
         self.branches = nn.ModuleList(_branch(architecture, shape) for shape in architecture.branches)
+        guard_layer_norms(self)
 
     @property
     def newest_head(self) -> QueryHead:

@@ -1,5 +1,6 @@
 """Small parts that several modules share."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
@@ -11,14 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from dino_extend.ops import linear
+from dino_extend.ops import Activation, linear
+
+SLICE_ELEMENTS = 2**22  # 16 MB in fp32; smaller slices make slower products
 
 
 class Linear(nn.Linear):
     """For the layers that see every token, and so take most of the time."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+    def forward(self, x: Tensor, activation: Activation = "none") -> Tensor:
+        return linear(x, self.weight, self.bias, activation)
 
 
 class Conv(nn.Conv2d):
@@ -50,9 +53,18 @@ class FeedForward(nn.Module):
         self.reduce = Linear(hidden_width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        # Flattened so that the widest activation is no view, which autograd would copy to change in place.
-        hidden = self.expand(x.flatten(0, -2)).relu_()
-        return self.reduce(self.dropout(hidden)).view(x.shape)
+        return in_slices(self._mlp, x, self.expand.out_features)
+
+    def _mlp(self, rows: Tensor) -> Tensor:
+        return self.reduce(self.dropout(self.expand(rows, "relu")))
+
+
+def in_slices(mlp: Callable[[Tensor], Tensor], x: Tensor, hidden_width: int) -> Tensor:
+    """`mlp` of each token of `x`. A CPU takes a slice at a time, so that the hidden layer stays in its cache."""
+    rows = x.flatten(0, -2)  # so that the hidden layer is no view, which autograd would copy to change in place
+    eager_on_cpu = x.is_cpu and not (torch.jit.is_tracing() or torch.compiler.is_compiling())
+    count = math.ceil(len(rows) * hidden_width / SLICE_ELEMENTS) if eager_on_cpu else 1
+    return (torch.cat([mlp(part) for part in rows.chunk(count)]) if count > 1 else mlp(rows)).view(x.shape)
 
 
 class Recomputable(nn.Module):
@@ -107,6 +119,21 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def batch_norms(module: nn.Module) -> list[nn.BatchNorm2d | nn.SyncBatchNorm]:
     return [part for part in module.modules() if isinstance(part, nn.BatchNorm2d | nn.SyncBatchNorm)]
+
+
+def guard_layer_norms(model: nn.Module) -> None:
+    """Makes them learn in fp32 under a CPU's autocast, as they do under a GPU's.
+
+    A CPU sums their gradients token by token in the input's type, and a bf16 sum stops growing after a few hundred.
+    """
+    for module in model.modules():
+        if isinstance(module, nn.LayerNorm):
+            module.register_forward_pre_hook(_widen_to_learn)
+
+
+def _widen_to_learn(norm: nn.LayerNorm, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    learning = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in norm.parameters())
+    return tuple(x.to(norm.weight.dtype) for x in inputs) if learning and torch.is_autocast_enabled("cpu") else inputs
 
 
 def in_full_precision(module: nn.Module, x: Tensor) -> Tensor:

@@ -41,6 +41,14 @@ def test_boxes_stay_in_fp32_under_autocast(model):
     assert output.pred_logits.dtype == output.pred_boxes.dtype == torch.float32
 
 
+def test_under_autocast_a_norm_s_gradient_counts_every_token(model):
+    norm, tokens = model.encoder.layers[0].attention_norm, 20_000
+    with torch.autocast("cpu", torch.bfloat16):
+        output = norm(torch.randn(tokens, len(norm.bias), dtype=torch.bfloat16))
+    output.sum().backward()
+    assert norm.bias.grad.tolist() == [tokens] * len(norm.bias)
+
+
 def test_autocast_costs_no_weight_its_gradient(model):
     with torch.autocast("cpu", torch.bfloat16):
         stages = model.head(model.encode(make_batch(height=64, width=80)[0])).matching

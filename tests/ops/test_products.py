@@ -1,12 +1,25 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from dino_extend.model import Detector
 from dino_extend.ops import products
 from tests.tao_cases import tiny_architecture
 
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+
+@pytest.mark.parametrize(("name", "activation"), [("none", torch.clone), ("relu", F.relu), ("gelu", F.gelu)])
+@pytest.mark.parametrize("learning", [False, True])
+def test_onednn_applies_the_activation(monkeypatch, name, activation, learning):
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(600, 2, 9).transpose(0, 1), torch.randn(5, 9, requires_grad=learning), torch.randn(5)
+    output = products.linear(x, weight, bias, name)
+    torch.testing.assert_close(output, activation(F.linear(x, weight, bias)))
+    assert output.requires_grad == learning
+
+
 @pytest.mark.parametrize("recompute", [False, True])
 def test_onednn_gives_the_same_features_and_gradients(monkeypatch, recompute):
     torch.manual_seed(0)

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dino_extend.model.layers import Conv, Recomputable
+from dino_extend.model.layers import Conv, Recomputable, in_slices
+from dino_extend.ops import linear
 
 
 class UnbiasedLayerNorm(nn.LayerNorm):
@@ -31,7 +32,10 @@ class ConvNeXtBlock(Recomputable):
         self.gamma = nn.Parameter(torch.full((width,), 1e-6))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.addcmul(x, self.reduce(F.gelu(self.expand(self.norm(self.depthwise(x))))), self.gamma)
+        return torch.addcmul(x, in_slices(self._mlp, self.depthwise(x), self.expand.out_channels), self.gamma)
+
+    def _mlp(self, rows: Tensor) -> Tensor:
+        return self.reduce(linear(self.norm(rows), self.expand.weight.flatten(1), self.expand.bias, "gelu"))
 
 
 class ConvNeXtStage(nn.Module):
