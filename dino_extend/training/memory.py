@@ -10,20 +10,27 @@ from torch import Tensor
 from dino_extend.model import Detector
 from dino_extend.model.layers import evaluating
 from dino_extend.spec import Spec
+from dino_extend.spec.dataset import DatasetSpec
 
 PROBE_SIDE = 128
 HALF_PRECISION_SHARE = 0.7  # norms and residuals stay in fp32
-USABLE_SHARE = 0.6  # the rest is for the backward pass's own buffers, and for fragmentation
+USABLE_SHARE = 0.8  # the rest is for the backward pass's own buffers, and for fragmentation
 COPIES_OF_WEIGHTS = 4  # gradients, Adam's two moments and the average
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def needs_recompute(detector: Detector, spec: Spec, device: torch.device, precision: str) -> bool:
-    recipe = spec.dataset.augmentation
-    pixels = spec.dataset.batch_size * max(recipe.scales) * recipe.random_resize_max_size
-    activations = pixels * _bytes_per_pixel(detector, device) * (HALF_PRECISION_SHARE if "16" in precision else 1)
+    share = HALF_PRECISION_SHARE if "16" in precision else 1
+    activations = _most_pixels(spec.dataset) * _bytes_per_pixel(detector, device) * share
     weights = sum(parameter.nbytes for parameter in detector.parameters() if parameter.requires_grad)
     return activations + COPIES_OF_WEIGHTS * weights > USABLE_SHARE * _memory_of(device)
+
+
+def _most_pixels(dataset: DatasetSpec) -> int:
+    """In a batch. A wide picture and a tall one are padded to a square, and a crop can make any picture either."""
+    recipe = dataset.augmentation
+    longest = recipe.random_resize_max_size
+    return dataset.batch_size * longest * (longest if dataset.batch_size > 1 else max(recipe.scales))
 
 
 def _bytes_per_pixel(detector: Detector, device: torch.device) -> float:

@@ -128,9 +128,7 @@ class DinoModule(LightningModule):
 
     def configure_optimizers(self) -> Any:
         trainer = self.trainer
-        # Lightning cannot clip gradients that a fused optimiser unscales itself.
-        fused = getattr(trainer.precision_plugin, "scaler", None) is None
-        optimiser = build_optimiser(self.detector, self.spec, fused=fused)
+        optimiser = build_optimiser(self.detector, self.spec)
         steps = math.ceil(len(self.data.train_dataloader()) / trainer.accumulate_grad_batches)
         # A user's own Trainer may run for another time than the spec says. Its -1 and None mean no limit.
         limits = [limit for limit in (trainer.max_steps, steps * (trainer.max_epochs or -1)) if limit > 0]
@@ -141,8 +139,10 @@ class DinoModule(LightningModule):
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         limit = self.spec.train.clip_grad_norm if gradient_clip_val is None else gradient_clip_val
-        # Not `clip_gradients`, which refuses a fused optimiser even in bf16, where nothing is scaled.
+        # Lightning leaves a fused optimiser's gradients scaled, so its `clip_gradients` refuses one.
         plugin = self.trainer.precision_plugin
+        if (scaler := getattr(plugin, "scaler", None)) and optimizer.defaults.get("fused"):
+            scaler.unscale_(optimizer)
         clip = plugin.clip_grad_by_value if gradient_clip_algorithm == "value" else plugin.clip_grad_by_norm
         if limit > 0:
             clip(optimizer, limit)

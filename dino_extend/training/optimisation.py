@@ -10,7 +10,7 @@ from dino_extend.spec.values import keeps_old_classes, value_of
 RATE_KEYS = {"detector": "lr", "backbone": "lr_backbone", "class_heads": "lr_class_heads", "branch": "lr_branch"}
 
 
-def build_optimiser(detector: Detector, spec: Spec, *, fused: bool) -> torch.optim.Optimizer:
+def build_optimiser(detector: Detector, spec: Spec) -> torch.optim.Optimizer:
     members: dict[str, list[nn.Parameter]] = {group: [] for group in RATE_KEYS}
     for name, parameter in detector.named_parameters():
         if parameter.requires_grad:
@@ -21,9 +21,9 @@ def build_optimiser(detector: Detector, spec: Spec, *, fused: bool) -> torch.opt
         if members[group]
     ]
     optim = spec.train.optim
-    if optim.optimizer == "SGD":
-        return torch.optim.SGD(groups, momentum=optim.momentum, weight_decay=optim.weight_decay, fused=fused)
-    return torch.optim.AdamW(groups, weight_decay=optim.weight_decay, fused=fused)
+    if optim.optimizer == "SGD":  # not fused, which would leave its momentum unset if fp16 skipped the first step
+        return torch.optim.SGD(groups, momentum=optim.momentum, weight_decay=optim.weight_decay)
+    return torch.optim.AdamW(groups, weight_decay=optim.weight_decay, fused=True)
 
 
 def _group_of(name: str, spec: Spec) -> str:

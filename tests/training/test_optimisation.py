@@ -11,7 +11,7 @@ EXTENDING = "train.pretrained_model_path=base.pth"
 
 def rates_of(detector, *overrides):
     spec = load_spec({"train": {"optim": {"lr": 1e-3, "lr_backbone": 1e-5}}}, overrides)
-    groups = build_optimiser(detector, spec, fused=True).param_groups
+    groups = build_optimiser(detector, spec).param_groups
     return {parameter: group["lr"] for group in groups for parameter in group["params"]}
 
 
