@@ -81,8 +81,8 @@ def original_op(peer: Path, level_shapes: LevelShapes, device: torch.device) -> 
     runpy.run_path(str(peer))["activate"]()
     tao = import_module("nvidia_tao_pytorch.cv.deformable_detr.model.ops.modules")
     images_a_launch = tao.MSDeformAttn().im2col_step  # building one loads the library
-    shapes = torch.tensor(level_shapes, dtype=torch.int32, device=device)
-    starts = (shapes.prod(1).cumsum(0) - shapes.prod(1)).int()
+    shapes = torch.tensor(level_shapes, device=device)
+    starts = shapes.prod(1).cumsum(0) - shapes.prod(1)
 
     def attend(value: Tensor, _: LevelShapes, offsets: Tensor, logits: Tensor, anchors: Tensor) -> Tensor:
         centres, scales = anchors[:, :, None, :, None].chunk(2, dim=-1)

@@ -4,7 +4,8 @@
 
 A step is denoising, matching, backward, clipping and AdamW at batch 2; inference is batch 1. The weights are random.
 `--peer` is a module with `build_model` and `build_loss` that wrap TAO, which always runs in fp32. Each side has a
-process of its own, for its peak memory, and they take turns. Without a peer, only our side runs.
+process of its own, for its peak memory and its own allocator settings, and they take turns. Without a peer, only our
+side runs.
 The floor is the time that the model's products and convolutions would take at the speed of one large product.
 """
 
@@ -13,6 +14,7 @@ import multiprocessing
 import resource
 import runpy
 import statistics
+import sys
 import time
 import timeit
 from collections.abc import Callable
@@ -26,7 +28,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from dino_extend.allocator import reuse_freed_memory
+from dino_extend.allocator import tune_allocator
 from dino_extend.data.batch import Labels, Sample, collate
 from dino_extend.messages import text_table
 from dino_extend.model import Architecture, Detector
@@ -69,14 +71,14 @@ class Workload:
 
 class Ours:
     def __init__(self, workload: Workload) -> None:
-        reuse_freed_memory()
+        tune_allocator()
         device, dtype = workload.device, DTYPES[workload.precision]
         self.batch = move_data_to_device(collate(workload.samples()), device)
         self.model = Detector(workload.architecture, []).to(device)
         self.model.configure_training(recompute=workload.recompute, compiled=workload.compiled)
-        self.autocast = lambda: torch.autocast(device, dtype, enabled=dtype != torch.float32)
+        self.autocast = lambda: torch.autocast(device, dtype, enabled=dtype != torch.float32, cache_enabled=False)
         self.scaler = torch.amp.GradScaler(device, FIRST_LOSS_SCALE, enabled=dtype == torch.float16)
-        self.optimiser = build_optimiser(self.model, Spec(), fused=not self.scaler.is_enabled())
+        self.optimiser = build_optimiser(self.model, Spec())
         self.objective = Objective(DinoLoss(), Denoising())
 
     def step(self) -> torch.Tensor:
@@ -125,6 +127,12 @@ def _start(make: Callable[..., Ours | Tao], *arguments: object) -> None:
     _side = make(*arguments)
 
 
+def _spawn(*recipe: object) -> ProcessPoolExecutor:
+    side = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    side.submit(_start, *recipe).result()
+    return side
+
+
 def _seconds(task: str, device: str) -> float:
     start = time.perf_counter()
     getattr(_side, task)()
@@ -138,45 +146,55 @@ def _peak_gigabytes(device: str) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def floor(workload: Workload) -> tuple[float, float]:
-    """The GFLOP of one picture's forward pass, and the best GFLOP/s of a large product."""
-    # Only the math form of self-attention shows its products on a CPU. Fake tensors have shapes and no contents.
+def forward_gigaflop(workload: Workload) -> float:
+    """The products and convolutions of one picture's forward pass."""
+    # The counter sees neither oneDNN's products nor fused self-attention. Fake tensors have shapes and no contents.
     detector = Detector(workload.architecture, []).eval()
     with (
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
         FakeTensorMode(allow_non_fake_inputs=True),
         sdpa_kernel(SDPBackend.MATH),
         FlopCounterMode(display=False) as counter,
     ):
         detector(torch.empty(1, 3, *workload.size[::-1]))
+    return counter.get_total_flops() / 1e9
+
+
+def product_rate(workload: Workload) -> float:
+    """The best GFLOP/s of a large product."""
     square = torch.randn(SQUARE_SIDE, SQUARE_SIDE, device=workload.device, dtype=DTYPES[workload.precision])
     seconds = min(timeit.repeat(lambda: linear(square, square, None)[0, 0].item(), number=1, repeat=5))
-    return counter.get_total_flops() / 1e9, 2 * SQUARE_SIDE**3 / seconds / 1e9
+    return 2 * SQUARE_SIDE**3 / seconds / 1e9
 
 
 def benchmark(workload: Workload, peer: Path | None = None, repeats: int = 3) -> str:
-    """Medians of `repeats` rounds, after one to warm up."""
-    recipes = {"dino-extend": (Ours, workload)} | ({"TAO": (Tao, workload, peer)} if peer else {})
-    spawn = multiprocessing.get_context("spawn")
-    sides = [ProcessPoolExecutor(1, spawn, _start, recipe) for recipe in recipes.values()]
+    """Medians of `repeats` steps and of three times as many inferences, each after one to warm up."""
+    theirs = {"TAO": _spawn(Tao, workload, peer)} if peer else {}
+    tune_allocator()  # a process must inherit the switch for huge pages, and TAO's must not
+    sides = {"dino-extend": _spawn(Ours, workload)} | theirs
 
     def each(function: Callable[..., float], *arguments: str) -> list[float]:
-        return [side.submit(function, *arguments, workload.device).result() for side in sides]
+        return [side.submit(function, *arguments, workload.device).result() for side in sides.values()]
 
-    figures = {}
-    for task, title in (("step", "training step, s"), ("infer", "inference, s")):
-        rounds = [each(_seconds, task) for _ in range(repeats + 1)][1:]
-        figures[title] = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    figures, rates = {}, []
+    for task, title, count in (("step", "training step, s", repeats), ("infer", "inference, s", 3 * repeats)):
+        rounds = []
+        for number in range(count + 1):
+            rounds.append(each(_seconds, task))
+            rates.append(product_rate(workload))
+            print(f"{title}, round {number}:", *(f"{value:.3g}" for value in rounds[-1]), file=sys.stderr)
+        figures[title] = [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
     figures["peak memory, GB"] = each(_peak_gigabytes)
-    for side in sides:
+    for side in sides.values():
         side.shutdown()
     lines = [
         [title, *(f"{value:.3g}" for value in values), *([f"{values[1] / values[0]:.2f}x"] if peer else [])]
         for title, values in figures.items()
     ]
     setting = f"{workload.device}, {workload.precision}, {workload.size}, activation checkpointing {workload.recompute}"
-    work, rate = floor(workload)
+    work, rate = forward_gigaflop(workload), statistics.median(rates)
     floors = f"{FORWARDS_A_STEP * work / rate:.3g} s a step, {work / rate:.3g} s for inference"
-    table = text_table(["", *recipes, *(["TAO / ours"] if peer else [])], lines)
+    table = text_table(["", *sides, *(["TAO / ours"] if peer else [])], lines)
     return f"{setting}\n{table}\nFloor: {floors} ({work:.0f} GFLOP a picture, at {rate:.0f} GFLOP/s)"
 
 

@@ -133,6 +133,8 @@ def plan(device: str, small: bool, peer: Path | None) -> dict[str, Callable[[], 
         parts[f"Step in {precision}"] = partial(bench_step.benchmark, replace(workload, precision=precision))
     if peer:  # apart, so that our figures do not depend on TAO's CUDA op loading
         parts["Step beside TAO"] = partial(bench_step.benchmark, mixed, peer)
+    if peer and device == "cuda":
+        parts["Attention beside the original CUDA op"] = partial(bench_attention.benchmark, device, peer=peer)
     for mode in ("distill", "exact"):
         parts[f"train and evaluate, {mode}"] = partial(check_commands, device, mode)
     for plugin, fp16 in product((False, True), repeat=2):
