@@ -8,7 +8,7 @@ SOURCE = "dino_extend/ops/csrc"
 kernel = Extension(
     "dino_extend.ops.csrc.attention",
     sources=[f"{SOURCE}/{name}.c" for name in ("baseline", "avx2", "avx512")],
-    depends=[f"{SOURCE}/{name}.h" for name in ("job", "kernel", "points", "vectors")],
+    depends=[f"{SOURCE}/{name}.h" for name in ("dense", "job", "kernel", "points", "vectors")],
     extra_compile_args=["-O3", "-g0", "-std=gnu11", "-ffp-contract=fast"],
     py_limited_api=True,
     optional=True,  # without a compiler, the package installs and uses PyTorch's operators

@@ -1,8 +1,17 @@
-"""The costly operations: deformable attention, with CPU and Triton kernels behind it, and matrix products."""
+"""The costly operations: deformable attention, with CPU and Triton kernels behind it, self-attention and products."""
 
 from dino_extend.ops.attention import deformable_attention
 from dino_extend.ops.backends import backend_name, check_kernel
 from dino_extend.ops.check import TOLERANCES
+from dino_extend.ops.dense import self_attention
 from dino_extend.ops.products import Activation, linear
 
-__all__ = ["TOLERANCES", "Activation", "backend_name", "check_kernel", "deformable_attention", "linear"]
+__all__ = [
+    "TOLERANCES",
+    "Activation",
+    "backend_name",
+    "check_kernel",
+    "deformable_attention",
+    "linear",
+    "self_attention",
+]

@@ -18,7 +18,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {"none": lambda x: 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation = "none") -> Tensor:
     """`F.linear`, and then the activation."""
-    if not (PREFERS_ONEDNN and _suits_onednn(x)):
+    if not avoids_mkl(x) or x.numel() < FEWEST_ROWS * x.shape[-1]:
         return _ACTIVATIONS[activation](F.linear(x, weight, bias))
     if torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in (x, weight, bias)):
         return _ACTIVATIONS[activation](_OneDnnLinear.apply(x, weight, bias))
@@ -53,8 +53,9 @@ class _OneDnnLinear(torch.autograd.Function):
         )
 
 
-def _suits_onednn(x: Tensor) -> bool:
-    if not x.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing():
+def avoids_mkl(x: Tensor) -> bool:
+    """Whether products of `x` would go to MKL, where another way is faster and nothing is recording a graph."""
+    if not (PREFERS_ONEDNN and x.is_cpu) or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
     in_fp32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return in_fp32 and torch.backends.mkldnn.enabled and x.numel() >= FEWEST_ROWS * x.shape[-1]
+    return in_fp32 and type(x) is Tensor and torch.backends.mkldnn.enabled  # a subclass may have no numbers to read

@@ -11,6 +11,7 @@ from dino_extend.model.architecture import FanShape
 from dino_extend.model.backbones.convnext import convnext_stages
 from dino_extend.model.layers import Conv, Linear, Recomputable
 from dino_extend.model.position import grid_code
+from dino_extend.ops import self_attention
 
 POSITION_FEATURES = 64
 CLASS_BLOCKS = 2
@@ -28,8 +29,7 @@ class TokenAttention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(1, 2)
         parts = (self.q(tokens), *self.kv(tokens).chunk(2, dim=-1))
-        query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
-        return self.proj(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).reshape(x.shape))
+        return self.proj(self_attention(*(part.unflatten(-1, (self.heads, -1)) for part in parts)).reshape(x.shape))
 
 
 class LocalMlp(nn.Module):

@@ -2,6 +2,8 @@
 #define LANES 4
 #define TARGET
 #define ENTRY attend_baseline
+#define DENSE_ENTRY attend_densely_baseline
+#include "dense.h"
 #include "kernel.h"
 
 // The widest kernels that this processor and system can run: 0 baseline, 1 AVX2, 2 AVX-512.

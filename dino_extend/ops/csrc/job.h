@@ -18,3 +18,14 @@ typedef struct {
     int64_t parts;      // tasks for each (image, head); 1 in the backward pass, so one thread owns each sum
     int64_t next_task;  // the threads count this up
 } Job;
+
+// For self-attention, mirrored in ../dense.py. `padded_tokens` and `channels` are multiples of 4.
+typedef struct {
+    int64_t batch, tokens, heads, channels, padded_tokens;
+    const float *query;        // (B, N, M, D)
+    const float *key, *value;  // (B, M, padded N, D)
+    float *output;             // (B, N, M, D)
+    float *highest, *total;    // (B, N, M): each query's highest score, and its sum of 2^(score - highest)
+    float scale;               // from products to scores in base 2
+    int64_t next_task;
+} DenseJob;
