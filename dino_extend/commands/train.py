@@ -76,7 +76,9 @@ def _train(module: DinoModule, folder: RunFolder) -> TrainResult:
     data, spec = module.data, module.spec
     status, stop = StatusLog(folder.path), StopRequest()
     # The save comes before the epoch's line, which a full disk or a closed pipe could make fail.
-    trainer = build_trainer(module, folder.path, [stop, Saver(folder, spec.train, stop), EpochReporter(status)])
+    callbacks = [stop, Saver(folder, spec.train, stop), EpochReporter(status)]
+    with explained_shortages(spec):  # it tries the kernels, on a GPU that another program may have filled
+        trainer = build_trainer(module, folder.path, callbacks)
     with folder.locked():
         resume_from = _claim(folder, data, trainer.world_size)
         with stop, status, explained_shortages(spec):

@@ -12,6 +12,7 @@ from rich.progress import track
 from torch.utils.data import DataLoader, Dataset
 
 from dino_extend.data.images import open_image
+from dino_extend.devices import is_out_of_memory
 from dino_extend.errors import DinoExtendError
 from dino_extend.evaluation.detections import Detections
 from dino_extend.messages import is_main_process
@@ -141,10 +142,12 @@ def with_progress(items: Sequence | DataLoader, title: str | None) -> Iterable:
 def _explained_shortage(batch: list[_Input]) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         height, width = batch[0].tensor.shape[1:]
         raise DinoExtendError(
-            f"The GPU ran out of memory on a batch of {len(batch)} at {width} x {height}. Lower dataset.batch_size "
+            f"The model ran out of memory on a batch of {len(batch)} at {width} x {height}. Lower dataset.batch_size "
             "(or the task's own batch_size) or dataset.augmentation.test_random_resize. "
-            "To use the CPU instead, set CUDA_VISIBLE_DEVICES to nothing."
+            "To use the CPU instead of a GPU, set CUDA_VISIBLE_DEVICES to nothing."
         ) from error

@@ -14,9 +14,9 @@ from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import Checkpoint, LearningRateMonitor, ProgressBar
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 
+from dino_extend.devices import is_out_of_memory
 from dino_extend.errors import DinoExtendError
 from dino_extend.messages import notice
-from dino_extend.model.backbones.foreign import ForeignBackbone
 from dino_extend.ops import backend_name
 from dino_extend.spec import Spec
 from dino_extend.training.early_stopping import EarlyStop
@@ -26,6 +26,7 @@ from dino_extend.training.hardware import choose_precision, device_arguments, pr
 from dino_extend.training.module import DinoModule
 from dino_extend.training.progress import EpochBar
 from dino_extend.training.saving import SafeCheckpointIO
+from dino_extend.training.synced_norms import SyncedNorms
 
 DRY_RUN_BATCHES = 2
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -39,13 +40,11 @@ def build_trainer(module: DinoModule, folder: Path, callbacks: Sequence[Callback
     torch.backends.cudnn.deterministic = train.cudnn.deterministic
     loggers, all_callbacks = user_loggers(train), _all_callbacks(module, callbacks, saves)
     limit = DRY_RUN_BATCHES if train.is_dry_run else None
-    # The conversion makes a plain batch norm of each subclass: timm's lose their activation, and Keras's their weights.
-    if isinstance(module.detector.backbone, ForeignBackbone):
-        devices["sync_batchnorm"] = False
+    syncing = [SyncedNorms()] if devices.get("sync_batchnorm") else []
     trainer = Trainer(
         **devices,
         strategy=_strategy(module, devices),
-        plugins=[SafeCheckpointIO(), *precision_plugins(precision, device)],
+        plugins=[SafeCheckpointIO(), *precision_plugins(precision, device), *syncing],
         logger=False if train.is_dry_run else [*_loggers(folder), *loggers],
         callbacks=all_callbacks,
         max_epochs=1 if train.is_dry_run else train.num_epochs,
@@ -122,7 +121,7 @@ def explained_shortages(spec: Spec) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise MemoryShortageError(
             f"Training ran out of memory. Lower dataset.batch_size (now {spec.dataset.batch_size}) and raise "

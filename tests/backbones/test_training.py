@@ -14,7 +14,6 @@ from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.model.architecture import BACKBONES, ResNetShape
 from dino_extend.model.layers import batch_norms
-from dino_extend.training import trainer
 from dino_extend.training.new_backbone import fresh_parts
 from tests.backbones import samples
 from tests.datasets import BAT, BOX
@@ -116,14 +115,6 @@ def test_a_built_in_backbone_is_swapped_in_only_when_asked(spec, monkeypatch):
     assert detector.architecture.backbone_name == "resnet_34" and detector(images()).pred_boxes.isfinite().all()
     assert swapped.tensors.keys() == checkpoint_of(detector, None, Metadata(swapped.metadata.classes)).tensors.keys()
     assert swapped.metadata.to_stored()["format_version"] == 1
-
-
-def test_several_gpus_replace_no_batch_norm_of_a_foreign_backbone(spec, monkeypatch):
-    several = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "sync_batchnorm": True}
-    monkeypatch.setattr(trainer, "device_arguments", lambda _: several.copy())
-    for keys, is_synchronised in (([], True), (RANDOM_TIMM, False)):
-        built = trainer.build_trainer(DinoModule(DinoDataModule(spec, keys)), spec.parent, [])
-        assert (built._accelerator_connector._layer_sync is not None) == is_synchronised
 
 
 def test_exact_mode_cannot_swap(spec):

@@ -64,8 +64,16 @@ def test_a_full_disk_that_the_logs_meet_first(spec, once, monkeypatch):
     assert saved_step(latest(spec)) == 3
 
 
-def test_running_out_of_memory_names_the_settings(spec, once):
-    once("training_step", 0, raising(torch.OutOfMemoryError("CUDA out of memory.")))
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError(),
+        RuntimeError("CUDA error: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_running_out_of_memory_names_the_settings(spec, once, error):
+    once("training_step", 0, raising(error))
     with pytest.raises(DinoExtendError, match=r"dataset.batch_size \(now 2\).*train.activation_checkpoint"):
         train(spec)
 

@@ -1,4 +1,4 @@
-"""Two CPU processes, in one launch."""
+"""Two CPU processes, started once by Lightning and once by torchrun."""
 
 import json
 import os
@@ -22,6 +22,7 @@ from tests.training.runs import (
     output,
     statuses,
     validation_scores,
+    weights,
     write_experiment,
 )
 
@@ -44,6 +45,14 @@ RUNS = {  # name: the folder, its boxes, and overrides
 }
 
 
+def launch(*module_and_arguments):
+    loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command, root = [sys.executable, "-m", *module_and_arguments], Path(__file__).parents[2]
+    run = subprocess.run(command, cwd=root, env=os.environ | loopback, capture_output=True, text=True, timeout=PATIENCE)
+    assert run.returncode == 0, run.stderr
+    return run
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("ranks")
@@ -53,12 +62,7 @@ def folder(tmp_path_factory):
 def ranks(folder):
     plan = {name: [str(write_experiment(folder / own, boxes)), keys] for name, (own, boxes, keys) in RUNS.items()}
     (folder / "plan.json").write_text(json.dumps(plan))
-    loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [sys.executable, "-m", "tests.training.two_ranks", folder / "plan.json"]
-    launch = subprocess.run(
-        command, cwd=Path(__file__).parents[2], env=os.environ | loopback, capture_output=True, timeout=PATIENCE
-    )
-    assert launch.returncode == 0, launch.stderr.decode()
+    launch("tests.training.two_ranks", folder / "plan.json")
     return [torch.load(folder / f"rank_{rank}.pt") for rank in range(2)]
 
 
@@ -123,6 +127,14 @@ def test_only_the_first_rank_writes_or_prints(ranks, folder):
 def test_a_signal_to_one_rank_stops_both_and_they_resume(ranks, folder):
     assert [(rank["stopped"]["status"], len(rank["resumed"]["batches"])) for rank in ranks] == [(143, 2)] * 2
     assert not changed(latest(folder / "resumed" / "spec.yaml"), latest(folder / "distill" / "spec.yaml"))
+
+
+def test_torchrun_trains_as_lightning_s_own_launcher_does(ranks, folder, tmp_path):
+    spec = write_experiment(tmp_path)
+    torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    run = launch(*torchrun, "-m", "dino_extend", "train", "-e", spec, "dataset.batch_size=1")
+    assert "Training on 2 cpu processes" in run.stderr and run.stdout.count("Weights: ") == 1
+    torch.testing.assert_close(weights(latest(spec)), weights(latest(folder / "distill" / "spec.yaml")))
 
 
 def test_one_process_does_not_resume_the_run_of_two(ranks, folder):

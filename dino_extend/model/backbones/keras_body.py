@@ -22,6 +22,10 @@ class _Slot(NamedTuple):
     name: str
 
 
+class _NormHolder(nn.BatchNorm2d):
+    """Never called. As a batch norm it changes mode with all the others, and as a subclass it is not synchronised."""
+
+
 class _Graph:
     """Keras's side, which is no submodule. Nothing in it learns, so copies of a body share it."""
 
@@ -58,9 +62,8 @@ class KerasBody(nn.Module):
         self.names = names
         self.channels_last = model.inputs[0].shape[-1] == 3
         self._graph = graph = _Graph(model)
-        # Holders are never called. As a batch norm, one is put in training or evaluation mode with all the others.
         self.layers = nn.ModuleList(
-            nn.BatchNorm2d(1, affine=False, track_running_stats=False) if index in graph.norms else nn.Module()
+            _NormHolder(1, affine=False, track_running_stats=False) if index in graph.norms else nn.Module()
             for index in range(len({slot.holder for slot in graph.slots}))
         )
         for variable, index, name in graph.slots:
