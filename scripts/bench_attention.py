@@ -6,16 +6,15 @@ On a GPU, `--peer` (as for bench_step.py) puts the original CUDA op, from TAO, i
 
 import argparse
 import os
-import runpy
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
 from itertools import accumulate
 from pathlib import Path
 
 import torch
+from bench_peer import original_op
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
@@ -74,25 +73,6 @@ def benchmark(
     )
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
     return Benchmark(f"{backend_name(device, dtype)}, {dtype}, {hardware}", ours, theirs, name)
-
-
-def original_op(peer: Path, level_shapes: LevelShapes, device: torch.device) -> Callable[..., Tensor]:
-    """With the softmax and the location arithmetic that it leaves to PyTorch, and in fp32, as TAO calls it."""
-    runpy.run_path(str(peer))["activate"]()
-    tao = import_module("nvidia_tao_pytorch.cv.deformable_detr.model.ops.modules")
-    images_a_launch = tao.MSDeformAttn().im2col_step  # building one loads the library
-    shapes = torch.tensor(level_shapes, device=device)
-    starts = shapes.prod(1).cumsum(0) - shapes.prod(1)
-
-    def attend(value: Tensor, _: LevelShapes, offsets: Tensor, logits: Tensor, anchors: Tensor) -> Tensor:
-        centres, scales = anchors[:, :, None, :, None].chunk(2, dim=-1)
-        weights = logits.flatten(3).float().softmax(-1).view(logits.shape)
-        points = centres + offsets * scales
-        return tao.MSDeformAttnFunction.apply(value.float(), shapes, starts, points, weights, images_a_launch).to(
-            value.dtype
-        )
-
-    return attend
 
 
 def encoder_problem(level_shapes: LevelShapes, dtype: torch.dtype) -> Problem:

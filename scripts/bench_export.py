@@ -13,8 +13,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from bench_step import PEOPLENET
 
-from dino_extend import load
+from dino_extend import DinoExtendError, load
 from dino_extend.deploy.checked_export import CHECK_BATCH
 from dino_extend.deploy.graph import trace
 from dino_extend.deploy.input_size import TAO_SIZE
@@ -25,10 +26,7 @@ from dino_extend.deploy.samples import Samples
 from dino_extend.deploy.session import Session
 from dino_extend.messages import text_table
 from dino_extend.model import Architecture, Detector
-from dino_extend.model.architecture import BACKBONES
 from dino_extend.preprocessing import Preprocessing
-
-PEOPLENET = Architecture(BACKBONES["fan_small"], num_classes=4, num_labels=5, num_queries=100)
 
 
 @torch.no_grad()
@@ -53,12 +51,14 @@ def benchmark(detector: Detector, size: tuple[int, int], repeats: int) -> str:
     model = runnable(trace(detector, describe(detector, preprocessing, "", fp16=False), size))
     images = Samples([]).tensors(preprocessing, CHECK_BATCH)
     parity = check_parity(detector, model, [images])
+    if not parity.ok():
+        raise DinoExtendError(f"The export and PyTorch disagree: {parity}")
     sides = {"PyTorch": detector, "ONNX Runtime": Session(model)}
     rounds = [[seconds(side, images[:1]) for side in sides.values()] for _ in range(repeats + 1)][1:]
     medians = [f"{statistics.median(times):.3g}" for times in zip(*rounds, strict=True)]
     setting = f"{size[0]} x {size[1]}, fp32, threads: {torch.get_num_threads()}"
     table = text_table(["", *sides], [["inference, s", *medians]])
-    return f"{setting}\n{'Agree' if parity.ok() else 'DISAGREE'}: {parity}\n{table}"
+    return f"{setting}\nAgree: {parity}\n{table}"
 
 
 def main() -> None:
@@ -67,8 +67,11 @@ def main() -> None:
     parser.add_argument("--size", type=int, nargs=2, default=TAO_SIZE, metavar=("WIDTH", "HEIGHT"))
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
-    detector = load(args.checkpoint) if args.checkpoint else random_detector(PEOPLENET)
-    print(benchmark(detector, tuple(args.size), args.repeats))
+    try:
+        detector = load(args.checkpoint) if args.checkpoint else random_detector(PEOPLENET)
+        print(benchmark(detector, tuple(args.size), args.repeats))
+    except DinoExtendError as error:
+        parser.exit(1, f"Error: {error}\n")
 
 
 if __name__ == "__main__":

@@ -3,16 +3,15 @@
     python scripts/bench_step.py [--peer PATH/peer.py] [--precision fp32] [--recompute] [--compile]
 
 A step is denoising, matching, backward, clipping and AdamW at batch 2; inference is batch 1. The weights are random.
-`--peer` is a module with `build_model` and `build_loss` that wrap TAO, which always runs in fp32. Each side has a
-process of its own, for its peak memory and its own allocator settings, and they take turns. Without a peer, only our
-side runs.
+`--peer` is a module whose `activate`, `build_model` and `build_loss` wrap TAO, which always runs in fp32. Each side has
+a process of its own, for its peak memory and its own allocator settings, and they take turns. Without a peer, only
+our side runs.
 The floor is the time that the model's products and convolutions would take at the speed of one large product.
 """
 
 import argparse
 import multiprocessing
 import resource
-import runpy
 import statistics
 import sys
 import time
@@ -23,6 +22,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from bench_peer import open_peer
 from lightning_fabric.utilities import move_data_to_device
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -46,6 +46,8 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 BOXES_A_PICTURE = 8
 CLIP = 0.1
 SQUARE_SIDE = 2048
+STEP, MEMORY = "training step, s", "peak memory, GB"
+FIRST, LATER = "inference in a new process, s", "inference after training, s"
 FORWARDS_A_STEP = 2 * 3  # two pictures, and a backward pass has two products for each of the forward pass
 
 
@@ -100,7 +102,7 @@ class Ours:
 
 class Tao:
     def __init__(self, workload: Workload, peer: Path) -> None:
-        tao, device, samples = runpy.run_path(str(peer)), workload.device, workload.samples()
+        tao, device, samples = open_peer(peer, workload.device), workload.device, workload.samples()
         self.model = tao["build_model"](activation_checkpoint=workload.recompute).to(device)
         self.loss = tao["build_loss"](workload.architecture.num_classes)
         images = torch.stack([sample.image for sample in samples]).to(device)
@@ -148,10 +150,9 @@ def _peak_gigabytes(device: str) -> float:
 
 def forward_gigaflop(workload: Workload) -> float:
     """The products and convolutions of one picture's forward pass."""
-    # The counter sees neither oneDNN's products nor fused self-attention. Fake tensors have shapes and no contents.
+    # Only the math form of self-attention shows its products on a CPU. Fake tensors have shapes and no contents.
     detector = Detector(workload.architecture, []).eval()
     with (
-        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
         FakeTensorMode(allow_non_fake_inputs=True),
         sdpa_kernel(SDPBackend.MATH),
         FlopCounterMode(display=False) as counter,
@@ -167,35 +168,50 @@ def product_rate(workload: Workload) -> float:
     return 2 * SQUARE_SIDE**3 / seconds / 1e9
 
 
-def benchmark(workload: Workload, peer: Path | None = None, repeats: int = 3) -> str:
-    """Medians of `repeats` steps and of three times as many inferences, each after one to warm up."""
-    theirs = {"TAO": _spawn(Tao, workload, peer)} if peer else {}
+@dataclass(frozen=True)
+class Benchmark:
+    workload: Workload
+    figures: dict[str, list[float]]  # ours, and then TAO's if it ran
+    work: float  # GFLOP a picture
+    rate: float  # GFLOP/s
+
+    def __str__(self) -> str:
+        workload, beside = self.workload, len(self.figures[STEP]) > 1
+        lines = [
+            [title, *(f"{value:.3g}" for value in values), *([f"{values[1] / values[0]:.2f}x"] if beside else [])]
+            for title, values in self.figures.items()
+        ]
+        floor = self.work / self.rate
+        return (
+            f"{workload.device}, {workload.precision}, {workload.size}, activation checkpointing {workload.recompute}\n"
+            f"{text_table(['', 'dino-extend', *(['TAO', 'TAO / ours'] if beside else [])], lines)}\n"
+            f"Floor: {FORWARDS_A_STEP * floor:.3g} s a step, {floor:.3g} s for inference "
+            f"({self.work:.0f} GFLOP a picture, at {self.rate:.0f} GFLOP/s)"
+        )
+
+
+def benchmark(workload: Workload, peer: Path | None = None, repeats: int = 3) -> Benchmark:
+    """Medians of `repeats` rounds, or four times as many for the later inference, each after one to warm up."""
+    theirs = [_spawn(Tao, workload, peer)] if peer else []
     tune_allocator()  # a process must inherit the switch for huge pages, and TAO's must not
-    sides = {"dino-extend": _spawn(Ours, workload)} | theirs
+    sides = [_spawn(Ours, workload), *theirs]
 
     def each(function: Callable[..., float], *arguments: str) -> list[float]:
-        return [side.submit(function, *arguments, workload.device).result() for side in sides.values()]
+        return [side.submit(function, *arguments, workload.device).result() for side in sides]
 
     figures, rates = {}, []
-    for task, title, count in (("step", "training step, s", repeats), ("infer", "inference, s", 3 * repeats)):
+    # Once training has grown its heap, TAO's inference maps far fewer pages, so both states are timed.
+    for task, title, count in (("infer", FIRST, repeats), ("step", STEP, repeats), ("infer", LATER, 4 * repeats)):
         rounds = []
         for number in range(count + 1):
             rounds.append(each(_seconds, task))
             rates.append(product_rate(workload))
             print(f"{title}, round {number}:", *(f"{value:.3g}" for value in rounds[-1]), file=sys.stderr)
         figures[title] = [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
-    figures["peak memory, GB"] = each(_peak_gigabytes)
-    for side in sides.values():
+    figures[MEMORY] = each(_peak_gigabytes)
+    for side in sides:
         side.shutdown()
-    lines = [
-        [title, *(f"{value:.3g}" for value in values), *([f"{values[1] / values[0]:.2f}x"] if peer else [])]
-        for title, values in figures.items()
-    ]
-    setting = f"{workload.device}, {workload.precision}, {workload.size}, activation checkpointing {workload.recompute}"
-    work, rate = forward_gigaflop(workload), statistics.median(rates)
-    floors = f"{FORWARDS_A_STEP * work / rate:.3g} s a step, {work / rate:.3g} s for inference"
-    table = text_table(["", *sides, *(["TAO / ours"] if peer else [])], lines)
-    return f"{setting}\n{table}\nFloor: {floors} ({work:.0f} GFLOP a picture, at {rate:.0f} GFLOP/s)"
+    return Benchmark(workload, figures, forward_gigaflop(workload), statistics.median(rates))
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
     python scripts/gpu_check.py [--peer PATH/peer.py]
 
 It checks the Triton kernels, trains in each precision, runs `train`, `evaluate` and the demo, and prints benchmarks.
+It holds speed, memory and waits for the GPU to the targets in gpu_targets.py; the step's target needs `--peer`.
 With the tensorrt package, it also exports the demo's detector, builds engines from it and verifies them.
 A part that fails does not stop the others; the exit status is 1 if any did. `--device cpu --small` tries the script.
 """
@@ -11,7 +12,6 @@ import argparse
 import sys
 import tempfile
 import traceback
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -21,6 +21,7 @@ from pathlib import Path
 
 import bench_attention
 import bench_step
+import gpu_targets
 import torch
 from bench_step import DTYPES, Workload
 
@@ -36,7 +37,6 @@ from dino_extend.training.hardware import choose_precision
 TRAINING_STEPS = 12  # fp16's loss scaler may skip the first few
 SCENES = 4
 ENGINE_SCENES = 64  # enough that rounding alone moves no class by a point
-LARGEST_PICTURE = (1333, 800)
 SMALL = Architecture(FanShape(16, 1, 2, 0, (1, 1), (8, 16), 16), 4, 5, width=32, encoder_layers=1, decoder_layers=1)
 
 
@@ -99,20 +99,6 @@ def check_engine(device: str, *, plugin: bool, fp16: bool) -> str:
     return str(built)
 
 
-def list_host_waits(workload: Workload) -> str:
-    """The matcher's should be the only one."""
-    ours = bench_step.Ours(workload)
-    ours.step()
-    with warnings.catch_warnings(record=True) as waits:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            ours.step()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    return "\n".join(f"{wait.filename}:{wait.lineno}" for wait in waits if "synchroniz" in str(wait.message))
-
-
 def run_demo() -> str:
     with tempfile.TemporaryDirectory() as folder:
         return str(dino_extend.demo(Path(folder) / "demo"))
@@ -122,7 +108,6 @@ def plan(device: str, small: bool, peer: Path | None) -> dict[str, Callable[[], 
     workload = Workload(device, size=(96, 64), architecture=SMALL) if small else Workload(device)
     shapes = [(8, 12), (4, 6)] if small else bench_attention.LEVEL_SHAPES
     fastest = choose_precision("auto", torch.device(device))
-    mixed = replace(workload, precision=fastest)
     parts: dict[str, Callable[[], object]] = {"Kernels": partial(check_kernels, device)}
     for precision in dict.fromkeys(["fp32", "fp16", fastest]):
         parts[f"Training in {precision}"] = partial(
@@ -131,20 +116,18 @@ def plan(device: str, small: bool, peer: Path | None) -> dict[str, Callable[[], 
         parts[f"Attention in {precision}"] = partial(bench_attention.benchmark, device, DTYPES[precision], 7, shapes)
     for precision in dict.fromkeys(["fp32", fastest]):
         parts[f"Step in {precision}"] = partial(bench_step.benchmark, replace(workload, precision=precision))
-    if peer:  # apart, so that our figures do not depend on TAO's CUDA op loading
-        parts["Step beside TAO"] = partial(bench_step.benchmark, mixed, peer)
-    if peer and device == "cuda":
-        parts["Attention beside the original CUDA op"] = partial(bench_attention.benchmark, device, peer=peer)
     for mode in ("distill", "exact"):
         parts[f"train and evaluate, {mode}"] = partial(check_commands, device, mode)
     for plugin, fp16 in product((False, True), repeat=2):
         title = f"Engine in {'fp16' if fp16 else 'fp32'}, {'with the plugin' if plugin else 'portable'}"
         parts[title] = partial(check_engine, device, plugin=plugin, fp16=fp16)
-    if device == "cuda":
-        parts["Where a step waits for the GPU"] = partial(list_host_waits, mixed)
-        largest = replace(workload, precision="fp16", size=LARGEST_PICTURE, recompute=True)
-        parts["Memory for an 8 GB card"] = partial(bench_step.benchmark, largest)
-        parts["The demo"] = run_demo
+    if device == "cpu":
+        return parts | {"The run for an 8 GB card": partial(gpu_targets.train_on_noise, workload)}
+    parts["Target: attention"] = partial(gpu_targets.check_attention, peer)
+    if peer:
+        parts["Target: the step"] = partial(gpu_targets.check_step, replace(workload, precision=fastest), peer)
+    parts["Target: an 8 GB card"] = partial(gpu_targets.check_small_card, workload)
+    parts["The demo"] = run_demo
     return parts
 
 

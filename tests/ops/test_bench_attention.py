@@ -1,6 +1,5 @@
 import pytest
-
-from scripts.bench_attention import benchmark
+from bench_attention import benchmark
 
 
 @pytest.mark.slow

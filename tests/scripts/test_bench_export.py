@@ -1,7 +1,5 @@
-import runpy
-from pathlib import Path
-
 import pytest
+from bench_export import benchmark, random_detector
 
 from tests.tao_cases import tiny_architecture
 
@@ -11,6 +9,5 @@ pytest.importorskip("onnxruntime")
 
 @pytest.mark.slow
 def test_it_reports_the_parity_and_both_sides():
-    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "bench_export.py"))
-    report = script["benchmark"](script["random_detector"](tiny_architecture()), (64, 48), repeats=1)
+    report = benchmark(random_detector(tiny_architecture()), (64, 48), repeats=1)
     assert "Agree: scores differ" in report and "PyTorch" in report and "ONNX Runtime" in report

@@ -13,4 +13,5 @@ def test_every_part_that_a_cpu_can_run_passes():
     assert run.returncode == 0, run.stderr
     for expected in ("fp16: cpu-", "== Training in fp16\nloss ", "grid_sample", "peak memory, GB", "exact\nmAP "):
         assert expected in run.stdout
+    assert "8 GB card\n" in run.stdout and "Trained dino_model_latest.pth" in run.stdout
     assert "== Engine in fp32, portable\nSkipped: " in run.stdout
