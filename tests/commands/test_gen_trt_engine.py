@@ -12,10 +12,6 @@ from dino_extend.deploy.onnx_runtime import OnnxRuntime, read_onnx
 from dino_extend.devices import pick_device
 from dino_extend.spec.engine import EngineSpec
 from dino_extend.toy import DETECTOR
-
-pytest.importorskip("onnxruntime")
-pytest.importorskip("onnx")
-
 from tests.deploy import fake_tensorrt, faults
 from tests.deploy.faults import after, titles
 

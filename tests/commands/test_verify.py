@@ -14,10 +14,6 @@ from dino_extend.deploy.graph import fix_batch
 from dino_extend.deploy.half import to_half
 from dino_extend.toy import DETECTOR, OLD_CLASSES
 from dino_extend.toy.scenes import write_scenes
-
-pytest.importorskip("onnxruntime")
-pytest.importorskip("onnx")
-
 from tests.deploy import faults
 from tests.deploy.faults import after, as_taos, before, columns, metadata, plugin_form, report, titles
 

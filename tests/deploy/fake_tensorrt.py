@@ -12,12 +12,12 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
-import onnx
 import torch
 
 from dino_extend.deploy import engine_runtime
 from dino_extend.deploy.precision import has_half_tensors
 from dino_extend.deploy.session import Session
+from tests.deploy.faults import onnx
 
 TensorIOMode = enum.Enum("TensorIOMode", "NONE INPUT OUTPUT")
 MemoryPoolType = enum.Enum("MemoryPoolType", "WORKSPACE")

@@ -7,8 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+import pytest
 
 import dino_extend
 from dino_extend.checkpoint.detector import build_detector
@@ -17,6 +16,10 @@ from dino_extend.deploy.graph import trace
 from dino_extend.deploy.metadata import describe, read_metadata
 from dino_extend.toy import DETECTOR, OLD_CLASSES
 from dino_extend.toy.scenes import write_scenes
+
+onnx = pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+helper, numpy_helper = onnx.helper, onnx.numpy_helper
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 

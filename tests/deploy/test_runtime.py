@@ -9,12 +9,8 @@ from dino_extend.deploy.metadata import QuerySet
 from dino_extend.deploy.runtime import open_model, select_best
 from dino_extend.model.detector import DetectorOutput
 from dino_extend.toy import DETECTOR
-
-pytest.importorskip("onnxruntime")
-onnx = pytest.importorskip("onnx")
-
-from tests.deploy import faults  # noqa: E402
-from tests.deploy.faults import after, as_taos  # noqa: E402
+from tests.deploy import faults
+from tests.deploy.faults import after, as_taos, onnx
 
 
 @pytest.fixture(scope="module")
