@@ -18,22 +18,29 @@ from statistics import mean
 
 from dino_extend.messages import text_table
 
+LINKED = ("base.pth", "labels.txt", "val.json", "images")
+
 
 def dino_extend(*arguments: object, folder: Path) -> None:
-    subprocess.run([sys.executable, "-m", "dino_extend", *map(str, arguments)], cwd=folder, check=True)
+    if status := subprocess.run([sys.executable, "-m", "dino_extend", *map(str, arguments)], cwd=folder).returncode:
+        sys.exit(status)  # the command has said why
 
 
 def lay_out(data: Path, folder: Path, pictures: int | None, seed: int) -> list[str]:
     """Copy what extending may use into `folder`, and return the new classes."""
+    if missing := [name for name in (*LINKED, "train.yaml", "extend.json") if not (data / name).exists()]:
+        sys.exit(f"{data} lacks {', '.join(missing)}. See --help for what a data folder holds.")
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(data / "train.yaml", folder / "train.yaml")
-    for name in ("base.pth", "labels.txt", "val.json", "images"):
+    for name in LINKED:
         if not (folder / name).exists():
             (folder / name).symlink_to((data / name).resolve())
     coco, old = json.loads((data / "extend.json").read_bytes()), (data / "labels.txt").read_text().splitlines()
     new = {category["id"]: category["name"] for category in coco["categories"] if category["name"] not in old}
     if pictures:
         showing = sorted({box["image_id"] for box in coco["annotations"] if box["category_id"] in new})
+        if pictures > len(showing):
+            sys.exit(f"--pictures is {pictures}, but only {len(showing)} in {data} show the new class.")
         chosen = random.Random(seed).sample(showing, pictures)
         coco["images"] = [image for image in coco["images"] if image["id"] in chosen]
         coco["annotations"] = [box for box in coco["annotations"] if box["image_id"] in chosen]
@@ -79,6 +86,8 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--pictures", type=int, help="train on only this many, drawn from those with the new class")
     args = parser.parse_args()
+    if len({data.name for data in args.data}) < len(args.data):
+        parser.error("runs are filed under their data folder's name, and two folders share one")
     tables = [
         table(
             data.name, {m: [run(data, args.output, m, seed, args.pictures) for seed in args.seeds] for m in args.modes}
