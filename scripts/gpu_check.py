@@ -37,6 +37,7 @@ from dino_extend.training.hardware import choose_precision
 TRAINING_STEPS = 12  # fp16's loss scaler may skip the first few
 SCENES = 4
 ENGINE_SCENES = 64  # enough that rounding alone moves no class by a point
+ROOM_FOR_BOTH_SIDES = 30e9  # bytes; on a smaller card, the benchmarks use activation checkpointing
 SMALL = Architecture(FanShape(16, 1, 2, 0, (1, 1), (8, 16), 16), 4, 5, width=32, encoder_layers=1, decoder_layers=1)
 
 
@@ -106,6 +107,8 @@ def run_demo() -> str:
 
 def plan(device: str, small: bool, peer: Path | None) -> dict[str, Callable[[], object]]:
     workload = Workload(device, size=(96, 64), architecture=SMALL) if small else Workload(device)
+    if device == "cuda" and torch.cuda.mem_get_info()[1] < ROOM_FOR_BOTH_SIDES:
+        workload = replace(workload, recompute=True)
     shapes = [(8, 12), (4, 6)] if small else bench_attention.LEVEL_SHAPES
     fastest = choose_precision("auto", torch.device(device))
     parts: dict[str, Callable[[], object]] = {"Kernels": partial(check_kernels, device)}

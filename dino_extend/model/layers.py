@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from dino_extend.ops import Activation, linear
+from dino_extend.ops import linear
 
 SLICE_ELEMENTS = 2**22  # 16 MB in fp32; smaller slices make slower products
 
@@ -20,8 +20,8 @@ SLICE_ELEMENTS = 2**22  # 16 MB in fp32; smaller slices make slower products
 class Linear(nn.Linear):
     """For the layers that see every token, and so take most of the time."""
 
-    def forward(self, x: Tensor, activation: Activation = "none") -> Tensor:
-        return linear(x, self.weight, self.bias, activation)
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
 
 
 class Conv(nn.Conv2d):
@@ -56,7 +56,7 @@ class FeedForward(nn.Module):
         return in_slices(self._mlp, x, self.expand.out_features)
 
     def _mlp(self, rows: Tensor) -> Tensor:
-        return self.reduce(self.dropout(self.expand(rows, "relu")))
+        return self.reduce(self.dropout(self.expand(rows).relu_()))
 
 
 def in_slices(mlp: Callable[[Tensor], Tensor], x: Tensor, hidden_width: int) -> Tensor:

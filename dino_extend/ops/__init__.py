@@ -4,14 +4,6 @@ from dino_extend.ops.attention import deformable_attention
 from dino_extend.ops.backends import backend_name, check_kernel
 from dino_extend.ops.check import TOLERANCES
 from dino_extend.ops.dense import self_attention
-from dino_extend.ops.products import Activation, linear
+from dino_extend.ops.products import linear
 
-__all__ = [
-    "TOLERANCES",
-    "Activation",
-    "backend_name",
-    "check_kernel",
-    "deformable_attention",
-    "linear",
-    "self_attention",
-]
+__all__ = ["TOLERANCES", "backend_name", "check_kernel", "deformable_attention", "linear", "self_attention"]

@@ -32,7 +32,8 @@ def self_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """All three, and the result, are (B, tokens, heads, channels)."""
     if products.avoids_mkl(query) and query.shape[1] >= FEWEST_TOKENS and query.shape[3] % ROWS == 0 and _kernel():
         return _Attention.apply(query, key, value)
-    return F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (query, key, value))).transpose(1, 2)
+    query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2)
 
 
 @functools.cache

@@ -135,14 +135,18 @@ class DinoModule(LightningModule):
         factor = rate_factor(self.spec, steps, min(limits, default=steps * self.spec.train.num_epochs))
         return {"optimizer": optimiser, "lr_scheduler": {"scheduler": Schedule(optimiser, factor), "interval": "step"}}
 
+    def on_after_backward(self) -> None:
+        """Lightning would leave a fused optimiser's gradients scaled, for callbacks and for clipping."""
+        scaler, (optimiser,) = getattr(self.trainer.precision_plugin, "scaler", None), self.trainer.optimizers
+        if scaler and optimiser.defaults.get("fused") and not self.trainer.fit_loop._should_accumulate():
+            scaler.unscale_(optimiser)
+
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         limit = self.spec.train.clip_grad_norm if gradient_clip_val is None else gradient_clip_val
-        # Lightning leaves a fused optimiser's gradients scaled, so its `clip_gradients` refuses one.
+        # Not `clip_gradients`, which refuses a fused optimiser, as it takes the gradients to be scaled.
         plugin = self.trainer.precision_plugin
-        if (scaler := getattr(plugin, "scaler", None)) and optimizer.defaults.get("fused"):
-            scaler.unscale_(optimizer)
         clip = plugin.clip_grad_by_value if gradient_clip_algorithm == "value" else plugin.clip_grad_by_norm
         if limit > 0:
             clip(optimizer, limit)

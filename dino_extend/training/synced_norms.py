@@ -4,17 +4,15 @@ from pytorch_lightning.plugins import TorchSyncBatchNorm
 from timm.layers import BatchNormAct2d, convert_sync_batchnorm
 from torch import nn
 
-CONVERTIBLE = (nn.BatchNorm2d, BatchNormAct2d)
-
 
 class SyncedNorms(TorchSyncBatchNorm):
-    """Lightning's own makes a plain batch norm of every subclass, and so drops whatever else that one does."""
+    """Lightning's own makes a plain batch norm of every subclass, and so drops whatever else it or its hooks do."""
 
     def __init__(self) -> None:
         self._originals: dict[str, nn.Module] = {}
 
     def apply(self, model: nn.Module) -> nn.Module:
-        self._originals = {name: part for name, part in model.named_modules() if type(part) in CONVERTIBLE}
+        self._originals = {name: part for name, part in model.named_modules() if _is_plain(part)}
         for name, norm in self._originals.items():
             model.set_submodule(name, convert_sync_batchnorm(norm))
         return model
@@ -27,3 +25,7 @@ class SyncedNorms(TorchSyncBatchNorm):
                 setattr(norm, key, statistic)
             model.set_submodule(name, norm.train(synced.training))
         return model
+
+
+def _is_plain(part: nn.Module) -> bool:
+    return type(part) in (nn.BatchNorm2d, BatchNormAct2d) and not (part._forward_hooks or part._forward_pre_hooks)

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import yaml
+from pytorch_lightning import Callback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dino_extend
@@ -163,6 +164,22 @@ def test_each_precision_learns_in_its_own_way_and_stores_fp32(spec, tmp_path):
     for half in halves:
         assert half.dtype == torch.float32 and not torch.equal(half, full)
         assert torch.cosine_similarity(half.flatten(), full.flatten(), dim=0) > 0.5
+
+
+@pytest.mark.parametrize("optimiser", ["AdamW", "SGD"])
+def test_in_fp16_callbacks_and_clipping_see_the_true_gradients(spec, tmp_path, monkeypatch, optimiser):
+    def first_norm(precision):
+        norms = []
+
+        def note(_, trainer, module, __):
+            norms.append(torch.nn.utils.get_total_norm([p.grad for p in module.parameters() if p.grad is not None]))
+
+        monkeypatch.setattr(Callback, "on_before_optimizer_step", note)
+        settings = [f"train.optim.optimizer={optimiser}", "train.accumulate_grad_batches=2"]
+        train(spec, [NO_VALIDATION, *settings, f"train.precision={precision}", f"results_dir={tmp_path / precision}"])
+        return norms[0].item()
+
+    assert first_norm("fp16") == pytest.approx(first_norm("fp32"), rel=0.2)
 
 
 def test_frozen_parts_keep_their_bits(spec):

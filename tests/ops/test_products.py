@@ -1,23 +1,35 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from dino_extend.model import Detector
+from dino_extend.model.backbones.fan import TokenAttention
 from dino_extend.ops import products
 from tests.tao_cases import tiny_architecture
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
 
 
-@pytest.mark.parametrize(("name", "activation"), [("none", torch.clone), ("relu", F.relu), ("gelu", F.gelu)])
-@pytest.mark.parametrize("learning", [False, True])
-def test_onednn_applies_the_activation(monkeypatch, name, activation, learning):
+def test_strided_inputs_and_second_derivatives(monkeypatch):
     monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
     torch.manual_seed(0)
-    x, weight, bias = torch.randn(600, 2, 9).transpose(0, 1), torch.randn(5, 9, requires_grad=learning), torch.randn(5)
-    output = products.linear(x, weight, bias, name)
-    torch.testing.assert_close(output, activation(F.linear(x, weight, bias)))
-    assert output.requires_grad == learning
+    leaves = [torch.randn(shape, requires_grad=True) for shape in [(600, 2, 9), (9, 5), (10,)]]
+
+    def answers(linear):
+        output = linear(leaves[0].transpose(0, 1), leaves[1].T, leaves[2][::2])
+        (first,) = torch.autograd.grad(output.sin().sum(), leaves[0], create_graph=True)
+        return output, torch.autograd.grad(first.square().mean(), leaves)
+
+    torch.testing.assert_close(answers(products.linear), answers(F.linear), atol=1e-4, rtol=1e-4)
+
+
+def test_pytorch_s_transforms_see_ordinary_operators(monkeypatch):
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
+    torch.manual_seed(0)
+    attention, (example, x) = TokenAttention(8, 2), torch.randn(2, 1, 32, 32, 8)
+    torch.testing.assert_close(make_fx(attention)(example)(x), attention(x))
+    torch.testing.assert_close(torch.vmap(attention)(x[None])[0], attention(x))
 
 
 @pytest.mark.parametrize("recompute", [False, True])

@@ -29,6 +29,13 @@ def test_each_kind_of_norm_computes_as_before_and_comes_back_with_what_it_learnt
     torch.testing.assert_close(model.state_dict(), untouched.state_dict())
 
 
+def test_a_hooked_norm_keeps_its_hook():
+    model, seen = nn.Sequential(nn.BatchNorm2d(3)), []
+    model[0].register_forward_hook(lambda *_: seen.append(True))
+    SyncedNorms().apply(model)(torch.randn(2, 3, 4, 4))
+    assert seen
+
+
 def test_several_gpus_use_it(tmp_path, monkeypatch):
     several = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "sync_batchnorm": True}
     monkeypatch.setattr(trainer, "device_arguments", lambda _: several)

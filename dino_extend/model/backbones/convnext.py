@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dino_extend.model.layers import Conv, Recomputable, in_slices
-from dino_extend.ops import linear
 
 
 class UnbiasedLayerNorm(nn.LayerNorm):
@@ -35,7 +34,7 @@ class ConvNeXtBlock(Recomputable):
         return torch.addcmul(x, in_slices(self._mlp, self.depthwise(x), self.expand.out_channels), self.gamma)
 
     def _mlp(self, rows: Tensor) -> Tensor:
-        return self.reduce(linear(self.norm(rows), self.expand.weight.flatten(1), self.expand.bias, "gelu"))
+        return self.reduce(F.gelu(self.expand(self.norm(rows))))
 
 
 class ConvNeXtStage(nn.Module):
