@@ -22,9 +22,9 @@ def onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     """As a 1 x 1 convolution on a channels-last map, which is faster than oneDNN's own matrix product."""
     column = x.contiguous().view(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)  # (1, C, rows, 1)
     kernel, bias = weight.contiguous()[..., None, None], None if bias is None else bias.contiguous()
-    padding, stride, dilation, groups, no_activation = [0, 0], [1, 1], [1, 1], 1, ("none", [], "")
+    padding, stride, dilation, groups, activation = [0, 0], [1, 1], [1, 1], 1, "none"
     output = torch.ops.mkldnn._convolution_pointwise(
-        column, kernel, bias, padding, stride, dilation, groups, *no_activation
+        column, kernel, bias, padding, stride, dilation, groups, activation, [], ""
     )
     return output.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1).detach()  # no longer a view, so it can be changed
 
