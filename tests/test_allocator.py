@@ -19,7 +19,7 @@ for _ in range(30):
     large = torch.ones(2**24)
     kept += [torch.ones(100) for _ in range(100)]
     del large
-print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024, kept[0].data_ptr() % 4096)
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024, torch.ones(2**24).data_ptr() % 4096)
 """
 
 
@@ -30,7 +30,7 @@ def test_large_tensors_leave_no_holes_and_pytorch_sees_the_switch():
     run = subprocess.run([sys.executable, "-c", CHURN], env=fresh, capture_output=True, text=True, check=True)
     megabytes, offset_in_page = map(int, run.stdout.split())
     assert megabytes < 2 * 64
-    assert offset_in_page == 0 or not HUGE_PAGES_SUPPORT.exists()  # with the switch on, tensors start on a page
+    assert offset_in_page == 0 or not HUGE_PAGES_SUPPORT.exists()  # with the switch on, it starts on a page
 
 
 @pytest.mark.parametrize(("supported", "users", "expected"), [(True, None, "1"), (True, "0", "0"), (False, None, None)])

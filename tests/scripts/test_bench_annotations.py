@@ -1,10 +1,15 @@
+import subprocess
+import sys
+
+import bench_annotations
 import pytest
-from bench_annotations import OWN_MEMORY, measure, worker_growth
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not OWN_MEMORY.exists(), reason="needs Linux's account of a process's own pages")
+@pytest.mark.skipif(not bench_annotations.OWN_MEMORY.exists(), reason="needs Linux's account of a process's own pages")
 def test_a_loader_worker_does_not_copy_the_annotations():
-    *_, images = measure(images=6_000, boxes=180_000)
-    assert len(images) == 6_000
-    assert worker_growth(images) < 25  # MB; as Python objects, the boxes alone would take over 100
+    # In a process of its own: a fork of this one would also copy whatever other tests left for the garbage collector.
+    command = [sys.executable, bench_annotations.__file__, "--images=6000", "--boxes=180000"]
+    last_row = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1].split()
+    assert last_row[:2] == ["6,000", "180,000"]
+    assert float(last_row[-1]) < 25  # MB

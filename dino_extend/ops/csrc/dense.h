@@ -24,7 +24,7 @@ INLINE void add_product(Row *sums, const float *scalars, int64_t row_step, int64
         for (int v = 0; v < VECTORS; v++) sums[r][v] = held[r][v];
 }
 
-// 2^x for x <= 0, and at least 2^-80, so that no product is subnormal. It takes half the time of `exponential`.
+// 2^x for x <= 0, and at least 2^-80, so that no product is subnormal. Fewer steps in a chain than `exponential`.
 INLINE floats power_of_two(floats x) {
     const float shift = 0x1.8p23f + 127;  // adding it rounds x, and leaves a float's exponent in the lowest bits
     x = larger((floats){0} - 80, x);
