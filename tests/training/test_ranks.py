@@ -72,6 +72,8 @@ def test_gradients_are_those_of_one_process_on_the_joined_batch(ranks, tmp_path,
     def keep(module, _):
         alone.update({key: value.grad.clone() for key, value in module.named_parameters() if value.grad is not None})
 
+    # Only the joined batch is large enough for oneDNN, and this model's loss has a kink where the last bit counts.
+    monkeypatch.setattr("dino_extend.ops.products.PREFERS_ONEDNN", False)
     monkeypatch.setattr(DinoModule, "on_before_optimizer_step", keep)
     train(write_experiment(tmp_path, UNEVEN_BOXES), [*NOISELESS, "dataset.batch_size=4"])
     assert len({sum(rank["gradients"]["batches"][0][1]) for rank in ranks}) == 2
