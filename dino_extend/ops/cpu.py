@@ -1,10 +1,12 @@
 """Calls the C kernels in csrc/ through ctypes."""
 
 import ctypes
+import functools
 import math
 from dataclasses import dataclass
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,10 +69,26 @@ class CpuKernel:
         _, queries, _, levels, points = tensors["logits"].shape
         addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
         job = _Job(*tensors["value"].shape, queries, levels, points, parts=parts, **addresses)
-        entry = getattr(self.library, f"attend_{self.instruction_set}")
-        run_on_threads(entry, ctypes.byref(job), torch.get_num_threads())
-        if job.next_task == 0:
-            raise MemoryError("Deformable attention ran out of memory. Use smaller images or a smaller batch.")
+        run_job(getattr(self.library, f"attend_{self.instruction_set}"), job)
+
+
+def run_job(entry: Any, job: ctypes.Structure) -> None:
+    """A thread that gets no scratch memory takes no task."""
+    run_on_threads(entry, ctypes.byref(job), torch.get_num_threads())
+    if job.next_task == 0:
+        raise MemoryError("Attention ran out of memory. Use smaller images or a smaller batch.")
+
+
+@functools.cache
+def fastest_entry(name: str, dtype: torch.dtype = torch.float32) -> Any:
+    """The C function for this processor and type, or None. A checkout's build may be too old to have it."""
+    try:
+        kernel = load_kernels()[-1]
+    except OSError:  # deformable attention reports it
+        return None
+    if dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16"):
+        return getattr(kernel.library, f"{name}_{kernel.instruction_set}_bf16", None)
+    return getattr(kernel.library, f"{name}_{kernel.instruction_set}", None) if dtype == torch.float32 else None
 
 
 def load_kernels() -> list[CpuKernel]:

@@ -13,7 +13,8 @@ PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and all(map(torch.cpu.get_
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The same as `F.linear`."""
-    if avoids_mkl(x) and x.numel() >= FEWEST_ROWS * x.shape[-1]:
+    in_fp32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if in_fp32 and prefers_others_to_mkl(x) and x.numel() >= FEWEST_ROWS * x.shape[-1]:
         return _OneDnnLinear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 
@@ -47,15 +48,13 @@ class _OneDnnLinear(torch.autograd.Function):
         )
 
 
-def avoids_mkl(x: Tensor) -> bool:
-    """Whether products of `x` would go to MKL, and another way is both faster and safe to take."""
-    if not (PREFERS_ONEDNN and x.is_cpu) or _is_transformed(x):
-        return False
-    return x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and bool(torch.backends.mkldnn.enabled)
+def prefers_others_to_mkl(x: Tensor) -> bool:
+    """Whether another way to multiply `x` is both faster and safe to take."""
+    return PREFERS_ONEDNN and is_eager_on_cpu(x) and bool(torch.backends.mkldnn.enabled)
 
 
-def _is_transformed(x: Tensor) -> bool:
+def is_eager_on_cpu(x: Tensor) -> bool:
     """Compilers, tracers, `vmap` and tensor subclasses know only PyTorch's ordinary operators."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor:
-        return True
-    return torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack() > 0
+    if not x.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor:
+        return False
+    return not torch._C._are_functorch_transforms_active() and torch._C._len_torch_dispatch_stack() == 0

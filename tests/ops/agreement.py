@@ -1,5 +1,7 @@
 """Holds a kernel against autograd through the reference."""
 
+from contextlib import contextmanager
+
 import torch
 
 from dino_extend.ops import TOLERANCES, reference
@@ -32,3 +34,20 @@ def assert_agrees(results, problem, tolerance=None):
 def assert_identical(results, others):
     for result, other in zip(results, others, strict=True):
         assert torch.equal(result, other)
+
+
+def answers(operation, parts):
+    """The output, and the gradient of each input."""
+    leaves = [part.detach().requires_grad_() for part in parts]
+    output = operation(*leaves)
+    return output, torch.autograd.grad(output.sin().sum(), leaves)
+
+
+@contextmanager
+def thread_count(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -2,6 +2,7 @@ import multiprocessing
 import shutil
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -88,3 +89,16 @@ def first_use():
     forget()
     yield
     forget()
+
+
+@pytest.fixture
+def use_instruction_set(request, monkeypatch):
+    """Makes the kernels of this name the fastest. With None, there is no library."""
+
+    def use(name):
+        kernel = name and (request.getfixturevalue("cpu_kernels").get(name) or pytest.skip(f"there is no {name}"))
+        monkeypatch.setattr(cpu, "load_kernels", Mock(return_value=[kernel], side_effect=None if name else OSError))
+        cpu.fastest_entry.cache_clear()
+
+    yield use
+    cpu.fastest_entry.cache_clear()

@@ -2,7 +2,6 @@ import ctypes
 import multiprocessing
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -11,17 +10,7 @@ from hypothesis import strategies as st
 
 from dino_extend.ops import cpu, threads
 from dino_extend.ops.check import Problem, random_problem
-from tests.ops.agreement import assert_agrees, assert_identical, grad_output_for, kernel_results
-
-
-@contextmanager
-def thread_count(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+from tests.ops.agreement import assert_agrees, assert_identical, grad_output_for, kernel_results, thread_count
 
 
 @given(
@@ -78,7 +67,7 @@ def test_a_forked_child_can_use_threads_after_its_parent_did(cpu_kernel):
 @pytest.mark.slow
 def test_the_width_of_avx512_on_any_processor(compiler, tmp_path):
     """The compiler splits the 16 lanes into whatever vectors the processor has."""
-    defines = ["-DLANES=16", "-DTARGET=", "-DENTRY=attend_wide"]
+    defines = ["-DLANES=16", "-DTARGET=", "-DNAMED(entry)=entry##_wide"]
     library, source = tmp_path / "wide.so", cpu.LIBRARY_FOLDER / "kernel.h"
     subprocess.run([compiler, "-O1", "-w", "-shared", "-fPIC", *defines, "-o", library, "-xc", source], check=True)
     kernel = cpu.CpuKernel(ctypes.CDLL(str(library)), "wide")

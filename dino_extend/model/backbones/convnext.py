@@ -1,12 +1,14 @@
 """The ConvNeXt stages that FAN starts with, on (B, H, W, C) maps."""
 
 import math
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dino_extend.model.layers import Conv, Recomputable, in_slices
+from dino_extend.ops import depthwise_convolution
 
 
 class UnbiasedLayerNorm(nn.LayerNorm):
@@ -21,10 +23,18 @@ class UnbiasedLayerNorm(nn.LayerNorm):
         return F.layer_norm(x, self.normalized_shape, weight, self.bias, self.eps * self.ratio)
 
 
+class DepthwiseConv(nn.Conv2d):
+    def __init__(self, width: int) -> None:
+        super().__init__(width, width, 7, padding=3, groups=width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return depthwise_convolution(x, self.weight, cast(Tensor, self.bias))
+
+
 class ConvNeXtBlock(Recomputable):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.depthwise = Conv(width, width, 7, padding=3, groups=width)
+        self.depthwise = DepthwiseConv(width)
         self.norm = UnbiasedLayerNorm(width)
         self.expand = Conv(width, 4 * width, 1)
         self.reduce = Conv(4 * width, width, 1)

@@ -1,9 +1,9 @@
 // The kernels for any processor: SSE2 on x86-64, NEON on ARM.
 #define LANES 4
 #define TARGET
-#define ENTRY attend_baseline
-#define DENSE_ENTRY attend_densely_baseline
+#define NAMED(entry) entry##_baseline
 #include "dense.h"
+#include "depthwise.h"
 #include "kernel.h"
 
 // The widest kernels that this processor and system can run: 0 baseline, 1 AVX2, 2 AVX-512.

@@ -19,13 +19,35 @@ typedef struct {
     int64_t next_task;  // the threads count this up
 } Job;
 
-// For self-attention, mirrored in ../dense.py. `padded_tokens` and `channels` are multiples of 4.
+// A factor of self-attention, padded with zeros, in 32-bit words of one float32 or two bfloat16.
+typedef struct {
+    const float *by_token;    // (B, M, padded N, D): a word holds neighbouring channels
+    const float *by_channel;  // (B, M, padded N / packed, D, packed): a word holds neighbouring tokens
+} Factor;
+
+// Mirrored in ../dense.py. `padded_tokens` and `channels` are multiples of 8.
 typedef struct {
     int64_t batch, tokens, heads, channels, padded_tokens;
-    const float *query;        // (B, N, M, D)
-    const float *key, *value;  // (B, M, padded N, D)
-    float *output;             // (B, N, M, D)
-    float *highest, *total;    // (B, N, M): each query's highest score, and its sum of 2^(score - highest)
-    float scale;               // from products to scores in base 2
+    Factor query, key, value, grad_output;
+    float *log_total;        // (B, M, padded N): log2 of each query's sum of 2^score; the forward pass writes it
+    const float *mean_grad;  // (B, M, padded N): each query's output times its gradient
+    float *output, *grad_query, *grad_key, *grad_value;  // (B, N, M, D)
+    float scale;                                         // from products to scores in base 2
     int64_t next_task;
 } DenseJob;
+
+// Mirrored in ../depthwise.py. `channels` is a multiple of 16.
+typedef struct {
+    int64_t batch, height, width, channels, bands;
+    const float *input;        // (B, H + 6, W + 6, C)
+    const float *grad_output;  // (B, H, W, C)
+    float *sums;               // (B, bands, 7, 7, C), zero at first
+    int64_t next_task;
+} DepthwiseJob;
+
+static inline int64_t take_task(int64_t *next_task) { return __atomic_fetch_add(next_task, 1, __ATOMIC_RELAXED); }
+
+// Where a token starts in (B, N, M, D), for a `head` that counts through the heads of all images.
+static inline int64_t place_of(const DenseJob *job, int64_t head, int64_t token) {
+    return ((head / job->heads * job->tokens + token) * job->heads + head % job->heads) * job->channels;
+}

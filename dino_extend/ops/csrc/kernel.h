@@ -1,5 +1,5 @@
 // Deformable attention, forward and backward. Included once for each instruction set, which defines
-// LANES, TARGET and ENTRY.
+// LANES, TARGET and NAMED.
 //
 // A task is one head of one image. Its values are first copied side by side, so that they fit the cache,
 // and each level gets a border of zeros, so that sampling needs no branches.
@@ -134,12 +134,12 @@ static TARGET void run_task(const Job *job, const Scratch *scratch, int64_t task
 }
 
 // Every thread calls this, and takes tasks until none is left. One that gets no memory takes none.
-EXPORT TARGET void ENTRY(Job *shared) {
+EXPORT TARGET void NAMED(attend)(Job *shared) {
     Scratch scratch;
     void *memory = allocate(shared, &scratch);
     if (!memory) return;
     int64_t task, tasks = shared->batch * shared->heads * shared->parts;
-    while ((task = __atomic_fetch_add(&shared->next_task, 1, __ATOMIC_RELAXED)) < tasks)
+    while ((task = take_task(&shared->next_task)) < tasks)
         run_task(shared, &scratch, task);
     free(memory);
 }
