@@ -55,7 +55,7 @@ def run(data: Path, output: Path, mode: str, seed: int, pictures: int | None) ->
     if not report.exists():
         additions = [f"--add-class={name}" for name in lay_out(data, folder, pictures, seed)]
         dino_extend("remap", "base.pth", *additions, folder=folder)
-        settings = [f"train.retention.mode={mode}", f"train.seed={seed}", "train.precision=fp32"]
+        settings = [f"train.retention.mode={mode}", f"train.seed={seed}"]
         # These save time and change no weight. Training always validates its last checkpoint.
         savings = ["train.validation_interval=1000", "train.keep_checkpoints=0", "dataset.workers=0"]
         dino_extend("train", "-e", "train.yaml", *settings, *savings, folder=folder)

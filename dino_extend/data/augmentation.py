@@ -1,5 +1,6 @@
 """TAO's multi-scale training augmentation."""
 
+from math import prod
 from random import Random
 
 import torch
@@ -30,8 +31,20 @@ def augment(
         width, height = (_crop_side(side, *limits, shared.random()) for side in image.size)
         image, labels = _crop(image, labels, width, height, own)
     image, labels = resize(image, labels, fit_size(*image.size, scale, recipe.random_resize_max_size))
+    return _capped(image, labels, recipe, own)
+
+
+def leave_plain(
+    image: Image.Image, labels: Labels, recipe: AugmentationSpec, own: Random, size_in_use: tuple[int, int]
+) -> tuple[Image.Image, Labels]:
+    """As in evaluation, but no larger than `augment` could make it, since the recipe's limits may be memory's."""
+    largest = fit_size(*image.size, max(recipe.scales), recipe.random_resize_max_size)
+    return _capped(*resize(image, labels, min(size_in_use, largest, key=prod)), recipe, own)
+
+
+def _capped(image: Image.Image, labels: Labels, recipe: AugmentationSpec, own: Random) -> tuple[Image.Image, Labels]:
     if side := recipe.fixed_random_crop:
-        image, labels = _crop(image, labels, min(side, image.width), min(side, image.height), own)
+        return _crop(image, labels, min(side, image.width), min(side, image.height), own)
     return image, labels
 
 

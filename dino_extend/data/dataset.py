@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.ops import box_convert
 
-from dino_extend.data.augmentation import augment, resize
+from dino_extend.data.augmentation import augment, leave_plain, resize
 from dino_extend.data.batch import Batch, Labels, Sample, collate
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.images import open_image
@@ -48,7 +48,9 @@ class TrainingBatches(Dataset):
         recipe: AugmentationSpec,
         preprocessing: Preprocessing,
         classes: Mapping[int, str],  # by the model's row, in the order in which `supervision` counts them
+        plain_share: float,
     ) -> None:
+        self.plain_share = plain_share
         self.supervision = supervision
         self.recipe = recipe
         self.preprocessing = preprocessing
@@ -75,10 +77,13 @@ class TrainingBatches(Dataset):
     def _sample(self, index: int, image: Image.Image, seed: int) -> Sample:
         path = self.supervision.images.path(index)
         image, labels = self.transforms(image, self.supervision.labels(index), [seed, index], path)
-        if self.recipe.built_in:
-            image, labels = augment(image, labels, self.recipe, Random(f"{seed} {index}"), Random(seed))
+        own, shared, size_in_use = Random(f"{seed} {index}"), Random(seed), self.preprocessing.input_size(*image.size)
+        if not self.recipe.built_in:
+            image, labels = resize(image, labels, size_in_use)
+        elif self.plain_share and shared.random() < self.plain_share:
+            image, labels = leave_plain(image, labels, self.recipe, own, size_in_use)
         else:
-            image, labels = resize(image, labels, self.preprocessing.input_size(*image.size))
+            image, labels = augment(image, labels, self.recipe, own, shared)
         boxes = box_convert(labels.boxes / torch.tensor(image.size).tile(2), "xyxy", "cxcywh")
         exhaustive = torch.tensor(self.supervision.exhaustive[index])
         return Sample(self.preprocessing.normalise(image), labels._replace(boxes=boxes), exhaustive, str(path))

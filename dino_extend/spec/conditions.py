@@ -47,6 +47,7 @@ CONDITIONS: dict[str, tuple[Condition, ...]] = {
     "model.dn_number": (_DENOISING,),
     "model.dn_box_noise_scale": (_DENOISING,),
     "model.dn_label_noise_ratio": (_DENOISING,),
+    "dataset.augmentation.plain_share": (_RECIPE,),
     "dataset.augmentation.scales": (_RECIPE,),
     "dataset.augmentation.train_random_resize": (_RECIPE,),
     "dataset.augmentation.train_random_crop_min": (_RECIPE,),

@@ -16,6 +16,8 @@ class AugmentationSpec(Section):
     """Applied to training pictures first: torchvision v2 or Albumentations transforms, or your own factories."""
     built_in: bool = True
     """Flip, crop and rescale at random, as TAO does. If false, training pictures are resized as in evaluation."""
+    plain_share: Fraction | None = None
+    """Share of batches that are only resized, as in evaluation. Unset: 0.5 when old classes are kept, else 0."""
     scales: CommaList[PositiveInt] = Field(default=list(range(480, 801, 32)), min_length=1)
     """Short sides to choose from in training."""
     train_random_resize: CommaList[PositiveInt] = Field(default=[400, 500, 600], min_length=1)

@@ -26,6 +26,7 @@ from dino_extend.messages import logger, notice
 from dino_extend.retention import review, supervision
 from dino_extend.retention.model_labels import LOWEST_SCORE, ModelLabels, make_model_labels
 from dino_extend.spec import SpecSource, load_spec
+from dino_extend.spec.values import value_of
 from dino_extend.training.ranks import map_across_ranks, rank_and_count
 from dino_extend.training.workers import leave_signals_to_parent, worker_count
 
@@ -165,7 +166,8 @@ class DinoDataModule(LightningDataModule):
         experiment, is_branch = self.experiment, self.spec.train.retention.mode == "exact"
         rows = self.new_rows if is_branch else range(len(experiment.classes))
         classes = {row: experiment.classes[row] for row in rows}
-        return TrainingBatches(self.supervision, self.spec.dataset.augmentation, experiment.preprocessing, classes)
+        recipe, plain_share = self.spec.dataset.augmentation, value_of(self.spec, "dataset.augmentation.plain_share")
+        return TrainingBatches(self.supervision, recipe, experiment.preprocessing, classes, plain_share)
 
     def _branch_supervision(self) -> Supervision:
         own = supervision.only_rows(self.experiment.train, self.new_rows)

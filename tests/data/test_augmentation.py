@@ -4,7 +4,7 @@ import pytest
 import torch
 from PIL import Image
 
-from dino_extend.data.augmentation import augment
+from dino_extend.data.augmentation import augment, leave_plain
 from dino_extend.data.batch import Labels
 from dino_extend.spec import AugmentationSpec
 
@@ -18,11 +18,14 @@ RECIPE = AugmentationSpec(
 BOX = (20, 30, 70, 60)
 
 
-def augmented(own, shared, size=(200, 120), recipe=RECIPE):
-    image = Image.new("RGB", size)
+def picture():
+    image = Image.new("RGB", (200, 120))
     image.paste("white", BOX)
-    labels = Labels(torch.tensor([BOX]).float(), torch.tensor([2]), torch.tensor([0.7]), torch.tensor([True]))
-    return augment(image, labels, recipe, Random(own), Random(shared))
+    return image, Labels(torch.tensor([BOX]).float(), torch.tensor([2]), torch.tensor([0.7]), torch.tensor([True]))
+
+
+def augmented(own, shared, recipe=RECIPE):
+    return augment(*picture(), recipe, Random(own), Random(shared))
 
 
 def test_boxes_follow_the_picture():
@@ -54,3 +57,15 @@ def test_a_picture_smaller_than_the_crop_is_used_whole():
 def test_fixed_random_crop_caps_both_sides():
     recipe = RECIPE.model_copy(update={"fixed_random_crop": 48})
     assert {augmented(seed, seed, recipe=recipe)[0].size for seed in range(5)} == {(48, 48)}
+
+
+@pytest.mark.parametrize(("in_use", "expected"), [((100, 60), (100, 60)), ((1333, 800), (160, 96))])
+def test_a_plain_picture_is_as_in_use_but_within_the_recipes_largest_size(in_use, expected):
+    image, labels = leave_plain(*picture(), RECIPE, Random(0), in_use)
+    assert image.size == expected
+    assert labels.boxes[0].tolist() == pytest.approx([side * expected[0] / 200 for side in BOX])
+
+
+def test_fixed_random_crop_caps_a_plain_picture_too():
+    recipe = RECIPE.model_copy(update={"fixed_random_crop": 48})
+    assert leave_plain(*picture(), recipe, Random(0), (100, 60))[0].size == (48, 48)

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from dino_extend import DinoDataModule, evaluate, load, load_spec, train, validate
 from dino_extend.data.images import open_image
+from dino_extend.data.sampling import BatchPlan
 from dino_extend.errors import DinoExtendError
 from tests.data.transforms.factories import album, mine, patches, vision
 from tests.datasets import found
@@ -65,6 +66,27 @@ def test_without_the_recipe_pictures_are_as_in_evaluation(spec):
     for batch in epoch(data.train_dataloader()):
         for image, path in zip(batch.images, batch.paths, strict=True):
             assert torch.equal(image, data.experiment.preprocessing(open_image(path)))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "fewest", "most"),
+    [
+        ([], 10, 30),
+        (["train.retention.mode=exact"], 10, 30),
+        ([OFF], 0, 0),
+        (["dataset.augmentation.plain_share=0"], 0, 0),
+        ([OFF, "dataset.augmentation.plain_share=1"], 40, 40),
+    ],
+)
+def test_a_share_of_whole_batches_is_as_in_evaluation(spec, overrides, fewest, most):
+    data = DinoDataModule(with_transforms(spec, overrides=overrides, horizontal_flip_prob=1))
+    batches, in_use = data.train_dataloader().dataset, data.experiment.preprocessing
+    plain = [
+        {torch.equal(image, in_use(open_image(path))) for image, path in zip(batch.images, batch.paths, strict=True)}
+        for batch in (batches[BatchPlan([0, 1], seed)] for seed in range(40))
+    ]
+    assert {True, False} not in plain
+    assert fewest <= plain.count({True}) <= most
 
 
 def test_a_mistake_is_found_before_training(spec):

@@ -1,6 +1,6 @@
 """A last, exact fit of the output layers to the new classes.
 
-Gradient steps leave those layers far from their best after a short run, and teach them only on augmented pictures.
+Gradient steps leave those layers far from their best after a short run.
 """
 
 from collections.abc import Sequence
