@@ -1,4 +1,4 @@
-"""Sends large fp32 matrix products to the faster of the CPU's two libraries."""
+"""Sends large matrix products the fastest way that the CPU has."""
 
 from typing import Any
 
@@ -9,13 +9,20 @@ from torch import Tensor
 FEWEST_ROWS = 1024  # below this, oneDNN's set-up for each new shape outweighs any gain
 # PyTorch's fp32 products go to MKL, which keeps its best code for Intel's processors. Only AMD's have SSE4a.
 PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and all(map(torch.cpu.get_capabilities().get, ("sse4a", "avx2")))
+HAS_BF16 = torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The same as `F.linear`."""
-    in_fp32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if in_fp32 and prefers_others_to_mkl(x) and x.numel() >= FEWEST_ROWS * x.shape[-1]:
-        return _OneDnnLinear.apply(x, weight, bias)
+    if not _may_use_onednn(x) or x.dtype == torch.float64 or x.numel() < FEWEST_ROWS * x.shape[-1]:
+        return F.linear(x, weight, bias)
+    if not torch.is_autocast_enabled("cpu"):
+        if PREFERS_ONEDNN and x.dtype == torch.float32:
+            return _OneDnnLinear.apply(x, weight, bias)
+    elif HAS_BF16 and torch.get_autocast_dtype("cpu") == torch.bfloat16 and not torch.is_grad_enabled():
+        # Adds the bias as it stores each sum. `F.linear` would fill the result with it first, and read that back.
+        factors = (part if part is None else part.bfloat16().contiguous() for part in (x, weight, bias))
+        return torch.ops.mkldnn._linear_pointwise(*factors, "none", [], "")
     return F.linear(x, weight, bias)
 
 
@@ -50,7 +57,11 @@ class _OneDnnLinear(torch.autograd.Function):
 
 def prefers_others_to_mkl(x: Tensor) -> bool:
     """Whether another way to multiply `x` is both faster and safe to take."""
-    return PREFERS_ONEDNN and is_eager_on_cpu(x) and bool(torch.backends.mkldnn.enabled)
+    return PREFERS_ONEDNN and _may_use_onednn(x)
+
+
+def _may_use_onednn(x: Tensor) -> bool:
+    return is_eager_on_cpu(x) and bool(torch.backends.mkldnn.enabled)
 
 
 def is_eager_on_cpu(x: Tensor) -> bool:

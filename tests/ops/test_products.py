@@ -52,3 +52,14 @@ def test_onednn_gives_the_same_features_and_gradients(monkeypatch, recompute):
     assert not calls
     torch.testing.assert_close(run(True), plain, atol=1e-4, rtol=1e-3)
     assert calls
+
+
+@pytest.mark.skipif(not products.HAS_BF16, reason="this processor has no bf16 instructions")
+@pytest.mark.parametrize("biased", [False, True])
+def test_bf16_without_gradients_rounds_the_factors_and_the_result(biased):
+    torch.manual_seed(0)
+    parts = (torch.randn(600, 2, 9).transpose(0, 1), torch.randn(9, 5).T, torch.randn(10)[::2] if biased else None)
+    expected = F.linear(*(part.bfloat16().float() for part in parts if part is not None)).bfloat16()
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), torch.profiler.profile() as profile:
+        torch.testing.assert_close(products.linear(*parts), expected)
+    assert "mkldnn::_linear_pointwise" in {event.name for event in profile.events()}
