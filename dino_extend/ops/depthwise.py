@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dino_extend.ops.cpu import fastest_entry, run_job
-from dino_extend.ops.products import is_eager_on_cpu
+from dino_extend.ops.products import may_take_fast_paths
 
 SIDE, MARGIN = 7, 3
 LANES = 16  # the widest kernel takes channels this many at a time
@@ -28,7 +28,7 @@ class _Job(ctypes.Structure):
 def depthwise_convolution(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`x` and the result are (B, H, W, C), and `weight` is (C, 1, 7, 7)."""
     learns = torch.is_grad_enabled() and weight.requires_grad and weight.dtype == torch.float32
-    if learns and is_eager_on_cpu(x) and len(weight) % LANES == 0 and fastest_entry("correlate_depthwise"):
+    if learns and may_take_fast_paths(x) and len(weight) % LANES == 0 and fastest_entry("correlate_depthwise"):
         return _ParameterGradients.apply(_convolve(x, weight.detach(), bias.detach()), x, weight, bias)
     return _convolve(x, weight, bias)
 
@@ -43,7 +43,7 @@ class _ParameterGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, result: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(x)
-        return result
+        return result.detach()  # no longer a view, so a hook can change it
 
     @staticmethod
     @torch.autograd.function.once_differentiable

@@ -14,7 +14,7 @@ HAS_BF16 = torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilit
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The same as `F.linear`."""
-    if not _may_use_onednn(x) or x.dtype == torch.float64 or x.numel() < FEWEST_ROWS * x.shape[-1]:
+    if not may_take_fast_paths(x) or x.dtype == torch.float64 or x.numel() < FEWEST_ROWS * x.shape[-1]:
         return F.linear(x, weight, bias)
     if not torch.is_autocast_enabled("cpu"):
         if PREFERS_ONEDNN and x.dtype == torch.float32:
@@ -57,14 +57,15 @@ class _OneDnnLinear(torch.autograd.Function):
 
 def prefers_others_to_mkl(x: Tensor) -> bool:
     """Whether another way to multiply `x` is both faster and safe to take."""
-    return PREFERS_ONEDNN and _may_use_onednn(x)
+    return PREFERS_ONEDNN and may_take_fast_paths(x)
 
 
-def _may_use_onednn(x: Tensor) -> bool:
-    return is_eager_on_cpu(x) and bool(torch.backends.mkldnn.enabled)
+def may_take_fast_paths(x: Tensor) -> bool:
+    """PyTorch's switch for oneDNN is the user's way to turn them all off."""
+    return _is_eager_on_cpu(x) and bool(torch.backends.mkldnn.enabled)
 
 
-def is_eager_on_cpu(x: Tensor) -> bool:
+def _is_eager_on_cpu(x: Tensor) -> bool:
     """Compilers, tracers, `vmap` and tensor subclasses know only PyTorch's ordinary operators."""
     if not x.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor:
         return False

@@ -48,3 +48,8 @@ def test_an_odd_width_or_a_missing_kernel_goes_to_pytorch(use_instruction_set, i
     use_instruction_set(instruction_set)
     parts = inputs(5, 6, channels)
     torch.testing.assert_close(answers(depthwise_convolution, parts), answers(in_double, parts), atol=1e-4, rtol=1e-4)
+
+
+def test_a_hook_can_change_the_result_in_place():
+    found, wanted = (answers(lambda *x, f=f: f(*x).mul_(2), inputs(5, 6)) for f in (depthwise_convolution, in_double))
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
