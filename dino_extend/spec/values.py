@@ -11,6 +11,7 @@ CLASS_HEAD_BOOST = 10.0  # a new row has far to go, and Adam's steps are small
 BRANCH_BOOST = 3.0  # a branch has nothing to forget
 WARMUP_STEPS = 10
 TAO_DROP_PATH = 0.3
+PLAIN_SHARE_KEY = "dataset.augmentation.plain_share"  # a stored run or study that lacks it was begun with 0
 PLAIN_SHARE = 0.5  # a short run on augmented pictures alone unsettles the boxes of pictures as they come
 
 Values = Spec | Mapping[str, Any]
@@ -48,7 +49,7 @@ def _class_head_rate(values: Values) -> float:
 
 
 IMPLIED: dict[str, Callable[[Values], Any]] = {
-    "dataset.augmentation.plain_share": lambda values: PLAIN_SHARE if keeps_old_classes(values) else 0.0,
+    PLAIN_SHARE_KEY: lambda values: PLAIN_SHARE if keeps_old_classes(values) else 0.0,
     "model.drop_path_rate": lambda values: 0.0 if value_of(values, "train.pretrained_model_path") else TAO_DROP_PATH,
     "train.optim.lr_class_heads": _class_head_rate,
     "train.optim.lr_branch": lambda values: value_of(values, "train.optim.lr") * BRANCH_BOOST,

@@ -26,7 +26,7 @@ from dino_extend.messages import logger, notice
 from dino_extend.retention import review, supervision
 from dino_extend.retention.model_labels import LOWEST_SCORE, ModelLabels, make_model_labels
 from dino_extend.spec import SpecSource, load_spec
-from dino_extend.spec.values import value_of
+from dino_extend.spec.values import PLAIN_SHARE_KEY, value_of
 from dino_extend.training.ranks import map_across_ranks, rank_and_count
 from dino_extend.training.workers import leave_signals_to_parent, worker_count
 
@@ -52,6 +52,7 @@ class DinoDataModule(LightningDataModule):
         logger.info("%s", self.experiment.report.without_errors())
         self.experiment.report.raise_on_errors()
         self.seed = self.spec.train.seed if self.spec.train.seed >= 0 else secrets.randbits(31)
+        self.plain_share: float = value_of(self.spec, PLAIN_SHARE_KEY)
         self._start = (0, 0)  # the epoch, and the batches of it that are done
         checkpoint, classes = self.experiment.checkpoint, self.experiment.classes
         self.new_rows = list(checkpoint.metadata.untrained_rows if checkpoint else range(len(classes)))
@@ -166,8 +167,8 @@ class DinoDataModule(LightningDataModule):
         experiment, is_branch = self.experiment, self.spec.train.retention.mode == "exact"
         rows = self.new_rows if is_branch else range(len(experiment.classes))
         classes = {row: experiment.classes[row] for row in rows}
-        recipe, plain_share = self.spec.dataset.augmentation, value_of(self.spec, "dataset.augmentation.plain_share")
-        return TrainingBatches(self.supervision, recipe, experiment.preprocessing, classes, plain_share)
+        recipe = self.spec.dataset.augmentation
+        return TrainingBatches(self.supervision, recipe, experiment.preprocessing, classes, self.plain_share)
 
     def _branch_supervision(self) -> Supervision:
         own = supervision.only_rows(self.experiment.train, self.new_rows)

@@ -8,7 +8,7 @@ from dino_extend.data.image_set import ImageSet
 from dino_extend.spec import Spec, TrainSpec
 from dino_extend.spec.backbone_names import short_name
 from dino_extend.spec.conditions import applies
-from dino_extend.spec.values import IMPLIED, keeps_old_classes, value_of
+from dino_extend.spec.values import IMPLIED, PLAIN_SHARE_KEY, keeps_old_classes, value_of
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.new_backbone import backbone_identity
 
@@ -45,13 +45,19 @@ def describe_run(data: DinoDataModule, processes: int) -> dict[str, Any]:
 def changed_settings(stored: dict[str, Any], current: dict[str, Any], train: TrainSpec) -> list[str]:
     """The changes that have an effect, as writing out an implied value has none. A newer key was at its default."""
     fixed = {"train.pretrained_model_path": train.pretrained_model_path, "train.retention.mode": train.retention.mode}
-    then, now = _settings(Spec()) | stored | fixed, current | fixed
+    unrecorded = _settings(Spec()) | ({} if stays_without_plain_batches(stored, current) else {PLAIN_SHARE_KEY: 0.0})
+    then, now = unrecorded | stored | fixed, current | fixed
     changed = [key for key in then | now if then.get(key) != now.get(key) and applies(now, key)]
     return [
         f"{key} was {then.get(key)} and is now {now.get(key)}"
         for key in changed
         if key not in IMPLIED or value_of(then, key) != value_of(now, key)
     ]
+
+
+def stays_without_plain_batches(stored: dict[str, Any], current: dict[str, Any]) -> bool:
+    """A run from before that setting keeps its recipe, unless the spec gives a share."""
+    return PLAIN_SHARE_KEY not in stored and current.get(PLAIN_SHARE_KEY) is None
 
 
 def _settings(spec: Spec) -> dict[str, Any]:

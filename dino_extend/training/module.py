@@ -18,12 +18,12 @@ from dino_extend.evaluation.comparison import Comparison
 from dino_extend.evaluation.predict import detect
 from dino_extend.model import DetectorOutput
 from dino_extend.model.layers import batch_norms
-from dino_extend.spec.values import keeps_old_classes, value_of
+from dino_extend.spec.values import PLAIN_SHARE_KEY, keeps_old_classes, value_of
 from dino_extend.training.averaging import WeightAverage
 from dino_extend.training.data_module import NO_DETECTIONS, DinoDataModule
 from dino_extend.training.faults import DivergenceError
 from dino_extend.training.finishing import Finish
-from dino_extend.training.identity import RUN_KEY, describe_run
+from dino_extend.training.identity import RUN_KEY, describe_run, stays_without_plain_batches
 from dino_extend.training.matcher import NonFinitePredictionsError
 from dino_extend.training.memory import needs_recompute
 from dino_extend.training.new_backbone import fresh_parts
@@ -236,6 +236,9 @@ class DinoModule(LightningModule):
         weights = checkpoint[saved.layout.weights_key].items()
         load_tensors(self.detector, {key.removeprefix(saved.prefix): value for key, value in weights}, "The checkpoint")
         resume = checkpoint.get(RUN_KEY, {})
+        if resume and stays_without_plain_batches(resume["settings"], self.run["settings"]):
+            self.data.plain_share = 0.0
+            self.run["settings"].pop(PLAIN_SHARE_KEY, None)  # so that its later checkpoints resume alike
         self.validation.history = resume.get("history", [])
         self._average.load_state_dict(resume.get("average", {}))
         self._finish.replaced = resume.get("before_refit", {})

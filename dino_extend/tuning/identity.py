@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dino_extend.spec.values import PLAIN_SHARE_KEY
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.identity import describe_run
 from dino_extend.tuning.settings import SETTINGS, label, read
@@ -32,7 +33,7 @@ def difference(stored: dict[str, Any] | None, ours: dict[str, Any]) -> str | Non
     then, now = stored["space"], ours["space"]
     if searched := [key for key in then | now if then.get(key) != now.get(key)]:
         return f"searches another space: it differs in {', '.join(searched)}"
-    then, now = stored["settings"], ours["settings"]
+    then, now = {PLAIN_SHARE_KEY: label(0.0)} | stored["settings"], ours["settings"]
     # A key that only one side knows came with another version of dino-extend.
     changes = [f"{key} was {then[key]} and is now {now[key]}" for key in now if then.get(key, now[key]) != now[key]]
     return f"was run with other settings: {'; '.join(changes)}" if changes else None

@@ -13,7 +13,8 @@ import torch
 from dino_extend.errors import DinoExtendError
 from dino_extend.files import refuse_to_overwrite, write_text
 from dino_extend.messages import logger, warn
-from dino_extend.spec import Spec
+from dino_extend.spec import Spec, load_spec
+from dino_extend.spec.values import PLAIN_SHARE_KEY
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.faults import DivergenceError, MemoryShortageError
 from dino_extend.training.module import DinoModule
@@ -50,7 +51,11 @@ def search(spec: Spec) -> list[TrialRecord]:
 def _open_study(spec: Spec, folder: Path) -> SharedStudy:
     space, data = Space(spec), DinoDataModule(spec)
     check_data(data)
-    return SharedStudy(folder, space, describe_study(data, space))
+    study = SharedStudy(folder, space, describe_study(data, space))
+    if spec.dataset.augmentation.plain_share is None and study.has_results_from_before(PLAIN_SHARE_KEY):
+        with quiet():
+            return _open_study(load_spec(spec, [f"{PLAIN_SHARE_KEY}=0"], task="tune"), folder)
+    return study
 
 
 def _run(study: SharedStudy, trial: optuna.Trial, answers: Answers) -> None:

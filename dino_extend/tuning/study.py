@@ -104,6 +104,14 @@ class SharedStudy:
     def records(self) -> list[TrialRecord]:
         return [self._record(trial) for trial in self._study.trials]
 
+    def has_results_from_before(self, setting: str) -> bool:
+        """Whether a version of dino-extend that lacked `setting` made the study, and has something to compare with."""
+        stored = self._study.user_attrs.get(NAME, {})
+        return setting not in stored.get("settings", {}) | stored.get("space", {}) and self._has_results()
+
+    def _has_results(self) -> bool:
+        return any(_status(trial) not in ("interrupted", "killed") for trial in self._study.trials)
+
     def _load(self) -> optuna.Study:
         pruner = optuna.pruners.MedianPruner(UNPRUNED_TRIALS, FIRST_PRUNED_EPOCH)
         return optuna.create_study(
@@ -116,7 +124,7 @@ class SharedStudy:
         optuna.storages.fail_stale_trials(self._study)
         if not (differs := difference(self._study.user_attrs.get(NAME), self.description)):
             return
-        if any(_status(trial) not in ("interrupted", "killed") for trial in self._study.trials):
+        if self._has_results():
             raise DinoExtendError(
                 f"The study in {self.path} {differs}. Go back to its spec, "
                 "or start a new study with tune.results_dir=NAME."

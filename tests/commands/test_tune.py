@@ -7,6 +7,7 @@ import torch
 
 from dino_extend import DinoDataModule, DinoExtendError, DinoModule, load_spec, train, tune
 from dino_extend.evaluation.comparison import Comparison
+from dino_extend.tuning.settings import SETTINGS
 from tests.datasets import coco, one_box_each, write_coco
 from tests.training.runs import CLASSES, NO_VALIDATION, processes, validation_scores, write_experiment
 
@@ -175,3 +176,15 @@ def test_what_cannot_be_scored_is_refused_before_anything_is_written(spec, monke
     with pytest.raises(DinoExtendError, match="one device, not 2"):
         tune(spec)
     assert not (spec.parent / "results").exists()
+
+
+def test_a_study_from_before_plain_batches_goes_on_without_them(spec, monkeypatch):
+    key = "dataset.augmentation.plain_share"
+    with monkeypatch.context() as earlier:
+        earlier.setattr("dino_extend.tuning.identity.SETTINGS", [name for name in SETTINGS if name != key])
+        tune(spec, [*SEARCH, "tune.num_trials=1", f"{key}=0"])
+    with pytest.raises(DinoExtendError, match=r"plain_share was 0\.0 and is now 0\.9"):
+        tune(spec, [*SEARCH, f"{key}=0.9"])
+    result = tune(spec, SEARCH)
+    for path in (result.best_spec, result.table.with_name("trial_001") / "experiment.yaml"):
+        assert load_spec(path).dataset.augmentation.plain_share == 0

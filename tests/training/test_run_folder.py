@@ -106,3 +106,17 @@ def test_resuming_from_a_named_file_and_then_from_the_folder(finished, unbroken,
 def test_weights_alone_cannot_be_resumed(spec):
     with pytest.raises(DinoExtendError, match=r"give it as train.pretrained_model_path instead"):
         train(spec, [f"train.resume_training_checkpoint_path={spec.with_name('base.pth')}"])
+
+
+def test_a_run_from_before_plain_batches_goes_on_without_them(spec, unbroken, capsys):
+    key, three_epochs = "dataset.augmentation.plain_share", "train.num_epochs=3"
+    train(spec, [f"{key}=0"])
+    contents = torch.load(latest(spec))
+    del contents["dino_extend_optimizer"]["settings"][key]
+    torch.save(contents, latest(spec))
+    with pytest.raises(DinoExtendError, match=r"plain_share was 0\.0 and is now 0\.5"):
+        train(spec, [f"{key}=0.5"])
+    for overrides in ([], [f"{key}=0"], [TWO_EPOCHS], [three_epochs]):
+        resumed = train(spec, overrides)
+    assert "changed settings" not in capsys.readouterr().err
+    assert not changed(resumed.checkpoint, unbroken(three_epochs, f"{key}=0").checkpoint)
