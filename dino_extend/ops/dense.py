@@ -55,7 +55,7 @@ class _Attention(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         *parts, output, log_total = ctx.saved_tensors
-        factors = {}
+        factors: dict[str, Tensor] = {}
         for name, factor in zip(_FACTORS, map(_by_token, (*parts, grad)), strict=True):
             factors |= {f"{name}_by_token": factor, f"{name}_by_channel": _by_channel(factor)}
         mean_grad = _by_token((grad.float() * output).sum(-1, keepdim=True))
