@@ -61,12 +61,9 @@ def prefers_others_to_mkl(x: Tensor) -> bool:
 
 
 def may_take_fast_paths(x: Tensor) -> bool:
-    """PyTorch's switch for oneDNN is the user's way to turn them all off."""
-    return _is_eager_on_cpu(x) and bool(torch.backends.mkldnn.enabled)
-
-
-def _is_eager_on_cpu(x: Tensor) -> bool:
     """Compilers, tracers, `vmap` and tensor subclasses know only PyTorch's ordinary operators."""
     if not x.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor:
+        return False
+    if not torch.backends.mkldnn.enabled:  # the user's switch for all of them
         return False
     return not torch._C._are_functorch_transforms_active() and torch._C._len_torch_dispatch_stack() == 0
