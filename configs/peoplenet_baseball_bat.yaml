@@ -41,7 +41,7 @@ train:
     lr: 2e-4
     lr_backbone: 2e-5
     lr_steps: [11]
-  # Keeps Person, Face and Bag, even where the new pictures have no boxes for them: docs/retention.md.
+  # Keeps Person, Face and Bag, even where the new images have no boxes for them: docs/retention.md.
   retention:
     mode: distill
 

@@ -3,28 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dino_extend.allocator import tune_allocator
-from dino_extend.errors import DinoExtendError
+from dino_extend.core.allocator import tune_allocator
+from dino_extend.core.errors import DinoExtendError
 
 if TYPE_CHECKING:
     from dino_extend.commands.compare import compare
     from dino_extend.commands.demo import demo
     from dino_extend.commands.evaluate import evaluate
     from dino_extend.commands.export import export
-    from dino_extend.commands.export_coco import export_coco
-    from dino_extend.commands.gen_trt_engine import gen_trt_engine
     from dino_extend.commands.inference import inference
-    from dino_extend.commands.init import init
-    from dino_extend.commands.inspect import inspect
-    from dino_extend.commands.load import load
+    from dino_extend.commands.init import init, spec_text
+    from dino_extend.commands.inspect import inspect, load
     from dino_extend.commands.preview import preview
     from dino_extend.commands.remap import remap
-    from dino_extend.commands.spec_text import spec_text
     from dino_extend.commands.train import train
     from dino_extend.commands.tune import tune
     from dino_extend.commands.validate import validate
-    from dino_extend.commands.verify import verify
-    from dino_extend.commands.view import view
+    from dino_extend.commands.verify import gen_trt_engine, verify
+    from dino_extend.commands.view import export_coco, view
     from dino_extend.fiftyone_bridge.open_images import fetch_open_images
     from dino_extend.spec import load_spec
     from dino_extend.training.data_module import DinoDataModule
@@ -61,6 +57,10 @@ _HOMES = {
     "DinoModule": "training.module",
     "fetch_open_images": "fiftyone_bridge.open_images",
     "load_spec": "spec",
+    "load": "commands.inspect",
+    "spec_text": "commands.init",
+    "gen_trt_engine": "commands.verify",
+    "export_coco": "commands.view",
 }
 
 

@@ -2,8 +2,8 @@
 
     python scripts/bench_annotations.py [--images 120000] [--boxes 900000]
 
-Image files and the model are left out: there is no checkpoint, and every picture is taken to be there and sound.
-On Linux, it also shows the memory that a loader worker gains while it reads every picture's labels.
+Image files and the model are left out: there is no checkpoint, and every image is taken to be there and sound.
+On Linux, it also shows the memory that a loader worker gains while it reads every image's labels.
 """
 
 import argparse
@@ -19,12 +19,12 @@ from unittest.mock import patch
 import numpy as np
 
 from dino_extend import load_spec
-from dino_extend.data import picture_files
-from dino_extend.data.folder import PictureFolder
+from dino_extend.core.display import text_table
+from dino_extend.data import checks
 from dino_extend.data.image_set import ImageSet
-from dino_extend.experiment import prepare_training
-from dino_extend.messages import text_table
-from dino_extend.retention.supervision import as_labelled
+from dino_extend.data.images import ImageFolder
+from dino_extend.prepare import prepare_training
+from dino_extend.retention.pseudo_labels import as_labelled
 
 SIZE = (640, 480)
 CLASSES = 80
@@ -45,13 +45,13 @@ def write_annotations(path: Path, images: int, boxes: int) -> None:
         "annotations": [
             {
                 "id": number,
-                "image_id": picture,
+                "image_id": image,
                 "category_id": category,
                 "bbox": bbox,
                 "area": bbox[2] * bbox[3],
                 "iscrowd": 0,
             }
-            for number, (picture, category, bbox) in enumerate(zip(pictures, categories, bboxes, strict=True))
+            for number, (image, category, bbox) in enumerate(zip(pictures, categories, bboxes, strict=True))
         ],
     }
     path.write_text(json.dumps(contents))
@@ -61,8 +61,8 @@ def measure(images: int, boxes: int) -> tuple[float, float, ImageSet]:
     """Wall-clock and processor seconds, and what was loaded."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch.object(PictureFolder, "find", lambda self, name: [f"{self.path}/{name}"]),
-        patch.object(picture_files, "probe_image", lambda path: (SIZE, 1 + zlib.crc32(path.encode()))),
+        patch.object(ImageFolder, "find", lambda self, name: [f"{self.path}/{name}"]),
+        patch.object(checks, "probe_image", lambda path: (SIZE, 1 + zlib.crc32(path.encode()))),
     ):
         path = Path(folder) / "annotations.json"
         write_annotations(path, images, boxes)
@@ -77,7 +77,7 @@ def measure(images: int, boxes: int) -> tuple[float, float, ImageSet]:
 
 
 def worker_growth(images: ImageSet) -> float:
-    """Megabytes of the parent's pages that a forked process copies, or of its own, after its first picture."""
+    """Megabytes of the parent's pages that a forked process copies, or of its own, after its first image."""
     supervision, fork = as_labelled(images), multiprocessing.get_context("fork")
     readings = fork.SimpleQueue()
 
@@ -99,15 +99,17 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=120_000)
     parser.add_argument("--boxes", type=int, default=900_000)
     options = parser.parse_args()
-    rows = []
+    class_ids = []
     for divisor in (10, 1):
         images, boxes = options.images // divisor, options.boxes // divisor
         wall, processor, loaded = measure(images, boxes)
         growth = f"{worker_growth(loaded):.1f}" if OWN_MEMORY.exists() else ""
-        rows.append(
+        class_ids.append(
             (f"{images:,}", f"{boxes:,}", f"{wall:.2f}", f"{processor:.2f}", f"{wall / boxes * 1e6:.1f}", growth)
         )
-    print(text_table(("images", "boxes", "seconds", "processor seconds", "microseconds a box", "MB a worker"), rows))
+    print(
+        text_table(("images", "boxes", "seconds", "processor seconds", "microseconds a box", "MB a worker"), class_ids)
+    )
 
 
 if __name__ == "__main__":

@@ -18,10 +18,9 @@ from bench_peer import original_op
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from dino_extend.messages import text_table
+from dino_extend.core.display import text_table
 from dino_extend.ops import backend_name, deformable_attention, reference
-from dino_extend.ops.check import Problem, random_problem
-from dino_extend.ops.reference import LevelShapes
+from dino_extend.ops.reference import LevelShapes, Problem, random_problem
 
 LEVEL_SHAPES = ((68, 120), (34, 60), (17, 30), (9, 15))
 REACH = 4  # pixels from a query to its farthest points, as in a newly made model

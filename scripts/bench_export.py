@@ -16,23 +16,23 @@ import torch
 from bench_step import PEOPLENET
 
 from dino_extend import DinoExtendError, load
+from dino_extend.core.display import text_table
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.deploy.checked_export import CHECK_BATCH
 from dino_extend.deploy.graph import trace
-from dino_extend.deploy.input_size import TAO_SIZE
-from dino_extend.deploy.metadata import describe
+from dino_extend.deploy.metadata import TAO_SIZE, describe
+from dino_extend.deploy.onnx_runtime import Session
 from dino_extend.deploy.parity import check_parity
 from dino_extend.deploy.plugin import runnable
 from dino_extend.deploy.samples import Samples
-from dino_extend.deploy.session import Session
-from dino_extend.messages import text_table
-from dino_extend.model import Architecture, Detector
-from dino_extend.preprocessing import Preprocessing
+from dino_extend.models.architecture import Architecture
+from dino_extend.models.dino.detector import Dino
 
 
 @torch.no_grad()
-def random_detector(architecture: Architecture) -> Detector:
+def random_detector(architecture: Architecture) -> Dino:
     torch.manual_seed(0)
-    detector = Detector(architecture, ["BG", *map(str, range(1, architecture.num_classes))])
+    detector = Dino(architecture, ["BG", *map(str, range(1, architecture.num_classes))])
     for parameter in detector.parameters():  # some start at zero, which would hide mistakes
         parameter += 0.01 * torch.randn_like(parameter)
     return detector.eval()
@@ -45,7 +45,7 @@ def seconds(model: Callable[[torch.Tensor], object], images: torch.Tensor) -> fl
     return time.perf_counter() - start
 
 
-def benchmark(detector: Detector, size: tuple[int, int], repeats: int) -> str:
+def benchmark(detector: Dino, size: tuple[int, int], repeats: int) -> str:
     """Medians of `repeats` rounds, after one to warm up."""
     preprocessing = Preprocessing(stretch_to=size)
     model = runnable(trace(detector, describe(detector, preprocessing, "", fp16=False), size))

@@ -1,8 +1,8 @@
 """What each retention mode costs: the same run in each, in turn, through `dino_extend.train`.
 
-    python scripts/bench_modes.py DATA/chess [--pictures 8] [--repeats 3]
+    python scripts/bench_modes.py DATA/chess [--images 8] [--repeats 3]
 
-The folder is one of bench_retention.py's. The spec's epochs all run, but on a few pictures and with no validation,
+The folder is one of bench_retention.py's. The spec's epochs all run, but on a few images and with no validation,
 which every mode would pay for alike. A whole run includes the checks, the old model's labels, the refit and saving.
 """
 
@@ -19,7 +19,7 @@ from bench_retention import lay_out
 from pytorch_lightning import Callback
 
 from dino_extend import remap, train
-from dino_extend.messages import text_table
+from dino_extend.core.display import text_table
 
 MODES = ("off", "distill", "exact")
 EPOCH_SECONDS: list[float] = []
@@ -36,11 +36,11 @@ class EpochClock(Callback):
         EPOCH_SECONDS[-1] = time.perf_counter() - self.start
 
 
-def measure(data: Path, mode: str, pictures: int) -> tuple[float, float, float]:
+def measure(data: Path, mode: str, images: int) -> tuple[float, float, float]:
     """Seconds for the whole run and for its median epoch, and peak gigabytes."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        new_classes = lay_out(data, folder, pictures, seed=1)
+        new_classes = lay_out(data, folder, images, seed=1)
         remap(folder / "base.pth", new_classes, output=folder / "remapped.pth")
         settings = [
             f"results_dir={folder}",
@@ -57,14 +57,13 @@ def measure(data: Path, mode: str, pictures: int) -> tuple[float, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--pictures", type=int, default=8)
+    parser.add_argument("--images", type=int, default=8)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     # A process for each run, so that each has its own peak memory.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         rounds = [
-            [pool.submit(measure, args.data, mode, args.pictures).result() for mode in MODES]
-            for _ in range(args.repeats)
+            [pool.submit(measure, args.data, mode, args.images).result() for mode in MODES] for _ in range(args.repeats)
         ]
     medians = [list(map(statistics.median, zip(*runs, strict=True))) for runs in zip(*rounds, strict=True)]
     plain_whole, plain_epoch, _ = medians[0]

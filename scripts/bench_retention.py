@@ -1,7 +1,7 @@
 """What each retention mode learns and forgets, through the commands that a user would type.
 
     python scripts/bench_retention.py DATA/bccd DATA/chess -o OUT [--modes distill exact off] [--seeds 1 2]
-    python scripts/bench_retention.py DATA/bccd DATA/chess -o OUT --pictures 10
+    python scripts/bench_retention.py DATA/bccd DATA/chess -o OUT --images 10
 
 Each folder holds base.pth, labels.txt, extend.json, val.json, images/ and train.yaml. The figures are COCO AP of
 the last checkpoint, as the mean over the seeds. A run that has finished in OUT is read, not repeated.
@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 from statistics import mean
 
-from dino_extend.messages import text_table
+from dino_extend.core.display import text_table
 
 LINKED = ("base.pth", "labels.txt", "val.json", "images")
 
@@ -26,7 +26,7 @@ def dino_extend(*arguments: object, folder: Path) -> None:
         sys.exit(status)  # the command has said why
 
 
-def lay_out(data: Path, folder: Path, pictures: int | None, seed: int) -> list[str]:
+def lay_out(data: Path, folder: Path, images: int | None, seed: int) -> list[str]:
     """Copy what extending may use into `folder`, and return the new classes."""
     if missing := [name for name in (*LINKED, "train.yaml", "extend.json") if not (data / name).exists()]:
         sys.exit(f"{data} lacks {', '.join(missing)}. See --help for what a data folder holds.")
@@ -37,23 +37,23 @@ def lay_out(data: Path, folder: Path, pictures: int | None, seed: int) -> list[s
             (folder / name).symlink_to((data / name).resolve())
     coco, old = json.loads((data / "extend.json").read_bytes()), (data / "labels.txt").read_text().splitlines()
     new = {category["id"]: category["name"] for category in coco["categories"] if category["name"] not in old}
-    if pictures:
+    if images:
         showing = sorted({box["image_id"] for box in coco["annotations"] if box["category_id"] in new})
-        if pictures > len(showing):
-            sys.exit(f"--pictures is {pictures}, but only {len(showing)} in {data} show the new class.")
-        chosen = random.Random(seed).sample(showing, pictures)
+        if images > len(showing):
+            sys.exit(f"--images is {images}, but only {len(showing)} in {data} show the new class.")
+        chosen = random.Random(seed).sample(showing, images)
         coco["images"] = [image for image in coco["images"] if image["id"] in chosen]
         coco["annotations"] = [box for box in coco["annotations"] if box["image_id"] in chosen]
     (folder / "extend.json").write_text(json.dumps(coco))
     return list(new.values())
 
 
-def run(data: Path, output: Path, mode: str, seed: int, pictures: int | None) -> list[dict]:
+def run(data: Path, output: Path, mode: str, seed: int, images: int | None) -> list[dict]:
     """The per-class entries of the training report."""
-    folder = output / f"{data.name}-{mode}-{pictures or 'all'}-seed{seed}"
+    folder = output / f"{data.name}-{mode}-{images or 'all'}-seed{seed}"
     report = folder / "results/train/report.json"
     if not report.exists():
-        additions = [f"--add-class={name}" for name in lay_out(data, folder, pictures, seed)]
+        additions = [f"--add-class={name}" for name in lay_out(data, folder, images, seed)]
         dino_extend("remap", "base.pth", *additions, folder=folder)
         settings = [f"train.retention.mode={mode}", f"train.seed={seed}"]
         # These save time and change no weight. Training always validates its last checkpoint.
@@ -84,14 +84,12 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--modes", nargs="+", default=["distill", "exact", "off"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--pictures", type=int, help="train on only this many, drawn from those with the new class")
+    parser.add_argument("--images", type=int, help="train on only this many, drawn from those with the new class")
     args = parser.parse_args()
     if len({data.name for data in args.data}) < len(args.data):
         parser.error("runs are filed under their data folder's name, and two folders share one")
     tables = [
-        table(
-            data.name, {m: [run(data, args.output, m, seed, args.pictures) for seed in args.seeds] for m in args.modes}
-        )
+        table(data.name, {m: [run(data, args.output, m, seed, args.images) for seed in args.seeds] for m in args.modes})
         for data in args.data
     ]
     print("\n\n".join(tables))

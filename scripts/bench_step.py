@@ -28,27 +28,26 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from dino_extend.allocator import tune_allocator
-from dino_extend.data.batch import Labels, Sample, collate
-from dino_extend.messages import text_table
-from dino_extend.model import Architecture, Detector
-from dino_extend.model.architecture import BACKBONES
-from dino_extend.model.denoising import Denoising
+from dino_extend.core.allocator import tune_allocator
+from dino_extend.core.batch import Labels, Sample, collate
+from dino_extend.core.display import text_table
+from dino_extend.models.architecture import BACKBONES, Architecture
+from dino_extend.models.dino.decoder import Denoising
+from dino_extend.models.dino.detector import Dino
+from dino_extend.models.dino.loss import DinoLoss, Objective
 from dino_extend.ops import linear
 from dino_extend.spec import Spec
 from dino_extend.training.hardware import FIRST_LOSS_SCALE
-from dino_extend.training.loss import DinoLoss
-from dino_extend.training.objective import Objective
-from dino_extend.training.optimisation import build_optimiser
+from dino_extend.training.optimizer import build_optimizer
 
 PEOPLENET = Architecture(BACKBONES["fan_small"], num_classes=4, num_labels=5, num_queries=100)
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-BOXES_A_PICTURE = 8
+BOXES_A_IMAGE = 8
 CLIP = 0.1
 SQUARE_SIDE = 2048
 STEP, MEMORY = "training step, s", "peak memory, GB"
 FIRST, LATER = "inference in a new process, s", "inference after training, s"
-FORWARDS_A_STEP = 2 * 3  # two pictures, and a backward pass has two products for each of the forward pass
+FORWARDS_A_STEP = 2 * 3  # two images, and a backward pass has two products for each of the forward pass
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Workload:
 
     def samples(self) -> list[Sample]:
         torch.manual_seed(0)
-        count, exhaustive = BOXES_A_PICTURE, torch.ones(self.architecture.num_classes, dtype=torch.bool)
+        count, exhaustive = BOXES_A_IMAGE, torch.ones(self.architecture.num_classes, dtype=torch.bool)
         samples = []
         for _ in range(2):
             boxes = torch.cat([0.2 + 0.6 * torch.rand(count, 2), 0.05 + 0.25 * torch.rand(count, 2)], dim=1)
@@ -76,11 +75,11 @@ class Ours:
         tune_allocator()
         device, dtype = workload.device, DTYPES[workload.precision]
         self.batch = move_data_to_device(collate(workload.samples()), device)
-        self.model = Detector(workload.architecture, []).to(device)
+        self.model = Dino(workload.architecture, []).to(device)
         self.model.configure_training(recompute=workload.recompute, compiled=workload.compiled)
         self.autocast = lambda: torch.autocast(device, dtype, enabled=dtype != torch.float32, cache_enabled=False)
         self.scaler = torch.amp.GradScaler(device, FIRST_LOSS_SCALE, enabled=dtype == torch.float16)
-        self.optimiser = build_optimiser(self.model, Spec())
+        self.optimizer = build_optimizer(self.model, Spec())
         self.objective = Objective(DinoLoss(), Denoising())
 
     def step(self) -> torch.Tensor:
@@ -88,9 +87,9 @@ class Ours:
         with self.autocast():
             loss = self.objective(self.model, self.batch).total
         self.scaler.scale(loss).backward()
-        self.scaler.unscale_(self.optimiser)
+        self.scaler.unscale_(self.optimizer)
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), CLIP)
-        self.scaler.step(self.optimiser)
+        self.scaler.step(self.optimizer)
         self.scaler.update()
         return loss.detach()
 
@@ -107,14 +106,14 @@ class Tao:
         self.loss = tao["build_loss"](workload.architecture.num_classes)
         images = torch.stack([sample.image for sample in samples]).to(device)
         self.inputs = torch.cat([images, torch.zeros_like(images[:, :1])], dim=1)  # the last plane marks padding
-        self.targets = [{"labels": s.labels.rows.to(device), "boxes": s.labels.boxes.to(device)} for s in samples]
-        self.optimiser = torch.optim.AdamW(self.model.parameters(), lr=Spec().train.optim.lr)
+        self.targets = [{"labels": s.labels.class_ids.to(device), "boxes": s.labels.boxes.to(device)} for s in samples]
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=Spec().train.optim.lr)
 
     def step(self) -> None:
         self.model.train().zero_grad()
         self.loss(self.model(self.inputs, targets=self.targets), self.targets)[0].backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), CLIP)
-        self.optimiser.step()
+        self.optimizer.step()
 
     @torch.no_grad()
     def infer(self) -> None:
@@ -149,9 +148,9 @@ def _peak_gigabytes(device: str) -> float:
 
 
 def forward_gigaflop(workload: Workload) -> float:
-    """The products and convolutions of one picture's forward pass."""
+    """The products and convolutions of one image's forward pass."""
     # Only the math form of self-attention shows its products on a CPU. Fake tensors have shapes and no contents.
-    detector = Detector(workload.architecture, []).eval()
+    detector = Dino(workload.architecture, []).eval()
     with (
         FakeTensorMode(allow_non_fake_inputs=True),
         sdpa_kernel(SDPBackend.MATH),
@@ -172,7 +171,7 @@ def product_rate(workload: Workload) -> float:
 class Benchmark:
     workload: Workload
     figures: dict[str, list[float]]  # ours, and then TAO's if it ran
-    work: float  # GFLOP a picture
+    work: float  # GFLOP an image
     rate: float  # GFLOP/s
 
     def __str__(self) -> str:
@@ -186,7 +185,7 @@ class Benchmark:
             f"{workload.device}, {workload.precision}, {workload.size}, activation checkpointing {workload.recompute}\n"
             f"{text_table(['', 'dino-extend', *(['TAO', 'TAO / ours'] if beside else [])], lines)}\n"
             f"Floor: {FORWARDS_A_STEP * floor:.3g} s a step, {floor:.3g} s for inference "
-            f"({self.work:.0f} GFLOP a picture, at {self.rate:.0f} GFLOP/s)"
+            f"({self.work:.0f} GFLOP an image, at {self.rate:.0f} GFLOP/s)"
         )
 
 

@@ -1,9 +1,9 @@
-"""Fetch the Open Images pictures that show some classes, as train and validation folders in COCO's format."""
+"""Fetch the Open Images images that show some classes, as train and validation folders in COCO's format."""
 
 import argparse
 import sys
 
-from dino_extend.errors import DinoExtendError
+from dino_extend.core.errors import DinoExtendError
 from dino_extend.fiftyone_bridge.open_images import fetch_open_images
 
 

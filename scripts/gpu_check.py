@@ -26,19 +26,17 @@ import torch
 from bench_step import DTYPES, Workload
 
 import dino_extend
-from dino_extend.model import Architecture
-from dino_extend.model.architecture import FanShape
+from dino_extend.models.architecture import Architecture, FanConfig
 from dino_extend.ops import TOLERANCES, backend_name, check_kernel
-from dino_extend.toy import DETECTOR, NEW_CLASS
+from dino_extend.toy import DETECTOR, NEW_CLASS, TRAIN_YAML
 from dino_extend.toy.scenes import write_scenes
-from dino_extend.toy.spec import TRAIN_YAML
 from dino_extend.training.hardware import choose_precision
 
 TRAINING_STEPS = 12  # fp16's loss scaler may skip the first few
 SCENES = 4
 ENGINE_SCENES = 64  # enough that rounding alone moves no class by a point
 ROOM_FOR_BOTH_SIDES = 30e9  # bytes; on a smaller card, the benchmarks use activation checkpointing
-SMALL = Architecture(FanShape(16, 1, 2, 0, (1, 1), (8, 16), 16), 4, 5, width=32, encoder_layers=1, decoder_layers=1)
+SMALL = Architecture(FanConfig(16, 1, 2, 0, (1, 1), (8, 16), 16), 4, 5, width=32, encoder_layers=1, decoder_layers=1)
 
 
 def check_kernels(device: str) -> str:
@@ -137,7 +135,7 @@ def plan(device: str, small: bool, peer: Path | None) -> dict[str, Callable[[], 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    parser.add_argument("--small", action="store_true", help="a toy model and toy pictures")
+    parser.add_argument("--small", action="store_true", help="a toy model and toy images")
     parser.add_argument("--peer", type=Path, help="as for bench_step.py")
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():

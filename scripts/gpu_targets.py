@@ -19,12 +19,12 @@ import dino_extend
 from dino_extend.checkpoint.detector import checkpoint_of
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import save_checkpoint
-from dino_extend.model import Detector
-from dino_extend.training import matcher
+from dino_extend.models.dino import loss
+from dino_extend.models.dino.detector import Dino
 
 OVER_ORIGINAL_OP, OVER_GRID_SAMPLE, OVER_TAO = 1.3, 4.0, 2.0
 MOST_GIGABYTES = 7.0  # leaves an 8 GB card room for its driver and a desktop
-LARGEST_PICTURE = (1333, 800)
+LARGEST_IMAGE = (1333, 800)
 CLASSES = ["BG", "Person", "Face", "Bag", "Baseball bat"]
 STEPS = 9  # the tenth would be logged, which reads the losses
 WARM_UP_STEPS = 2
@@ -56,14 +56,14 @@ def check_small_card(workload: Workload) -> str:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     with warnings.catch_warnings(record=True) as caught:
-        train_on_noise(replace(workload, size=LARGEST_PICTURE))
+        train_on_noise(replace(workload, size=LARGEST_IMAGE))
     waits = {(wait.filename, wait.lineno) for wait in caught if WAIT_WARNING in str(wait.message)}
     gigabytes = torch.cuda.max_memory_reserved() / 1e9
     figures = "\n".join(
         [f"Peak memory: {gigabytes:.2f} GB", *(f"Waits at {file}:{line}" for file, line in sorted(waits))]
     )
-    met = gigabytes <= MOST_GIGABYTES and {file for file, _ in waits} == {matcher.__file__}
-    return judged(figures, met=met, target=f"batch 2 at {LARGEST_PICTURE} in {MOST_GIGABYTES} GB, and no other wait")
+    met = gigabytes <= MOST_GIGABYTES and {file for file, _ in waits} == {loss.__file__}
+    return judged(figures, met=met, target=f"batch 2 at {LARGEST_IMAGE} in {MOST_GIGABYTES} GB, and no other wait")
 
 
 class WaitWatch(Callback):
@@ -76,11 +76,11 @@ class WaitWatch(Callback):
 
 
 def train_on_noise(workload: Workload) -> str:
-    """`train` in fp16 with activation checkpointing, at batch 2, on pictures of the workload's size."""
+    """`train` in fp16 with activation checkpointing, at batch 2, on images of the workload's size."""
     (width, height), old = workload.size, CLASSES[:-1]
     with tempfile.TemporaryDirectory() as name:
         folder, start = Path(name), Path(name) / "start.pth"
-        save_checkpoint(checkpoint_of(Detector(workload.architecture, old), None, Metadata(tuple(old))), start)
+        save_checkpoint(checkpoint_of(Dino(workload.architecture, old), None, Metadata(tuple(old))), start)
         sizes = {"scales": [height], "random_resize_max_size": width, "test_random_resize": height}
         spec = {
             "results_dir": folder,
@@ -102,7 +102,7 @@ def train_on_noise(workload: Workload) -> str:
 
 
 def write_noise(folder: Path, size: tuple[int, int]) -> dict[str, Path]:
-    """A data source with a box of every class in each picture. The heights differ a little, so batches are padded."""
+    """A data source with a box of every class in each image. The heights differ a little, so batches are padded."""
     width, height = size
     images, boxes = [], []
     for number in range(2 * STEPS):

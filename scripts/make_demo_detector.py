@@ -15,17 +15,17 @@ from dino_extend import train
 from dino_extend.checkpoint.detector import checkpoint_of
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
-from dino_extend.model import Architecture, Detector
-from dino_extend.model.architecture import FanShape
-from dino_extend.model.backbones.convnext import ConvNeXtBlock
-from dino_extend.preprocessing import Preprocessing
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.models.architecture import Architecture, FanConfig
+from dino_extend.models.backbones.fan import ConvNeXtBlock
+from dino_extend.models.dino.detector import Dino
 from dino_extend.toy import DETECTOR, INPUT_SIDE, OLD_CLASSES
 from dino_extend.toy.scenes import write_scenes
 
 SEED = 100  # the demo's own scenes have other seeds, so the detector has seen none of them
 SCENES = 2400
 EPOCHS = 6
-BACKBONE = FanShape(
+BACKBONE = FanConfig(
     width=48, blocks=1, heads=2, tapped_block=0, stage_depths=(1, 1), stage_widths=(24, 48), last_width=48
 )
 ARCHITECTURE = Architecture(
@@ -44,7 +44,7 @@ ARCHITECTURE = Architecture(
 def write_random_detector(path: Path) -> Path:
     """A spec can name only the standard backbones, so training starts from a file."""
     torch.manual_seed(SEED)
-    detector = Detector(ARCHITECTURE, OLD_CLASSES)
+    detector = Dino(ARCHITECTURE, OLD_CLASSES)
     for block in detector.modules():
         if isinstance(block, ConvNeXtBlock):  # these start switched off, which a short run would not undo
             torch.nn.init.ones_(block.gamma)
@@ -54,7 +54,7 @@ def write_random_detector(path: Path) -> Path:
 
 
 def training_spec(folder: Path, scenes: int, epochs: int) -> dict[str, Any]:
-    """Triangles are in the pictures but have no boxes: a real detector has met its future class as background too."""
+    """Triangles are in the images but have no boxes: a real detector has met its future class as background too."""
     return {
         "results_dir": folder,
         "model": {"dn_number": 1},

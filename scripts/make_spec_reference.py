@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from dino_extend.files import write_text
-from dino_extend.spec.conditions import as_typed
-from dino_extend.spec.keys import join
+from dino_extend.core.files import write_text
+from dino_extend.spec.keys import NO_EFFECT, ONLY_VARIANT, OTHER_TASKS, join
 from dino_extend.spec.schema import APPLIES_WHEN, Schema, exact_schema
-from dino_extend.spec.tao_keys import NO_EFFECT, ONLY_VARIANT, OTHER_TASKS
+from dino_extend.spec.values import as_typed
 
 PAGE = Path(__file__).parents[1] / "docs" / "spec-reference.md"
 

@@ -7,9 +7,9 @@ from PIL import Image
 
 from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
 from dino_extend.checkpoint.surgery import add_classes
-from dino_extend.data.findings import Findings
+from dino_extend.core.findings import Findings
 from dino_extend.data.source import load_source
-from dino_extend.experiment import prepare_training
+from dino_extend.prepare import prepare_training
 from dino_extend.spec import DataSource, load_spec
 
 OLD = ["BG", "Person", "Face", "Bag"]
@@ -19,7 +19,7 @@ BOX = [10, 20, 30, 40]
 CORNERS = [10, 20, 40, 60]
 
 
-def write_picture(path, size=SIZE, mode="RGB", **options):
+def write_image(path, size=SIZE, mode="RGB", **options):
     """Noise that differs from path to path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     pixels = np.random.default_rng(list(path.name.encode())).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8)
@@ -28,7 +28,7 @@ def write_picture(path, size=SIZE, mode="RGB", **options):
 
 
 def coco(categories, boxes, prefix="p"):
-    """`categories` is {id: name}, or names to number from 1. `boxes` has a list of (name, bbox) for each picture."""
+    """`categories` is {id: name}, or names to number from 1. `boxes` has a list of (name, bbox) for each image."""
     categories = categories if isinstance(categories, dict) else dict(enumerate(categories, start=1))
     ids = {name: identifier for identifier, name in categories.items()}
     entries = [(number, name, bbox) for number, found in enumerate(boxes, start=1) for name, bbox in found]
@@ -39,8 +39,8 @@ def coco(categories, boxes, prefix="p"):
             for number in range(1, len(boxes) + 1)
         ],
         "annotations": [
-            {"id": number, "image_id": picture, "category_id": ids[name], "bbox": bbox}
-            for number, (picture, name, bbox) in enumerate(entries, start=1)
+            {"id": number, "image_id": image, "category_id": ids[name], "bbox": bbox}
+            for number, (image, name, bbox) in enumerate(entries, start=1)
         ],
     }
 
@@ -49,24 +49,24 @@ def one_box_each(*names):
     return [[(name, BOX)] for name in names]
 
 
-def write_coco(folder, contents, name="train.json", pictures=True, **keys):
-    """Write the file and its pictures, and return the spec's entry for them."""
+def write_coco(folder, contents, name="train.json", images=True, **keys):
+    """Write the file and its images, and return the spec's entry for them."""
     (folder / "images").mkdir(parents=True, exist_ok=True)
-    for image in contents["images"] if pictures else ():
+    for image in contents["images"] if images else ():
         if not (path := folder / "images" / image["file_name"]).exists():
-            write_picture(path)
+            write_image(path)
     (folder / name).write_text(json.dumps(contents))
     return {"image_dir": str(folder / "images"), "json_file": str(folder / name), **keys}
 
 
-def write_labels(folder, files, pictures=None, **keys):
-    """Write {relative name: text} under labels/, with a picture for each, and return the spec's entry."""
+def write_labels(folder, files, images=None, **keys):
+    """Write {relative name: text} under labels/, with an image for each, and return the spec's entry."""
     for name, text in files.items():
         path = folder / "labels" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-    for name in [name.rpartition(".")[0] + ".jpg" for name in files] if pictures is None else pictures:
-        write_picture(folder / "images" / name)
+    for name in [name.rpartition(".")[0] + ".jpg" for name in files] if images is None else images:
+        write_image(folder / "images" / name)
     return {"image_dir": str(folder / "images"), "label_dir": str(folder / "labels"), **keys}
 
 
@@ -76,11 +76,11 @@ def load(entry):
 
 
 def named_boxes(source):
-    """(picture, category, corners) for each box."""
+    """(image, category, corners) for each box."""
     annotations, boxes = source.annotations, source.annotations.boxes
     return [
-        (annotations.pictures[picture].file_name, annotations.categories[category].name, corners.round(3).tolist())
-        for picture, category, corners in zip(boxes.pictures, boxes.categories, boxes.corners, strict=True)
+        (annotations.images[image].file_name, annotations.categories[category].name, corners.round(3).tolist())
+        for image, category, corners in zip(boxes.images, boxes.categories, boxes.corners, strict=True)
     ]
 
 

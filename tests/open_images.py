@@ -1,6 +1,6 @@
 """A small, generated copy of Open Images V7 as FiftyOne's zoo keeps it, which the zoo loads with no download.
 
-The pictures are the toy detector's scenes. Circles play people, squares faces and triangles baseball bats.
+The images are the toy detector's scenes. Circles play people, squares faces and triangles baseball bats.
 """
 
 import csv
@@ -17,9 +17,9 @@ FLAGS = ["IsOccluded", "IsTruncated", "IsGroupOf", "IsDepiction", "IsInside"]
 
 
 def write_open_images(zoo_dir, train=24, validation=12):
-    """Write that many pictures under `zoo_dir`, which is for FIFTYONE_DATASET_ZOO_DIR. About two in three have a bat.
+    """Write that many images under `zoo_dir`, which is for FIFTYONE_DATASET_ZOO_DIR. About two in three have a bat.
 
-    Returns {split: {picture id: (boxes, verdicts)}}: a list of (name, [left, top, width, height], is a group),
+    Returns {split: {image id: (boxes, verdicts)}}: a list of (name, [left, top, width, height], is a group),
     and {name: is present} for the classes that were verified.
     """
     root = Path(zoo_dir) / "open-images-v7"
@@ -31,7 +31,7 @@ def write_open_images(zoo_dir, train=24, validation=12):
 
 def _write_split(folder, count, seed):
     (folder / "data").mkdir(parents=True)
-    pictures = {}
+    images = {}
     with TemporaryDirectory(dir=folder) as scratch:
         source = write_scenes(Path(scratch), count, seed=seed)
         coco = json.loads(Path(source["json_file"]).read_bytes())
@@ -40,13 +40,13 @@ def _write_split(folder, count, seed):
             Path(source["image_dir"], image["file_name"]).rename(folder / "data" / f"{name}.jpg")
             own = [box for box in coco["annotations"] if box["image_id"] == image["id"]]
             by_shape = [[box["bbox"] for box in own if SHAPES[box["category_id"] - 1] == shape] for shape in SHAPES]
-            pictures[name] = _label(image["id"], *by_shape)
-    _write_tables(folder, pictures)
-    return pictures
+            images[name] = _label(image["id"], *by_shape)
+    _write_tables(folder, images)
+    return images
 
 
 def _label(number, people, faces, bats):
-    """As in Open Images, each picture is verified for some classes, and has boxes of those alone."""
+    """As in Open Images, each image is verified for some classes, and has boxes of those alone."""
     boxes = [("Baseball bat", box, False) for box in bats]
     verdicts = {"Baseball bat": bool(bats)}
     if number % 3 == 0:  # Person is verified, and one person is boxed twice
@@ -64,23 +64,23 @@ def _label(number, people, faces, bats):
     return boxes, verdicts
 
 
-def _write_tables(folder, pictures):
+def _write_tables(folder, images):
     boxes, labels = [BOX_COLUMNS + FLAGS], [BOX_COLUMNS[:4]]
-    for picture, (found, verdicts) in pictures.items():
+    for image, (found, verdicts) in images.items():
         for name, (left, top, width, height), is_group in found:
             sides = [side / SCENE_SIDE for side in (left, left + width, top, top + height)]
-            boxes.append([picture, "xclick", CODES[name], 1, *sides, 0, 0, int(is_group), 0, 0])
-        labels += [[picture, "verification", CODES[name], int(present)] for name, present in verdicts.items()]
+            boxes.append([image, "xclick", CODES[name], 1, *sides, 0, 0, int(is_group), 0, 0])
+        labels += [[image, "verification", CODES[name], int(present)] for name, present in verdicts.items()]
     tables = {
         "labels/detections.csv": boxes,
         "labels/classifications.csv": labels,
         "metadata/classes.csv": [[code, name] for name, code in CODES.items()],
-        "metadata/image_ids.csv": [["ImageID", "Subset"], *([picture, folder.name] for picture in pictures)],
+        "metadata/image_ids.csv": [["ImageID", "Subset"], *([image, folder.name] for image in images)],
     }
-    for name, rows in tables.items():
+    for name, class_ids in tables.items():
         (folder / name).parent.mkdir(exist_ok=True)
         with (folder / name).open("w", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerows(rows)
+            csv.writer(file, lineterminator="\n").writerows(class_ids)
     kinds = [{"LabelName": name} for name in ("Man", "Woman", "Boy", "Girl")]
     hierarchy = {"LabelName": "Entity", "Subcategory": [{"LabelName": "Person", "Subcategory": kinds}]}
     (folder / "metadata/hierarchy.json").write_text(json.dumps(hierarchy))

@@ -10,7 +10,7 @@ from PIL import Image
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
-        self.tables, self.pictures, self.tags, self._open = [], [], set(), []
+        self.tables, self.images, self.tags, self._open = [], [], set(), []
         self.text = ""
         self.typeset_text = ""  # what MathJax would look for formulas in
         self.feed(html)
@@ -25,7 +25,7 @@ class Page(HTMLParser):
         self.tags.add(tag)
         if tag == "img":
             data = dict(attributes)["src"].removeprefix("data:image/jpeg;base64,")
-            self.pictures.append(Image.open(io.BytesIO(base64.b64decode(data))))
+            self.images.append(Image.open(io.BytesIO(base64.b64decode(data))))
             return
         self._open.append(tag)
         if tag == "table":

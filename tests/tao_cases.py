@@ -14,12 +14,12 @@ import torch
 from dino_extend.checkpoint.detector import checkpoint_of
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import save_checkpoint
-from dino_extend.data.batch import Labels, join_labels
-from dino_extend.model import Architecture, Detector
-from dino_extend.model.architecture import FanShape
+from dino_extend.core.batch import Labels, join_labels
+from dino_extend.models.architecture import Architecture, FanConfig
+from dino_extend.models.dino.detector import Dino
 
 CASES = Path(__file__).parent / "cases"
-TINY_FAN = FanShape(
+TINY_FAN = FanConfig(
     width=16, blocks=1, heads=2, tapped_block=0, stage_depths=(1, 1), stage_widths=(8, 16), last_width=16
 )
 
@@ -61,18 +61,21 @@ def make_batch(seed=0, height=203, width=270):
     images = torch.tensor(np.random.RandomState(seed).standard_normal((2, 3, height, width)), dtype=torch.float32)
     labels = [[1, 3, 1], [2]]
     boxes = [[[0.3, 0.4, 0.2, 0.5], [0.62, 0.7, 0.1, 0.12], [0.8, 0.3, 0.25, 0.4]], [[0.5, 0.45, 0.3, 0.2]]]
-    targets = [{"labels": torch.tensor(rows), "boxes": torch.tensor(b)} for rows, b in zip(labels, boxes, strict=True)]
+    targets = [
+        {"labels": torch.tensor(class_ids), "boxes": torch.tensor(b)}
+        for class_ids, b in zip(labels, boxes, strict=True)
+    ]
     return images.masked_fill(padding[:, None], 0), padding, targets
 
 
-def padded_targets(pictures, num_classes):
-    """Real boxes as the loss takes them, from a dictionary of labels and boxes for each picture."""
+def padded_targets(images, num_classes):
+    """Real boxes as the loss takes them, from a dictionary of labels and boxes for each image."""
     labels = [
-        Labels(picture["boxes"], rows, torch.ones(len(rows)), torch.zeros(len(rows), dtype=torch.bool))
-        for picture in pictures
-        for rows in [picture["labels"]]
+        Labels(image["boxes"], class_ids, torch.ones(len(class_ids)), torch.zeros(len(class_ids), dtype=torch.bool))
+        for image in images
+        for class_ids in [image["labels"]]
     ]
-    return join_labels(labels, torch.ones(len(pictures), num_classes, dtype=torch.bool))
+    return join_labels(labels, torch.ones(len(images), num_classes, dtype=torch.bool))
 
 
 def tiny_architecture(num_classes=3):
@@ -85,7 +88,7 @@ def tiny_checkpoint(path, classes=3, seed=0):
     names = (None,) * classes if isinstance(classes, int) else tuple(classes)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        detector = Detector(tiny_architecture(len(names)), names)
+        detector = Dino(tiny_architecture(len(names)), names)
         with torch.no_grad():  # some weights start at zero, which would hide mistakes
             for parameter in detector.parameters():
                 parameter += 0.02 * torch.randn_like(parameter)

@@ -8,17 +8,16 @@ import pytest
 import dino_extend
 from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.data.image_set import Coverage
-from dino_extend.experiment import prepare_training
-from dino_extend.spec.conditions import CONDITIONS, applies
-from dino_extend.spec.values import is_set
+from dino_extend.prepare import prepare_training
+from dino_extend.spec.values import CONDITIONS, applies, is_set
 from tests.datasets import BAT, BOX, OLD, coco, write_coco
 from tests.tao_cases import tiny_checkpoint
-from tests.training.runs import SMALL_PICTURES, changed
+from tests.training.runs import SMALL_IMAGES, changed
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 OPEN_IMAGES = [BAT, "Boy", "Human face", "Man"]
 SMALL = [
-    *(f"dataset.augmentation.{key}={value}" for key, value in SMALL_PICTURES.items()),
+    *(f"dataset.augmentation.{key}={value}" for key, value in SMALL_IMAGES.items()),
     *("dataset.workers=0", "train.num_epochs=1", "train.num_gpus=0", "train.precision=fp32", "model.dn_number=1"),
 ]
 

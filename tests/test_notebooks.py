@@ -88,9 +88,9 @@ def test_add_a_class(run):
     trained, found = ran.page(".train("), ran.page(".inference(")
     assert trained.column("Class") == ["circle", "square", "triangle", "Mean of old"]
     assert trained.column("AP after")[2] == f"{100 * ran.facts['new_ap']:.1f}"
-    assert re.search("Gained: .*triangle", trained.text) and len(trained.pictures) >= 4
+    assert re.search("Gained: .*triangle", trained.text) and len(trained.images) >= 4
     assert ran.shown(".train(")["text/plain"].split()[:3] == ["Class", "Status", "Boxes"]
-    assert "triangle" in found.column("Class") and len(found.pictures) == 4
+    assert "triangle" in found.column("Class") and len(found.images) == 4
 
 
 @pytest.mark.slow
@@ -125,7 +125,7 @@ def test_peoplenet_baseball_bat(run, fo, tmp_path, monkeypatch):
 def test_own_backbone_and_augmentations(run):
     ran = run(
         "own_backbone_and_augmentations",
-        {"TRAIN_PICTURES": 16, "VAL_PICTURES": 4, "EPOCHS": 1},
+        {"TRAIN_IMAGES": 16, "VAL_IMAGES": 4, "EPOCHS": 1},
         backbones="sum(isinstance(module, SmallBackbone) for module in model.modules())",
         logits="output.pred_logits.shape",
         saved="trained.checkpoint.with_name('experiment.yaml').read_text()",
@@ -142,10 +142,10 @@ def test_own_backbone_and_augmentations(run):
 def test_export_and_verify(run):
     pytest.importorskip("onnxruntime")
     facts = {"ok": "[verified.ok, failed.ok]", "causes": "[cause.title for cause in failed.causes]"}
-    ran = run("export_and_verify", {"PICTURES": 6}, **facts)
+    ran = run("export_and_verify", {"IMAGES": 6}, **facts)
     assert ran.facts == {"ok": [True, False], "causes": ["class order (labels)"]}
     assert "net-scale-factor=" in ran.printed()
-    assert len(ran.page(".inference(").pictures) == 4
+    assert len(ran.page(".inference(").images) == 4
     measured, verified = ran.page(".evaluate("), ran.page("verified =")
     assert min(map(float, measured.column("AP"))) > 50
     assert verified.column("Checkpoint, AP") == measured.column("AP")

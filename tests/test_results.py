@@ -3,7 +3,7 @@ import json
 import pytest
 
 from dino_extend import DinoExtendError
-from dino_extend.results import StatusLog
+from dino_extend.core.files import StatusLog
 
 
 def entries(folder):

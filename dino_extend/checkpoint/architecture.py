@@ -7,17 +7,24 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dino_extend.backbones.consent import swaps
-from dino_extend.backbones.pixels import pixel_change
-from dino_extend.backbones.starting import FOREIGN_KEYS, new_backbone
-from dino_extend.checkpoint.keys import BODY, QUERIES
+from dino_extend.checkpoint.layouts.tao import BODY, QUERIES
 from dino_extend.checkpoint.store import Checkpoint
-from dino_extend.errors import DinoExtendError
-from dino_extend.model import Architecture
-from dino_extend.model.architecture import BACKBONES, BackboneShape, BranchShape, FanShape, ForeignShape, ResNetShape
-from dino_extend.preprocessing import Preprocessing
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.models.architecture import (
+    BACKBONES,
+    Architecture,
+    BackboneConfig,
+    BranchConfig,
+    FanConfig,
+    ForeignConfig,
+    ResNetConfig,
+)
+from dino_extend.models.backbones.foreign import pixel_change
+from dino_extend.models.backbones.opening import FOREIGN_KEYS, new_backbone
+from dino_extend.models.backbones.trust import swaps
 from dino_extend.spec import ModelSpec
-from dino_extend.spec.backbone_names import Kind, kind_of, same_backbone
+from dino_extend.spec.target import Kind, kind_of, same_backbone
 
 # Key in the spec's model section -> field of Architecture.
 _SPEC_KEYS = {
@@ -72,7 +79,7 @@ def architecture_from_spec(
 def hidden_settings(architecture: Architecture) -> dict[str, Any]:
     """What a checkpoint must store beside its tensors to give this architecture back."""
     settings = {name: getattr(architecture, name) for name in _HIDDEN_SETTINGS}
-    if isinstance(architecture.backbone, FanShape):
+    if isinstance(architecture.backbone, FanConfig):
         settings["tapped_block"] = architecture.backbone.tapped_block
     return settings
 
@@ -112,7 +119,7 @@ def _backbone_facts(
     """For each key, what the spec asks for, if anything, and what there is."""
     built_in = model_spec.backbone if kind_of(model_spec.backbone) is Kind.BUILT_IN else None
     facts: dict[str, tuple[Any, Any]] = {"backbone": (built_in, architecture.backbone_name)}
-    if isinstance(architecture.backbone, ForeignShape):
+    if isinstance(architecture.backbone, ForeignConfig):
         names = sorted(found.name for found in architecture.backbone.maps)
         facts["backbone_layers"] = (sorted(model_spec.backbone_layers) or None, names)
         style, given = model_spec.backbone_preprocessing, checkpoint.metadata.preprocessing or Preprocessing()
@@ -171,17 +178,17 @@ def _from_tensors(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Archit
     return replace(architecture, encoder_points=samples[0] // heads, decoder_points=samples[1] // heads)
 
 
-def _backbone(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> FanShape | ResNetShape:
+def _backbone(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> FanConfig | ResNetConfig:
     tensors = checkpoint.tensors
     if f"{BODY}layer4.0.conv1.weight" in tensors:
         depths = tuple(_count(tensors, f"{BODY}layer{stage}.") for stage in (1, 2, 3, 4))
-        return ResNetShape(bottleneck=f"{BODY}layer1.0.conv3.weight" in tensors, stage_depths=depths)
+        return ResNetConfig(bottleneck=f"{BODY}layer1.0.conv3.weight" in tensors, stage_depths=depths)
     if f"{BODY}blocks.0.mlp.temperature" in tensors:
         width, blocks = len(tensors[f"{BODY}blocks.0.gamma1"]), _count(tensors, f"{BODY}blocks.")
-        taps = {(fan.width, fan.blocks): fan.tapped_block for fan in BACKBONES.values() if isinstance(fan, FanShape)}
+        taps = {(fan.width, fan.blocks): fan.tapped_block for fan in BACKBONES.values() if isinstance(fan, FanConfig)}
         tapped_block = settings.get("tapped_block", taps.get((width, blocks)))
         if tapped_block is not None:
-            return FanShape(
+            return FanConfig(
                 width,
                 blocks,
                 heads=len(tensors[f"{BODY}blocks.0.mlp.temperature"]),
@@ -196,18 +203,18 @@ def _backbone(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> FanShape |
     )
 
 
-def _backbone_levels(tensors: Mapping[str, Tensor], backbone: BackboneShape, widths: list[int]) -> tuple[int, ...]:
-    if isinstance(backbone, ForeignShape):
+def _backbone_levels(tensors: Mapping[str, Tensor], backbone: BackboneConfig, widths: list[int]) -> tuple[int, ...]:
+    if isinstance(backbone, ForeignConfig):
         return tuple(range(len(backbone.maps)))
-    if isinstance(backbone, FanShape):
+    if isinstance(backbone, FanConfig):
         return tuple(level for level in range(4) if f"{BODY}out_norm{level}.weight" in tensors)
     first_width = 256 if backbone.bottleneck else 64
     return tuple(level for level in range(4) if first_width * 2**level in widths)
 
 
-def _branch(tensors: Mapping[str, Tensor], index: int, rows: tuple[int, ...]) -> BranchShape:
+def _branch(tensors: Mapping[str, Tensor], index: int, rows: tuple[int, ...]) -> BranchConfig:
     queries = len(tensors[f"branches.{index}.query_embedding.weight"])
-    return BranchShape(rows, queries, _count(tensors, f"branches.{index}.decoder.layers."))
+    return BranchConfig(rows, queries, _count(tensors, f"branches.{index}.decoder.layers."))
 
 
 def _count(tensors: Mapping[str, Tensor], prefix: str) -> int:

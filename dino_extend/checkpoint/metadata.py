@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from dino_extend.errors import DinoExtendError
-from dino_extend.model.architecture import ForeignShape
-from dino_extend.preprocessing import Preprocessing
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.models.architecture import ForeignConfig
 
 METADATA_KEY = "dino_extend"
 FORMAT_VERSION = 2  # adds `backbone`; a file that needs none is still written as version 1
@@ -21,7 +21,7 @@ class Metadata:
     source_fingerprint: str | None = None  # of the trained weights that this file was made from
     settings: dict[str, int | float | list[int]] = field(default_factory=dict)  # what the tensors cannot show
     branches: tuple[tuple[int, ...], ...] = ()  # exact mode: the rows that each branch answers for
-    backbone: ForeignShape | None = None  # None for a built-in one, which its tensors show
+    backbone: ForeignConfig | None = None  # None for a built-in one, which its tensors show
 
     def to_stored(self) -> dict[str, Any]:
         """Plain values, which both `torch.load(weights_only=True)` and JSON take."""
@@ -56,7 +56,7 @@ class Metadata:
 _ADAPTER = TypeAdapter(Metadata)
 
 
-def _is_sound(backbone: ForeignShape) -> bool:
+def _is_sound(backbone: ForeignConfig) -> bool:
     sizes = [backbone.size_multiple, *(min(found.channels, found.stride) for found in backbone.maps)]
     return backbone.source.isprintable() and bool(backbone.maps) and min(sizes) > 0
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dino_extend.checkpoint.layouts import FILE_LAYOUTS, TAO, TRANSFORMERS_DETR, Layout
+from dino_extend.checkpoint.files import read_file
+from dino_extend.checkpoint.files import save_contents as save_contents
+from dino_extend.checkpoint.layouts import FILE_LAYOUTS, TAO, TRANSFORMERS_DETR, Layout, Weights, find_weights
 from dino_extend.checkpoint.layouts.tao import LIGHTNING_PREFIX
 from dino_extend.checkpoint.layouts.transformers_detr import folder_of, read_folder
 from dino_extend.checkpoint.metadata import METADATA_KEY, Metadata
-from dino_extend.checkpoint.reading import read_file
-from dino_extend.checkpoint.recognition import Weights, find_weights
-from dino_extend.checkpoint.writing import save_contents as save_contents
-from dino_extend.classes import check_names, names_for_rows
-from dino_extend.messages import warn
+from dino_extend.core.classes import check_names, names_for_classes
+from dino_extend.core.display import warn
+from dino_extend.core.errors import DinoExtendError
 
 ClassesSource = str | Path | Sequence[str]
 
@@ -29,6 +30,8 @@ _TRAINING_STATE = re.compile(
     r".*(optimizer|scheduler|scaler|precision|datamodule).*|epoch|global_step|iteration|loops|callbacks|message_hub",
     re.IGNORECASE,
 )
+
+CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt")
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +106,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: str | Path) -> None:
 
 def _named(metadata: Metadata, source: ClassesSource, layout: Layout) -> Metadata:
     added = len(metadata.untrained_rows)
-    names = names_for_rows(source, metadata.classes, added, background_first=layout.background_first)
+    names = names_for_classes(source, metadata.classes, added, background_first=layout.background_first)
     check_names(names, "With the names given, the checkpoint")
     return replace(metadata, classes=tuple(names))
 
@@ -124,3 +127,24 @@ def _stored_metadata(weights: Weights, path: Path) -> Metadata:
     if len(metadata.classes) != count:
         metadata = replace(metadata, classes=(None,) * count, untrained_rows=())
     return metadata
+
+
+def find_remaps(checkpoint: Checkpoint) -> list[Checkpoint]:
+    """The files beside `checkpoint` that hold its trained weights and further, untrained rows."""
+    if checkpoint.path is None:
+        return []
+    return [
+        open_checkpoint(path)
+        for path, metadata in _our_files_beside(checkpoint.path)
+        if len(metadata.untrained_rows) > len(checkpoint.metadata.untrained_rows)
+        and metadata.source_fingerprint == checkpoint.trained_fingerprint
+    ]
+
+
+def _our_files_beside(source: Path) -> Iterator[tuple[Path, Metadata]]:
+    for path in sorted(source.parent.iterdir()):
+        if path.suffix.lower() in CHECKPOINT_SUFFIXES and path.is_file() and not path.samefile(source):
+            with suppress(DinoExtendError):  # someone else's file, or a broken one, is no concern of this run
+                contents = read_file(path, mmap=True)
+                if isinstance(contents, dict) and METADATA_KEY in contents:
+                    yield path, Metadata.from_stored(contents[METADATA_KEY], path)

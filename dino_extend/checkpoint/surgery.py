@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from dino_extend.checkpoint.layouts import Role
-from dino_extend.checkpoint.nested import map_entries
+from dino_extend.checkpoint.layouts.base import map_entries
 from dino_extend.checkpoint.store import Checkpoint
-from dino_extend.classes import check_names, find_row, is_background, require_row
-from dino_extend.errors import DinoExtendError
+from dino_extend.core.classes import check_names, find_class, is_background, require_class
+from dino_extend.core.errors import DinoExtendError
 
 # How far a new row's logit lies below the mean of the rows that it starts from. A mean never exceeds its largest term,
 # so the proposal head needs only a margin over 16-bit rounding. A detection starts at a hundredth of the odds.
@@ -31,7 +31,7 @@ def add_classes(checkpoint: Checkpoint, names: Sequence[str], init_from: str | N
     classes = (*metadata.classes, *(name.strip() for name in names))
     _refuse_existing(checkpoint, names)
     check_names(classes, f"With the added classes, {_name_of(checkpoint)}")
-    parents = _parent_rows(checkpoint) if init_from is None else [require_row(metadata.classes, init_from)]
+    parents = _parent_rows(checkpoint) if init_from is None else [require_class(metadata.classes, init_from)]
 
     def grow(key: str, role: Role, tensor: Tensor) -> Tensor:
         row = tensor[parents].double().mean(0, keepdim=True)
@@ -60,8 +60,8 @@ def drop_rows(checkpoint: Checkpoint, rows: Iterable[int]) -> Checkpoint:
     kept = [row for row in range(count) if row not in dropped]
     new_row = {row: index for index, row in enumerate(kept)}
 
-    def renumbered(old_rows: Iterable[int]) -> tuple[int, ...]:
-        return tuple(new_row[row] for row in old_rows if row in new_row)
+    def renumbered(old_ids: Iterable[int]) -> tuple[int, ...]:
+        return tuple(new_row[row] for row in old_ids if row in new_row)
 
     edited = _edit_class_tensors(checkpoint, lambda _key, _role, tensor: torch.cat([tensor[kept], tensor[count:]]))
     metadata = replace(
@@ -76,7 +76,7 @@ def drop_rows(checkpoint: Checkpoint, rows: Iterable[int]) -> Checkpoint:
 
 def rename_class(checkpoint: Checkpoint, old: str, new: str) -> Checkpoint:
     names = list(checkpoint.metadata.classes)
-    names[require_row(names, old)] = new
+    names[require_class(names, old)] = new
     return with_names(checkpoint, names)
 
 
@@ -99,7 +99,7 @@ def _name_of(checkpoint: Checkpoint) -> str:
 def _refuse_existing(checkpoint: Checkpoint, names: Sequence[str]) -> None:
     classes = checkpoint.metadata.classes
     for name in names:
-        if (row := find_row(classes, name)) is not None:
+        if (row := find_class(classes, name)) is not None:
             raise DinoExtendError(
                 f"Cannot add {name!r}: {_name_of(checkpoint)} already has {classes[row]!r} as row {row}. "
                 "Train on it as it is, or choose another name."

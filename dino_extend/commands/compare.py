@@ -6,19 +6,16 @@ from pathlib import Path
 
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.checkpoint.surgery import add_classes, drop_rows
-from dino_extend.classes import display_names, find_row, is_background, short_list
-from dino_extend.display import Displayed, Figure
-from dino_extend.errors import DinoExtendError
-from dino_extend.evaluation import task
+from dino_extend.core.classes import display_names, find_class, is_background, short_list
+from dino_extend.core.detections import Detections
+from dino_extend.core.display import Displayed, Figure, notice, warn
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.files import StatusLog, printable
+from dino_extend.deploy import tasks
 from dino_extend.evaluation.comparison import Comparison, compare_detections
-from dino_extend.evaluation.detections import Detections
-from dino_extend.evaluation.figures import gains_and_losses
-from dino_extend.evaluation.paths import printable
 from dino_extend.evaluation.predict import predict
-from dino_extend.evaluation.report import write_report
-from dino_extend.experiment.evaluation import LabelledPictures
-from dino_extend.messages import notice, warn
-from dino_extend.results import StatusLog
+from dino_extend.evaluation.report import gains_and_losses, write_report
+from dino_extend.prepare.evaluation import LabelledImages
 from dino_extend.spec import Spec, SpecSource, load_spec
 
 
@@ -70,9 +67,9 @@ def compare(
         raise DinoExtendError(f"max_drop is {max_drop}. Give the points of AP that a class may lose, 0 or more.")
     spec = load_spec(spec, overrides, task="compare")
     folder = spec.task_dir("compare")
-    task.protect_inputs([folder / "report.json", folder / "report.html"], spec, Path(old), Path(new))
+    tasks.protect_inputs([folder / "report.json", folder / "report.html"], spec, Path(old), Path(new))
     with StatusLog(folder) as status:
-        before, after = (task.open_any(Path(path), spec, "evaluate") for path in (old, new))
+        before, after = (tasks.open_any(Path(path), spec, "evaluate") for path in (old, new))
         comparison = _compare(before, after, spec)
         _check_measured(comparison, max_drop)
         report_file = write_report(comparison, folder, f"From {printable(old)} to {printable(new)}.")
@@ -80,11 +77,11 @@ def compare(
     return CompareResult(comparison, report_file, max_drop)
 
 
-def _compare(old: task.Opened, new: task.Opened, spec: Spec) -> Comparison:
+def _compare(old: tasks.Opened, new: tasks.Opened, spec: Spec) -> Comparison:
     if isinstance(old, Checkpoint) and (untrained := old.metadata.untrained_rows):
         old = drop_rows(old, untrained)
     if None in new.metadata.classes:
-        new, _ = task.named_with_data(spec, _named_after(new, old))
+        new, _ = tasks.named_with_data(spec, _named_after(new, old))
     old = _named_after(old, new)
     if None in old.metadata.classes:
         raise DinoExtendError(
@@ -92,38 +89,42 @@ def _compare(old: task.Opened, new: task.Opened, spec: Spec) -> Comparison:
             "List its names in a labels.txt beside it, or in model.classes."
         )
     old_names, new_names = display_names(old.metadata.classes), display_names(new.metadata.classes)
-    removed = [name for name in old_names if not is_background(name) and find_row(new_names, name) is None]
+    removed = [name for name in old_names if not is_background(name) and find_class(new_names, name) is None]
     # The added rows are never run. They let the data's boxes of removed classes count.
     widened = add_classes(new, removed) if isinstance(new, Checkpoint) else new.named([*new_names, *removed])
-    _, data = task.named_with_data(spec, widened)
+    _, data = tasks.named_with_data(spec, widened)
     before, after = _run(old, new, data, spec), _run(new, old, data, spec)
-    old_rows = [row for name in old_names if (row := find_row(data.classes, name)) is not None]
-    removed_rows = range(len(new_names), len(data.classes))
-    return compare_detections(data.images, data.classes, before, after, old_rows, removed_rows=removed_rows)
+    old_ids = [class_id for name in old_names if (class_id := find_class(data.classes, name)) is not None]
+    removed_ids = range(len(new_names), len(data.classes))
+    return compare_detections(data.images, data.classes, before, after, old_ids, removed_ids=removed_ids)
 
 
-def _named_after(checkpoint: task.Opened, other: task.Opened) -> task.Opened:
+def _named_after(checkpoint: tasks.Opened, other: tasks.Opened) -> tasks.Opened:
     """Classes are added as the last rows, so unnamed rows take the other file's names if those fit."""
     own, theirs = checkpoint.metadata.classes, dict(enumerate(other.metadata.classes))
-    names = [name or theirs.get(row) for row, name in enumerate(own)]
+    names = [name or theirs.get(class_id) for class_id, name in enumerate(own)]
     if None not in own or None in names:
         return checkpoint
     notice(
         f"{checkpoint.path} lacks class names, so its rows are taken to be those of {other.path}: "
         f"{short_list(display_names(names))}. If they are not, list its names in a labels.txt beside it."
     )
-    return task.renamed(checkpoint, names)
+    return tasks.renamed(checkpoint, names)
 
 
-def _run(checkpoint: task.Opened, other: task.Opened, data: LabelledPictures, spec: Spec) -> list[Detections]:
+def _run(checkpoint: tasks.Opened, other: tasks.Opened, data: LabelledImages, spec: Spec) -> list[Detections]:
     """Detections in the rows of `data.classes`."""
-    model = task.ready_model(checkpoint, spec, "evaluate")
+    model = tasks.ready_model(checkpoint, spec, "evaluate")
     # TAO's files store no preprocessing, and its default size could put one of the two at a disadvantage.
-    preprocessing = task.preprocessing(checkpoint, spec, "evaluate", other.metadata.preprocessing)
-    options = task.predict_options(spec, "evaluate", model)
+    preprocessing = tasks.preprocessing(checkpoint, spec, "evaluate", other.metadata.preprocessing)
+    options = tasks.predict_options(spec, "evaluate", model)
     found = predict(model, data.images.paths(), preprocessing, progress=f"Running {checkpoint.path}", **options)
-    rows = {own: row for own, name in enumerate(model.classes) if (row := find_row(data.classes, name)) is not None}
-    return [detections.above(spec.evaluate.conf_threshold).renumbered(rows) for detections in found]
+    class_ids = {
+        own: class_id
+        for own, name in enumerate(model.classes)
+        if (class_id := find_class(data.classes, name)) is not None
+    }
+    return [detections.above(spec.evaluate.conf_threshold).renumbered(class_ids) for detections in found]
 
 
 def _check_measured(comparison: Comparison, max_drop: float | None) -> None:
@@ -131,9 +132,7 @@ def _check_measured(comparison: Comparison, max_drop: float | None) -> None:
     unseen = [change.name for change in comparison.old if change.drop is None]
     if max_drop is None or not unseen:
         return
-    problem = (
-        f"max_drop cannot check {short_list(unseen)}: the pictures have no boxes or confident detections of these."
-    )
+    problem = f"max_drop cannot check {short_list(unseen)}: the images have no boxes or confident detections of these."
     if len(unseen) == len(comparison.old):
-        raise DinoExtendError(f"{problem} Add pictures that show the old classes.")
+        raise DinoExtendError(f"{problem} Add images that show the old classes.")
     warn(problem)

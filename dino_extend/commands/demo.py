@@ -6,16 +6,13 @@ from pathlib import Path
 
 from dino_extend.commands.remap import remap
 from dino_extend.commands.train import train
-from dino_extend.display import Displayed, Figure
-from dino_extend.errors import DinoExtendError
+from dino_extend.core.display import Displayed, Figure, logger
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.files import atomic_write, write_json, write_text
 from dino_extend.evaluation.comparison import Comparison
-from dino_extend.evaluation.figures import gains_and_losses
-from dino_extend.files import atomic_write, write_json, write_text
-from dino_extend.messages import logger
-from dino_extend.toy import DETECTOR, NEW_CLASS
-from dino_extend.toy.scenes import write_scenes
-from dino_extend.toy.sheet import write_sheet
-from dino_extend.toy.spec import TRAIN_YAML
+from dino_extend.evaluation.report import gains_and_losses
+from dino_extend.toy import DETECTOR, NEW_CLASS, TRAIN_YAML
+from dino_extend.toy.scenes import write_scenes, write_sheet
 
 MARKER = ".dino-extend-demo.json"
 TRAIN_SCENES = 320
@@ -26,15 +23,15 @@ VAL_SCENES = 60
 class DemoResult(Displayed):
     checkpoint: Path
     comparison: Comparison
-    pictures: Path
+    images: Path
     report: Path
     spec: Path
 
     def _paragraphs(self) -> list[object]:
         return [
             self.comparison,
-            "Triangles are the new class. Squares were in the training pictures, but had no boxes.",
-            f"Pictures: {self.pictures}\nReport: {self.report}\nWeights: {self.checkpoint}\n"
+            "Triangles are the new class. Squares were in the training images, but had no boxes.",
+            f"Images: {self.images}\nReport: {self.report}\nWeights: {self.checkpoint}\n"
             f"To repeat this by hand, see the top of {self.spec}",
         ]
 
@@ -66,8 +63,8 @@ def demo(output_dir: str | Path = "demo-results") -> DemoResult:
     logger.info("\n$ dino-extend train -e %s", spec.name)
     trained = train(spec)
     assert trained.checkpoint and trained.comparison and trained.report
-    pictures = write_sheet(trained.comparison, folder / "before_after.png")
-    return DemoResult(trained.checkpoint, trained.comparison, pictures, trained.report, spec)
+    images = write_sheet(trained.comparison, folder / "before_after.png")
+    return DemoResult(trained.checkpoint, trained.comparison, images, trained.report, spec)
 
 
 def _claim(folder: Path) -> None:

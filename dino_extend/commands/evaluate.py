@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dino_extend.display import Displayed
-from dino_extend.evaluation import task
-from dino_extend.evaluation.detections import Detections, coco_boxes
+from dino_extend.core.detections import Detections, coco_boxes
+from dino_extend.core.display import Displayed, warn
+from dino_extend.core.files import StatusLog, write_json
+from dino_extend.deploy import tasks
 from dino_extend.evaluation.metrics import Scores, score
 from dino_extend.evaluation.predict import predict
-from dino_extend.experiment.evaluation import LabelledPictures
-from dino_extend.files import write_json
-from dino_extend.messages import warn
-from dino_extend.results import StatusLog
+from dino_extend.prepare.evaluation import LabelledImages
 from dino_extend.spec import SpecSource, load_spec
 
 FORMAT_VERSION = 1
@@ -52,13 +50,16 @@ def evaluate(spec: SpecSource, overrides: Sequence[str] = ()) -> EvaluateResult:
         A figure is None where there are no boxes to measure it with.
     """
     spec = load_spec(spec, overrides, task="evaluate")
-    folder, path = spec.task_dir("evaluate"), task.checkpoint_path(spec, "evaluate")
+    folder, path = spec.task_dir("evaluate"), tasks.checkpoint_path(spec, "evaluate")
     results_file, detections_file = folder / "results.json", folder / "detections.json"
-    task.protect_inputs([results_file, detections_file], spec, path)
+    tasks.protect_inputs([results_file, detections_file], spec, path)
     with StatusLog(folder) as status:
-        opened, data = task.named_with_data(spec, task.open_any(path, spec, "evaluate"))
-        model, preprocessing = task.ready_model(opened, spec, "evaluate"), task.preprocessing(opened, spec, "evaluate")
-        options = task.predict_options(spec, "evaluate", model)
+        opened, data = tasks.named_with_data(spec, tasks.open_any(path, spec, "evaluate"))
+        model, preprocessing = (
+            tasks.ready_model(opened, spec, "evaluate"),
+            tasks.preprocessing(opened, spec, "evaluate"),
+        )
+        options = tasks.predict_options(spec, "evaluate", model)
         found = predict(model, data.images.paths(), preprocessing, progress="Evaluating", **options)
         found = [detections.above(spec.evaluate.conf_threshold) for detections in found]
         scores = score(data.images, found, data.classes)
@@ -68,19 +69,19 @@ def evaluate(spec: SpecSource, overrides: Sequence[str] = ()) -> EvaluateResult:
     return EvaluateResult(scores, results_file, detections_file)
 
 
-def _coco_results(data: LabelledPictures, found: list[Detections], rows: list[int]) -> list[dict[str, Any]]:
+def _coco_results(data: LabelledImages, found: list[Detections], class_ids: list[int]) -> list[dict[str, Any]]:
     """In the data set's own ids, so a class that it does not list is left out."""
     if len(set(data.image_ids)) < len(data.image_ids):
         warn(
-            "The sources share image ids, so detections.json cannot tell their pictures apart. The figures are "
+            "The sources share image ids, so detections.json cannot tell their images apart. The figures are "
             "not affected. To pass that file to another tool, evaluate one source at a time."
         )
-    rows = [row for row in rows if row in data.category_ids]
+    class_ids = [class_id for class_id in class_ids if class_id in data.category_ids]
     results = []
     for image_id, detections in zip(data.image_ids, found, strict=True):
-        kept = detections.of_rows(rows)
+        kept = detections.of_classes(class_ids)
         results += [
-            {"image_id": image_id, "category_id": data.category_ids[row], "bbox": box, "score": confidence}
-            for box, confidence, row in zip(coco_boxes(kept.boxes), kept.scores.tolist(), kept.rows, strict=True)
+            {"image_id": image_id, "category_id": data.category_ids[class_id], "bbox": box, "score": confidence}
+            for box, confidence, class_id in zip(coco_boxes(kept.boxes), kept.scores.tolist(), kept.labels, strict=True)
         ]
     return results

@@ -9,24 +9,20 @@ from dino_extend.checkpoint.architecture import contradictions
 from dino_extend.checkpoint.detector import build_detector
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
 from dino_extend.checkpoint.surgery import with_names
-from dino_extend.classes import short_list
+from dino_extend.core.classes import short_list
+from dino_extend.core.display import Displayed, Table, notice, warn
+from dino_extend.core.errors import DinoExtendError, require
+from dino_extend.core.files import StatusLog, atomic_write
+from dino_extend.deploy import tasks as task
 from dino_extend.deploy.checked_export import Checks, checked_graph
-from dino_extend.deploy.companions import ExportFiles, companion_texts, onnx_name
 from dino_extend.deploy.graph import OPSETS
-from dino_extend.deploy.input_size import choose_input_size
-from dino_extend.deploy.metadata import BACKGROUND, describe
+from dino_extend.deploy.metadata import BACKGROUND, choose_input_size, describe
 from dino_extend.deploy.samples import Samples, find_samples
-from dino_extend.display import Displayed, Table
-from dino_extend.errors import DinoExtendError
-from dino_extend.evaluation import task
-from dino_extend.extras import require
-from dino_extend.files import atomic_write
-from dino_extend.messages import notice, warn
-from dino_extend.model import Detector
-from dino_extend.results import StatusLog
+from dino_extend.deploy.sidecar_files import ExportFiles, onnx_name, sidecar_texts
+from dino_extend.models import Detector
 from dino_extend.spec import Spec, SpecSource, load_spec
-from dino_extend.spec.export import ExportSpec
 from dino_extend.spec.overrides import path_override
+from dino_extend.spec.tasks import ExportSpec
 
 _FILE_TITLES = ("Model", "DeepStream's labels", "TAO's classmap", "nvinfer config", "Engine command")
 
@@ -66,7 +62,7 @@ def export(
         overrides: `key=value` changes, as on the command line.
         checkpoint: Replaces `export.checkpoint`.
         output: The ONNX file. Replaces `export.onnx_file`. With no spec, the default is beside the checkpoint.
-        images: A folder of pictures to check on, in place of the spec's.
+        images: A folder of images to check on, in place of the spec's.
         plugin: Replaces `export.plugin`: use TensorRT's deformable-attention plugin.
         fp16: Replaces `export.fp16`.
         classes: The checkpoint's class names from row 0: a file, a list, a comma list or a preset.
@@ -140,7 +136,7 @@ def _export(spec: Spec, checkpoint: Checkpoint, samples: Samples, files: ExportF
             "column, so its class numbers are one above the checkpoint's."
         )
     model, checks = checked_graph(detector, metadata, size, samples, spec)
-    texts = companion_texts(files, metadata, size, spec)
+    texts = sidecar_texts(files, metadata, size, spec)
     _write_together({files.onnx: model.SerializeToString()} | {path: text.encode() for path, text in texts.items()})
     if files.engine.exists():
         warn(f"{files.engine} was built from an earlier export, and DeepStream would use it. Build it again.")
@@ -157,7 +153,7 @@ def _detector(checkpoint: Checkpoint, spec: Spec) -> Detector:
         notice(f"Row 0 has no name, so it is taken to be {BACKGROUND}, as in TAO. DeepStream discards that class.")
         checkpoint = with_names(checkpoint, [BACKGROUND, *others])
     detector = build_detector(checkpoint, spec.model)
-    if untrained := [detector.classes[row] for row in checkpoint.metadata.untrained_rows]:
+    if untrained := [detector.classes[class_id] for class_id in checkpoint.metadata.untrained_rows]:
         warn(f"{checkpoint.path} has not been trained for {short_list(untrained)} yet.")
     return detector
 

@@ -1,29 +1,27 @@
 """`dino-extend init`."""
 
+import json
 import os
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
-from dino_extend.classes import display_names
-from dino_extend.data.findings import Findings
+from dino_extend.core.classes import display_names, quoted
+from dino_extend.core.display import Displayed, Table, notice, warn
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.files import write_json, write_text
+from dino_extend.core.findings import Findings
 from dino_extend.data.source import Source, load_source
-from dino_extend.display import Displayed, Table
-from dino_extend.errors import DinoExtendError
-from dino_extend.experiment.advice import quoted
-from dino_extend.experiment.vocabulary import Vocabulary
-from dino_extend.files import write_json, write_text
-from dino_extend.messages import notice, warn
-from dino_extend.scaffold.candidates import source_of
-from dino_extend.scaffold.draft import Draft
-from dino_extend.scaffold.sizes import size_keys
-from dino_extend.scaffold.split_lists import as_coco, listed_splits
-from dino_extend.scaffold.splits import choose_splits
+from dino_extend.prepare.class_names import Vocabulary
+from dino_extend.scaffold.draft import Draft, size_keys
+from dino_extend.scaffold.splits import as_coco, choose_splits, listed_splits, source_of
 from dino_extend.scaffold.tree import DatasetTree
-from dino_extend.spec import DataSource
-from dino_extend.spec.backbone_names import is_code
+from dino_extend.spec import DataSource, SpecSource, load_spec
+from dino_extend.spec.schema import editor_schema
+from dino_extend.spec.target import is_code
+from dino_extend.spec.text import STARTER, resolved_yaml
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class InitResult(Displayed):
                 "has, put it in dataset.class_aliases and lower dataset.num_classes."
             )
         commands = [f"  {shlex.join(['dino-extend', task, '-e', str(self.path)])}" for task in ("validate", "train")]
-        table = Table(("split", "annotations", "pictures"), rows)
+        table = Table(("split", "annotations", "images"), rows)
         return [table, "\n".join([classes, f"Wrote {self.path}. Next:", *commands])]
 
 
@@ -115,10 +113,28 @@ def _say_what_is_left(draft: Draft, findings: Findings) -> None:
 def _write_listed(source: Source, lists: Mapping[str, list[int]], spec: Path) -> dict[str, DataSource]:
     paths = {role: spec.with_name(f"{spec.stem}.{role}.json") for role in lists}
     _refuse_existing(paths.values())
-    for role, pictures in lists.items():
-        write_json(paths[role], as_coco(source, pictures), indent=None)
+    for role, images in lists.items():
+        write_json(paths[role], as_coco(source, images), indent=None)
     notice(
-        f"The splits of {source.annotations.origin} are lists of pictures, so each was copied to a COCO file beside "
+        f"The splits of {source.annotations.origin} are lists of images, so each was copied to a COCO file beside "
         "the spec. Later changes to the labels do not reach those files."
     )
     return {role: DataSource(image_dir=source.spec.image_dir, json_file=path) for role, path in paths.items()}
+
+
+def spec_text(source: SpecSource | None = None, overrides: Sequence[str] = (), *, schema: bool = False) -> str:
+    """A commented starting spec or, given a spec or overrides, every key with the value that it takes.
+
+    Args:
+        source: A YAML file, a mapping with the same keys, or a loaded spec.
+        overrides: `key=value` changes, as on the command line. With no `source`, they change the defaults.
+        schema: Return a JSON Schema for editors instead.
+
+    Returns:
+        YAML that is itself a spec, or JSON for `schema`.
+    """
+    if source is None and not overrides:
+        return json.dumps(editor_schema(), indent=2) + "\n" if schema else STARTER
+    if schema:
+        raise DinoExtendError("The schema is the same for every spec. Ask for it without a spec or overrides.")
+    return resolved_yaml(load_spec({} if source is None else source, overrides))

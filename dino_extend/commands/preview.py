@@ -8,13 +8,13 @@ from pathlib import Path
 
 from PIL import Image
 
-from dino_extend.data.findings import counted
-from dino_extend.errors import DinoExtendError
-from dino_extend.evaluation.sample_sheet import Kind, draw_sheet, unpack
-from dino_extend.files import atomic_write, refuse_to_overwrite
-from dino_extend.messages import notice, text_table, warn
+from dino_extend.core.display import notice, text_table, warn
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.files import atomic_write, refuse_to_overwrite
+from dino_extend.core.findings import counted
+from dino_extend.evaluation.drawing import Kind, draw_sheet, unpack
 from dino_extend.spec import SpecSource, load_spec
-from dino_extend.training.first_samples import FirstSamples
+from dino_extend.training.data_module import DinoDataModule
 
 MOST_SAMPLES = 200
 
@@ -23,12 +23,12 @@ MOST_SAMPLES = 200
 class PreviewResult:
     path: Path
     image: Image.Image = field(repr=False)
-    pictures: list[Path]  # the source of each sample, in the sheet's order
+    images: list[Path]  # the source of each sample, in the sheet's order
     boxes: dict[str, int]  # how many of each kind in the legend
 
     def __str__(self) -> str:
         table = text_table(("boxes", "count"), self.boxes.items())
-        return f"{table}\n\nDrew {counted(len(self.pictures), 'training sample')} in {self.path}"
+        return f"{table}\n\nDrew {counted(len(self.images), 'training sample')} in {self.path}"
 
     def _repr_png_(self) -> bytes:
         png = io.BytesIO()
@@ -49,23 +49,23 @@ def preview(
 
     Returns:
         The sheet's `.path` and `.image`, the `.pictures` in it, and how many `.boxes` of each kind it has.
-        Jupyter shows it as the picture.
+        Jupyter shows it as the image.
     """
     if not 1 <= count <= MOST_SAMPLES:
         raise DinoExtendError(f"count is {count}, but a sheet holds from 1 to {MOST_SAMPLES} samples.")
     loaded = load_spec(spec, overrides, task="preview")
     path = Path(output).expanduser().absolute() if output else loaded.task_dir("preview") / "preview.png"
     if path.suffix.lower() != ".png":
-        raise DinoExtendError(f"The sheet is a PNG picture, but the output is {path}. Give a name that ends in .png.")
-    data = FirstSamples(loaded, count)
+        raise DinoExtendError(f"The sheet is a PNG image, but the output is {path}. Give a name that ends in .png.")
+    data = DinoDataModule(loaded)
     experiment = data.experiment
     refuse_to_overwrite(path, [*experiment.train.paths(), *(experiment.val.paths() if experiment.val else ())])
     if loaded.train.seed < 0:
         notice("train.seed is -1, so training will draw other samples than these.")
 
-    batches, classes = data.batches()
+    batches, classes = data.first_batches(count), list(data.retention.trained_classes.values())
     for reason in {reason: None for batch in batches for reason in batch.unreadable.values()}:
-        warn(f"Another picture stands in for an unreadable one. {reason}")
+        warn(f"Another image stands in for an unreadable one. {reason}")
     samples = [sample for batch in batches for sample in unpack(batch, experiment.preprocessing)][:count]
     kinds = Counter(mark.kind for sample in samples for mark in sample.marks)
     boxes = {kind.value: kinds[kind] for kind in reversed(Kind)}

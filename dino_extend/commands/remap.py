@@ -9,13 +9,12 @@ from pathlib import Path
 from dino_extend.checkpoint.architecture import read_architecture
 from dino_extend.checkpoint.store import Checkpoint, open_checkpoint, save_checkpoint
 from dino_extend.checkpoint.surgery import add_classes, drop_rows, with_names
-from dino_extend.classes import display_names, name_key, require_row
-from dino_extend.display import Displayed, Table
-from dino_extend.errors import DinoExtendError
-from dino_extend.files import refuse_to_overwrite
-from dino_extend.messages import notice, warn
-from dino_extend.preprocessing import Preprocessing
-from dino_extend.spec.backbone_names import is_code
+from dino_extend.core.classes import display_names, name_key, require_class
+from dino_extend.core.display import Displayed, Table, notice, warn
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.files import refuse_to_overwrite
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.spec.target import is_code
 
 MAX_ROWS_SHOWN = 20
 _OTHER_FORMATS = (".safetensors", ".onnx", ".tlt", ".etlt", ".txt", ".names", ".json", ".yaml")
@@ -63,7 +62,7 @@ def remap(
         )
     source = open_checkpoint(checkpoint, classes)
     assert source.path is not None
-    dropped_rows = {require_row(source.metadata.classes, name) for name in dropped}
+    dropped_rows = {require_class(source.metadata.classes, name) for name in dropped}
     kept_rows = [row for row in range(source.num_classes) if row not in dropped_rows]
     edited = _rename(drop_rows(source, dropped_rows), renamed)
     edited = _with_origin(add_classes(edited, added, init_from), source)
@@ -88,7 +87,7 @@ def _rename(checkpoint: Checkpoint, renamed: Mapping[str, str]) -> Checkpoint:
     """All at once, so that two names can be swapped."""
     names = list(checkpoint.metadata.classes)
     for old, new in renamed.items():
-        names[require_row(checkpoint.metadata.classes, old)] = new
+        names[require_class(checkpoint.metadata.classes, old)] = new
     return with_names(checkpoint, names)
 
 

@@ -6,24 +6,19 @@ from pathlib import Path
 
 from pytorch_lightning import Trainer
 
-from dino_extend.display import Displayed, Figure
+from dino_extend.core.display import Displayed, Figure, is_main_process, notice
+from dino_extend.core.files import StatusLog, refuse_to_overwrite, write_text
 from dino_extend.evaluation.comparison import Comparison
-from dino_extend.evaluation.figures import gains_and_losses
-from dino_extend.evaluation.report import write_report
-from dino_extend.files import refuse_to_overwrite, write_text
-from dino_extend.messages import is_main_process, notice
-from dino_extend.results import StatusLog
-from dino_extend.retention.review import write_coco
+from dino_extend.evaluation.report import gains_and_losses, write_report
+from dino_extend.retention.pseudo_labels import write_coco
 from dino_extend.spec import SpecSource
 from dino_extend.training.data_module import DinoDataModule
-from dino_extend.training.extensions import explained_extensions
 from dino_extend.training.identity import describe_run
 from dino_extend.training.module import DinoModule
 from dino_extend.training.progress import EpochReporter
-from dino_extend.training.run_folder import RunFolder
-from dino_extend.training.saving import Saver
+from dino_extend.training.run_folder import RunFolder, Saver
 from dino_extend.training.signals import StopRequest
-from dino_extend.training.trainer import build_trainer, explained_shortages, quiet_lightning
+from dino_extend.training.trainer import build_trainer, explained_extensions, handle_oom, quiet_lightning
 
 EXACT_NOTE = "This is an exact-mode file: its old outputs are unchanged, and TAO cannot load it."
 
@@ -66,7 +61,7 @@ def train(spec: SpecSource, overrides: Sequence[str] = ()) -> TrainResult:
     module = DinoModule(data)
     with quiet_lightning(), explained_extensions(spec.train):
         if spec.train.is_dry_run:
-            with explained_shortages(spec):
+            with handle_oom(spec):
                 build_trainer(module, folder.path, []).fit(module, data)
             return TrainResult(None)
         return _train(module, folder)
@@ -77,11 +72,11 @@ def _train(module: DinoModule, folder: RunFolder) -> TrainResult:
     status, stop = StatusLog(folder.path), StopRequest()
     # The save comes before the epoch's line, which a full disk or a closed pipe could make fail.
     callbacks = [stop, Saver(folder, spec.train, stop), EpochReporter(status)]
-    with explained_shortages(spec):  # it tries the kernels, on a GPU that another program may have filled
+    with handle_oom(spec):  # it tries the kernels, on a GPU that another program may have filled
         trainer = build_trainer(module, folder.path, callbacks)
     with folder.locked():
         resume_from = _claim(folder, data, trainer.world_size)
-        with stop, status, explained_shortages(spec):
+        with stop, status, handle_oom(spec):
             trainer.fit(module, data, ckpt_path=resume_from)
             return _finish(trainer, module, folder)
 
@@ -91,7 +86,7 @@ def _claim(folder: RunFolder, data: DinoDataModule, processes: int) -> Path | No
     spec, copy = data.spec, folder.path / "experiment.yaml"
     for checkpoint in folder.checkpoints():
         refuse_to_overwrite(checkpoint, filter(None, [spec.train.pretrained_model_path]))
-    resume_from = folder.resume_point(describe_run(data, processes), spec.train)
+    resume_from = folder.resume_point(describe_run(data, processes), spec)
     if resume_from:
         notice(f"Resuming from {resume_from}.")
     if is_main_process():
@@ -108,11 +103,11 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder) -> TrainRes
     if trainer.is_global_zero:
         if module.comparison:
             report = write_report(module.comparison, folder.path, f"The starting model against {folder.latest}.")
-        if data.spec.train.retention.write_labels and data.model_labels:
+        if data.spec.train.retention.write_labels and (labels := data.make_targets().pseudo_labels):
             path = folder.path / "model_labels.json"
-            write_coco(path, data.experiment.train, data.model_labels, data.experiment.classes)
-            notice(f"The model-made labels are in {path}.")
+            write_coco(path, data.experiment.train, labels, data.experiment.classes)
+            notice(f"The pseudo-labels are in {path}.")
     trainer.strategy.barrier()  # so that every rank returns to files that are there
     final = folder.latest if folder.latest.exists() else data.spec.train.resume_training_checkpoint_path
     best = folder.best if folder.best.exists() else None
-    return TrainResult(final, best, module.comparison, report, exact=bool(module.detector.branches))
+    return TrainResult(final, best, module.comparison, report, exact=module.detector.has_branches)

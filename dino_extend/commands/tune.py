@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from shlex import quote
 
-from dino_extend.display import Displayed
-from dino_extend.extras import require
+from dino_extend.core.display import Displayed
+from dino_extend.core.errors import require
 from dino_extend.spec import SpecSource, load_spec
 from dino_extend.tuning.records import TrialRecord, as_table, ranked, winner
 

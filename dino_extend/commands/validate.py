@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dino_extend.data.findings import Findings
-from dino_extend.experiment.fixed import write_fixed_annotations
-from dino_extend.experiment.report import Report
-from dino_extend.experiment.training import prepare, training_sources
+from dino_extend.core.findings import Findings
+from dino_extend.prepare.fixed_annotations import write_fixed_annotations
+from dino_extend.prepare.report import Report
+from dino_extend.prepare.training import prepare, training_sources
 from dino_extend.spec import SpecSource, load_spec
 
 

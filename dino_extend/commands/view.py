@@ -7,24 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from dino_extend.checkpoint.detector import old_detector
-from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.checkpoint.detector import teacher_detector
+from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
 from dino_extend.checkpoint.surgery import with_names
-from dino_extend.classes import find_row, is_background
-from dino_extend.data.findings import counted
-from dino_extend.devices import pick_device
-from dino_extend.errors import DinoExtendError
-from dino_extend.evaluation import task
-from dino_extend.evaluation.detections import Detections
-from dino_extend.evaluation.forgotten import forgotten_objects
+from dino_extend.core.classes import display_names, find_class, is_background, quoted, read_class_names, short_list
+from dino_extend.core.detections import Detections
+from dino_extend.core.devices import pick_device
+from dino_extend.core.display import logger, notice
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.findings import counted
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.data.readers.fiftyone import connect
+from dino_extend.data.source import Source
+from dino_extend.deploy import tasks
+from dino_extend.evaluation.outcomes import forgotten_objects
 from dino_extend.evaluation.predict import predict
-from dino_extend.fiftyone_bridge import app
-from dino_extend.fiftyone_bridge.database import connect
+from dino_extend.fiftyone_bridge import review
+from dino_extend.fiftyone_bridge.coco_folder import CocoFolder, checked_source, require_unused, write_coco_folder
 from dino_extend.fiftyone_bridge.review import Split, build_dataset, forgotten_first
-from dino_extend.messages import logger, notice
-from dino_extend.model import Detector
-from dino_extend.preprocessing import Preprocessing
-from dino_extend.spec import SpecSource, load_spec
+from dino_extend.models import Detector
+from dino_extend.prepare.class_names import Vocabulary
+from dino_extend.spec import DataSource, SpecSource, load_spec
+from dino_extend.spec.view_stages import is_collection, source_keys
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.run_folder import RunFolder
 
@@ -36,7 +40,7 @@ class ViewResult:
     session: Any | None  # None if the App was not started
 
     def __repr__(self) -> str:
-        counts = [counted(len(self.dataset), "picture")]
+        counts = [counted(len(self.dataset), "image")]
         if self.dataset.has_sample_field("forgotten"):
             counts.append(counted(self.dataset.sum("forgotten_count"), "forgotten object"))
         counts.append(counted(self.dataset.sum("model_labelled_count"), "model-labelled box"))
@@ -53,9 +57,9 @@ def view(
     wait: bool = False,
     launch: bool = True,
 ) -> ViewResult:
-    """Open the FiftyOne App on the labels, both models' predictions and the model-made labels, forgotten objects first.
+    """Open the FiftyOne App on the labels, both models' predictions and the pseudo-labels, forgotten objects first.
 
-    The models run on the validation pictures or, if there are none, on the training pictures. Everything goes into
+    The models run on the validation images or, if there are none, on the training images. Everything goes into
     a new, temporary dataset, so a FiftyOne dataset that the spec names is only read.
 
     Args:
@@ -72,14 +76,14 @@ def view(
     spec = load_spec(spec, overrides, task="view")
     connect()
     if launch:
-        app.free_the_port(port)  # before the models run, which takes a while
+        review.free_the_port(port)  # before the models run, which takes a while
     data = DinoDataModule(spec)
     dataset = build_dataset(_splits(data, _new_checkpoint(data, checkpoint)), data.experiment.classes)
     ranked = forgotten_first(dataset)
-    result = ViewResult(dataset, ranked, app.launch_app(ranked, port) if launch else None)
+    result = ViewResult(dataset, ranked, review.launch_app(ranked, port) if launch else None)
     if launch and wait:
         logger.info("%s\nPress Ctrl-C to close it.", result)
-        app.serve_until_interrupted(result.session)
+        review.serve_until_interrupted(result.session)
     return result
 
 
@@ -88,7 +92,7 @@ def _new_checkpoint(data: DinoDataModule, given: str | Path | None) -> Checkpoin
     if given is None and not latest.is_file():
         notice(f"Training has left no {latest}, so there is no new model to show.")
         return None
-    checkpoint = task.open_named(Path(given or latest), data.spec)
+    checkpoint = tasks.open_named(Path(given or latest), data.spec)
     if None not in checkpoint.metadata.classes:
         return checkpoint
     if checkpoint.num_classes != len(classes):
@@ -103,7 +107,7 @@ def _new_checkpoint(data: DinoDataModule, given: str | Path | None) -> Checkpoin
 def _splits(data: DinoDataModule, new: Checkpoint | None) -> list[Split]:
     experiment = data.experiment
     tags = np.where(experiment.replay, "replay", "train").tolist()
-    train = Split(experiment.train, tags, model_labels=data.model_labels)
+    train = Split(experiment.train, tags, pseudo_labels=data.make_targets().pseudo_labels)
     if not experiment.val:
         return [_with_predictions(train, data, new)]
     return [_with_predictions(Split(experiment.val, ["val"] * len(experiment.val)), data, new), train]
@@ -112,23 +116,81 @@ def _splits(data: DinoDataModule, new: Checkpoint | None) -> list[Split]:
 def _with_predictions(split: Split, data: DinoDataModule, new: Checkpoint | None) -> Split:
     spec, experiment = data.spec, data.experiment
     if experiment.checkpoint:
-        model = old_detector(experiment.checkpoint, spec.model).to(pick_device(spec.evaluate.gpu_ids))
-        split = replace(split, old_model=_run(model, experiment.preprocessing, split, data, "old"))
+        teacher = teacher_detector(experiment.checkpoint, spec.model).to(pick_device(spec.evaluate.gpu_ids))
+        split = replace(split, old_model=_run(teacher, experiment.preprocessing, split, data, "old"))
     if new:
         preprocessing = spec.preprocessing(new.metadata.preprocessing or experiment.preprocessing)
-        model = task.ready_detector(new, spec, "evaluate")
+        model = tasks.ready_detector(new, spec, "evaluate")
         split = replace(split, new_model=_run(model, preprocessing, split, data, "new"))
     if split.old_model is None or split.new_model is None:
         return split
-    return replace(split, forgotten=forgotten_objects(split.images, split.old_model, split.new_model, data.new_rows))
+    return replace(
+        split, forgotten=forgotten_objects(split.images, split.old_model, split.new_model, data.retention.new_ids)
+    )
 
 
 def _run(
     model: Detector, preprocessing: Preprocessing, split: Split, data: DinoDataModule, age: str
 ) -> list[Detections]:
     """Detections in the rows of the spec's model, without the background."""
-    options = task.predict_options(data.spec, "evaluate", model)
+    options = tasks.predict_options(data.spec, "evaluate", model)
     found = predict(model, split.images.paths(), preprocessing, progress=f"Running the {age} model", **options)
-    places = (None if is_background(name) else find_row(data.experiment.classes, name) for name in model.classes)
-    rows = {own: row for own, row in enumerate(places) if row is not None}
-    return [detections.renumbered(rows) for detections in found]
+    places = (None if is_background(name) else find_class(data.experiment.classes, name) for name in model.classes)
+    class_ids = {own: class_id for own, class_id in enumerate(places) if class_id is not None}
+    return [detections.renumbered(class_ids) for detections in found]
+
+
+def export_coco(
+    samples: Any,
+    output_dir: str | Path,
+    *,
+    classes: ClassesSource | None = None,
+    checkpoint: str | Path | None = None,
+    label_field: str | None = None,
+) -> CocoFolder:
+    """Write a FiftyOne dataset or view as COCO, with each class's row as its category id, which is what TAO needs.
+
+    Copies the images to `data/` and writes `labels.json`. Crowd flags are kept, and Open Images' verified classes
+    become LVIS's fields. The folder appears whole or not at all.
+
+    Args:
+        samples: A dataset, a view, or a dataset's name.
+        output_dir: A new or empty folder.
+        classes: The names of the rows, from row 0: a list, a file, `peoplenet` or `coco`.
+        checkpoint: A checkpoint to take the rows from. If it has no names, give `classes` too.
+        label_field: The field that holds the boxes. By default, the only one.
+
+    Returns:
+        `.image_dir` and `.json_file`, both as `.source` for a spec, and the counts `.pictures` and `.boxes`.
+    """
+    if not (is_collection(samples) or (samples and isinstance(samples, str))):
+        raise DinoExtendError(f"samples is {samples!r:.80}. Give a FiftyOne dataset, a view, or a dataset's name.")
+    names, folder = _row_names(classes, checkpoint), Path(output_dir).expanduser().absolute()
+    require_unused(folder)
+    keys = {"fiftyone": samples} if isinstance(samples, str) else source_keys(samples)
+    source = checked_source(DataSource.model_validate({**keys, "label_field": label_field}))
+    _require_rows(source, names)
+    return write_coco_folder(source, names, folder, f"{source.annotations.origin} with the rows as category ids")
+
+
+def _row_names(classes: ClassesSource | None, checkpoint: str | Path | None) -> list[str]:
+    if checkpoint is not None:
+        known = open_checkpoint(checkpoint, classes).metadata.classes
+        if None in known:
+            raise DinoExtendError(f"{checkpoint} has no class names. Give them too, from row 0, as `classes`.")
+        return display_names(known)
+    if not classes:
+        raise DinoExtendError("The category ids are a model's rows. Give `checkpoint`, or their names as `classes`.")
+    names = read_class_names(classes)
+    if not is_background(names[0]):
+        notice(f'"{names[0]}" gets id 0. If the model has a background row, as TAO\'s do, start the classes with BG.')
+    return names
+
+
+def _require_rows(source: Source, classes: Sequence[str]) -> None:
+    if lacking := Vocabulary({}, ()).lacking([source], classes):
+        raise DinoExtendError(
+            f"{source.annotations.origin} has boxes of {quoted(lacking)}, but the rows are {short_list(classes)}. "
+            "For a new class, give the checkpoint that `remap` wrote, or add its name to `classes`. "
+            "To rename boxes or leave them out, export a view from `map_labels` or `filter_labels`."
+        )

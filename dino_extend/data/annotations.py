@@ -18,8 +18,8 @@ class Category:
 
 
 @dataclass(frozen=True)
-class Picture:
-    """A picture as the annotations describe it. The last two fields are LVIS's, as indices of categories."""
+class ImageRecord:
+    """An image as the annotations describe it. The last two fields are LVIS's, as indices of categories."""
 
     id: Identifier
     file_name: str
@@ -30,14 +30,14 @@ class Picture:
 
 @dataclass(frozen=True)
 class Boxes:
-    pictures: np.ndarray  # (boxes,) index into the pictures
+    images: np.ndarray  # (boxes,) index into the images
     categories: np.ndarray  # (boxes,) index into the categories
     corners: np.ndarray  # (boxes, 4) float64 left, top, right, bottom
     crowd: np.ndarray  # (boxes,) bool
     areas: np.ndarray  # (boxes,) as the file states them, else NaN
 
     def __len__(self) -> int:
-        return len(self.pictures)
+        return len(self.images)
 
     def select(self, kept: np.ndarray) -> "Boxes":
         return Boxes(*(column[kept] for column in vars(self).values()))
@@ -53,14 +53,14 @@ class BoxList:
     _values: list[float] = field(default_factory=list)
 
     def add(
-        self, picture: int, category: int, corners: tuple[float, ...], crowd: bool = False, area: float = np.nan
+        self, image: int, category: int, corners: tuple[float, ...], crowd: bool = False, area: float = np.nan
     ) -> None:
-        self._values += (picture, category, *corners, crowd, area)
+        self._values += (image, category, *corners, crowd, area)
 
     def finish(self) -> Boxes:
         table = np.array(self._values, dtype=np.float64).reshape(-1, 8)
-        pictures, categories = table[:, :2].astype(np.int64).T
-        return Boxes(pictures, categories, table[:, 2:6], table[:, 6] > 0, table[:, 7])
+        images, categories = table[:, :2].astype(np.int64).T
+        return Boxes(images, categories, table[:, 2:6], table[:, 6] > 0, table[:, 7])
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Annotations:
     origin: Path | str  # the file or folder that was read, or words for a FiftyOne source
     format: str
     categories: list[Category]
-    pictures: list[Picture]
+    images: list[ImageRecord]
     boxes: Boxes
 
     @cached_property

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 from torchvision.ops import clip_boxes_to_image, remove_small_boxes
 
-from dino_extend.data.batch import Labels
-from dino_extend.preprocessing import fit_size
+from dino_extend.core.batch import Labels
+from dino_extend.core.preprocessing import fit_size
 from dino_extend.spec import AugmentationSpec
 
 SMALLEST_SIDE = 1e-2  # in pixels; less than this is what a crop leaves of a box outside it
@@ -19,7 +19,7 @@ def augment(
 ) -> tuple[Image.Image, Labels]:
     """Flip, crop at even odds, and resize.
 
-    Sizes are drawn from `shared`, which starts alike for all pictures of a batch. Each picture is distributed as
+    Sizes are drawn from `shared`, which starts alike for all images of a batch. Each image is distributed as
     in TAO, but a batch needs little padding, which costs time and which the backbone never sees in use.
     """
     scale, cropping = shared.choice(recipe.scales), shared.random() < 0.5

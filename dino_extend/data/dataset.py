@@ -1,6 +1,7 @@
 """Makes training batches and validation inputs from image sets."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
@@ -9,34 +10,85 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, DistributedSampler
 from torchvision.ops import box_convert
 
+from dino_extend.core.batch import Batch, Labels, Sample, collate
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.augmentation import augment, leave_plain, resize
-from dino_extend.data.batch import Batch, Labels, Sample, collate
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.images import open_image
-from dino_extend.data.sampling import BatchPlan
 from dino_extend.data.transforms import UserTransforms
-from dino_extend.errors import DinoExtendError
-from dino_extend.preprocessing import Preprocessing
 from dino_extend.spec import AugmentationSpec
+
+ASPECT_GROUPS_PER_OCTAVE = 3
 
 STAND_INS_TRIED = 10
 
 
+class BatchPlan(NamedTuple):
+    """All that a loader worker needs to make a batch, so that the result does not depend on which one does."""
+
+    indices: list[int]
+    seed: int
+
+
+class BatchPlanner(DistributedSampler):
+    """Shuffles images into batches of like shape, and deals them out to the ranks.
+
+    It is a DistributedSampler so that Lightning sets its epoch and does not wrap it in another.
+    """
+
+    def __init__(self, sizes: np.ndarray, batch_size: int, seed: int, ranks: int = 1, rank: int = 0) -> None:
+        super().__init__(range(math.ceil(len(sizes) / batch_size)), ranks, rank, seed=seed)  # type: ignore[arg-type]
+        self.batch_size = batch_size
+        self.groups = np.round(np.log2(sizes[:, 0] / sizes[:, 1]) * ASPECT_GROUPS_PER_OCTAVE)
+        self._done: dict[int, int] = {}  # epoch -> batches that an interrupted run got through
+
+    def start_at(self, epoch: int, batches_done: int) -> None:
+        """For a resumed run. Lightning sets the epoch only after it has begun to load the first one."""
+        self.set_epoch(epoch)
+        self._done = {epoch: batches_done}
+
+    def __iter__(self) -> Iterator[BatchPlan]:
+        random = np.random.default_rng([self.seed, self.epoch])
+        order = random.permutation(len(self.groups))
+        order = order[self.groups[order].argsort(kind="stable")]
+        batches = np.split(order, range(self.batch_size, len(order), self.batch_size))
+        # Batches repeat until every rank has as many, or the last ranks would wait for ever.
+        dealt = np.resize(random.permutation(len(batches)), self.total_size)
+        seeds = random.integers(2**31, size=self.total_size)
+        plans = [BatchPlan(batches[batch].tolist(), int(seed)) for batch, seed in zip(dealt, seeds, strict=True)]
+        own = plans[self.rank :: self.num_replicas]
+        done = self._done.get(self.epoch, 0)  # Lightning resumes by running only as many as were left
+        return iter(own[done:] + own[:done])
+
+
 @dataclass(frozen=True)
 class Supervision:
-    """What training is told of each picture. In `images`, `crowd` marks every box that is to be ignored."""
+    """The training targets of each image. The columns are as in `Labels`, for all the boxes of `images`."""
 
     images: ImageSet
-    scores: np.ndarray  # (boxes,) float32; 1 for a real box, else the old model's score
+    scores: np.ndarray  # (boxes,) float32
+    is_pseudo: np.ndarray  # (boxes,) bool
+    ignored: np.ndarray  # (boxes,) bool
     exhaustive: np.ndarray  # (images, classes) bool; whether what has no box is background
+
+    @staticmethod
+    def plain(images: ImageSet) -> "Supervision":
+        """The ground truth, with all else as background whether or not the image is labelled for the class."""
+        count, everywhere = len(images.class_ids), np.ones(images.coverage.shape, bool)
+        return Supervision(images, np.ones(count, np.float32), np.zeros(count, bool), images.crowd, everywhere)
 
     def labels(self, index: int) -> Labels:
         span = self.images.span(index)
-        columns = (self.images.boxes, self.images.rows, self.scores, self.images.crowd)
+        columns = (self.images.boxes, self.images.class_ids, self.scores, self.is_pseudo, self.ignored)
         return Labels(*(torch.tensor(column[span]) for column in columns))
+
+    def object_counts(self) -> np.ndarray:
+        """(classes,) targets per class, without the ignore regions."""
+        return np.bincount(self.images.class_ids[~self.ignored], minlength=self.exhaustive.shape[1])
 
 
 class TrainingBatches(Dataset):
@@ -65,14 +117,14 @@ class TrainingBatches(Dataset):
         return collate(samples, plan.seed, unreadable)
 
     def _first_readable(self, index: int, unreadable: dict[str, str]) -> tuple[int, Image.Image]:
-        """This picture or one after it. Those passed over are added to `unreadable`."""
+        """This image or one after it. Those passed over are added to `unreadable`."""
         images = self.supervision.images
         for candidate in ((index + step) % len(images) for step in range(STAND_INS_TRIED)):
             try:
                 return candidate, open_image(images.path(candidate))
             except DinoExtendError as error:
                 unreadable[str(images.path(candidate))] = str(error)
-        raise DinoExtendError(f"{STAND_INS_TRIED} pictures in a row cannot be read. {unreadable.popitem()[1]}")
+        raise DinoExtendError(f"{STAND_INS_TRIED} images in a row cannot be read. {unreadable.popitem()[1]}")
 
     def _sample(self, index: int, image: Image.Image, seed: int) -> Sample:
         path = self.supervision.images.path(index)
@@ -89,12 +141,12 @@ class TrainingBatches(Dataset):
         return Sample(self.preprocessing.normalise(image), labels._replace(boxes=boxes), exhaustive, str(path))
 
 
-class ValidationPicture(NamedTuple):
+class ValidationImage(NamedTuple):
     number: int  # its place in the image set
     image: Tensor | str  # (3, H, W), or why it cannot be read
 
 
-class ValidationPictures(Dataset):
+class ValidationImages(Dataset):
     """One at a time, so that none is padded."""
 
     def __init__(self, images: ImageSet, preprocessing: Preprocessing) -> None:
@@ -104,8 +156,8 @@ class ValidationPictures(Dataset):
     def __len__(self) -> int:
         return len(self.images)
 
-    def __getitem__(self, index: int) -> ValidationPicture:
+    def __getitem__(self, index: int) -> ValidationImage:
         try:
-            return ValidationPicture(index, self.preprocessing(open_image(self.images.path(index))))
+            return ValidationImage(index, self.preprocessing(open_image(self.images.path(index))))
         except DinoExtendError as error:
-            return ValidationPicture(index, str(error))
+            return ValidationImage(index, str(error))

@@ -1,4 +1,4 @@
-"""Pictures and their boxes once categories have become rows. No dataset id gets this far."""
+"""Images and their boxes once categories have become rows. No dataset id gets this far."""
 
 import os
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 
 
 class Coverage(IntEnum):
-    """What a picture's labels say about one class."""
+    """What an image's labels say about one class."""
 
     UNLABELLED = 0  # nobody looked for it
     INCOMPLETE = 1  # its boxes are right, but some objects have none
@@ -24,9 +24,9 @@ class ImageSet:
     encoded_paths: np.ndarray  # (images,) bytes, from os.fsencode
     sizes: np.ndarray  # (images, 2) int64 width and height, after EXIF rotation
     coverage: np.ndarray  # (images, classes) uint8 Coverage
-    starts: np.ndarray  # (images + 1,) int64; picture i owns boxes starts[i]:starts[i + 1]
+    starts: np.ndarray  # (images + 1,) int64; image i owns boxes starts[i]:starts[i + 1]
     boxes: np.ndarray  # (boxes, 4) float32 left, top, right, bottom in pixels
-    rows: np.ndarray  # (boxes,) int64
+    class_ids: np.ndarray  # (boxes,) int64
     crowd: np.ndarray  # (boxes,) bool; a region that is neither object nor background
 
     def __len__(self) -> int:
@@ -39,12 +39,12 @@ class ImageSet:
         return [self.path(index) for index in range(len(self))]
 
     def span(self, index: int) -> slice:
-        """Where picture `index` has its entries in `boxes`, `rows` and `crowd`."""
+        """Where image `index` has its entries in `boxes`, `rows` and `crowd`."""
         return slice(self.starts[index], self.starts[index + 1])
 
     def box_counts(self) -> np.ndarray:
         """(classes,) boxes per row, crowds aside."""
-        return np.bincount(self.rows[~self.crowd], minlength=self.coverage.shape[1])
+        return np.bincount(self.class_ids[~self.crowd], minlength=self.coverage.shape[1])
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "ImageSet":
         chosen = np.asarray(indices, dtype=np.int64)
@@ -52,11 +52,11 @@ class ImageSet:
         starts = np.concatenate([[0], counts.cumsum()])
         kept = np.repeat(self.starts[chosen] - starts[:-1], counts) + np.arange(starts[-1])
         per_image = (self.encoded_paths[chosen], self.sizes[chosen], self.coverage[chosen])
-        return ImageSet(*per_image, starts, self.boxes[kept], self.rows[kept], self.crowd[kept])
+        return ImageSet(*per_image, starts, self.boxes[kept], self.class_ids[kept], self.crowd[kept])
 
     @staticmethod
     def join(sets: Sequence["ImageSet"]) -> "ImageSet":
         counts = np.concatenate([np.diff(part.starts) for part in sets])
-        names = ("encoded_paths", "sizes", "coverage", "boxes", "rows", "crowd")
+        names = ("encoded_paths", "sizes", "coverage", "boxes", "class_ids", "crowd")
         columns = {name: np.concatenate([getattr(part, name) for part in sets]) for name in names}
         return ImageSet(starts=np.concatenate([[0], counts.cumsum()]), **columns)

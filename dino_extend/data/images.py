@@ -1,15 +1,19 @@
-"""Opening pictures, and finding them in folders."""
+"""Opening images, and finding them in folders."""
 
 import os
+import unicodedata
 import warnings
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
+from urllib.parse import unquote
 
 from PIL import ExifTags, Image
 
-from dino_extend.errors import DinoExtendError
+from dino_extend.core.errors import DinoExtendError
 
 IMAGE_SUFFIXES = frozenset({".bmp", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".pgm", ".tif", ".tiff", ".webp"})
 MAX_PIXELS = 170_000_000  # just under the size at which Pillow itself refuses
@@ -28,7 +32,7 @@ _TAIL_BYTES = 4096
 
 
 def open_image(path: str | Path) -> Image.Image:
-    """The picture in RGB, turned upright as its EXIF data says."""
+    """The image in RGB, turned upright as its EXIF data says."""
     with _opened(path) as image:
         image.load()
         # Not ImageOps.exif_transpose, which writes the EXIF data again and fails on any tag of an odd type.
@@ -59,7 +63,7 @@ def probe_image(path: str | Path) -> tuple[tuple[int, int], int]:
 
 
 def list_images(paths: Iterable[str | Path]) -> list[Path]:
-    """The files named, and the pictures in and below the folders named, in a stable order."""
+    """The files named, and the images in and below the folders named, in a stable order."""
     found: list[Path] = []
     for path in map(Path, paths):
         if path.is_dir():
@@ -67,7 +71,7 @@ def list_images(paths: Iterable[str | Path]) -> list[Path]:
         elif path.exists():
             found.append(path)
         else:
-            raise DinoExtendError(f"{path} does not exist. Give a picture or a folder of pictures.")
+            raise DinoExtendError(f"{path} does not exist. Give an image or a folder of images.")
     return found
 
 
@@ -103,7 +107,64 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
     except Image.DecompressionBombError as error:
         raise DinoExtendError(too_large) from error
     except Image.UnidentifiedImageError as error:
-        raise DinoExtendError(f"{path} is not a picture, or its header is damaged. Replace or remove it.") from error
+        raise DinoExtendError(f"{path} is not an image, or its header is damaged. Replace or remove it.") from error
     except (OSError, SyntaxError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise DinoExtendError(f"Cannot read the picture {path}: {cause}. Replace or remove it.") from error
+        raise DinoExtendError(f"Cannot read the image {path}: {cause}. Replace or remove it.") from error
+
+
+class ImageFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Every image in and below the folder. Listed only when needed, as the folder may be huge."""
+        return [name for name in files_below(self.path) if is_image_name(name)]
+
+    def find(self, file_name: str) -> list[str]:
+        """The full paths of the files that fit best. More than one means that the name is ambiguous."""
+        name = file_name.replace("\\", "/")
+        direct = os.path.join(self.path, name)  # noqa: PTH118 - pathlib is several times slower, per image
+        if os.path.isfile(direct):  # noqa: PTH113
+            return [direct]
+        fits = _best_fits(name.strip(), self._by_name) or _best_fits(_path_in_url(name), self._by_name)
+        return [str(self.path / fit) for fit in fits]
+
+    def with_stem(self, stem: str) -> list[str]:
+        """The relative names of the images that a label file belongs to, given its name without the suffix."""
+        return _best_fits(stem, self._by_stem)
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        return _by_ending({name: name for name in self.names})
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        return _by_ending({name: name.rpartition(".")[0] for name in self.names})
+
+
+def _path_in_url(url: str) -> str:
+    """Label Studio serves local files as `?d=PATH`. Any other query, such as a signature, is no part of the name."""
+    return unquote(url.rpartition("?d=")[2].partition("?")[0])
+
+
+def _endings(path: str) -> list[str]:
+    """a/b/c gives a/b/c, b/c and c. Windows ignores case, and macOS decomposes accents."""
+    parts = unicodedata.normalize("NFC", path).casefold().split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _by_ending(keys: dict[str, str]) -> dict[str, list[str]]:
+    index = defaultdict(list)
+    for name, key in keys.items():
+        endings = _endings(key)
+        for ending in ("/" + endings[0], *endings):  # a leading slash marks the whole relative path
+            index[ending].append(name)
+    return index
+
+
+def _best_fits(path: str, index: dict[str, list[str]]) -> list[str]:
+    """The files that share the longest ending with `path`."""
+    endings = _endings(path)
+    return next((index[ending] for ending in ("/" + endings[0], *endings) if ending in index), [])

@@ -4,25 +4,24 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dino_extend.data.annotations import Annotations, BoxList, Picture
-from dino_extend.data.boxes import clean_boxes
-from dino_extend.data.findings import Findings
-from dino_extend.data.folder import PictureFolder
-from dino_extend.data.picture_files import PictureFiles, check_pictures
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.findings import Findings
+from dino_extend.data.annotations import Annotations, BoxList, ImageRecord
+from dino_extend.data.checks import ImageFiles, check_images, clean_boxes
+from dino_extend.data.images import ImageFolder
 from dino_extend.data.readers import read_coco, read_label_folder
-from dino_extend.errors import DinoExtendError
-from dino_extend.fiftyone_bridge.reader import read_fiftyone
+from dino_extend.data.readers.fiftyone import read_fiftyone
 from dino_extend.spec import DataSource
 
-_STAND_IN_SIDE = 1000  # for a picture that cannot be read, so that its boxes raise no further errors
+_STAND_IN_SIDE = 1000  # for an image that cannot be read, so that its boxes raise no further errors
 
 
 @dataclass(frozen=True)
 class Source:
     role: str  # train, replay, val or test
     spec: DataSource
-    annotations: Annotations  # the sound boxes, in pixels, in the order of their pictures
-    files: PictureFiles
+    annotations: Annotations  # the sound boxes, in pixels, in the order of their images
+    files: ImageFiles
 
     @property
     def is_trained_on(self) -> bool:
@@ -31,25 +30,25 @@ class Source:
 
 def load_source(role: str, spec: DataSource, findings: Findings) -> Source:
     """Raises only if nothing can be read. Other problems go to `findings`."""
-    folder = PictureFolder(spec.image_dir) if spec.image_dir else None
+    folder = ImageFolder(spec.image_dir) if spec.image_dir else None
     annotations = _read(role, spec, folder, findings)
-    if not annotations.pictures:
-        findings.error("no_images", f"{annotations.origin} has no pictures. Correct the path, or remove the source.")
-    files = check_pictures(annotations, folder, findings)
+    if not annotations.images:
+        findings.error("no_images", f"{annotations.origin} has no images. Correct the path, or remove the source.")
+    files = check_images(annotations, folder, findings)
     if spec.fiftyone:
         annotations = _in_pixels(annotations, files.sizes)
     boxes = clean_boxes(annotations, files.sizes, findings)
-    boxes = boxes.select(np.argsort(boxes.pictures, kind="stable"))
+    boxes = boxes.select(np.argsort(boxes.images, kind="stable"))
     return Source(role, spec, replace(annotations, boxes=boxes), files)
 
 
 def _in_pixels(annotations: Annotations, sizes: np.ndarray) -> Annotations:
     boxes = annotations.boxes
-    scale = np.tile(np.where(sizes > 0, sizes, _STAND_IN_SIDE)[boxes.pictures], 2)
+    scale = np.tile(np.where(sizes > 0, sizes, _STAND_IN_SIDE)[boxes.images], 2)
     return replace(annotations, boxes=boxes.moved_to(boxes.corners * scale))
 
 
-def _read(role: str, spec: DataSource, folder: PictureFolder | None, findings: Findings) -> Annotations:
+def _read(role: str, spec: DataSource, folder: ImageFolder | None, findings: Findings) -> Annotations:
     if spec.fiftyone or folder is None:
         return read_fiftyone(spec, findings, needs_labels=role != "replay")
     if spec.json_file and spec.label_dir:
@@ -63,5 +62,5 @@ def _read(role: str, spec: DataSource, folder: PictureFolder | None, findings: F
         return read_label_folder(spec.label_dir, folder, findings, spec.format, spec.class_names)
     if role != "replay":
         raise DinoExtendError(f"The {role} source {folder.path} has no labels. Set its json_file or label_dir.")
-    pictures = [Picture(number, name) for number, name in enumerate(folder.names, start=1)]
-    return Annotations(folder.path, "none", [], pictures, BoxList().finish())
+    images = [ImageRecord(number, name) for number, name in enumerate(folder.names, start=1)]
+    return Annotations(folder.path, "none", [], images, BoxList().finish())

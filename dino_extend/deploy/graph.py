@@ -4,19 +4,18 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, Value, nn
+from torch.onnx import register_custom_op_symbolic, symbolic_helper, unregister_custom_op_symbolic
 
-from dino_extend.deploy.interface import INPUT, OUTPUTS
-from dino_extend.deploy.metadata import ExportMetadata
-from dino_extend.deploy.operators import translations
-from dino_extend.deploy.plugin import DOMAIN
-from dino_extend.errors import DinoExtendError
-from dino_extend.extras import require
-from dino_extend.model import Detector
-from dino_extend.model.detector import FILLER_LOGIT
+from dino_extend.core.errors import DinoExtendError, require
+from dino_extend.deploy.metadata import INPUT, OUTPUTS, ExportMetadata
+from dino_extend.deploy.plugin import DOMAIN, PLUGIN
+from dino_extend.models import Detector
+from dino_extend.models.dino.detector import FILLER_LOGIT
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -93,3 +92,54 @@ def _explained(size: tuple[int, int]) -> Iterator[None]:
             f"PyTorch cannot export this model at {size[0]} x {size[1]}: {cause}\n"
             "Try another input size or a higher export.opset_version, or replace that operator in your backbone."
         ) from error
+
+
+@contextmanager
+def translations(opset: int) -> Iterator[None]:
+    """PyTorch's registry is global, so ours are in it only for the length of an export."""
+    ours: dict[str, Any] = {
+        "dino_extend::deformable_attention": _deformable_attention,
+        "aten::take_along_dim": _take_along_dim,
+    }
+    for name, translation in ours.items():
+        register_custom_op_symbolic(name, translation, opset)
+    try:
+        yield
+    finally:
+        for name in ours:
+            unregister_custom_op_symbolic(name, opset)
+
+
+@symbolic_helper.parse_args("v", "is", "v", "v", "v")
+def _deformable_attention(
+    g: Any, value: Value, level_sizes: list[int], offsets: Value, logits: Value, anchors: Value
+) -> Value:
+    """The plugin node, which takes finished locations and weights."""
+    shapes = torch.tensor(level_sizes, dtype=torch.int32).view(-1, 2)
+    starts = torch.tensor([0, *accumulate(shapes.prod(1).tolist()[:-1])], dtype=torch.int32)
+    anchors = g.op("Unsqueeze", anchors, _constant(g, [2, 4]))  # (B, Q, 1, L, 1, 4)
+    centres, units = g.op("Split", anchors, _constant(g, [2, 2]), axis_i=5, outputs=2)
+    locations = g.op("Add", centres, g.op("Mul", offsets, units))
+    last_two_joined = _constant(g, [0, 0, 0, -1])
+    weights = g.op("Softmax", g.op("Reshape", logits, last_two_joined), axis_i=3)
+    weights = g.op("Reshape", weights, g.op("Shape", logits))
+    inputs = (value, _constant(g, shapes), _constant(g, starts), locations, weights)
+    attended = g.op(f"{DOMAIN}::{PLUGIN}", *inputs, name_s=PLUGIN, version_s="1", namespace_s="")  # (B, Q, M, D)
+    attended.setType(value.type().with_sizes([None] * 4))
+    return g.op("Reshape", attended, _constant(g, [0, 0, -1]))
+
+
+@symbolic_helper.parse_args("v", "v", "i")
+def _take_along_dim(g: Any, values: Value, indices: Value, axis: int) -> Value:
+    """GatherElements, once each input has been broadcast to the other on all axes but `axis`."""
+
+    def expanded(tensor: Value, other: Any) -> Value:
+        is_axis = torch.zeros(other.type().dim(), dtype=torch.bool)
+        is_axis[axis] = True
+        return g.op("Expand", tensor, g.op("Where", _constant(g, is_axis), _constant(g, [1]), g.op("Shape", other)))
+
+    return g.op("GatherElements", expanded(values, indices), expanded(indices, values), axis_i=axis)
+
+
+def _constant(g: Any, values: torch.Tensor | list[int]) -> Value:
+    return g.op("Constant", value_t=torch.as_tensor(values))

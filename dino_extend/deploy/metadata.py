@@ -1,30 +1,70 @@
 """What our ONNX files record beside the graph."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from pydantic import TypeAdapter
+from torch import Tensor
 
-from dino_extend.classes import is_background
-from dino_extend.errors import DinoExtendError
-from dino_extend.preprocessing import Preprocessing
+from dino_extend.core.classes import is_background, short_list
+from dino_extend.core.detections import QuerySet
+from dino_extend.core.display import notice, warn
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.spec.tasks import ExportSpec
 
 if TYPE_CHECKING:
-    from dino_extend.model import Detector
+    from dino_extend.models import Detector
+
+INPUT = "inputs"
+OUTPUTS = ("pred_logits", "pred_boxes")
+
+Size = tuple[int, int]  # width, height
+Shape = tuple[int | None, ...]  # None where the size is free
+Precision = Literal["FP32", "FP16", "INT8"]
 
 METADATA_KEY = "dino_extend"
 FORMAT_VERSION = 1
 BACKGROUND = "BG"
 
+TAO_SIZE = (960, 544)
+FAR_SCALE = 1.5  # TAO's default short side, 800, is just within this of 544
+OTHER_SHAPE = 1.05
 
-@dataclass(frozen=True)
-class QuerySet:
-    """A run of queries, and the columns of `pred_logits` that it answers for."""
 
-    size: int
-    columns: tuple[int, ...]
+class Runtime(Protocol):
+    """ONNX Runtime or TensorRT, with one model loaded."""
+
+    input_shape: Shape
+    output_shapes: dict[str, Shape]
+    properties: dict[str, str]  # ONNX's `metadata_props`
+    precision: Precision | None  # None for an engine that we did not build
+
+    def __call__(self, images: Tensor) -> Mapping[str, Tensor]:
+        """The outputs, on the CPU, for a batch of any length."""
+
+
+def size_text(size: Size) -> str:
+    return f"{size[0]} x {size[1]}"
+
+
+def check_interface(path: Path, inputs: Mapping[str, Shape], outputs: Sequence[str]) -> None:
+    """Further outputs do no harm: TAO's files may have those of the earlier decoder layers."""
+    if list(inputs) != [INPUT] or not set(OUTPUTS) <= set(outputs):
+        raise DinoExtendError(
+            f"{path} takes {short_list(list(inputs)) or 'nothing'} and gives {short_list(outputs) or 'nothing'}, but a "
+            f"DINO takes {INPUT} and gives {' and '.join(OUTPUTS)}. Use a file from `dino-extend export`, or TAO's."
+        )
+    shape = inputs[INPUT]
+    if len(shape) != 4 or shape[1] not in (3, None):
+        raise DinoExtendError(
+            f"{path} takes an input of shape {[side or '?' for side in shape]}, but a DINO takes "
+            "[batch, 3, height, width]. Use a file from `dino-extend export`, or TAO's."
+        )
 
 
 @dataclass(frozen=True)
@@ -53,12 +93,8 @@ def describe(detector: "Detector", preprocessing: Preprocessing, fingerprint: st
 
 
 def query_sets_of(detector: "Detector", shift: int = 0) -> tuple[QuerySet, ...]:
-    """Row i is in column i + `shift`."""
-    architecture = detector.architecture
-    in_branches = {row for branch in architecture.branches for row in branch.rows}
-    own_rows = [row for row in range(architecture.num_classes) if row not in in_branches]
-    heads = [(architecture.num_queries, own_rows), *((each.num_queries, each.rows) for each in architecture.branches)]
-    return tuple(QuerySet(size, tuple(row + shift for row in rows)) for size, rows in heads)
+    """Class i is in column i + `shift`."""
+    return tuple(QuerySet(each.size, tuple(column + shift for column in each.columns)) for each in detector.query_sets)
 
 
 def read_metadata(properties: Mapping[str, str], source: object = "The ONNX file") -> ExportMetadata | None:
@@ -82,3 +118,32 @@ def read_metadata(properties: Mapping[str, str], source: object = "The ONNX file
 
 def _damaged(source: object) -> DinoExtendError:
     return DinoExtendError(f"{source} has a damaged {METADATA_KEY!r} entry in its metadata: export it again.")
+
+
+def choose_input_size(settings: ExportSpec, trained: Preprocessing, image: Size | None) -> Size:
+    """The spec's size, else TAO's, unless the model is used to a very different one. `image` is the data's size."""
+    seen = trained.input_size(*(image or TAO_SIZE))
+    default = seen if trained.stretch_to or _ratio(min(seen), min(TAO_SIZE)) > FAR_SCALE else TAO_SIZE
+    size = (settings.input_width or default[0], settings.input_height or default[1])
+    if size == seen != TAO_SIZE and not (settings.input_width and settings.input_height):
+        images = f"{size_text(image)} images" if image else "16:9 images (give some if yours differ)"
+        notice(
+            f"The input is {size_text(size)}, not TAO's {size_text(TAO_SIZE)}: the model sees {images} at that size."
+        )
+    elif image and size != seen:
+        _mention_difference(size, seen)
+    return size
+
+
+def _mention_difference(size: Size, seen: Size) -> None:
+    is_far = _ratio(math.prod(size), math.prod(seen)) > FAR_SCALE**4
+    is_distorted = _ratio(size[0] / size[1], seen[0] / seen[1]) > OTHER_SHAPE
+    (warn if is_far else notice)(
+        f"The input is {size_text(size)}, but the checkpoint sees these images at {size_text(seen)}"
+        f"{', unstretched' if is_distorted else ''}. `dino-extend verify` measures what that costs. "
+        f"To match, add export.input_width={seen[0]} export.input_height={seen[1]}."
+    )
+
+
+def _ratio(first: float, second: float) -> float:
+    return max(first / second, second / first)

@@ -1,20 +1,93 @@
 """Reads an ONNX file, ours or TAO's, and runs it on the CPU."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor
 
-from dino_extend.deploy.interface import INPUT, Precision, Shape, check_interface
-from dino_extend.deploy.precision import precision_of
-from dino_extend.deploy.session import Session
-from dino_extend.errors import DinoExtendError
-from dino_extend.extras import require
+from dino_extend.core.errors import DinoExtendError, require
+from dino_extend.deploy.metadata import INPUT, Precision, Shape, check_interface
+from dino_extend.deploy.plugin import runnable
+from dino_extend.deploy.precision import precision_of, with_explicit_rounding
 
 if TYPE_CHECKING:
     from onnx import ModelProto, ValueInfoProto
+
+_ONLY_FATAL = 4  # errors are raised, and need not be logged too
+
+
+class Ranking(NamedTuple):
+    """The input and output of a graph's TopK node."""
+
+    scores: Tensor  # (B, tokens) logits
+    chosen: Tensor  # (B, K) tokens, best first
+
+
+class Session:
+    """Takes plugin nodes, half precision, and batches of any size even where the graph's is fixed."""
+
+    def __init__(self, model: "ModelProto") -> None:
+        onnxruntime = require("onnxruntime")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.log_severity_level = _ONLY_FATAL
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # PyTorch needs the cores in turn
+        self._outputs = [output.name for output in model.graph.output]
+        self._rankings = [(node.input[0], node.output[1]) for node in model.graph.node if node.op_type == "TopK"]
+        with _exposed(model, [name for names in self._rankings for name in names]):
+            serialised = with_explicit_rounding(runnable(model)).SerializeToString()
+        with _explained():
+            self._session = onnxruntime.InferenceSession(serialised, options, providers=["CPUExecutionProvider"])
+        self._input = self._session.get_inputs()[0]
+
+    def __call__(self, images: Tensor) -> dict[str, Tensor]:
+        """The graph's outputs by name, for normalised (B, 3, H, W) images."""
+        return self.with_rankings(images)[0]
+
+    def with_rankings(self, images: Tensor) -> tuple[dict[str, Tensor], list[Ranking]]:
+        tensors = self._in_batches(images)
+        rankings = [Ranking(tensors[scores].float(), tensors[chosen]) for scores, chosen in self._rankings]
+        return {name: tensors[name] for name in self._outputs}, rankings
+
+    def _in_batches(self, images: Tensor) -> dict[str, Tensor]:
+        fixed = self._input.shape[0]
+        if not isinstance(fixed, int) or fixed == len(images):
+            return self._run(images)
+        filled = images[torch.arange(len(images) + -len(images) % fixed) % len(images)]
+        parts = [self._run(batch) for batch in filled.split(fixed)]
+        return {name: torch.cat([part[name] for part in parts])[: len(images)] for name in parts[0]}
+
+    def _run(self, images: Tensor) -> dict[str, Tensor]:
+        dtype = torch.half if self._input.type == "tensor(float16)" else torch.float
+        with _explained():
+            arrays = self._session.run(None, {self._input.name: images.to("cpu", dtype).contiguous().numpy()})
+        names = (output.name for output in self._session.get_outputs())
+        return {name: torch.from_numpy(array) for name, array in zip(names, arrays, strict=True)}
+
+
+@contextmanager
+def _exposed(model: "ModelProto", names: list[str]) -> Iterator[None]:
+    """For a while, these tensors are outputs too."""
+    outputs = model.graph.output
+    own = [output.name for output in outputs]
+    for name in sorted(set(names) - set(own)):
+        outputs.add(name=name)
+    try:
+        yield
+    finally:
+        del outputs[len(own) :]
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's errors have no narrower class in common
+        raise DinoExtendError(f"ONNX Runtime cannot run the model: {error}") from error
 
 
 class OnnxRuntime:

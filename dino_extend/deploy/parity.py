@@ -1,25 +1,97 @@
 """Whether an ONNX graph answers as a detector does, whatever the order of the queries."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from dino_extend.deploy.interface import OUTPUTS
-from dino_extend.deploy.metadata import read_metadata
-from dino_extend.deploy.session import Session
-from dino_extend.deploy.ties import Expected, expected_output
-from dino_extend.model import Detector
+from dino_extend.core.boxes import NMS_IOU, PENALTY, iou, soft_nms
+from dino_extend.deploy.metadata import OUTPUTS, read_metadata
+from dino_extend.deploy.onnx_runtime import Ranking, Session
+from dino_extend.models import Detector
+from dino_extend.models.dino.decoder import Proposals, QueryHead
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+
 TOLERANCE = 1e-3
+
+
+class Expected(NamedTuple):
+    logits: Tensor  # (B, Q, C)
+    other_logits: Tensor  # the same, but with every close call of the duplicate rule reversed
+    boxes: Tensor  # (B, Q, 4)
+    same_ranking_used: bool  # a graph's ranking replaced a different one
+
+
+@torch.no_grad()
+def expected_output(detector: Detector, images: Tensor, rankings: Sequence[Ranking], tolerance: float) -> Expected:
+    """The detector's output, under any of `rankings` that differs from its own only by near-ties."""
+    adopted: list[Ranking] = []
+    reversals: list[Tensor] = []
+    with ExitStack() as changes:
+        for head in (module for module in detector.modules() if isinstance(module, QueryHead)):
+            changes.enter_context(_following(head.proposals, rankings, tolerance, adopted))
+        for branch in detector.branches:
+            changes.enter_context(
+                branch.register_forward_hook(lambda _, __, out: reversals.append(_reversal(out.matching, tolerance)))
+            )
+        logits, boxes = detector(images.to(next(detector.parameters()).device))
+    other_logits, start = logits.clone(), detector.architecture.num_queries
+    for shape, reversal in zip(detector.architecture.branches, reversals, strict=True):
+        other_logits[:, start : start + shape.num_queries, list(shape.class_ids)] += reversal
+        start += shape.num_queries
+    return Expected(logits.cpu(), other_logits.cpu(), boxes.cpu(), bool(adopted))
+
+
+@contextmanager
+def _following(
+    proposals: Proposals, rankings: Sequence[Ranking], tolerance: float, adopted: list[Ranking]
+) -> Iterator[None]:
+    own_rank = proposals.rank
+
+    def rank(tokens: Tensor, count: int) -> Tensor:
+        own = own_rank(tokens, count)
+        scores = proposals.class_head(proposals.features(tokens)).amax(-1).cpu()
+        ranking = next((each for each in rankings if _is_sound(each, scores, count, tolerance)), None)
+        if ranking is None:
+            return own
+        theirs = ranking.chosen[:, torch.arange(count) % ranking.chosen.shape[1]].to(own)  # few tokens are repeated
+        if not torch.equal(theirs, own):
+            adopted.append(ranking)
+        return theirs
+
+    vars(proposals)["rank"] = rank
+    try:
+        yield
+    finally:
+        del vars(proposals)["rank"]
+
+
+def _is_sound(ranking: Ranking, scores: Tensor, count: int, tolerance: float) -> bool:
+    """Whether it saw our scores, and has in every place a token that we score as the right one."""
+    best = scores.topk(min(count, scores.shape[1])).values
+    if ranking.scores.shape != scores.shape or ranking.chosen.shape != best.shape:
+        return False
+    errors = (ranking.scores - scores, scores.gather(1, ranking.chosen) - best)
+    return all(error.abs().max() <= tolerance for error in errors)
+
+
+def _reversal(stages: Sequence[Tensor], margin: float) -> Tensor:
+    """(B, Q, C) what a branch's logits gain if the duplicate rule goes the other way wherever it is in doubt."""
+    logits, boxes = (each[-1] for each in stages)
+    overlap = iou(boxes[:, :, None], boxes[:, None]).mul(1 - torch.eye(boxes.shape[1]).to(boxes))[..., None]
+    lead = logits[:, None] - logits[:, :, None]  # (B, Q, Q, C), of the other query
+    surely, possibly = (((overlap > NMS_IOU + slack) & (lead > slack)).any(2) for slack in (margin, -margin))
+    lowered = soft_nms(logits, boxes) < logits
+    return torch.where(lowered, PENALTY, -PENALTY) * (possibly & ~surely)
 
 
 @dataclass(frozen=True)
@@ -27,7 +99,7 @@ class Parity:
     """The largest differences between paired queries. They are infinite for outputs that cannot be paired."""
 
     score_error: float  # after the sigmoid
-    box_error: float  # in 0..1 of the picture
+    box_error: float  # in 0..1 of the image
     same_ranking_used: bool  # near-tied proposals swapped ranks, so PyTorch was given the graph's ranking
 
     def ok(self, tolerance: float = TOLERANCE) -> bool:
@@ -63,12 +135,12 @@ def session_parity(
 
 
 def _errors(logits: Tensor, boxes: Tensor, expected: Expected, added_columns: int) -> list[tuple[float, float]]:
-    """The score error and the box error of each picture. An added background must score nothing."""
+    """The score error and the box error of each image. An added background must score nothing."""
     allowed = F.pad(torch.stack([expected.logits, expected.other_logits], 1).sigmoid(), (added_columns, 0))
     fits = logits.shape == allowed[:, 0].shape and boxes.shape == expected.boxes.shape
     if not fits or any(part.isnan().any() for part in (logits, boxes, allowed, expected.boxes)):
         return [(math.inf, math.inf)]
-    return [_paired(*picture) for picture in zip(logits.sigmoid(), boxes, allowed, expected.boxes, strict=True)]
+    return [_paired(*image) for image in zip(logits.sigmoid(), boxes, allowed, expected.boxes, strict=True)]
 
 
 def _paired(scores: Tensor, boxes: Tensor, allowed_scores: Tensor, expected_boxes: Tensor) -> tuple[float, float]:

@@ -4,7 +4,7 @@ from copy import deepcopy
 from itertools import product
 from typing import TYPE_CHECKING
 
-from dino_extend.extras import require
+from dino_extend.core.errors import require
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -44,8 +44,8 @@ _TABLE = """
     levels = Cast <to = 6> (shapes)
 
     picture_list = Range (zero, batch, one)
-    pictures = Reshape (picture_list, by_picture)
-    picture_start = Mul (pictures, cells)
+    images = Reshape (picture_list, by_picture)
+    picture_start = Mul (images, cells)
     start_list = Cast <to = 6> (starts)
     level_start = Reshape (start_list, by_level)
     start_cell = Add (picture_start, level_start)

@@ -6,20 +6,18 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torchvision.ops import box_convert
 
 from dino_extend.checkpoint.metadata import Metadata
-from dino_extend.checkpoint.siblings import CHECKPOINT_SUFFIXES
-from dino_extend.classes import display_names
-from dino_extend.deploy.engine_runtime import EngineRuntime
-from dino_extend.deploy.interface import OUTPUTS, Runtime
-from dino_extend.deploy.metadata import ExportMetadata, QuerySet, read_metadata
+from dino_extend.checkpoint.store import CHECKPOINT_SUFFIXES
+from dino_extend.core.classes import display_names
+from dino_extend.core.detections import DetectorOutput, QuerySet, select_top
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.deploy.engine import EngineRuntime
+from dino_extend.deploy.metadata import OUTPUTS, ExportMetadata, Runtime, read_metadata
 from dino_extend.deploy.onnx_runtime import OnnxRuntime, read_onnx
-from dino_extend.errors import DinoExtendError
-from dino_extend.model.detector import DetectorOutput
 
 DEPLOYED_SUFFIXES = (".onnx", ".engine", ".plan", ".trt")
-TRIAL_SIDE = 512  # of the blank picture that shows the outputs' shapes, where the input's size is free
+TRIAL_SIDE = 512  # of the blank image that shows the outputs' shapes, where the input's size is free
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +55,7 @@ class DeployedModel:
         """As `Detector.select`."""
         if any(part.isnan().any() for part in output):
             raise DinoExtendError(f"{self.path} gives NaN. To find out why, run `dino-extend verify` on it.")
-        return select_best(output, self.query_sets, count)
+        return select_top(output, self.query_sets, count)
 
 
 def is_deployed(path: Path) -> bool:
@@ -97,21 +95,6 @@ def one_set(queries: int, columns: int) -> tuple[QuerySet, ...]:
     return (QuerySet(queries, tuple(range(columns))),)
 
 
-def select_best(output: DetectorOutput, query_sets: Sequence[QuerySet], count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Scores (B, K), columns (B, K) and corner boxes (B, K, 4), best first. Each set gives its own best `count`."""
-    chosen, start = [], 0
-    for each in query_sets:
-        scores = output.pred_logits[:, start : start + each.size, list(each.columns)].sigmoid().flatten(1)
-        scores, pairs = scores.topk(min(count, scores.shape[1]))
-        width = len(each.columns)
-        chosen.append((scores, torch.tensor(each.columns)[pairs % width], start + pairs // width))
-        start += each.size
-    scores, columns, queries = (torch.cat(parts, dim=1) for parts in zip(*chosen, strict=True))
-    scores, order = scores.sort(dim=1, descending=True, stable=True)
-    boxes = output.pred_boxes.take_along_dim(queries.gather(1, order)[..., None], dim=1)
-    return scores, columns.gather(1, order), box_convert(boxes, "cxcywh", "xyxy")
-
-
 def _output_sizes(runtime: Runtime, path: Path) -> tuple[int, int]:
     """Queries and columns. TAO's files often leave them undeclared, and then a run shows them."""
     logits, boxes = (runtime.output_shapes[name][1:] for name in OUTPUTS)
@@ -120,7 +103,7 @@ def _output_sizes(runtime: Runtime, path: Path) -> tuple[int, int]:
         logits, boxes = (tuple(outputs[name].shape[1:]) for name in OUTPUTS)
     if len(logits) != 2 or not logits[0] or not logits[1] or boxes != (logits[0], 4):
         raise DinoExtendError(
-            f"{path} gives logits of shape {list(logits)} and boxes of shape {list(boxes)} for a picture, but a DINO "
+            f"{path} gives logits of shape {list(logits)} and boxes of shape {list(boxes)} for an image, but a DINO "
             "gives [queries, classes] and [queries, 4]. Use a file from `dino-extend export`, or TAO's."
         )
     return logits[0], logits[1]

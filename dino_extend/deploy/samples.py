@@ -1,4 +1,4 @@
-"""The pictures that an export is checked on."""
+"""The images that an export is checked on."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,22 +11,22 @@ from PIL import Image
 from torch import Tensor
 
 from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.core.display import notice
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.images import list_images, open_image, probe_image
-from dino_extend.errors import DinoExtendError
-from dino_extend.evaluation import task
-from dino_extend.messages import notice
-from dino_extend.preprocessing import Preprocessing
+from dino_extend.deploy import tasks
 from dino_extend.spec import Spec
 
-MOST_PICTURES = 100
-_PATCHES = (12, 8)  # of a generated picture: sharp edges give the proposals something to differ on
+MOST_IMAGES = 100
+_PATCHES = (12, 8)  # of a generated image: sharp edges give the proposals something to differ on
 
 
 @dataclass(frozen=True)
 class Samples:
     paths: list[Path]  # none if the user has none
-    labelled: ImageSet | None = None  # the same pictures
+    labelled: ImageSet | None = None  # the same images
 
     def usual_size(self) -> tuple[int, int] | None:
         """The commonest (width, height)."""
@@ -34,26 +34,26 @@ class Samples:
         return sizes.most_common(1)[0][0] if sizes else None
 
     def tensors(self, preprocessing: Preprocessing, count: int) -> Tensor:
-        """(count, 3, H, W). Generated pictures make up the number."""
-        pictures = [open_image(self.paths[index]) for index in spread(len(self.paths), count)]
-        pictures += [_generated(seed) for seed in range(len(pictures), count)]
-        return torch.stack([preprocessing(picture) for picture in pictures])
+        """(count, 3, H, W). Generated images make up the number."""
+        images = [open_image(self.paths[index]) for index in spread(len(self.paths), count)]
+        images += [_generated(seed) for seed in range(len(images), count)]
+        return torch.stack([preprocessing(image) for image in images])
 
 
 def find_samples(spec: Spec, checkpoint: Checkpoint, given: Path | None) -> tuple[Samples, Checkpoint]:
     """`given`, else what `evaluate` measures on, else any folder of the spec. Labels may name the checkpoint's rows."""
     if given is not None:
         if not (paths := list_images([given])):
-            raise DinoExtendError(f"There are no pictures in {given}. Check the path.")
+            raise DinoExtendError(f"There are no images in {given}. Check the path.")
         return _unlabelled(paths), checkpoint
     dataset = spec.dataset
     if dataset.test_data_sources or dataset.val_data_sources:
         try:
-            data = task.labelled_data(spec, checkpoint)
+            data = tasks.labelled_data(spec, checkpoint)
         except DinoExtendError as error:  # an export needs no data, and is often made on another machine
             notice(f"The export is checked without the spec's labelled data, which cannot be used. {error}")
         else:
-            chosen = data.images.select(spread(len(data.images), MOST_PICTURES))
+            chosen = data.images.select(spread(len(data.images), MOST_IMAGES))
             return Samples(chosen.paths(), chosen), data.checkpoint
     sources = (*dataset.test_data_sources, *dataset.val_data_sources, *dataset.train_data_sources)
     folders = [*(source.image_dir for source in sources), *dataset.infer_data_sources.image_dir]
@@ -68,13 +68,13 @@ def without_labels(paths: Sequence[Path], classes: int) -> ImageSet:
         coverage=np.zeros((len(paths), classes), dtype=np.uint8),
         starts=np.zeros(len(paths) + 1, dtype=np.int64),
         boxes=np.zeros((0, 4), dtype=np.float32),
-        rows=np.zeros(0, dtype=np.int64),
+        class_ids=np.zeros(0, dtype=np.int64),
         crowd=np.zeros(0, dtype=bool),
     )
 
 
 def _unlabelled(paths: list[Path]) -> Samples:
-    return Samples([paths[index] for index in spread(len(paths), MOST_PICTURES)])
+    return Samples([paths[index] for index in spread(len(paths), MOST_IMAGES)])
 
 
 def spread(total: int, most: int) -> list[int]:

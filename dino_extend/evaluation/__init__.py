@@ -1,1 +1,1 @@
-"""Running a detector over pictures, and scoring what it finds."""
+"""Running a detector over images, and scoring what it finds."""

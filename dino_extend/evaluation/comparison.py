@@ -1,15 +1,28 @@
-"""Two models on the same pictures: what was learnt and what was forgotten."""
+"""Two models on the same images: what was learnt and what was forgotten."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from textwrap import fill
 from typing import Any, Literal
 
+import numpy as np
+
+from dino_extend.core.detections import Detections
+from dino_extend.core.display import Displayed, Table
 from dino_extend.data.image_set import ImageSet
-from dino_extend.display import Displayed, Table
-from dino_extend.evaluation.agreement import CONFIDENT, SURVIVING, Agreement, agreement
-from dino_extend.evaluation.detections import Detections
-from dino_extend.evaluation.metrics import NOT_MEASURED, ClassScore, mean_of_measured, points, score
+from dino_extend.evaluation.metrics import (
+    NOT_MEASURED,
+    ClassScore,
+    best_overlap,
+    match,
+    mean_of_measured,
+    points,
+    score,
+)
+
+CONFIDENT = 0.4
+SURVIVING = 0.3  # lower, so that a score that only wavers around CONFIDENT is not counted as a loss
+MISTAKEN_IOU = 0.7
 
 FORMAT_VERSION = 1
 SHOWN_CLASSES = 12  # longer lists are cut short or folded away
@@ -20,8 +33,51 @@ AGREEMENT_NOTE = (
 
 
 @dataclass(frozen=True)
+class Agreement:
+    confident: int
+    survived: int
+
+    @property
+    def share(self) -> float:
+        return self.survived / self.confident
+
+
+def agreement(
+    images: ImageSet,
+    before: Sequence[Detections],
+    after: Sequence[Detections],
+    class_ids: Sequence[int],
+    new_ids: Sequence[int],
+) -> dict[int, Agreement]:
+    """For each of `rows` in which the old model has a confident detection."""
+    confident, survived = np.zeros((2, images.coverage.shape[1]), dtype=np.int64)
+    for index in range(len(images) if class_ids else 0):
+        old = confident_detections(images, index, before[index].of_classes(class_ids), new_ids)
+        np.add.at(confident, old.labels, 1)
+        np.add.at(survived, old.labels, survivors(old, after[index]))
+    return {
+        class_id: Agreement(int(confident[class_id]), int(survived[class_id]))
+        for class_id in class_ids
+        if confident[class_id]
+    }
+
+
+def confident_detections(images: ImageSet, index: int, found: Detections, new_ids: Sequence[int]) -> Detections:
+    """Leaves out labelled objects of a new class that the old model took for an old one: losing those is right."""
+    span = images.span(index)
+    new_objects = images.boxes[span][np.isin(images.class_ids[span], new_ids) & ~images.crowd[span]]
+    confident = found.above(CONFIDENT)
+    return confident[best_overlap(confident.boxes, new_objects) < MISTAKEN_IOU]
+
+
+def survivors(old: Detections, new: Detections) -> np.ndarray:
+    """Which of `old` are still found, in the same place and class."""
+    return match(new.above(SURVIVING), old.boxes, old.labels) >= 0
+
+
+@dataclass(frozen=True)
 class ClassChange:
-    row: int
+    class_id: int
     status: Literal["old", "new", "removed"]
     before: ClassScore  # a new class has no figures here
     after: ClassScore
@@ -61,7 +117,7 @@ class ClassChange:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "row": self.row,
+            "row": self.class_id,
             "name": self.name,
             "status": self.status,
             "boxes": self.after.boxes,
@@ -135,8 +191,8 @@ class Comparison(Displayed):
     def _paragraphs(self) -> list[object]:
         headers = ["Class", "Status", "Boxes", "AP before", "AP after", "Change", "Threshold"]
         unmeasured = [change for change in self.changes if change.status == "old" and change.after.ap is None]
-        left_out = {change.row for change in unmeasured[SHOWN_CLASSES:]}
-        lines = [change.cells() for change in self.changes if change.row not in left_out]
+        left_out = {change.class_id for change in unmeasured[SHOWN_CLASSES:]}
+        lines = [change.cells() for change in self.changes if change.class_id not in left_out]
         if left_out:
             lines.append([f"{len(left_out)} more", "old", "0", NOT_MEASURED, NOT_MEASURED, "", ""])
         means = self.means()
@@ -165,24 +221,26 @@ def compare_detections(
     classes: Sequence[str],
     before: Sequence[Detections],
     after: Sequence[Detections],
-    old_rows: Sequence[int],
+    old_ids: Sequence[int],
     history: Sequence[dict[str, Any]] = (),
-    removed_rows: Sequence[int] = (),
+    removed_ids: Sequence[int] = (),
 ) -> Comparison:
     """Compare two models' detections, both in the rows of `classes`.
 
     `old_rows` are the classes that the first model knew, and `removed_rows` those of them that the second lacks.
     `history` holds {"epoch": number, "ap": {name: AP from 0 to 1, or None}} for the report to draw.
     """
-    then = score(images, before, classes).per_class if len(old_rows) else []
+    then = score(images, before, classes).per_class if len(old_ids) else []
     now = score(images, after, classes).listed()
-    new_rows = [row for row in now if row not in old_rows]
-    unmeasured = [row for row in now if row in old_rows and now[row].ap is None]
-    agreements = agreement(images, before, after, unmeasured, new_rows)
+    new_ids = [class_id for class_id in now if class_id not in old_ids]
+    unmeasured = [class_id for class_id in now if class_id in old_ids and now[class_id].ap is None]
+    agreements = agreement(images, before, after, unmeasured, new_ids)
     changes = [
-        ClassChange(row, "new", ClassScore(entry.name, entry.boxes), entry, None)
-        if row in new_rows
-        else ClassChange(row, "removed" if row in removed_rows else "old", then[row], entry, agreements.get(row))
-        for row, entry in now.items()
+        ClassChange(class_id, "new", ClassScore(entry.name, entry.boxes), entry, None)
+        if class_id in new_ids
+        else ClassChange(
+            class_id, "removed" if class_id in removed_ids else "old", then[class_id], entry, agreements.get(class_id)
+        )
+        for class_id, entry in now.items()
     ]
     return Comparison(changes, list(classes), images, before, after, history)

@@ -10,13 +10,44 @@ from typing import Any
 import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from pycocotools.mask import iou
 
-from dino_extend.classes import is_background
+from dino_extend.core.classes import is_background
+from dino_extend.core.detections import Detections, coco_boxes
+from dino_extend.core.display import Displayed, Table
 from dino_extend.data.image_set import Coverage, ImageSet
-from dino_extend.display import Displayed, Table
-from dino_extend.evaluation.detections import Detections, coco_boxes
+
+SAME_OBJECT_IOU = 0.5
 
 NOT_MEASURED = "not measured"
+
+
+def overlaps(first: np.ndarray, second: np.ndarray, *, crowd: bool = False) -> np.ndarray:
+    """(first, second) IoU of corner boxes. Against a `crowd`, it is the share of the first box that lies inside."""
+    if not len(first) or not len(second):
+        return np.zeros((len(first), len(second)))
+    return iou(coco_boxes(first), coco_boxes(second), [crowd] * len(second))
+
+
+def best_overlap(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Each box's highest IoU with any of `others`."""
+    return overlaps(boxes, others).max(axis=1, initial=0)
+
+
+def match(found: Detections, boxes: np.ndarray, class_ids: np.ndarray | None = None) -> np.ndarray:
+    """For each box, the index of its detection or -1. With `rows`, the classes must agree.
+
+    As in COCO, each detection in turn, best first, takes the free box that it overlaps most.
+    """
+    overlap = overlaps(found.boxes, boxes)
+    if class_ids is not None:
+        overlap = overlap * (found.labels[:, None] == class_ids)
+    partners = np.full(len(boxes), -1)
+    for index in np.flatnonzero((overlap >= SAME_OBJECT_IOU).any(axis=1)):
+        free = overlap[index] * (partners < 0)
+        if free.max() >= SAME_OBJECT_IOU:
+            partners[free.argmax()] = index
+    return partners
 
 
 @dataclass(frozen=True)
@@ -54,12 +85,16 @@ class Scores(Displayed):
 
     def listed(self) -> dict[int, ClassScore]:
         """By row, without the background rows that have no boxes."""
-        return {row: entry for row, entry in enumerate(self.per_class) if entry.boxes or not is_background(entry.name)}
+        return {
+            class_id: entry
+            for class_id, entry in enumerate(self.per_class)
+            if entry.boxes or not is_background(entry.name)
+        }
 
     def to_json(self) -> dict[str, Any]:
         per_class = [
-            {"row": row, "name": entry.name, "boxes": entry.boxes, "AP": entry.ap, "AP50": entry.ap50}
-            for row, entry in self.listed().items()
+            {"row": class_id, "name": entry.name, "boxes": entry.boxes, "AP": entry.ap, "AP50": entry.ap50}
+            for class_id, entry in self.listed().items()
         ]
         return {"mAP": self.mAP, "mAP50": self.mAP50, "per_class": per_class}
 
@@ -80,24 +115,24 @@ def mean_of_measured(values: Iterable[float | None]) -> float | None:
 
 
 def score(images: ImageSet, detections: Sequence[Detections], classes: Sequence[str]) -> Scores:
-    """AP over IoU 0.5 to 0.95 for each class, on the pictures that are labelled for it."""
+    """AP over IoU 0.5 to 0.95 for each class, on the images that are labelled for it."""
     counted = images.coverage != Coverage.UNLABELLED  # (images, classes)
     owners = np.repeat(np.arange(len(images)), np.diff(images.starts))
-    counts = np.bincount(images.rows[counted[owners, images.rows] & ~images.crowd], minlength=len(classes))
+    counts = np.bincount(images.class_ids[counted[owners, images.class_ids] & ~images.crowd], minlength=len(classes))
     per_class = [ClassScore(name, 0) for name in classes]
-    for row in np.flatnonzero(counts).tolist():
-        evaluation = _evaluate(images, detections, row, np.flatnonzero(counted[:, row]).tolist())
-        per_class[row] = _class_score(classes[row], int(counts[row]), evaluation)
+    for class_id in np.flatnonzero(counts).tolist():
+        evaluation = _evaluate(images, detections, class_id, np.flatnonzero(counted[:, class_id]).tolist())
+        per_class[class_id] = _class_score(classes[class_id], int(counts[class_id]), evaluation)
     return Scores(per_class)
 
 
-def _evaluate(images: ImageSet, detections: Sequence[Detections], row: int, pictures: list[int]) -> COCOeval:
+def _evaluate(images: ImageSet, detections: Sequence[Detections], class_id: int, pictures: list[int]) -> COCOeval:
     truth, found = [], []
-    for picture in pictures:
-        span, predicted = images.span(picture), detections[picture]
-        real, mine = images.rows[span] == row, predicted.rows == row
-        truth += _annotations(picture, images.boxes[span][real], "iscrowd", images.crowd[span][real])
-        found += _annotations(picture, predicted.boxes[mine], "score", predicted.scores[mine])
+    for image in pictures:
+        span, predicted = images.span(image), detections[image]
+        real, mine = images.class_ids[span] == class_id, predicted.labels == class_id
+        truth += _annotations(image, images.boxes[span][real], "iscrowd", images.crowd[span][real])
+        found += _annotations(image, predicted.boxes[mine], "score", predicted.scores[mine])
     with redirect_stdout(io.StringIO()):  # pycocotools prints at every step
         evaluation = COCOeval(_dataset(pictures, truth), _dataset(pictures, found), "bbox")
         evaluation.params.areaRng, evaluation.params.areaRngLbl = evaluation.params.areaRng[:1], ["all"]
@@ -107,19 +142,19 @@ def _evaluate(images: ImageSet, detections: Sequence[Detections], row: int, pict
     return evaluation
 
 
-def _annotations(picture: int, boxes: np.ndarray, key: str, values: np.ndarray) -> list[dict[str, Any]]:
+def _annotations(image: int, boxes: np.ndarray, key: str, values: np.ndarray) -> list[dict[str, Any]]:
     if not len(boxes):
         return []
     return [
-        {"image_id": picture, "category_id": 1, "bbox": box, "area": box[2] * box[3], key: value}
+        {"image_id": image, "category_id": 1, "bbox": box, "area": box[2] * box[3], key: value}
         for box, value in zip(coco_boxes(boxes), values.tolist(), strict=True)
     ]
 
 
-def _dataset(pictures: list[int], annotations: list[dict[str, Any]]) -> COCO:
+def _dataset(images: list[int], annotations: list[dict[str, Any]]) -> COCO:
     dataset = COCO()
     dataset.dataset = {
-        "images": [{"id": picture} for picture in pictures],
+        "images": [{"id": image} for image in images],
         "categories": [{"id": 1}],
         # From 1, since pycocotools scores a match with id 0 as a miss.
         "annotations": [{**annotation, "id": number} for number, annotation in enumerate(annotations, 1)],
@@ -131,15 +166,15 @@ def _dataset(pictures: list[int], annotations: list[dict[str, Any]]) -> COCO:
 def _class_score(name: str, boxes: int, evaluation: COCOeval) -> ClassScore:
     precision = evaluation.eval["precision"][:, :, 0, 0, 0]  # (10 IoU thresholds, 101 recalls)
     at_half = precision[0]
-    best = _best_f1([picture for picture in evaluation.evalImgs if picture], boxes)
+    best = _best_f1([image for image in evaluation.evalImgs if image], boxes)
     return ClassScore(name, boxes, float(precision.mean()), float(at_half.mean()), tuple(at_half.tolist()), best)
 
 
-def _best_f1(pictures: list[dict[str, Any]], boxes: int) -> OperatingPoint | None:
+def _best_f1(images: list[dict[str, Any]], boxes: int) -> OperatingPoint | None:
     """From pycocotools' matches at IoU 0.5."""
-    counted = ~np.concatenate([picture["dtIgnore"][0] for picture in pictures]).astype(bool)
-    scores = np.concatenate([picture["dtScores"] for picture in pictures])[counted]
-    right = np.concatenate([picture["dtMatches"][0] > 0 for picture in pictures])[counted]
+    counted = ~np.concatenate([image["dtIgnore"][0] for image in images]).astype(bool)
+    scores = np.concatenate([image["dtScores"] for image in images])[counted]
+    right = np.concatenate([image["dtMatches"][0] > 0 for image in images])[counted]
     if not right.any():
         return None
     thresholds = np.unique(scores[right])

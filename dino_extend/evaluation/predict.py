@@ -1,9 +1,9 @@
-"""Run a detector over pictures. Nothing is padded, so a picture's result does not depend on its neighbours."""
+"""Run a detector over images. Nothing is padded, so an image's result does not depend on its neighbours."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from rich.console import Console
@@ -11,21 +11,18 @@ from rich.markup import escape
 from rich.progress import track
 from torch.utils.data import DataLoader, Dataset
 
+from dino_extend.core.detections import Detections
+from dino_extend.core.devices import is_out_of_memory
+from dino_extend.core.display import is_main_process
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.images import open_image
-from dino_extend.devices import is_out_of_memory
-from dino_extend.errors import DinoExtendError
-from dino_extend.evaluation.detections import Detections
-from dino_extend.messages import is_main_process
-from dino_extend.model.layers import evaluating
-from dino_extend.preprocessing import Preprocessing
-
-if TYPE_CHECKING:
-    from dino_extend.deploy.runtime import DeployedModel
-    from dino_extend.model import Detector
+from dino_extend.models.layers import evaluating
+from dino_extend.models.protocol import Predictor
 
 
 def predict(
-    model: "Detector | DeployedModel",
+    model: Predictor,
     paths: Sequence[Path],
     preprocessing: Preprocessing,
     *,
@@ -34,7 +31,7 @@ def predict(
     workers: int = 0,
     progress: str | None = None,
 ) -> list[Detections]:
-    """The best `count` detections of each picture, on the model's own device. `progress` titles a progress bar."""
+    """The best `count` detections of each image, on the model's own device. `progress` titles a progress bar."""
     results = predict_each(
         model, paths, preprocessing, count=count, batch_size=batch_size, workers=workers, progress=progress
     )
@@ -47,7 +44,7 @@ def predict(
 
 
 def predict_each(
-    model: "Detector | DeployedModel",
+    model: Predictor,
     paths: Sequence[Path],
     preprocessing: Preprocessing,
     *,
@@ -56,7 +53,7 @@ def predict_each(
     workers: int = 0,
     progress: str | None = None,
 ) -> Iterator[Detections | DinoExtendError]:
-    """As `predict`, but lazily, and an unreadable picture gives its error in place of its detections."""
+    """As `predict`, but lazily, and an unreadable image gives its error in place of its detections."""
     device = input_device(model)
     # Batches gain nothing on a CPU, and would change the last bits of the results.
     limit = getattr(model, "batch_size", 1) if device.type == "cpu" else batch_size
@@ -66,30 +63,28 @@ def predict_each(
         if isinstance(batch, DinoExtendError):
             yield batch
             continue
-        with evaluating(model) if isinstance(model, torch.nn.Module) else nullcontext(), _explained_shortage(batch):
+        with evaluating(model) if isinstance(model, torch.nn.Module) else nullcontext(), _handle_oom(batch):
             images = torch.stack([item.tensor for item in batch]).to(device)
             found = detect(model, images, [(item.width, item.height) for item in batch], count)
         yield from found
 
 
-def input_device(model: "Detector | DeployedModel") -> torch.device:
+def input_device(model: Predictor) -> torch.device:
     """A deployed model takes its input from the CPU, wherever it runs."""
     return next(model.parameters()).device if isinstance(model, torch.nn.Module) else torch.device("cpu")
 
 
 @torch.no_grad()
-def detect(
-    model: "Detector | DeployedModel", images: torch.Tensor, sizes: Sequence[tuple[int, int]], count: int
-) -> list[Detections]:
+def detect(model: Predictor, images: torch.Tensor, sizes: Sequence[tuple[int, int]], count: int) -> list[Detections]:
     """Detect in normalised (B, 3, H, W) images whose originals have these (width, height)."""
-    scores, rows, boxes = (part.cpu() for part in model.select(model(images), count))
+    scores, class_ids, boxes = (part.cpu() for part in model.select(model(images), count))
     if not (scores.isfinite().all() and boxes.isfinite().all()):
         raise DinoExtendError(
             "The model's outputs are not finite numbers. Its weights are damaged or its training diverged: "
             "use an earlier checkpoint, or train with a lower train.optim.lr."
         )
     pixels = boxes.float().clamp(0, 1) * torch.tensor(sizes).repeat(1, 2)[:, None]  # (B, K, 4)
-    return [Detections(*parts) for parts in zip(pixels.numpy(), scores.float().numpy(), rows.numpy(), strict=True)]
+    return [Detections(*parts) for parts in zip(pixels.numpy(), scores.float().numpy(), class_ids.numpy(), strict=True)]
 
 
 class _Input(NamedTuple):
@@ -139,7 +134,7 @@ def with_progress(items: Sequence | DataLoader, title: str | None) -> Iterable:
 
 
 @contextmanager
-def _explained_shortage(batch: list[_Input]) -> Iterator[None]:
+def _handle_oom(batch: list[_Input]) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:

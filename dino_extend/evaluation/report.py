@@ -1,17 +1,34 @@
 """Write a comparison as JSON, and as one HTML page that needs nothing else."""
 
+import base64
+import io
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from PIL import Image, ImageDraw, ImageOps
 
+from dino_extend.core.detections import Detections
+from dino_extend.core.display import Figure, warn
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.files import printable, write_json, write_text
+from dino_extend.data.image_set import ImageSet
+from dino_extend.data.images import open_image
 from dino_extend.evaluation.comparison import AGREEMENT_NOTE, SHOWN_CLASSES, ClassChange, Comparison, signed
-from dino_extend.evaluation.drawing import row_color
-from dino_extend.evaluation.gallery import count_objects, picture_pairs
+from dino_extend.evaluation.drawing import class_color, draw_detections
 from dino_extend.evaluation.metrics import points
-from dino_extend.evaluation.outcomes import NOTHING, Confusion, Outcomes, find_outcomes
-from dino_extend.files import write_json, write_text
+from dino_extend.evaluation.outcomes import NOTHING, Confusion, Difference, Outcomes, find_outcomes
+
+PAIRS = 3
+IMAGE_SIZE = (640, 480)
+
+PAIRS_SHOWN = 2  # of gains, and of losses
+FILES_SHOWN = 4
 
 
 def write_report(comparison: Comparison, folder: str | Path, subtitle: str = "") -> Path:
@@ -46,7 +63,7 @@ def templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(points=points, signed=signed, row_color=row_color)
+    environment.filters.update(points=points, signed=signed, class_color=class_color)
     environment.globals.update(SHOWN_CLASSES=SHOWN_CLASSES, NOTHING=NOTHING, AGREEMENT_NOTE=AGREEMENT_NOTE)
     return environment
 
@@ -55,7 +72,7 @@ def _render(comparison: Comparison, outcomes: Outcomes, subtitle: str) -> str:
     ranked = comparison.new + sorted(comparison.old, key=lambda change: -(change.drop or 0))
     measured = [change for change in ranked if change.after.ap is not None]
     galleries = {
-        title: (count_objects(differences, comparison.classes), picture_pairs(comparison, differences))
+        title: (count_objects(differences, comparison.classes), image_pairs(comparison, differences))
         for title, differences in (("Gained", outcomes.gained), ("Lost", outcomes.lost))
     }
     return (
@@ -92,9 +109,9 @@ def _most_confused(comparison: Comparison, outcomes: Outcomes) -> list[ClassChan
     for (labelled, detected), count in (outcomes.before + outcomes.after).items():
         if labelled != detected and NOTHING not in (labelled, detected):
             mixed_up.update({labelled: count, detected: count})
-    involved = [change for change in comparison.changes if change.after.boxes or mixed_up[change.row]]
-    involved.sort(key=lambda change: (change.status != "new", -mixed_up[change.row], -(change.drop or 0)))
-    return sorted(involved[:SHOWN_CLASSES], key=lambda change: change.row)
+    involved = [change for change in comparison.changes if change.after.boxes or mixed_up[change.class_id]]
+    involved.sort(key=lambda change: (change.status != "new", -mixed_up[change.class_id], -(change.drop or 0)))
+    return sorted(involved[:SHOWN_CLASSES], key=lambda change: change.class_id)
 
 
 def _by_label(confusion: Confusion) -> dict[int, dict[int, int]]:
@@ -102,3 +119,87 @@ def _by_label(confusion: Confusion) -> dict[int, dict[int, int]]:
     for (labelled, detected), count in confusion.items():
         lines.setdefault(labelled, {})[detected] = count
     return lines
+
+
+@dataclass(frozen=True)
+class Pair:
+    file_name: str
+    objects: str
+    before: str  # data URLs
+    after: str
+
+
+def count_objects(differences: Sequence[Difference], classes: Sequence[str]) -> dict[str, int]:
+    """By class name, most first."""
+    return dict(
+        Counter(classes[class_id] for difference in differences for class_id in difference.class_ids).most_common()
+    )
+
+
+def image_pairs(comparison: Comparison, differences: Sequence[Difference]) -> list[Pair]:
+    """The images that hold the largest share of a class, so that a common class does not hide a rare one."""
+    weights = np.zeros(len(comparison.classes))
+    for change in comparison.changes:
+        weights[change.class_id] = 1 / max(1, change.agreement.confident if change.agreement else change.after.boxes)
+    pairs = []
+    for difference in sorted(differences, key=lambda entry: -weights[entry.class_ids].sum())[:PAIRS]:
+        try:
+            pairs.append(draw_pair(comparison.images, comparison.classes, difference))
+        except DinoExtendError as error:  # an image that has gone must not cost a training run its report
+            warn(f"The report leaves out an image. {error}")
+    return pairs
+
+
+def draw_pair(images: ImageSet, classes: Sequence[str], difference: Difference) -> Pair:
+    path = images.path(difference.image)
+    original = open_image(path)
+    image = ImageOps.contain(original, IMAGE_SIZE)
+    scale = image.width / original.width
+    image = _spotlight(image, difference.boxes * scale)
+    counts = count_objects([difference], classes)
+    return Pair(
+        printable(path.name),
+        ", ".join(f"{name} ({count})" for name, count in counts.items()),
+        _data_url(image, difference.before, scale, classes),
+        _data_url(image, difference.after, scale, classes),
+    )
+
+
+def _spotlight(image: Image.Image, boxes: np.ndarray) -> Image.Image:
+    """Dim all but `boxes`."""
+    brightness = Image.new("L", image.size, 140)
+    pen = ImageDraw.Draw(brightness)
+    for box in boxes.tolist():
+        pen.rectangle(box, fill=255)
+    return Image.composite(image, Image.new("RGB", image.size), brightness)
+
+
+def _data_url(image: Image.Image, found: Detections, scale: float, classes: Sequence[str]) -> str:
+    jpeg = io.BytesIO()
+    draw_detections(image, replace(found, boxes=found.boxes * scale), classes).save(jpeg, "JPEG", quality=80)
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
+
+
+def gains_and_losses(comparison: Comparison) -> list[Figure]:
+    """The first pairs of the report's galleries."""
+    outcomes = find_outcomes(comparison)
+    return [
+        Figure(f"{title}: {pair.objects}\n{pair.file_name}, before and after", [pair.before, pair.after])
+        for title, differences in (("Gained", outcomes.gained), ("Lost", outcomes.lost))
+        for pair in image_pairs(comparison, differences)[:PAIRS_SHOWN]
+    ]
+
+
+def first_files(paths: Sequence[Path]) -> list[Figure]:
+    figures = []
+    for path in paths[:FILES_SHOWN]:
+        with suppress(DinoExtendError):  # a result can outlive its files
+            figures.append(Figure(path.name, [_thumbnail(path)]))
+    return figures
+
+
+def _thumbnail(path: Path) -> str:
+    image, jpeg = open_image(path), io.BytesIO()
+    image.thumbnail(IMAGE_SIZE)
+    image.save(jpeg, "JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()

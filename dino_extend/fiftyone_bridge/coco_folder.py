@@ -1,4 +1,4 @@
-"""Writing a source as FiftyOne lays out COCO: pictures in `data/`, and `labels.json`."""
+"""Writing a source as FiftyOne lays out COCO: images in `data/`, and `labels.json`."""
 
 import os
 import shutil
@@ -8,17 +8,16 @@ from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
 
-from dino_extend.classes import name_key
-from dino_extend.data.findings import Findings, counted
+from dino_extend.core.classes import name_key
+from dino_extend.core.display import Displayed, Table, notice, warn
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.files import write_json
+from dino_extend.core.findings import Findings, counted
 from dino_extend.data.source import Source, load_source
-from dino_extend.display import Displayed, Table
-from dino_extend.errors import DinoExtendError
-from dino_extend.experiment.alignment import align
-from dino_extend.experiment.fixed import as_coco
-from dino_extend.experiment.report import raise_on_errors
-from dino_extend.experiment.vocabulary import Vocabulary
-from dino_extend.files import write_json
-from dino_extend.messages import notice, warn
+from dino_extend.prepare.alignment import align
+from dino_extend.prepare.class_names import Vocabulary
+from dino_extend.prepare.fixed_annotations import as_coco
+from dino_extend.prepare.report import raise_on_errors
 from dino_extend.spec import DataSource
 
 
@@ -26,7 +25,7 @@ from dino_extend.spec import DataSource
 class CocoFolder(Displayed):
     image_dir: Path
     json_file: Path
-    pictures: int
+    images: int
     boxes: dict[str, int]  # by class, in id order; crowds aside
 
     @property
@@ -35,9 +34,9 @@ class CocoFolder(Displayed):
         return {"image_dir": str(self.image_dir), "json_file": str(self.json_file)}
 
     def _paragraphs(self) -> list[object]:
-        lines = [(row, name, boxes) for row, (name, boxes) in enumerate(self.boxes.items())]
+        lines = [(class_id, name, boxes) for class_id, (name, boxes) in enumerate(self.boxes.items())]
         table = Table(("id", "category", "boxes"), lines)
-        return [table, f"Labels: {self.json_file}\nPictures: {self.image_dir} ({counted(self.pictures, 'file')})"]
+        return [table, f"Labels: {self.json_file}\nPictures: {self.image_dir} ({counted(self.images, 'file')})"]
 
 
 def checked_source(spec: DataSource) -> Source:

@@ -1,21 +1,23 @@
 """Labels and predictions as a FiftyOne dataset of its own."""
 
 import secrets
+import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from dino_extend.core.detections import Detections
+from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.data.image_set import ImageSet
-from dino_extend.evaluation.agreement import SURVIVING
-from dino_extend.evaluation.detections import Detections
-from dino_extend.extras import require
-from dino_extend.retention.model_labels import LOWEST_SCORE, ModelLabels
+from dino_extend.evaluation.comparison import SURVIVING
+from dino_extend.retention.pseudo_labels import MIN_SCORE, PseudoLabels
 
 MODEL_LABELLED = "model-labelled"
 _PREDICTIONS = ("old_model", "new_model")
-_RANKED = ("forgotten", "model_labelled")  # pictures with most of the first come first, then of the second
+_RANKED = ("forgotten", "model_labelled")  # images with most of the first come first, then of the second
 _COLORS = {  # FiftyOne's own choice for these names is four shades of blue
     "ground_truth": "#33dd55",
     "old_model": "#ffd21f",
@@ -24,17 +26,19 @@ _COLORS = {  # FiftyOne's own choice for these names is four shades of blue
     "model_labelled": "#e055ff",
 }
 
+LOOPBACK = "127.0.0.1"  # left to itself, FiftyOne listens on every address when it is in a container
+
 
 @dataclass(frozen=True)
 class Split:
-    """Pictures, and whatever is known of them."""
+    """Images, and whatever is known of them."""
 
     images: ImageSet
-    tags: Sequence[str]  # one a picture
+    tags: Sequence[str]  # one an image
     old_model: Sequence[Detections] | None = None
     new_model: Sequence[Detections] | None = None
     forgotten: Sequence[Detections] | None = None
-    model_labels: ModelLabels | None = None
+    pseudo_labels: PseudoLabels | None = None
 
 
 def build_dataset(splits: Sequence[Split], classes: Sequence[str]) -> Any:
@@ -76,25 +80,56 @@ class _BoxMaker:
     width: int
     height: int
 
-    def one(self, corners: Sequence[float], row: int, **attributes: Any) -> Any:
+    def one(self, corners: Sequence[float], class_id: int, **attributes: Any) -> Any:
         left, top, right, bottom = np.divide(corners, [self.width, self.height] * 2).tolist()
         box = [left, top, right - left, bottom - top]
-        return require("fiftyone").Detection(label=self.classes[row], bounding_box=box, **attributes)
+        return require("fiftyone").Detection(label=self.classes[class_id], bounding_box=box, **attributes)
 
     def scored(self, found: Detections, *tags: str) -> list[Any]:
-        return [self.one(corners, row, confidence=score, tags=list(tags)) for corners, score, row in found.entries()]
+        return [
+            self.one(corners, class_id, confidence=score, tags=list(tags))
+            for corners, score, class_id in found.entries()
+        ]
 
 
 def _boxes_by_field(split: Split, index: int, make: _BoxMaker) -> dict[str, list[Any]]:
     images, span = split.images, split.images.span(index)
-    real = zip(images.boxes[span], images.rows[span], images.crowd[span].tolist(), strict=True)
-    boxes = {"ground_truth": [make.one(corners, row, iscrowd=crowd) for corners, row, crowd in real]}
+    real = zip(images.boxes[span], images.class_ids[span], images.crowd[span].tolist(), strict=True)
+    boxes = {"ground_truth": [make.one(corners, class_id, iscrowd=crowd) for corners, class_id, crowd in real]}
     for name in _PREDICTIONS:
         if (found := getattr(split, name)) is not None:
-            boxes[name] = make.scored(found[index].above(LOWEST_SCORE))
+            boxes[name] = make.scored(found[index].above(MIN_SCORE))
     if split.forgotten is not None:
         boxes["forgotten"] = make.scored(split.forgotten[index])
-    if made := split.model_labels:
-        doubtful = make.scored(made.doubtful[index], MODEL_LABELLED, "doubtful")
+    if made := split.pseudo_labels:
+        doubtful = make.scored(made.uncertain[index], MODEL_LABELLED, "doubtful")
         boxes["model_labelled"] = make.scored(made.confident[index], MODEL_LABELLED) + doubtful
     return boxes
+
+
+def free_the_port(port: int) -> None:
+    """Close this process's earlier App. Raise if another program has the port, as FiftyOne would take it over."""
+    require("fiftyone").close_app()
+    try:
+        socket.create_server((LOOPBACK, port)).close()
+    except (OSError, OverflowError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise DinoExtendError(f"The App cannot use port {port}: {cause}. Choose another with --port.") from error
+
+
+def launch_app(view: Any, port: int) -> Any:
+    try:
+        return require("fiftyone").launch_app(view, address=LOOPBACK, port=port)
+    except require("fiftyone.core.service").ServiceListenTimeout as error:
+        raise DinoExtendError(
+            f"FiftyOne's App did not start on port {port} within a minute. "
+            "If it printed no cause above, the machine may be too busy: try again."
+        ) from error
+
+
+def serve_until_interrupted(session: Any) -> None:
+    try:
+        with suppress(KeyboardInterrupt):
+            session.wait(-1)  # by default, reloading the page could end it
+    finally:
+        require("fiftyone").close_app()

@@ -1,1 +1,1 @@
-"""Keeping the old classes: what the old model adds to the labels, and the branch of exact mode."""
+"""Against catastrophic forgetting: one strategy per mode, the teacher, pseudo-labels, weight averaging, the refit."""

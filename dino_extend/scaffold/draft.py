@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dino_extend.experiment.advice import quoted
+import numpy as np
+
+from dino_extend.core.classes import quoted
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.spec import DataSource
-from dino_extend.spec.escaping import Reference
-from dino_extend.spec.paths import MISSING
-from dino_extend.spec.writing import dump_commented
+from dino_extend.spec.overrides import MISSING
+from dino_extend.spec.yaml_io import Reference, dump_commented
 
 _HEADER = """\
 # Written by `dino-extend init`. Relative paths start from this file's folder.
@@ -18,10 +20,14 @@ _HEADER = """\
 """
 _COMMENTS = {
     "model.classes": "the checkpoint's, from row 0",
-    "dataset.augmentation.test_random_resize": "suits the pictures; better, the size that the model was trained at",
+    "dataset.augmentation.test_random_resize": "suits the images; better, the size that the model was trained at",
     "train.optim.lr_steps": "the rates drop to a tenth after this epoch",
     "train.retention.mode": "keeps the old classes; exact leaves their outputs unchanged; off is plain fine-tuning",
 }
+
+_TAO = Preprocessing()
+_SCALES = (13 / 15, 14 / 15, 1, 16 / 15)  # close to the size in use, as fine-tuning is short
+_SMALLEST_CROP = 5 / 6
 
 
 @dataclass(frozen=True)
@@ -81,3 +87,28 @@ def _relative(path: Path, folder: Path) -> str:
     if "${" in relative:  # only an absolute path can escape it
         return str(path)
     return f"./{relative}" if relative.startswith(("~", " ", MISSING)) else relative
+
+
+def size_keys(stored: Preprocessing | None, image_sizes: np.ndarray) -> dict[str, Any]:
+    """Keys of `dataset.augmentation`; none where TAO's defaults fit. `picture_sizes` is (images, 2)."""
+    chosen = stored or _suiting(image_sizes)
+    short = min(chosen.stretch_to) if chosen.stretch_to else chosen.short_side
+    if short == _TAO.short_side:
+        return {}
+    training = {
+        "scales": sorted({round(short * scale) for scale in _SCALES}),
+        "train_random_resize": [short],
+        "train_random_crop_min": round(short * _SMALLEST_CROP),
+        "train_random_crop_max": short,
+    }
+    return training if stored else training | {"test_random_resize": short, "random_resize_max_size": chosen.max_side}
+
+
+def _suiting(sizes: np.ndarray) -> Preprocessing:
+    """Small images keep their size, since enlarging them costs time and adds no detail."""
+    sizes = sizes[sizes.all(axis=1)]  # an unreadable image has none
+    if not len(sizes):
+        return _TAO
+    short = min(int(np.median(sizes.min(axis=1))), _TAO.short_side)
+    long = max(int(np.median(sizes.max(axis=1))), round(short * _TAO.max_side / _TAO.short_side))
+    return Preprocessing(short_side=short, max_side=min(long, _TAO.max_side))

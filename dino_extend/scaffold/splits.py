@@ -1,13 +1,142 @@
 """Which annotations are for training, validation and test. Where that is in doubt, nothing is guessed."""
 
+import json
+import re
+from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import PurePosixPath
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
 
-from dino_extend.classes import short_list
-from dino_extend.errors import DinoExtendError
-from dino_extend.messages import notice
-from dino_extend.scaffold.candidates import Candidate, find_candidates
-from dino_extend.scaffold.tree import DatasetTree, shared_words
+import numpy as np
+
+from dino_extend.core.classes import short_list
+from dino_extend.core.display import notice
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.findings import Findings
+from dino_extend.data.readers import read_coco
+from dino_extend.data.readers.label_files import MAX_COCO_BYTES, read_bytes, read_lines
+from dino_extend.data.source import Source
+from dino_extend.scaffold.tree import DatasetTree, is_label_folder, role_of, shared_words
+from dino_extend.spec import DataSource
+
+_COCO_WITHOUT_BOXES = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
+_LINE_WITH_A_BOX = re.compile(
+    rb"^[^:\n]+?([ \t]+-?[\d.]+(e[-+]?\d+)?){4}\s*$", re.MULTILINE
+)  # KITTI's calib has colons
+_NAMES_KEY = re.compile(rb"^(\xef\xbb\xbf)?names *:", re.MULTILINE)
+
+_LISTS = {"train": ("train.txt",), "val": ("val.txt", "valid.txt", "validation.txt")}
+_OTHER_VOC_TASKS = {"Layout", "Segmentation", "Action"}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str  # a COCO file or a folder of label files
+    label_files: tuple[str, ...] = ()  # relative to that folder
+
+    @property
+    def role(self) -> str | None:
+        return role_of(self.name)
+
+    @property
+    def is_coco(self) -> bool:
+        return not self.label_files
+
+
+def find_candidates(tree: DatasetTree) -> list[Candidate]:
+    by_folder = defaultdict(list)
+    for path in map(PurePosixPath, tree.files):
+        if path.suffix.lower() in (".xml", ".txt") and path.stem.casefold() in tree.images:
+            folder = _label_folder(path)
+            by_folder[folder.as_posix()].append(path.relative_to(folder).as_posix())
+    return [
+        *(Candidate(name) for name in tree.files if _could_be_coco(tree.root / name)),
+        *(
+            Candidate(folder, tuple(names))
+            for folder, names in by_folder.items()
+            if _has_labels(tree.root / folder, names)
+        ),
+    ]
+
+
+def source_of(candidate: Candidate, tree: DatasetTree) -> DataSource:
+    path = tree.root / candidate.name
+    names = [image.file_name for image in read_coco(path, Findings()).images] if candidate.is_coco else []
+    stems = [name.rpartition(".")[0] or name for name in names or candidate.label_files]
+    image_dir = tree.root / tree.image_folder(candidate.name, stems)
+    if candidate.is_coco:
+        return DataSource(image_dir=image_dir, json_file=path)
+    return DataSource(image_dir=image_dir, label_dir=path, class_names=_yolo_names(candidate, tree))
+
+
+def _label_folder(file: PurePosixPath) -> PurePosixPath:
+    """labels/train/day1/a.txt is one of labels/train, and labels/day1/a.txt one of labels."""
+    within_labels = [folder for folder in file.parents if any(map(is_label_folder, folder.parts))]
+    named = (folder for folder in within_labels if role_of(folder.name) or is_label_folder(folder.name))
+    return next(named, file.parent)
+
+
+def _could_be_coco(path: Path) -> bool:
+    if path.suffix.lower() != ".json" or path.name.startswith(_COCO_WITHOUT_BOXES):
+        return False
+    try:
+        contents = json.loads(read_bytes(path, MAX_COCO_BYTES))
+    except (ValueError, RecursionError):
+        return True  # so that a damaged split is reported, and not passed over
+    return isinstance(contents, dict) and "images" in contents and bool(contents.get("annotations"))
+
+
+def _has_labels(folder: Path, names: Sequence[str]) -> bool:
+    return any(name.lower().endswith(".xml") or _LINE_WITH_A_BOX.search(read_bytes(folder / name)) for name in names)
+
+
+def _yolo_names(candidate: Candidate, tree: DatasetTree) -> Path | None:
+    """The reader looks for the usual file names. Ultralytics' file is often named after the dataset instead."""
+    paths = [tree.root / name for name in tree.files if name.lower().endswith((".yaml", ".yml", ".names"))]
+    found = [path for path in paths if path.suffix == ".names" or _NAMES_KEY.search(read_bytes(path))]
+    return found[0] if len(found) == 1 and candidate.label_files[0].lower().endswith(".txt") else None
+
+
+def listed_splits(tree: DatasetTree, source: Source) -> dict[str, list[int]]:
+    """By role, the indices of the images of `source`. Empty unless one list each names some for both roles."""
+    stems = [_stem(image.file_name) for image in source.annotations.images]
+    splits = {}
+    for role, file_names in _LISTS.items():
+        paths = [path for path in map(PurePosixPath, tree.files) if path.name.lower() in file_names]
+        paths = [path for path in paths if path.parent.name not in _OTHER_VOC_TASKS]
+        listed = _read_list(tree.root / paths[0]) if len(paths) == 1 else set()
+        splits[role] = [index for index, stem in enumerate(stems) if stem in listed]
+    return splits if all(splits.values()) else {}
+
+
+def as_coco(source: Source, images: list[int]) -> dict[str, Any]:
+    annotations, sizes = source.annotations, source.files.sizes.tolist()
+    boxes = annotations.boxes.select(np.isin(annotations.boxes.images, images))
+    columns = zip(boxes.images.tolist(), boxes.categories.tolist(), boxes.corners.tolist(), boxes.crowd, strict=True)
+    return {
+        "categories": [{"id": number, "name": kind.name} for number, kind in enumerate(annotations.categories, 1)],
+        "images": [
+            {"id": index + 1, "file_name": annotations.images[index].file_name}
+            | {"width": sizes[index][0], "height": sizes[index][1]}
+            for index in images
+        ],
+        "annotations": [
+            {"id": number, "image_id": image + 1, "category_id": category + 1, "iscrowd": int(crowd)}
+            | {"bbox": [left, top, right - left, bottom - top], "area": (right - left) * (bottom - top)}
+            for number, (image, category, (left, top, right, bottom), crowd) in enumerate(columns, 1)
+        ],
+    }
+
+
+def _read_list(path: Path) -> set[str]:
+    """A line is an image's stem, which may hold dots, or its path."""
+    lines = [" ".join(fields) for _, fields in read_lines(path)]
+    return {*map(str.casefold, lines), *map(_stem, lines)}
+
+
+def _stem(name: str) -> str:
+    return PurePosixPath(name.replace("\\", "/")).stem.casefold()
 
 
 def choose_splits(tree: DatasetTree) -> dict[str, Candidate]:
@@ -33,7 +162,7 @@ def _training_split(candidates: Sequence[Candidate], tree: DatasetTree) -> Candi
     if not within:
         raise DinoExtendError(
             f"Found no annotations in {data}: no COCO file with boxes, and no Pascal VOC, YOLO or KITTI files "
-            "that are named after pictures. Export the data in one of those formats, along with its pictures."
+            "that are named after images. Export the data in one of those formats, along with its images."
         )
     likely = _with_role(within, "train") or _with_role(within, None) or within
     if len(likely) > 1:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
+from dino_extend.core.errors import DinoExtendError
 from dino_extend.data.images import files_below, is_image_name
-from dino_extend.errors import DinoExtendError
 
 _ROLES = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
@@ -17,7 +17,7 @@ _ROLES = {
 }
 _LABEL_WORDS = {"annotation", "annotations", "label", "labels"}
 _FILLER_WORDS = {"obj", "data", "images"}
-_PICTURE_FOLDER = re.compile("image|img|picture|photo|^data$", re.IGNORECASE)
+_IMAGE_FOLDER = re.compile("image|img|image|photo|^data$", re.IGNORECASE)
 
 
 def words_in(path: str) -> list[str]:
@@ -53,7 +53,7 @@ class DatasetTree:
         self.files = _without_results(files_below(start) if start == self.root else _files_around(start, self.root))
 
     @cached_property
-    def pictures(self) -> dict[str, list[PurePosixPath]]:
+    def images(self) -> dict[str, list[PurePosixPath]]:
         """Paths without their suffix, by folded stem."""
         by_stem = defaultdict(list)
         for name in filter(is_image_name, self.files):
@@ -61,28 +61,28 @@ class DatasetTree:
             by_stem[path.name.casefold()].append(path)
         return dict(by_stem)
 
-    def picture_folder(self, labels: str, stems: Iterable[str]) -> str:
-        """The folder of the pictures that the annotations at `labels` name."""
+    def image_folder(self, labels: str, stems: Iterable[str]) -> str:
+        """The folder of the images that the annotations at `labels` name."""
         wanted = [
-            path for stem in stems if (path := PurePosixPath(stem.replace("\\", "/"))).name.casefold() in self.pictures
+            path for stem in stems if (path := PurePosixPath(stem.replace("\\", "/"))).name.casefold() in self.images
         ]
-        holders = [{_folder_holding(found, path) for found in self.pictures[path.name.casefold()]} for path in wanted]
+        holders = [{_folder_holding(found, path) for found in self.images[path.name.casefold()]} for path in wanted]
         counts = Counter(folder for folders in holders for folder in folders)
         if not counts:
             raise DinoExtendError(
-                f"None of the pictures that {self.root / labels} names is in {self.root}. "
+                f"None of the images that {self.root / labels} names is in {self.root}. "
                 "Put them there, or a link to their folder."
             )
         complete = [folder for folder, count in counts.items() if count == len(wanted)]
         return self._best_of(complete, labels) if complete else self._for_scattered(holders, labels)
 
     def _best_of(self, folders: Sequence[str], labels: str) -> str:
-        """Splits often number their pictures alike, and masks or a second camera reuse the names."""
+        """Splits often number their images alike, and masks or a second camera reuse the names."""
         ranks = {folder: _rank(folder, labels) for folder in folders}
         best = sorted(folder for folder in folders if ranks[folder] == max(ranks.values()))
         if len(best) > 1:
             raise DinoExtendError(
-                f"The pictures that {self.root / labels} names are in {' and in '.join(best)}. Move all but one of "
+                f"The images that {self.root / labels} names are in {' and in '.join(best)}. Move all but one of "
                 "those away, or write the spec yourself, starting from `dino-extend spec`."
             )
         return best[0]
@@ -94,14 +94,14 @@ class DatasetTree:
 
 def _rank(folder: str, labels: str) -> tuple[bool, int, bool]:
     is_same_split = role_of(folder) == role_of(labels)
-    return is_same_split, shared_words(folder, labels), bool(_PICTURE_FOLDER.search(PurePosixPath(folder).name))
+    return is_same_split, shared_words(folder, labels), bool(_IMAGE_FOLDER.search(PurePosixPath(folder).name))
 
 
-def _folder_holding(picture: PurePosixPath, wanted: PurePosixPath) -> str:
-    """`picture` without the ending that it shares with `wanted`."""
-    while wanted.name and picture.name.casefold() == wanted.name.casefold():
-        picture, wanted = picture.parent, wanted.parent
-    return picture.as_posix()
+def _folder_holding(image: PurePosixPath, wanted: PurePosixPath) -> str:
+    """`image` without the ending that it shares with `wanted`."""
+    while wanted.name and image.name.casefold() == wanted.name.casefold():
+        image, wanted = image.parent, wanted.parent
+    return image.as_posix()
 
 
 def _is_part_of_a_dataset(folder_name: str) -> bool:
@@ -116,12 +116,12 @@ def _files_around(start: Path, root: Path) -> list[str]:
     for entry in sorted(root.iterdir()):
         if entry.is_file():
             names.append(entry.name)
-        elif start.is_relative_to(entry) or _is_part_of_a_dataset(entry.name) or _PICTURE_FOLDER.search(entry.name):
+        elif start.is_relative_to(entry) or _is_part_of_a_dataset(entry.name) or _IMAGE_FOLDER.search(entry.name):
             names += [f"{entry.name}/{name}" for name in files_below(entry)]
     return names
 
 
 def _without_results(files: Sequence[str]) -> list[str]:
-    """Our tasks write pictures, labels and COCO files too, always beside a status.json."""
+    """Our tasks write images, labels and COCO files too, always beside a status.json."""
     outputs = tuple(name.removesuffix("status.json") for name in files if name.endswith("/status.json"))
     return [name for name in files if not name.startswith(outputs)]

@@ -1,21 +1,92 @@
 """The `dataset` section."""
 
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
-from dino_extend.spec.base import CommaList, Fraction, OneOrMore, Section
-from dino_extend.spec.sources import DataSource, InferenceSources
+from dino_extend.spec.base import AbsolutePath, ClassNames, CommaList, Fraction, OneOrMore, Section
 from dino_extend.spec.target import Target
+from dino_extend.spec.view_stages import is_collection, source_keys
+
+_FILE_KEYS = ("json_file", "label_dir", "format", "class_names")
+_FIFTYONE_KEYS = ("label_field", "saved_view", "tags", "stages")
+
+
+def with_named_samples(value: Any) -> Any:
+    """A FiftyOne dataset or view, alone or under `fiftyone`, as the keys that name it. Anything else is unchanged."""
+    if is_collection(value):
+        return source_keys(value)
+    if isinstance(value, Mapping) and is_collection(value.get("fiftyone")):
+        return {**value, **source_keys(value["fiftyone"])}
+    return value
+
+
+class DataSource(Section):
+    """A folder of images and its annotations, or a FiftyOne dataset."""
+
+    image_dir: AbsolutePath | None = None
+    """The folder of images. A FiftyOne dataset needs it only if its images have moved."""
+    json_file: AbsolutePath | None = None
+    """The annotations, as a COCO file."""
+    label_dir: AbsolutePath | None = None
+    """The annotations, as a folder of Pascal VOC, YOLO or KITTI files."""
+    format: Literal["coco", "voc", "yolo", "kitti"] | None = None
+    """The annotations' format. Unset: told from the files."""
+    class_names: ClassNames | None = None
+    """The names of YOLO's class numbers: a file or a list."""
+    fiftyone: str | None = None
+    """The name of a FiftyOne dataset, in place of files. From Python, also a dataset or a view."""
+    label_field: str | None = None
+    """The FiftyOne field that holds the boxes. Unset: the only one."""
+    saved_view: str | None = None
+    """The saved view of the FiftyOne dataset to use. Unset: every sample."""
+    tags: CommaList[str] = Field(default=[])
+    """Use only the FiftyOne samples that have one of these tags."""
+    stages: str | None = None
+    """The stages of a FiftyOne view, as JSON. It is filled in when Python passes a view."""
+    labelled_classes: CommaList[str] | None = None
+    """The classes that these images were labelled for. Unset: those that have boxes here."""
+    incomplete_classes: CommaList[str] = Field(default=[])
+    """Classes of which only some objects have a box here."""
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if self.fiftyone and (stray := [key for key in _FILE_KEYS if getattr(self, key)]):
+            raise ValueError(f"fiftyone brings its own labels, so remove {' and '.join(stray)}")
+        if not self.fiftyone and (stray := [key for key in _FIFTYONE_KEYS if getattr(self, key)]):
+            raise ValueError(f"{stray[0]} applies only to a FiftyOne dataset, so set fiftyone to its name")
+        if not self.fiftyone and self.image_dir is None:  # reported under its own key, as any missing value is
+            raise ValidationError.from_exception_data(
+                "DataSource", [{"type": "missing", "loc": ("image_dir",), "input": {}}]
+            )
+        return self
+
+
+class InferenceSources(Section):
+    """The images that `inference` runs on."""
+
+    image_dir: OneOrMore[AbsolutePath] = Field(default=[])
+    """One or more folders of images."""
+    classmap: AbsolutePath | None = None
+    """TAO's file of class names, whose first line is row 1."""
 
 
 class AugmentationSpec(Section):
-    """How pictures are resized, cropped and normalised."""
+    """How images are resized, cropped and normalised."""
 
     transforms: OneOrMore[Target] = Field(default=[])
-    """Applied to training pictures first: torchvision v2 or Albumentations transforms, or your own factories."""
+    """Applied to training images first: torchvision v2 or Albumentations transforms, or your own factories."""
     built_in: bool = True
-    """Flip, crop and rescale at random, as TAO does. If false, training pictures are resized as in evaluation."""
+    """Flip, crop and rescale at random, as TAO does. If false, training images are resized as in evaluation."""
     plain_share: Fraction | None = None
     """Share of batches that are only resized, as in evaluation. Unset: 0.5 when old classes are kept, else 0."""
     scales: CommaList[PositiveInt] = Field(default=list(range(480, 801, 32)), min_length=1)
@@ -67,13 +138,13 @@ class DatasetSpec(Section):
     eval_class_ids: CommaList[int] | None = None
     """Measure only the categories with these ids. Unset: all."""
     batch_size: PositiveInt = 4
-    """Pictures in a batch, on each device."""
+    """Images in a batch, on each device."""
     workers: NonNegativeInt = 8
-    """Processes that load pictures."""
+    """Processes that load images."""
     pin_memory: bool = True
     """Load batches into page-locked memory, for a GPU."""
     augmentation: AugmentationSpec = Field(default_factory=AugmentationSpec)
-    """How pictures are resized, cropped and normalised."""
+    """How images are resized, cropped and normalised."""
 
     @field_validator("batch_size", mode="before")
     @classmethod

@@ -8,16 +8,13 @@ from pydantic import Field, PrivateAttr
 
 from dino_extend.spec.base import AbsolutePath, Section
 from dino_extend.spec.dataset import DatasetSpec
-from dino_extend.spec.engine import EngineSpec
-from dino_extend.spec.export import ExportSpec
 from dino_extend.spec.model import ModelSpec
-from dino_extend.spec.prediction import EvaluateSpec, InferenceSpec, PredictionSpec
+from dino_extend.spec.tasks import EngineSpec, EvaluateSpec, ExportSpec, InferenceSpec, PredictionSpec, TuneSpec
 from dino_extend.spec.train import TrainSpec
-from dino_extend.spec.tune import TuneSpec
-from dino_extend.spec.writing import dump_yaml
+from dino_extend.spec.yaml_io import dump_yaml
 
 if TYPE_CHECKING:
-    from dino_extend.preprocessing import Preprocessing
+    from dino_extend.core.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ class Spec(Section):
 
     def preprocessing(self, stored: "Preprocessing | None", task: str | None = None) -> "Preprocessing":
         """Keys set in this spec win, then what a checkpoint stored, then TAO's defaults."""
-        from dino_extend.preprocessing import Preprocessing  # imports PyTorch
+        from dino_extend.core.preprocessing import Preprocessing  # imports PyTorch
 
         augmentation = self.dataset.augmentation
         by_key: dict[str, dict[str, Any]] = {

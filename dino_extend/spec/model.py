@@ -5,9 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from dino_extend.spec.backbone_names import anchor_backbone
 from dino_extend.spec.base import AbsolutePath, ClassNames, CommaList, Fraction, Section
-from dino_extend.spec.target import TARGET_KEY, Target
+from dino_extend.spec.target import TARGET_KEY, Target, anchor_backbone
 
 
 class ModelSpec(Section):
@@ -52,14 +51,14 @@ class ModelSpec(Section):
     dec_n_points: PositiveInt | None = None
     """Sampling points a head and level, in the decoder."""
     pe_temperatureH: PositiveFloat | None = None
-    """Temperature of the vertical position code."""
+    """Temperature of the vertical positional encoding."""
     pe_temperatureW: PositiveFloat | None = None
-    """Temperature of the horizontal position code."""
+    """Temperature of the horizontal positional encoding."""
 
     max_queries: PositiveInt | None = None
     """Use only the first this many of the checkpoint's queries. Unset: all."""
     num_select: PositiveInt = 300
-    """Detections kept for each picture."""
+    """Detections kept for each image."""
     train_backbone: bool = True
     """Whether the backbone learns."""
     dropout_ratio: Fraction = 0.0

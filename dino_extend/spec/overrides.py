@@ -1,20 +1,81 @@
 """Hydra-style `key=value` overrides."""
 
+import os
 import re
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseException
 
-from dino_extend.errors import DinoExtendError
+from dino_extend.core.errors import DinoExtendError
 from dino_extend.spec import keys
-from dino_extend.spec.paths import anchor, escaped
-from dino_extend.spec.reading import parse_yaml
-from dino_extend.spec.target import Quoted
+from dino_extend.spec.base import Section, is_class_file
+from dino_extend.spec.dataset import with_named_samples
+from dino_extend.spec.experiment import Spec
+from dino_extend.spec.target import TARGET_KEY, Quoted, Target, anchor_backbone, anchor_target
+from dino_extend.spec.yaml_io import escape, is_escaped_path, parse_yaml
+
+MISSING = "???"
 
 # Inside brackets, Hydra takes two things that YAML does not: `{key:value}`, and `${...}` with no quotes.
 _TIGHT_KEY = re.compile(r"((?<!\$)[{,]\s*\w(?:[\w ]+|(?!:[/\\]))):(?=\S)")  # C:/ is a drive
 _BARE_REFERENCE = re.compile(r"""(?<=[\[,:]) *((?:[^][{},:'"]*\$\{[^}]*\})+[^][{},'"]*)(?=[],}])""")
+
+
+def anchor(value: Any, folder: Path, key: str = "") -> Any:
+    """A copy of `value` in plain dictionaries and lists, whose relative paths start from `folder`."""
+    value = with_named_samples(value)
+    if isinstance(value, Section | Target):
+        value = escape(value.model_dump(exclude_unset=True))  # its references are already resolved
+    if isinstance(value, Mapping):
+        return {str(name): anchor(item, folder, keys.join(key, name)) for name, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return [anchor(item, folder, keys.join(key, index)) for index, item in enumerate(value)]
+    if isinstance(value, os.PathLike):
+        return str(folder / escape(os.path.expanduser(value)))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    if not isinstance(value, str) or is_escaped_path(value):
+        return value
+    if key.endswith(f".{TARGET_KEY}"):
+        return anchor_target(value, folder)
+    if key in ("model.backbone", "model.old_backbone"):
+        return anchor_backbone(value, folder)
+    return _anchor_text(value, folder, key) if keys.can_hold(key, Path) else value
+
+
+def escaped(folder: Path) -> Path:
+    """`folder`, to anchor values that are still to be interpolated."""
+    return Path(escape(str(folder)))
+
+
+def path_problem(text: str) -> str | None:
+    """Why `text` cannot be a path on this machine."""
+    if any(letter < " " or letter in "\x85\u2028\u2029" for letter in text):
+        return (
+            f"{text!r} holds a control character. In double quotes a backslash starts an escape; "
+            "use single quotes or forward slashes."
+        )
+    if _is_on_windows_drive(text) and os.name != "nt":
+        return f"{text} is on a Windows drive. Give the path on this machine, or one relative to the spec."
+    return None
+
+
+def _anchor_text(text: str, folder: Path, key: str) -> str:
+    path = os.path.expanduser(text.strip(" ").replace("\\", "/"))  # noqa: PTH111
+    if path in ("", MISSING) or path.startswith("${") or _is_on_windows_drive(path):
+        return path
+    may_be_names, is_list_item = keys.can_hold(key, str), key.rpartition(".")[2].isdigit()
+    if may_be_names and (is_list_item or not is_class_file(path, folder)):
+        return text
+    return str(folder / path)
+
+
+def _is_on_windows_drive(text: str) -> bool:
+    path = PureWindowsPath(text)
+    return path.drive.endswith(":") and bool(path.root)
 
 
 def apply_override(tree: dict[str, Any], override: str) -> str:
@@ -90,3 +151,45 @@ def _assign_item(node: Any, key: str, index: int, steps: list[str], value: Any) 
         items.append(None)
     items[index] = _assign(items[index], keys.join(key, index), steps, value)
     return items
+
+
+@dataclass(frozen=True)
+class Unfilled:
+    """Stands where a value could not be had. Only a task that reads the key minds."""
+
+    reason: str
+
+
+def interpolate(tree: dict[str, Any]) -> dict[str, Any]:
+    """A copy of `tree` with its references resolved. They may point at keys left at their defaults."""
+    defaults = escape(Spec().model_dump(mode="json", exclude_none=True))
+    try:
+        config = OmegaConf.create(merge(defaults, _without_unset(tree)), flags={"allow_objects": True})
+    except OmegaConfBaseException as error:
+        raise DinoExtendError(
+            f"{error.full_key} holds a broken reference. Write one as ${{results_dir}} or ${{oc.env:NAME}}."
+        ) from error
+    return _resolve(tree, config, ())
+
+
+def _without_unset(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_unset(item) for name, item in value.items() if item is not None and item != ""}
+    return value
+
+
+def _resolve(value: Any, config: Any, steps: tuple[str | int, ...]) -> Any:
+    if isinstance(value, dict):
+        return {name: _resolve(item, config, (*steps, name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_resolve(item, config, (*steps, index)) for index, item in enumerate(value)]
+    if not (isinstance(value, str) and "${" in value):
+        return value
+    try:
+        for step in steps:
+            config = config[step]
+        return OmegaConf.to_container(config, resolve=True) if OmegaConf.is_config(config) else config
+    except InterpolationToMissingValueError:
+        return Unfilled(f"{value} refers to a key that is still ???. Give that key a value.")
+    except OmegaConfBaseException as error:
+        return Unfilled(f"cannot resolve {value}: {str(error).splitlines()[0]}.")

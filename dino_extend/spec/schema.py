@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from dino_extend.spec import keys
-from dino_extend.spec.conditions import CONDITIONS, as_typed
 from dino_extend.spec.experiment import Spec
-from dino_extend.spec.tao_keys import NO_EFFECT, ONLY_VARIANT, OTHER_TASKS
+from dino_extend.spec.keys import NO_EFFECT, ONLY_VARIANT, OTHER_TASKS
+from dino_extend.spec.values import CONDITIONS, as_typed
 
 Schema = dict[str, Any]
 

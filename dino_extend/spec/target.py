@@ -4,6 +4,7 @@ import os
 import re
 import reprlib
 from collections.abc import Iterator
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ _WHOLE_NUMBER = r"[-+]?(?:0|[1-9]\d*)"
 _NUMBER = rf"(?:{_WHOLE_NUMBER}(?:\.\d*)?|[-+]?\.\d+)(?:[eE][-+]?\d+)?"
 _TUPLE = rf"\( *{_NUMBER}(?: *, *{_NUMBER})+ *\)"  # as copied from a library's Python examples
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+TIMM_PREFIX = "timm:"
+KERAS_SUFFIXES = (".h5", ".hdf5", ".keras")
 
 
 class Quoted(str):
@@ -116,3 +120,47 @@ def _meaning(text: str) -> Any:
     if re.fullmatch(_TUPLE, text):
         return [_meaning(part.strip()) for part in text[1:-1].split(",")]
     return _WORDS.get(text.lower(), text)
+
+
+class Kind(Enum):
+    BUILT_IN = "built-in"
+    TIMM = "timm"
+    FACTORY = "factory"
+    KERAS = "Keras"
+
+
+def kind_of(name: str | None) -> Kind:
+    if name is None:
+        return Kind.BUILT_IN
+    if name.startswith(TIMM_PREFIX):
+        return Kind.TIMM
+    if name.lower().endswith(KERAS_SUFFIXES):
+        return Kind.KERAS
+    return Kind.FACTORY if ":" in name or "." in name else Kind.BUILT_IN
+
+
+def is_code(name: str) -> bool:
+    """Whether opening it can run the user's code. A Keras architecture can name code, too."""
+    return kind_of(name) in (Kind.FACTORY, Kind.KERAS)
+
+
+def anchor_backbone(name: str, folder: Path) -> str:
+    """With the path of a Keras or Python file made absolute."""
+    name = name.strip()
+    if kind_of(name) is Kind.KERAS and not name.startswith("${"):
+        return os.path.normpath(folder / os.path.expanduser(name.replace("\\", "/")))  # noqa: PTH111 (never raises)
+    return anchor_target(name, folder)
+
+
+def short_name(name: str) -> str:
+    """Without its folder, since files move."""
+    return name.replace("\\", "/").rpartition("/")[2]
+
+
+def same_backbone(asked: str, stored: str) -> bool:
+    """A timm name with no tag stands for any of its weights, and `module:name` is `module.name`."""
+    if kind_of(asked) is not kind_of(stored):
+        return False
+    if kind_of(asked) is Kind.TIMM:
+        return asked in (stored, stored.partition(".")[0])
+    return short_name(asked).replace(":", ".") == short_name(stored).replace(":", ".")

@@ -1,19 +1,42 @@
 """The `train` section."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 
 from dino_extend.spec.base import AbsolutePath, CommaList, Fraction, OneOrMore, Section
-from dino_extend.spec.retention import RetentionSpec
+from dino_extend.spec.dataset import DataSource
 from dino_extend.spec.target import Target
 
 
+class RetentionSpec(Section):
+    """How the old classes are kept while new ones are learned."""
+
+    mode: Literal["distill", "exact", "off"] = "distill"
+    """How to protect the old classes."""
+    replay_sources: OneOrMore[DataSource] = Field(default=[])
+    """More images of the old classes. They need only `image_dir`."""
+    thresholds: dict[str, Fraction] = Field(default={})
+    """By class, the score from which the old model's boxes become targets. Unset: derived from its scores."""
+    old_weight_share: Fraction = 0.1
+    """In `distill`, the share of the starting weights in the result. Lower it to adapt more to the new images."""
+    refit: bool = True
+    """After the last step, fit the output layers exactly to the new classes."""
+    write_labels: bool = False
+    """Write the pseudo-labels, as COCO, to `model_labels.json` in the output folder."""
+
+    @field_validator("mode", mode="before")
+    @classmethod
+    def _false_is_off(cls, value: Any) -> Any:
+        # Other YAML readers turn an unquoted `off` into false.
+        return "off" if str(value).lower() == "false" else value
+
+
 class OptimSpec(Section):
-    """The optimiser and its schedule. Each group of weights has one learning rate."""
+    """The optimizer and its schedule. Each group of weights has one learning rate."""
 
     optimizer: Literal["AdamW", "SGD"] = "AdamW"
-    """The optimiser."""
+    """The optimizer."""
     lr: NonNegativeFloat = 2e-4
     """Learning rate of the transformer, and of all else that has no rate of its own."""
     lr_backbone: NonNegativeFloat = 2e-5
@@ -93,7 +116,7 @@ class TrainSpec(Section):
     clip_grad_norm: NonNegativeFloat = 0.1
     """Largest gradient norm; 0 turns clipping off."""
     accumulate_grad_batches: PositiveInt = 1
-    """Batches that make one optimiser step."""
+    """Batches that make one optimizer step."""
     precision: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
     """The number format; `auto` chooses for the device."""
     activation_checkpoint: bool | None = None
@@ -117,7 +140,7 @@ class TrainSpec(Section):
     cudnn: CudnnSpec = Field(default_factory=CudnnSpec)
     """cuDNN's switches."""
     optim: OptimSpec = Field(default_factory=OptimSpec)
-    """The optimiser and its schedule."""
+    """The optimizer and its schedule."""
     ema: EmaSpec = Field(default_factory=EmaSpec)
     """A moving average of the weights."""
     early_stopping: EarlyStoppingSpec = Field(default_factory=EarlyStoppingSpec)

@@ -1,26 +1,25 @@
 """The value that a dotted key has in effect, whether or not it is set."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from dino_extend.spec.base import Section
 from dino_extend.spec.experiment import Spec
-from dino_extend.spec.keys import FIELDS
+from dino_extend.spec.keys import FIELDS, is_within
 
-CLASS_HEAD_BOOST = 10.0  # a new row has far to go, and Adam's steps are small
+CLASS_HEAD_BOOST = 10.0  # a new class has far to go, and Adam's steps are small
 BRANCH_BOOST = 3.0  # a branch has nothing to forget
 WARMUP_STEPS = 10
 TAO_DROP_PATH = 0.3
-PLAIN_SHARE_KEY = "dataset.augmentation.plain_share"  # a stored run or study that lacks it was begun with 0
-PLAIN_SHARE = 0.5  # a short run on augmented pictures alone unsettles the boxes of pictures as they come
+PLAIN_SHARE = 0.5  # a short run on augmented images alone unsettles the boxes of images as they come
 
-Values = Spec | Mapping[str, Any]
-"""A spec, or checked values by dotted key, where a key that is absent is unset."""
+Values = Spec | Mapping[str, Any]  # a spec, or checked values by dotted key, where an absent key is unset
 
 
 def value_of(values: Values, key: str) -> Any:
     """What is set, else what the other keys imply, else the default. None if it takes more than a spec to tell."""
-    value = _given(values, key)
+    value = given_value(values, key)
     if value is None and key in IMPLIED:
         return IMPLIED[key](values)
     return FIELDS[key].get_default(call_default_factory=True) if value is None else value
@@ -28,14 +27,14 @@ def value_of(values: Values, key: str) -> Any:
 
 def is_set(spec: Spec, key: str) -> bool:
     section, _, name = key.rpartition(".")
-    return name in (_given(spec, section) if section else spec).model_fields_set
+    return name in (given_value(spec, section) if section else spec).model_fields_set
 
 
 def keeps_old_classes(values: Values) -> bool:
     return bool(value_of(values, "train.pretrained_model_path")) and value_of(values, "train.retention.mode") != "off"
 
 
-def _given(values: Values, key: str) -> Any:
+def given_value(values: Values, key: str) -> Any:
     if not isinstance(values, Section):
         return values.get(key)
     node: Any = values
@@ -44,17 +43,91 @@ def _given(values: Values, key: str) -> Any:
     return node
 
 
-def _class_head_rate(values: Values) -> float:
+def _class_head_lr(values: Values) -> float:
     return value_of(values, "train.optim.lr") * (CLASS_HEAD_BOOST if keeps_old_classes(values) else 1.0)
 
 
 IMPLIED: dict[str, Callable[[Values], Any]] = {
-    PLAIN_SHARE_KEY: lambda values: PLAIN_SHARE if keeps_old_classes(values) else 0.0,
+    "dataset.augmentation.plain_share": lambda values: PLAIN_SHARE if keeps_old_classes(values) else 0.0,
     "model.drop_path_rate": lambda values: 0.0 if value_of(values, "train.pretrained_model_path") else TAO_DROP_PATH,
-    "train.optim.lr_class_heads": _class_head_rate,
+    "train.optim.lr_class_heads": _class_head_lr,
     "train.optim.lr_branch": lambda values: value_of(values, "train.optim.lr") * BRANCH_BOOST,
     "train.optim.warmup_steps": lambda values: WARMUP_STEPS if keeps_old_classes(values) else 0,
     "train.ema.enabled": keeps_old_classes,
     "gen_trt_engine.tensorrt.opt_batch_size": lambda values: value_of(values, "gen_trt_engine.tensorrt.min_batch_size"),
     "gen_trt_engine.tensorrt.max_batch_size": lambda values: value_of(values, "gen_trt_engine.tensorrt.opt_batch_size"),
 }
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Holds if `key` has one of `choices` or, where there are none, any value."""
+
+    key: str
+    choices: tuple[str | bool, ...] = ()
+
+    def holds(self, values: Values) -> bool:
+        value = value_of(values, self.key)
+        return value in self.choices if self.choices else value is not None
+
+    def __str__(self) -> str:
+        return f"{self.key} is {' or '.join(map(as_typed, self.choices)) or 'set'}"
+
+
+def as_typed(choice: object) -> str:
+    return str(choice).lower() if isinstance(choice, bool) else str(choice)
+
+
+def _schedule(*names: str) -> Condition:
+    return Condition("train.optim.lr_scheduler", names)
+
+
+def _mode(*names: str) -> Condition:
+    return Condition("train.retention.mode", names)
+
+
+_TEACHER = Condition("train.pretrained_model_path")
+_AVERAGING = Condition("train.ema.enabled", (True,))
+_STOPPING = Condition("train.early_stopping.patience")
+_DENOISING = Condition("model.use_dn", (True,))
+_RECIPE = Condition("dataset.augmentation.built_in", (True,))
+
+# A key, and any key below it, applies if all of its conditions hold.
+CONDITIONS: dict[str, tuple[Condition, ...]] = {
+    "model.dn_number": (_DENOISING,),
+    "model.dn_box_noise_scale": (_DENOISING,),
+    "model.dn_label_noise_ratio": (_DENOISING,),
+    "dataset.augmentation.plain_share": (_RECIPE,),
+    "dataset.augmentation.scales": (_RECIPE,),
+    "dataset.augmentation.train_random_resize": (_RECIPE,),
+    "dataset.augmentation.train_random_crop_min": (_RECIPE,),
+    "dataset.augmentation.train_random_crop_max": (_RECIPE,),
+    "dataset.augmentation.fixed_random_crop": (_RECIPE,),
+    "dataset.augmentation.horizontal_flip_prob": (_RECIPE,),
+    "train.optim.lr_backbone": (_mode("distill", "off"), Condition("model.train_backbone", (True,))),
+    "train.optim.lr_branch": (_mode("exact"),),
+    "train.optim.momentum": (Condition("train.optim.optimizer", ("SGD",)),),
+    "train.optim.lr_steps": (_schedule("MultiStep"),),
+    "train.optim.lr_step_size": (_schedule("StepLR"),),
+    "train.optim.lr_decay": (_schedule("MultiStep", "StepLR"),),
+    "train.ema.decay": (_AVERAGING,),
+    "train.early_stopping.monitor": (_STOPPING,),
+    "train.early_stopping.min_delta": (_STOPPING,),
+    "train.retention.thresholds": (_mode("distill"), _TEACHER),
+    "train.retention.old_weight_share": (_mode("distill"), _TEACHER, _AVERAGING),
+    "train.retention.refit": (_mode("distill", "exact"), _TEACHER),
+    "train.retention.write_labels": (_mode("distill"), _TEACHER),
+}
+
+
+def conditions_of(key: str) -> list[Condition]:
+    return [condition for outer, conditions in CONDITIONS.items() if is_within(key, outer) for condition in conditions]
+
+
+def unmet_condition(values: Values, key: str) -> Condition | None:
+    return next((condition for condition in conditions_of(key) if not condition.holds(values)), None)
+
+
+def applies(values: Values, key: str) -> bool:
+    """Whether `key` has an effect, given a spec or a mapping of dotted keys to values."""
+    return unmet_condition(values, key) is None

@@ -1,13 +1,16 @@
-"""Generated pictures of coloured shapes, with COCO annotations."""
+"""Generated images of coloured shapes, with COCO annotations."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
-from PIL import Image, ImageColor, ImageDraw, ImageOps
+from PIL import Image, ImageColor, ImageDraw, ImageFont, ImageOps
 
-from dino_extend.files import atomic_write, write_json
+from dino_extend.core.files import atomic_write, write_json
+from dino_extend.data.images import open_image
+from dino_extend.evaluation.comparison import Comparison
+from dino_extend.evaluation.drawing import draw_detections
 
 SHAPES = ("circle", "square", "triangle")
 SCENE_SIDE = 256
@@ -15,6 +18,11 @@ SHAPE_SIDES = (52, 96)
 PLACES_TRIED = 12
 MOST_SHAPES = 4
 GAP = 8  # least distance between two shapes, and from a shape to the edge
+
+SCENES_SHOWN = 5
+LOWEST_SCORE = 0.4
+MARGIN = 8
+TITLE_HEIGHT = 36
 
 
 class Shape(NamedTuple):
@@ -30,7 +38,7 @@ class Shape(NamedTuple):
 
 
 def write_scenes(folder: Path, count: int, *, seed: int, labelled: Sequence[str] = SHAPES) -> dict[str, str]:
-    """Write `count` pictures, and boxes for the `labelled` shapes. Returns them as a spec's data source."""
+    """Write `count` images, and boxes for the `labelled` shapes. Returns them as a spec's data source."""
     random = Random(seed)
     ids = {name: number for number, name in enumerate(labelled, 1)}  # from 1, as labelling tools count
     images: list[dict[str, Any]] = []
@@ -68,17 +76,34 @@ def _arrange(random: Random) -> list[Shape]:
 def _draw(random: Random, shapes: Sequence[Shape]) -> Image.Image:
     """Bright shapes on a dark gradient. Every colour is random, so only the outline tells the class."""
     gradient = Image.linear_gradient("L").resize((SCENE_SIDE, SCENE_SIDE)).rotate(90 * random.randrange(4))
-    picture = ImageOps.colorize(gradient, _color(random, 5, 25), _color(random, 5, 25))
-    pen = ImageDraw.Draw(picture)
+    image = ImageOps.colorize(gradient, _color(random, 5, 25), _color(random, 5, 25))
+    pen = ImageDraw.Draw(image)
     for name, left, top, side in shapes:
         right, bottom, color = left + side - 1, top + side - 1, _color(random, 55, 85)  # Pillow's corners are inclusive
         if name == "triangle":
             pen.polygon([(left, bottom), (right, bottom), (left + side * random.uniform(0.3, 0.7), top)], color)
         else:
             {"circle": pen.ellipse, "square": pen.rectangle}[name]((left, top, right, bottom), color)
-    return picture
+    return image
 
 
 def _color(random: Random, darkest: int, lightest: int) -> tuple[int, ...]:
     hue, saturation, lightness = random.randrange(360), random.randint(30, 90), random.randint(darkest, lightest)
     return ImageColor.getrgb(f"hsl({hue}, {saturation}%, {lightness}%)")
+
+
+def write_sheet(comparison: Comparison, path: Path) -> Path:
+    """The first validation scenes, in a row before training and a row after."""
+    class_ids = {"Before": comparison.before, "After": comparison.after}
+    step_x, step_y = SCENE_SIDE + MARGIN, TITLE_HEIGHT + SCENE_SIDE
+    sheet = Image.new("RGB", (SCENES_SHOWN * step_x + MARGIN, len(class_ids) * step_y + MARGIN), "white")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(20)
+    for class_id, (title, detections) in enumerate(class_ids.items()):
+        pen.text((MARGIN, class_id * step_y + MARGIN), f"{title} (scores of {LOWEST_SCORE} or more)", "black", font)
+        for column, found in enumerate(detections[:SCENES_SHOWN]):
+            scene = open_image(comparison.images.path(column))
+            drawn = draw_detections(scene, found.above(LOWEST_SCORE), comparison.classes, outline_width=2)
+            sheet.paste(drawn, (MARGIN + column * step_x, class_id * step_y + TITLE_HEIGHT))
+    with atomic_write(path) as file:
+        sheet.save(file, "PNG")
+    return path

@@ -1,106 +1,116 @@
 """The Lightning data module."""
 
+import multiprocessing
+import os
 import secrets
-from collections.abc import Sequence
-from functools import cached_property
-from pathlib import Path
+import signal
+import threading
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
+from lightning_fabric.utilities.data import suggested_max_num_workers
 from pytorch_lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from dino_extend.checkpoint.detector import old_detector
-from dino_extend.classes import is_background, require_row
-from dino_extend.data.dataset import Supervision, TrainingBatches, ValidationPictures
-from dino_extend.data.image_set import Coverage
-from dino_extend.data.sampling import BatchPlanner
+from dino_extend.core.batch import Batch
+from dino_extend.core.detections import Detections
+from dino_extend.core.devices import gather, pick_device, rank_and_count
+from dino_extend.core.display import logger, notice, warn
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.data.dataset import BatchPlan, BatchPlanner, Supervision, TrainingBatches, ValidationImages
+from dino_extend.data.image_set import ImageSet
 from dino_extend.data.transforms import KEY
-from dino_extend.devices import pick_device
-from dino_extend.errors import DinoExtendError
-from dino_extend.evaluation.detections import Detections
-from dino_extend.evaluation.predict import predict_each
-from dino_extend.experiment import prepare_training
-from dino_extend.messages import logger, notice
-from dino_extend.retention import review, supervision
-from dino_extend.retention.model_labels import LOWEST_SCORE, ModelLabels, make_model_labels
+from dino_extend.prepare import prepare_training
+from dino_extend.retention.strategy import TrainingTargets
+from dino_extend.retention.teacher import DetectionCache, Teacher
 from dino_extend.spec import SpecSource, load_spec
-from dino_extend.spec.values import PLAIN_SHARE_KEY, value_of
-from dino_extend.training.ranks import map_across_ranks, rank_and_count
-from dino_extend.training.workers import leave_signals_to_parent, worker_count
+from dino_extend.spec.migration import left_open, pin
+from dino_extend.spec.values import value_of
 
-NO_DETECTIONS = Detections(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int64))
-TEACHER_DETECTIONS = 300  # a picture; generous, since the rest is taught as background
+ALWAYS_TOLERATED = 10
+TOLERATED_SHARE = 0.01
 
 
 class DinoDataModule(LightningDataModule):
-    """The data of a spec, checked as `validate` checks it and completed by the old model.
+    """The data of a spec, checked as `validate` checks it and completed by the teacher.
 
     Args:
         spec: A spec file, a mapping, or the result of `load_spec`.
         overrides: `key=value` strings, as on the command line.
+        teacher_cache: To share the teacher's detections with other runs.
 
     Raises:
         DinoExtendError: With every problem that validation found.
     """
 
-    def __init__(self, spec: SpecSource, overrides: Sequence[str] = ()) -> None:
+    def __init__(
+        self, spec: SpecSource, overrides: Sequence[str] = (), *, teacher_cache: DetectionCache | None = None
+    ) -> None:
         super().__init__()
         self.spec = load_spec(spec, overrides, task="train")
         self.experiment = prepare_training(self.spec)
         logger.info("%s", self.experiment.report.without_errors())
         self.experiment.report.raise_on_errors()
         self.seed = self.spec.train.seed if self.spec.train.seed >= 0 else secrets.randbits(31)
-        self.plain_share: float = value_of(self.spec, PLAIN_SHARE_KEY)
+        self.retention = self.experiment.retention
+        self.pinned: dict[str, Any] = {}  # the values that a resumed run keeps, where the spec leaves them open
+        self._cache = teacher_cache or DetectionCache()
+        self._targets: TrainingTargets | None = None
         self._start = (0, 0)  # the epoch, and the batches of it that are done
-        checkpoint, classes = self.experiment.checkpoint, self.experiment.classes
-        self.new_rows = list(checkpoint.metadata.untrained_rows if checkpoint else range(len(classes)))
-        self.old_rows = [
-            row for row, name in enumerate(classes) if row not in self.new_rows and not is_background(name)
-        ]
 
-    @cached_property
-    def baseline(self) -> list[Detections]:
-        """What the starting model detects in the validation pictures."""
-        paths = self.experiment.val.paths() if self.experiment.val else []
-        count, lowest = self.spec.model.num_select, self.spec.train.conf_threshold
-        return self._ask_old_model(paths, count, lowest, "Measuring the starting model")
-
-    @cached_property
-    def model_labels(self) -> ModelLabels | None:
-        """What the old model adds to the training labels, in `distill` mode."""
-        if not self._distills:
-            return None
-        labels = self._label(self._lacking())
-        review.describe(self.experiment.train, labels, self.experiment.classes)
-        return labels
-
-    @cached_property
-    def supervision(self) -> Supervision:
-        mode, images = self.spec.train.retention.mode, self.experiment.train
-        if mode == "off":
-            return supervision.plain(images)
-        if mode == "exact":
-            return self._branch_supervision()
-        if self.model_labels is None:
-            return supervision.as_labelled(images)
-        return supervision.with_model_labels(images, self.model_labels)
+    @property
+    def teacher(self) -> Teacher:
+        experiment = self.experiment
+        return Teacher(
+            experiment.checkpoint, self.spec, experiment.preprocessing, self._device, self._workers, self._cache
+        )
 
     def setup(self, stage: str) -> None:
         if self.trainer:  # with train.seed -1, each rank has drawn its own
             self.seed = self.trainer.strategy.broadcast(self.seed)
-        # The ranks share the old model's work, so all must ask for it at the same point.
-        _ = self.baseline, stage == "fit" and self.supervision
+        # The ranks share the teacher's work, so all must ask for it at the same point.
+        self.detect_baseline()
+        if stage == "fit":
+            self.make_targets()
+
+    def detect_baseline(self) -> list[Detections]:
+        """Run the teacher over the validation images, unless its cache has them."""
+        paths = self.experiment.val.paths() if self.experiment.val else []
+        count, min_score = self.spec.model.num_select, self.spec.train.conf_threshold
+        return self.teacher.detect(paths, count, min_score, "Measuring the starting model")
+
+    def make_targets(self) -> TrainingTargets:
+        """The first call may run the teacher over the training images."""
+        if self._targets is None:
+            self._targets = self.retention.targets(self.experiment.train, self.teacher)
+        return self._targets
+
+    def pin(self, values: Mapping[str, Any]) -> None:
+        self.pinned |= left_open(self.spec, values)
+        self.spec = pin(self.spec, values, "train")
+
+    def first_batches(self, count: int) -> list[Batch]:
+        """Those that hold a run's first `count` samples, without running the teacher over all the images."""
+        images = self.experiment.train
+        shown = {*islice((index for plan in self._first_plans(images, count) for index in plan.indices), count)}
+        supervision = self.retention.preview_targets(images, self.teacher, shown, self.seed).supervision
+        dataset, batches = self._batches(supervision), []
+        for plan in self._first_plans(supervision.images, count):
+            if isinstance(batch := dataset[plan], DinoExtendError):
+                raise batch
+            batches.append(batch)
+        return batches
 
     def train_dataloader(self) -> DataLoader:
-        rank, ranks = rank_and_count()
-        planner = BatchPlanner(self.supervision.images.sizes, self.spec.dataset.batch_size, self.seed, ranks, rank)
+        supervision, (rank, ranks) = self.make_targets().supervision, rank_and_count()
+        planner = BatchPlanner(supervision.images.sizes, self.spec.dataset.batch_size, self.seed, ranks, rank)
         planner.start_at(*self._start)
-        batches, workers = self._batches(), self._workers
+        batches, workers = self._batches(supervision), self._workers
         if workers and not batches.transforms.can_run_in_workers:
             notice(
-                f"{KEY} names code in this session, which loader workers cannot reach here, so pictures are loaded "
+                f"{KEY} names code in this session, which loader workers cannot reach here, so images are loaded "
                 "without workers. To use them, move that code to a file."
             )
             workers = 0
@@ -109,11 +119,11 @@ class DinoDataModule(LightningDataModule):
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         if not self.experiment.val:
             return []
-        pictures = ValidationPictures(self.experiment.val, self.experiment.preprocessing)
+        images = ValidationImages(self.experiment.val, self.experiment.preprocessing)
         rank, ranks = rank_and_count()
         # On a CPU, they would be forked once the heap is full of activations, and hold a copy of it.
         workers = 0 if self._device.type == "cpu" else self._workers
-        return self._loader(pictures, DistributedSampler(pictures, ranks, rank, shuffle=False), workers)
+        return self._loader(images, DistributedSampler(images, ranks, rank, shuffle=False), workers)
 
     @staticmethod
     def position(trainer: Trainer) -> tuple[int, int]:
@@ -142,43 +152,21 @@ class DinoDataModule(LightningDataModule):
             return self.trainer.strategy.root_device
         return pick_device(self.spec.train.gpu_ids) if self.spec.train.num_gpus else torch.device("cpu")
 
-    @property
-    def _distills(self) -> bool:
-        return self.spec.train.retention.mode == "distill" and bool(self.old_rows)
+    def _batches(self, supervision: Supervision) -> TrainingBatches:
+        recipe, preprocessing = self.spec.dataset.augmentation, self.experiment.preprocessing
+        plain_share = value_of(self.spec, "dataset.augmentation.plain_share")
+        return TrainingBatches(supervision, recipe, preprocessing, self.retention.trained_classes, plain_share)
 
-    def _lacking(self) -> list[int]:
-        """The training pictures whose labels do not cover every old class."""
-        return np.flatnonzero((self.experiment.train.coverage[:, self.old_rows] != Coverage.COMPLETE).any(1)).tolist()
-
-    def _label(self, indices: Sequence[int]) -> ModelLabels:
-        """The other pictures get no boxes, and have no say in the thresholds."""
-        images = self.experiment.train
-        paths = [images.path(index) for index in indices]
-        asked = self._ask_old_model(paths, TEACHER_DETECTIONS, LOWEST_SCORE, "Labelling old classes")
-        found = dict(zip(indices, asked, strict=True))
-        detections = [found.get(index, NO_DETECTIONS) for index in range(len(images))]
-        return make_model_labels(images, detections, self.old_rows, self._fixed_thresholds())
-
-    def _fixed_thresholds(self) -> dict[int, float]:
-        thresholds = self.spec.train.retention.thresholds
-        return {require_row(self.experiment.classes, name): value for name, value in thresholds.items()}
-
-    def _batches(self) -> TrainingBatches:
-        experiment, is_branch = self.experiment, self.spec.train.retention.mode == "exact"
-        rows = self.new_rows if is_branch else range(len(experiment.classes))
-        classes = {row: experiment.classes[row] for row in rows}
-        recipe = self.spec.dataset.augmentation
-        return TrainingBatches(self.supervision, recipe, experiment.preprocessing, classes, self.plain_share)
-
-    def _branch_supervision(self) -> Supervision:
-        own = supervision.only_rows(self.experiment.train, self.new_rows)
-        if not len(own.images.rows):
-            names = ", ".join(self.experiment.classes[row] for row in self.new_rows)
-            raise DinoExtendError(
-                f"train.retention.mode exact trains only {names}, of which the training data has no boxes. "
-                "Check the spelling in the data and in the checkpoint."
-            )
-        return own
+    def _first_plans(self, images: ImageSet, count: int) -> list[BatchPlan]:
+        """Into later epochs, if the first has too few images."""
+        planner = BatchPlanner(images.sizes, self.spec.dataset.batch_size, self.seed)
+        plans: list[BatchPlan] = []
+        while True:
+            for plan in planner:
+                plans.append(plan)
+                if (count := count - len(plan.indices)) <= 0:
+                    return plans
+            planner.set_epoch(planner.epoch + 1)
 
     def _loader(self, dataset: Dataset, sampler: DistributedSampler, workers: int) -> DataLoader:
         return DataLoader(
@@ -191,16 +179,46 @@ class DinoDataModule(LightningDataModule):
             worker_init_fn=leave_signals_to_parent,
         )
 
-    def _ask_old_model(self, paths: Sequence[Path], count: int, lowest_score: float, title: str) -> list[Detections]:
-        """An unreadable picture gives no detections here. Training names it, and counts it."""
-        checkpoint, dataset = self.experiment.checkpoint, self.spec.dataset
-        if checkpoint is None or not paths:
-            return [NO_DETECTIONS] * len(paths)
-        model = old_detector(checkpoint, self.spec.model).to(self._device)
-        options: dict[str, Any] = {"batch_size": dataset.batch_size, "workers": self._workers}
 
-        def detect(share: Sequence[Path]) -> list[Detections]:
-            results = predict_each(model, share, self.experiment.preprocessing, count=count, progress=title, **options)
-            return [NO_DETECTIONS if isinstance(one, DinoExtendError) else one.above(lowest_score) for one in results]
+def worker_count(asked: int, local_ranks: int) -> int:
+    """TAO's default of 8 would only slow a machine with fewer cores."""
+    return min(asked, suggested_max_num_workers(local_ranks))
 
-        return map_across_ranks(detect, paths)
+
+def leave_signals_to_parent(_worker: int) -> None:
+    """Terminals and job schedulers signal the workers too, but they must last until the parent has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):  # only this tells who sent a signal; macOS and Windows lack it
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=_exit_when_parent_asks, daemon=True).start()
+
+
+def _exit_when_parent_asks() -> None:
+    """At its own exit the parent sends SIGTERM and waits, so the signal cannot simply be ignored."""
+    parent = multiprocessing.parent_process()
+    while parent and signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
+        pass
+    os._exit(0)
+
+
+class UnreadableImages:
+    """A few are skipped, so that one bad file does not end a long run. Many mean that the data is gone."""
+
+    def __init__(self, images: int) -> None:
+        self.limit = max(ALWAYS_TOLERATED, int(TOLERATED_SHARE * images))
+        self.reasons: dict[str, str] = {}  # by path
+
+    def count(self, reasons: Mapping[str, str]) -> None:
+        for path in sorted(reasons.keys() - self.reasons.keys()):
+            self.reasons[path] = reasons[path]
+            if len(self.reasons) > self.limit:
+                raise DinoExtendError(
+                    f"More than {self.limit} images cannot be read, so training has stopped. Once they are "
+                    f"repaired, the same command resumes it. The latest: {reasons[path]}"
+                )
+            warn(f"Skipping unreadable image {len(self.reasons)} of at most {self.limit}. {reasons[path]}")
+
+    def count_other_ranks(self) -> None:
+        """Only the first rank prints, so it must learn what the others skipped."""
+        for reasons in gather({rank_and_count()[0]: dict(self.reasons)}):
+            self.count(reasons)

@@ -6,8 +6,8 @@ from typing import Any, get_args
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from dino_extend.errors import DinoExtendError
-from dino_extend.messages import notice
+from dino_extend.core.display import notice
+from dino_extend.core.errors import DinoExtendError
 from dino_extend.spec.train import EarlyStoppingSpec
 from dino_extend.training.module import DinoModule
 
@@ -15,7 +15,7 @@ MONITORS = get_args(EarlyStoppingSpec.model_fields["monitor"].annotation)
 
 
 class EarlyStop(Callback):
-    """Checkpoints hold the figures and not a verdict, so a rerun judges them by its own spec.
+    """Checkpoints hold the metrics and not a verdict, so a rerun judges them by its own spec.
 
     Lightning's EarlyStopping would restore the old patience, and train a stopped run for another epoch.
     """
@@ -27,24 +27,24 @@ class EarlyStop(Callback):
                 "Add dataset.val_data_sources, or remove the patience."
             )
         self.module, self.spec = module, module.spec.train.early_stopping
-        self.figures: list[dict[str, float]] = []  # one entry a validation
+        self.metrics: list[dict[str, float]] = []  # one entry per validation
 
     def state_dict(self) -> dict[str, Any]:
-        return {"validation": self.module.run["validation"], "figures": self.figures}
+        return {"validation": self.module.run["validation"], "figures": self.metrics}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.figures = _figures(state_dict, self.module.run)
+        self.metrics = _stored_metrics(state_dict, self.module.run)
 
     def on_fit_start(self, trainer: Trainer, _: LightningModule) -> None:
-        trainer.should_stop |= has_stalled(self.figures, self.spec)
+        trainer.should_stop |= has_stalled(self.metrics, self.spec)
 
     def on_validation_end(self, trainer: Trainer, _: LightningModule) -> None:
         if trainer.state.fn == "fit" and self.module.is_validated:
             logged = trainer.callback_metrics
-            self.figures.append({name: float(logged[name]) for name in MONITORS if name in logged})
+            self.metrics.append({name: float(logged[name]) for name in MONITORS if name in logged})
 
     def on_train_epoch_end(self, trainer: Trainer, _: LightningModule) -> None:
-        if has_stalled(self.figures, self.spec) and trainer.current_epoch + 1 != trainer.max_epochs:
+        if has_stalled(self.metrics, self.spec) and trainer.current_epoch + 1 != trainer.max_epochs:
             trainer.should_stop = True
             self.module.finish()
 
@@ -52,26 +52,26 @@ class EarlyStop(Callback):
         # After a resume that takes no step, Lightning counts the saved epoch only if it was the last of all.
         epochs: Any = trainer.fit_loop.epoch_progress.current  # typed without its `processed`
         epochs.completed = epochs.processed
-        if trainer.should_stop and has_stalled(self.figures, self.spec):
-            self.module.validation.step = None  # the last validation came before the refit
+        if trainer.should_stop and has_stalled(self.metrics, self.spec):
+            self.module.validation.expire()  # the last validation came before the refit
             notice(
                 f"Stopping early: {self.spec.monitor} has not gained, and train.early_stopping.patience "
                 f"({self.spec.patience}) is used up. Raise it to train on."
             )
 
 
-def has_stalled(figures: Sequence[Mapping[str, float]], spec: EarlyStoppingSpec) -> bool:
+def has_stalled(metrics: Sequence[Mapping[str, float]], spec: EarlyStoppingSpec) -> bool:
     best, waited = -math.inf, 0
-    for value in (entry[spec.monitor] for entry in figures if spec.monitor in entry):
+    for value in (entry[spec.monitor] for entry in metrics if spec.monitor in entry):
         best, waited = (value, 0) if value > best + spec.min_delta else (best, waited + 1)
     return spec.patience is not None and waited >= spec.patience
 
 
 def stays_stopped(checkpoint: Mapping[str, Any], run: Mapping[str, Any], spec: EarlyStoppingSpec) -> bool:
     """Whether a run resumed from this checkpoint's contents would take no further step."""
-    return has_stalled(_figures(checkpoint.get("callbacks", {}).get(EarlyStop.__name__, {}), run), spec)
+    return has_stalled(_stored_metrics(checkpoint.get("callbacks", {}).get(EarlyStop.__name__, {}), run), spec)
 
 
-def _figures(state: Mapping[str, Any], run: Mapping[str, Any]) -> list[dict[str, float]]:
-    """Those measured on other pictures do not count."""
+def _stored_metrics(state: Mapping[str, Any], run: Mapping[str, Any]) -> list[dict[str, float]]:
+    """Those measured on other images do not count."""
     return state["figures"] if state and state["validation"] == run["validation"] else []

@@ -1,20 +1,33 @@
 """The devices and the precision that a spec asks for, as arguments of Lightning's Trainer."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning.plugins import MixedPrecision
+from pytorch_lightning.plugins import MixedPrecision, TorchSyncBatchNorm
 from pytorch_lightning.plugins.environments import SLURMEnvironment
+from timm.layers import BatchNormAct2d, convert_sync_batchnorm
+from torch import Tensor, nn
 
-from dino_extend.devices import pick_device
-from dino_extend.errors import DinoExtendError
-from dino_extend.messages import notice
-from dino_extend.spec import TrainSpec
+from dino_extend.core.devices import pick_device
+from dino_extend.core.display import notice
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.models import Detector
+from dino_extend.models.layers import evaluating
+from dino_extend.spec import Spec, TrainSpec
+from dino_extend.spec.dataset import DatasetSpec
 
 FIRST_WITH_FP16, FIRST_WITH_BF16 = (7, 0), (8, 0)  # CUDA capabilities; earlier GPUs only emulate them
 BF16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16")
 FIRST_LOSS_SCALE = 2.0**8  # from PyTorch's 2 ** 16, a short run would lose its first steps to overflows
+
+PROBE_SIDE = 128
+HALF_PRECISION_SHARE = 0.7  # norms and residuals stay in fp32
+USABLE_SHARE = 0.8  # the rest is for the backward pass's own buffers, and for fragmentation
+COPIES_OF_WEIGHTS = 4  # gradients, Adam's two moments and the average
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def device_arguments(train: TrainSpec) -> dict[str, Any]:
@@ -67,3 +80,71 @@ def precision_plugins(precision: str, device: torch.device) -> list[Any]:
     if precision == "fp16":
         return [MixedPrecision("16-mixed", device.type, torch.amp.GradScaler(device.type, FIRST_LOSS_SCALE))]
     return [MixedPrecision("bf16-mixed", device.type)] if precision == "bf16" else []
+
+
+def needs_recompute(detector: Detector, spec: Spec, device: torch.device, precision: str) -> bool:
+    share = HALF_PRECISION_SHARE if "16" in precision else 1
+    activations = _most_pixels(spec.dataset) * _bytes_per_pixel(detector, device) * share
+    weights = sum(parameter.nbytes for parameter in detector.parameters() if parameter.requires_grad)
+    return activations + COPIES_OF_WEIGHTS * weights > USABLE_SHARE * _memory_of(device)
+
+
+def _most_pixels(dataset: DatasetSpec) -> int:
+    """In a batch. A wide image and a tall one are padded to a square, and a crop can make any image either."""
+    recipe = dataset.augmentation
+    longest = recipe.random_resize_max_size
+    return dataset.batch_size * longest * (longest if dataset.batch_size > 1 else max(recipe.scales))
+
+
+def _bytes_per_pixel(detector: Detector, device: torch.device) -> float:
+    """What autograd keeps of a small image. It is measured, so it holds for any backbone and frozen parts."""
+    weights = {parameter.untyped_storage().data_ptr() for parameter in detector.parameters()}
+    kept: dict[int, torch.UntypedStorage] = {}
+
+    def keep(tensor: Tensor) -> None:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    with (
+        evaluating(detector),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(keep, lambda nothing: nothing),
+    ):
+        detector.encode(torch.zeros(1, 3, PROBE_SIDE, PROBE_SIDE, device=device))
+    return sum(storage.nbytes() for address, storage in kept.items() if address not in weights) / PROBE_SIDE**2
+
+
+def _memory_of(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    if not hasattr(os, "sysconf"):
+        return 0
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # with no limit, the file is absent or says "max"
+        memory = min(memory, int(CONTAINER_LIMIT.read_bytes()))
+    return memory / 2  # a CPU's memory has other users
+
+
+class SyncedNorms(TorchSyncBatchNorm):
+    """Lightning's own makes a plain batch norm of every subclass, and so drops whatever else it or its hooks do."""
+
+    def __init__(self) -> None:
+        self._originals: dict[str, nn.Module] = {}
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        self._originals = {name: part for name, part in model.named_modules() if _is_plain(part)}
+        for name, norm in self._originals.items():
+            model.set_submodule(name, convert_sync_batchnorm(norm))
+        return model
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        for name, norm in self._originals.items():
+            synced = model.get_submodule(name)
+            # The two share their weights, but a move to the GPU makes new statistics.
+            for key, statistic in synced.named_buffers(recurse=False):
+                setattr(norm, key, statistic)
+            model.set_submodule(name, norm.train(synced.training))
+        return model
+
+
+def _is_plain(part: nn.Module) -> bool:
+    return type(part) in (nn.BatchNorm2d, BatchNormAct2d) and not (part._forward_hooks or part._forward_pre_hooks)

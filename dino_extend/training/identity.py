@@ -2,17 +2,21 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
 from typing import Any
 
+from dino_extend.core.errors import DinoExtendError
 from dino_extend.data.image_set import ImageSet
-from dino_extend.spec import Spec, TrainSpec
-from dino_extend.spec.backbone_names import short_name
-from dino_extend.spec.conditions import applies
-from dino_extend.spec.values import IMPLIED, PLAIN_SHARE_KEY, keeps_old_classes, value_of
+from dino_extend.prepare.student import backbone_identity
+from dino_extend.spec import Spec
+from dino_extend.spec.migration import former_values, left_open
+from dino_extend.spec.target import short_name
+from dino_extend.spec.values import IMPLIED, applies, keeps_old_classes, value_of
 from dino_extend.training.data_module import DinoDataModule
-from dino_extend.training.new_backbone import backbone_identity
 
-RUN_KEY = "dino_extend_optimizer"  # by this name, `remap` drops it with the rest of the optimiser's state
+Run = dict[str, Any]  # from `describe_run`; a checkpoint adds its "score" or its training state
+FORMAT_VERSION = 1
+RUN_KEY = "dino_extend_optimizer"  # by this name, `remap` drops it with the rest of the optimizer's state
 _ARCHITECTURE = {
     *("backbone", "num_queries", "num_feature_levels", "return_interm_indices", "hidden_dim", "nheads"),
     *("enc_layers", "dec_layers", "dim_feedforward", "enc_n_points", "dec_n_points"),
@@ -32,9 +36,10 @@ _ADJUSTABLE: dict[str, Any] = {
 }
 
 
-def describe_run(data: DinoDataModule, processes: int) -> dict[str, Any]:
+def describe_run(data: DinoDataModule, processes: int) -> Run:
     return {
-        "format_version": 1,
+        "format_version": FORMAT_VERSION,
+        "pinned": data.pinned,
         "experiment": _experiment(data, processes),
         "settings": _settings(data.spec),
         "validation": _digest(data.experiment.val) if data.experiment.val else None,
@@ -42,22 +47,32 @@ def describe_run(data: DinoDataModule, processes: int) -> dict[str, Any]:
     }
 
 
-def changed_settings(stored: dict[str, Any], current: dict[str, Any], train: TrainSpec) -> list[str]:
+def stored_run(contents: Mapping[str, Any]) -> Run:
+    """A checkpoint's record of its run, migrated to today's form. Empty if it has none.
+
+    Its "pinned" values stand in wherever the spec leaves their keys open.
+    """
+    stored = contents.get(RUN_KEY)
+    if not stored:
+        return {}
+    if stored["format_version"] > FORMAT_VERSION:
+        raise DinoExtendError("This run was stored by a later version of dino-extend. Upgrade to resume it.")
+    former = former_values(stored["settings"])
+    return stored | {"settings": stored["settings"] | former, "pinned": stored.get("pinned", {}) | former}
+
+
+def changed_settings(stored: Run, spec: Spec) -> list[str]:
     """The changes that have an effect, as writing out an implied value has none. A newer key was at its default."""
+    train = spec.train
     fixed = {"train.pretrained_model_path": train.pretrained_model_path, "train.retention.mode": train.retention.mode}
-    unrecorded = _settings(Spec()) | ({} if stays_without_plain_batches(stored, current) else {PLAIN_SHARE_KEY: 0.0})
-    then, now = unrecorded | stored | fixed, current | fixed
+    then = _settings(Spec()) | stored["settings"] | fixed
+    now = _settings(spec) | left_open(spec, stored["pinned"]) | fixed
     changed = [key for key in then | now if then.get(key) != now.get(key) and applies(now, key)]
     return [
         f"{key} was {then.get(key)} and is now {now.get(key)}"
         for key in changed
         if key not in IMPLIED or value_of(then, key) != value_of(now, key)
     ]
-
-
-def stays_without_plain_batches(stored: dict[str, Any], current: dict[str, Any]) -> bool:
-    """A run from before that setting keeps its recipe, unless the spec gives a share."""
-    return PLAIN_SHARE_KEY not in stored and current.get(PLAIN_SHARE_KEY) is None
 
 
 def _settings(spec: Spec) -> dict[str, Any]:
@@ -94,7 +109,7 @@ def _blueprint(spec: Spec) -> str:
 
 def _digest(images: ImageSet) -> str:
     digest = hashlib.sha256(b"/".join(map(os.path.basename, images.encoded_paths.tolist())))
-    for column in (images.starts, images.boxes, images.rows, images.crowd, images.coverage):
+    for column in (images.starts, images.boxes, images.class_ids, images.crowd, images.coverage):
         digest.update(column.tobytes())
     return digest.hexdigest()
 

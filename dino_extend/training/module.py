@@ -1,38 +1,33 @@
-"""The Lightning module."""
+"""The Lightning module: a training step, a validation pass, and what a checkpoint holds."""
 
 import math
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 import torch
-from pytorch_lightning import LightningModule
+from pytorch_lightning import Callback, LightningModule
 from torch import Tensor, nn
 
 from dino_extend.checkpoint.detector import checkpoint_of, load_tensors
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import Checkpoint, file_contents
-from dino_extend.data.batch import Batch
-from dino_extend.data.dataset import ValidationPicture
-from dino_extend.errors import DinoExtendError
-from dino_extend.evaluation.comparison import Comparison
+from dino_extend.core.batch import Batch
+from dino_extend.core.detections import Detections, DetectorOutput
+from dino_extend.core.devices import gather
+from dino_extend.core.errors import DinoExtendError, DivergenceError
+from dino_extend.data.dataset import ValidationImage
+from dino_extend.evaluation.comparison import Comparison, compare_detections
+from dino_extend.evaluation.metrics import mean_of_measured
 from dino_extend.evaluation.predict import detect
-from dino_extend.model import DetectorOutput
-from dino_extend.model.layers import batch_norms
-from dino_extend.spec.values import PLAIN_SHARE_KEY, keeps_old_classes, value_of
-from dino_extend.training.averaging import WeightAverage
-from dino_extend.training.data_module import NO_DETECTIONS, DinoDataModule
-from dino_extend.training.faults import DivergenceError
-from dino_extend.training.finishing import Finish
-from dino_extend.training.identity import RUN_KEY, describe_run, stays_without_plain_batches
-from dino_extend.training.matcher import NonFinitePredictionsError
-from dino_extend.training.memory import needs_recompute
-from dino_extend.training.new_backbone import fresh_parts
-from dino_extend.training.objective import Objective
-from dino_extend.training.optimisation import build_optimiser
-from dino_extend.training.schedule import Schedule, rate_factor
-from dino_extend.training.student import build_student
-from dino_extend.training.unreadable import UnreadablePictures
-from dino_extend.training.validation import ValidationRecord
+from dino_extend.models.layers import batch_norms
+from dino_extend.models.protocol import LossOptions
+from dino_extend.prepare.student import build_student, fresh_parts
+from dino_extend.spec import Spec
+from dino_extend.spec.values import value_of
+from dino_extend.training.data_module import DinoDataModule, UnreadableImages
+from dino_extend.training.hardware import needs_recompute
+from dino_extend.training.identity import RUN_KEY, Run, describe_run, stored_run
+from dino_extend.training.optimizer import Schedule, build_optimizer, lr_factor
 
 
 class DinoModule(LightningModule):
@@ -48,23 +43,25 @@ class DinoModule(LightningModule):
 
     def __init__(self, data: DinoDataModule) -> None:
         super().__init__()
-        self.data, self.spec = data, data.spec
+        self.data = data
         self.detector = build_student(self.spec, data.experiment, data.seed)
+        self.validation = Validation(data)
         self._fresh = fresh_parts(self.detector, self.spec, data.experiment)
-        self.validation = ValidationRecord(data)
-        self._objective = Objective.of(self.spec)
-        retention, averages = self.spec.train.retention, value_of(self.spec, "train.ema.enabled")
-        self._distills = keeps_old_classes(self.spec) and retention.mode == "distill"
-        self._average = WeightAverage(
+        self._averaging, self._refit = data.retention.callbacks(
             self.detector,
-            start_share=retention.old_weight_share if averages and self._distills else 0.0,
-            decay=self.spec.train.ema.decay if averages else 0.0,
-            fresh=self._fresh.parameters,
+            self._fresh.parameters,
+            lambda: data.make_targets().supervision,
+            data.experiment.preprocessing,
         )
-        self._finish = Finish(self.detector, data)
-        self._unreadable = UnreadablePictures(len(data.experiment.train))
-        self._last_pictures: list[str] = []
+        self._loss_options = LossOptions()
+        self._unreadable = UnreadableImages(len(data.experiment.train))
+        self._last_images: list[str] = []
+        self._ends_accumulation = False
         self.train()
+
+    @property
+    def spec(self) -> Spec:
+        return self.data.spec
 
     @property
     def comparison(self) -> Comparison | None:
@@ -75,16 +72,23 @@ class DinoModule(LightningModule):
         """Whether `comparison` is of the present weights."""
         return self.validation.step == self.trainer.global_step
 
-    @cached_property
-    def run(self) -> dict[str, Any]:
+    @property
+    def run(self) -> Run:
         """What checkpoints record of the experiment."""
         return describe_run(self.data, self.trainer.world_size)
+
+    @property
+    def own_callbacks(self) -> list[Callback]:
+        return [self._refit, self._averaging]
+
+    def configure_callbacks(self) -> list[Callback]:
+        return [callback for callback in self.own_callbacks if callback not in getattr(self.trainer, "callbacks", ())]
 
     def forward(self, images: Tensor, padding_mask: Tensor | None = None) -> DetectorOutput:
         return self.detector(images, padding_mask)
 
     def train(self, mode: bool = True) -> "DinoModule":
-        """Frozen parts stay as in use, and so do batch statistics that were learnt on far more pictures."""
+        """Frozen parts stay as in use, and so do batch statistics that were learnt on far more images."""
         super().train(mode)
         for part in self.detector.children():
             if _is_frozen(part):
@@ -95,26 +99,12 @@ class DinoModule(LightningModule):
                 norm.eval()
         return self
 
-    def on_train_batch_start(self, batch: Any, batch_index: int) -> None:
-        self._finish.undo()
-        self._average.swap_out()
-
-    def on_train_batch_end(self, outputs: Any, batch: Any, batch_index: int) -> None:
-        trainer = self.trainer
-        last_of_run = trainer.is_last_batch and self.current_epoch + 1 == trainer.max_epochs
-        if last_of_run or trainer.global_step == trainer.max_steps:
-            self.finish()
-
     def finish(self) -> None:
         """Give the detector its final weights: averaged and refitted. A further step takes that back."""
-        self._average.swap_in()
-        if not self._finish.replaced:
-            self._finish.apply()
+        self._refit.apply()
 
     def on_fit_start(self) -> None:
-        if self._distills:  # only now are the old model's boxes known
-            counts = self.data.supervision.images.box_counts()
-            self._objective = self._objective.for_distilling(counts, self.data.new_rows)
+        self._loss_options = self.data.retention.loss_options(self.data.make_targets().supervision)
         recompute = self.spec.train.activation_checkpoint
         if recompute is None:
             self.detector.configure_training(recompute=False)  # an earlier fit may have turned it on
@@ -128,24 +118,24 @@ class DinoModule(LightningModule):
 
     def configure_optimizers(self) -> Any:
         trainer = self.trainer
-        optimiser = build_optimiser(self.detector, self.spec)
+        optimizer = build_optimizer(self.detector, self.spec)
         steps = math.ceil(len(self.data.train_dataloader()) / trainer.accumulate_grad_batches)
         # A user's own Trainer may run for another time than the spec says. Its -1 and None mean no limit.
         limits = [limit for limit in (trainer.max_steps, steps * (trainer.max_epochs or -1)) if limit > 0]
-        factor = rate_factor(self.spec, steps, min(limits, default=steps * self.spec.train.num_epochs))
-        return {"optimizer": optimiser, "lr_scheduler": {"scheduler": Schedule(optimiser, factor), "interval": "step"}}
+        factor = lr_factor(self.spec, steps, min(limits, default=steps * self.spec.train.num_epochs))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": Schedule(optimizer, factor), "interval": "step"}}
 
     def on_after_backward(self) -> None:
-        """Lightning would leave a fused optimiser's gradients scaled, for callbacks and for clipping."""
-        scaler, (optimiser,) = getattr(self.trainer.precision_plugin, "scaler", None), self.trainer.optimizers
-        if scaler and optimiser.defaults.get("fused") and not self.trainer.fit_loop._should_accumulate():
-            scaler.unscale_(optimiser)
+        """Lightning would leave a fused optimizer's gradients scaled, for callbacks and for clipping."""
+        scaler, (optimizer,) = getattr(self.trainer.precision_plugin, "scaler", None), self.trainer.optimizers
+        if scaler and optimizer.defaults.get("fused") and self._ends_accumulation:
+            scaler.unscale_(optimizer)
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         limit = self.spec.train.clip_grad_norm if gradient_clip_val is None else gradient_clip_val
-        # Not `clip_gradients`, which refuses a fused optimiser, as it takes the gradients to be scaled.
+        # Not `clip_gradients`, which refuses a fused optimizer, as it takes the gradients to be scaled.
         plugin = self.trainer.precision_plugin
         clip = plugin.clip_grad_by_value if gradient_clip_algorithm == "value" else plugin.clip_grad_by_norm
         if limit > 0:
@@ -155,11 +145,13 @@ class DinoModule(LightningModule):
         if isinstance(batch, DinoExtendError):
             raise batch
         self._unreadable.count(batch.unreadable)
-        self._last_pictures = batch.paths
+        self._last_images, trainer = batch.paths, self.trainer
+        is_last = trainer.is_last_batch or batch_index + 1 == trainer.num_training_batches
+        self._ends_accumulation = is_last or (batch_index + 1) % trainer.accumulate_grad_batches == 0
         torch.manual_seed(batch.seed)  # so that a resumed run draws what an unbroken one would
         try:
-            losses = self._objective(self.detector, batch)
-        except NonFinitePredictionsError:
+            losses = self.detector.loss(batch, self.spec.model, self._loss_options)
+        except FloatingPointError:
             raise self._divergence("outputs", self.global_step + 1) from None
         size = len(batch.paths)
         self.log(
@@ -170,32 +162,27 @@ class DinoModule(LightningModule):
         )
         return losses.total
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        super().optimizer_step(*args, **kwargs)
-        self._average.update()
-
     def on_train_epoch_end(self) -> None:
         self._unreadable.count_other_ranks()
 
     def on_validation_epoch_start(self) -> None:
         self.validation.discard_pass()
-        self._average.swap_in()
-        self._check_weights()
+        self._check_finite(self.detector.state_dict())
 
-    def validation_step(self, picture: ValidationPicture, batch_index: int) -> None:
+    def validation_step(self, image: ValidationImage, batch_index: int) -> None:
         assert self.data.experiment.val is not None
-        if isinstance(picture.image, str):
-            self._unreadable.count({str(self.data.experiment.val.path(picture.number)): picture.image})
-            self.validation.found[picture.number] = NO_DETECTIONS
+        if isinstance(image.image, str):
+            self._unreadable.count({str(self.data.experiment.val.path(image.number)): image.image})
+            self.validation.add(image.number, Detections.empty())
             return
-        size = tuple(self.data.experiment.val.sizes[picture.number].tolist())
+        size = tuple(self.data.experiment.val.sizes[image.number].tolist())
         # In fp32 and with these strides, the bits are those of `evaluate` and of the baseline.
         try:
             with torch.autocast(self.device.type, enabled=False):
-                found = detect(self.detector, torch.stack([picture.image]), [size], self.spec.model.num_select)[0]
+                found = detect(self.detector, torch.stack([image.image]), [size], self.spec.model.num_select)[0]
         except DinoExtendError:
             raise self._divergence("outputs", self.global_step) from None
-        self.validation.found[picture.number] = found.above(self.spec.train.conf_threshold)
+        self.validation.add(image.number, found.above(self.spec.train.conf_threshold))
 
     def on_validation_epoch_end(self) -> None:
         if self.trainer.sanity_checking:
@@ -204,20 +191,16 @@ class DinoModule(LightningModule):
         for name, value in self.validation.score_pass(epochs_done, self.trainer.global_step).items():
             self.log(name, value, prog_bar=name == "val_mAP", batch_size=1)
 
-    def on_train_end(self) -> None:
-        # Whoever goes on to use `detector` gets the weights that were validated and saved.
-        self._average.swap_in()
-
     def to_checkpoint(self) -> Checkpoint:
-        """The weights as they are validated, under the starting checkpoint's keys."""
+        """The averaged weights, which are those that get validated, under the starting checkpoint's keys."""
         experiment = self.data.experiment
         source = experiment.checkpoint.trained_fingerprint if experiment.checkpoint else None
         metadata = Metadata(
             tuple(experiment.classes), preprocessing=experiment.preprocessing, source_fingerprint=source
         )
-        self._average.swap_in()
-        self._check_weights()
-        return checkpoint_of(self.detector, experiment.checkpoint, metadata)
+        weights = self._averaging.averaged_state()
+        self._check_finite(weights)
+        return checkpoint_of(self.detector, experiment.checkpoint, metadata, weights)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         del checkpoint["state_dict"]
@@ -226,8 +209,8 @@ class DinoModule(LightningModule):
             epoch, batches = self.data.position(self.trainer)
             checkpoint[RUN_KEY] = self.run | {
                 "epochs_done": epoch + batches / self.trainer.num_training_batches if batches else epoch,
-                "average": self._average.state_dict(),
-                "before_refit": self._finish.replaced,
+                "average": self._averaging.resume_state(),
+                "before_refit": self._refit.resume_state(),
                 "history": self.validation.history,
             }
 
@@ -235,25 +218,68 @@ class DinoModule(LightningModule):
         saved = self.to_checkpoint()
         weights = checkpoint[saved.layout.weights_key].items()
         load_tensors(self.detector, {key.removeprefix(saved.prefix): value for key, value in weights}, "The checkpoint")
-        resume = checkpoint.get(RUN_KEY, {})
-        if resume and stays_without_plain_batches(resume["settings"], self.run["settings"]):
-            self.data.plain_share = 0.0
-            self.run["settings"].pop(PLAIN_SHARE_KEY, None)  # so that its later checkpoints resume alike
-        self.validation.history = resume.get("history", [])
-        self._average.load_state_dict(resume.get("average", {}))
-        self._finish.replaced = resume.get("before_refit", {})
+        run = stored_run(checkpoint)
+        self.data.pin(run.get("pinned", {}))
+        self.validation.resume(run.get("history", []))
+        self._averaging.resume(run.get("average", {}))
+        self._refit.resume(run.get("before_refit", {}))
         checkpoint["state_dict"] = self.state_dict()
 
-    def _check_weights(self) -> None:
+    def _check_finite(self, weights: dict[str, Tensor]) -> None:
         """The matcher sees a NaN only a step later, which may be after a save."""
-        if not torch.stack([tensor.isfinite().all() for tensor in self.detector.state_dict().values()]).all():
+        if not torch.stack([tensor.isfinite().all() for tensor in weights.values()]).all():
             raise self._divergence("weights", self.global_step)
 
     def _divergence(self, what: str, step: int) -> DivergenceError:
         return DivergenceError(
-            f"The model's {what} became NaN or infinite at step {step}, on {', '.join(self._last_pictures)}. "
+            f"The model's {what} became NaN or infinite at step {step}, on {', '.join(self._last_images)}. "
             "The last checkpoint is unchanged. Lower train.optim.lr, or set train.precision to fp32, and run again."
         )
+
+
+class Validation:
+    """The detections of the pass under way, and the metrics of those before it."""
+
+    def __init__(self, data: DinoDataModule) -> None:
+        self.data = data
+        self.history: list[dict[str, Any]] = []
+        self.comparison: Comparison | None = None
+        self.step: int | None = None  # the optimizer step whose weights `comparison` is of
+        self._found: dict[int, Detections] = {}  # by image number: this rank's share
+
+    def add(self, image: int, found: Detections) -> None:
+        self._found[image] = found
+
+    def discard_pass(self) -> None:
+        self._found = {}
+
+    def expire(self) -> None:
+        """The weights have changed without an optimizer step."""
+        self.step = None
+
+    def resume(self, history: list[dict[str, Any]]) -> None:
+        self.history = history
+
+    def score_pass(self, epochs_done: int, step: int) -> dict[str, float]:
+        """Compare all ranks' detections with the teacher's, and return the metrics to log."""
+        found, images, classes = gather(self._found), self.data.experiment.val, self.data.experiment.classes
+        if not found or images is None:
+            return {}
+        if len(found) < len(images):  # the trainer limits validation, so score the images that it got to
+            images = images.select(range(len(found)))
+        baseline = self.data.detect_baseline()[: len(found)]
+        comparison = compare_detections(images, classes, baseline, found, self.data.retention.old_ids)
+        per_class = {change.name: change.after.ap for change in comparison.changes}
+        earlier = [entry for entry in self.history if entry["epoch"] < epochs_done]
+        self.history = [*earlier, {"epoch": epochs_done, "ap": per_class}]
+        self.comparison, self.step = replace(comparison, history=self.history), step
+        metrics = {
+            "val_score": comparison.selection_score,
+            "val_mAP": comparison.means()["mAP"],
+            "val_mAP50": mean_of_measured(change.after.ap50 for change in comparison.changes),
+            **{f"val_AP/{name}": ap for name, ap in per_class.items()},
+        }
+        return {name: value for name, value in metrics.items() if value is not None}
 
 
 def _is_frozen(part: nn.Module) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import TQDMProgressBar
 
+from dino_extend.core.display import logger
+from dino_extend.core.files import StatusLog
 from dino_extend.evaluation.metrics import points
-from dino_extend.messages import logger
-from dino_extend.results import StatusLog
 from dino_extend.training.module import DinoModule
 
 CLASSES_IN_A_LINE = 8

@@ -9,16 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.plugins import CheckpointIO
+from pytorch_lightning.utilities import move_data_to_device
 
-from dino_extend.checkpoint.reading import read_file
-from dino_extend.errors import DinoExtendError
-from dino_extend.files import atomic_write
-from dino_extend.messages import is_main_process, warn
-from dino_extend.spec import TrainSpec
+from dino_extend.checkpoint.files import read_file
+from dino_extend.checkpoint.store import file_contents, save_contents
+from dino_extend.core.display import is_main_process, warn
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.files import atomic_write
+from dino_extend.spec import Spec, TrainSpec
 from dino_extend.training.early_stopping import stays_stopped
-from dino_extend.training.identity import RUN_KEY, changed_settings
+from dino_extend.training.identity import RUN_KEY, Run, changed_settings, stored_run
+from dino_extend.training.module import DinoModule
+from dino_extend.training.signals import StopRequest
 
-Run = dict[str, Any]  # from `describe_run`; a checkpoint adds its "score" or its training state
 _ELSEWHERE = "Choose another folder with results_dir=NAME, or move this one away."
 
 
@@ -55,10 +60,10 @@ class RunFolder:
         """The most advanced first."""
         return [path for path in (self.latest, *self._numbered()[::-1], self.best) if path.exists()]
 
-    def resume_point(self, run: Run, spec: TrainSpec) -> Path | None:
+    def resume_point(self, run: Run, spec: Spec) -> Path | None:
         """The checkpoint to go on from, if any. Raises rather than mix two experiments in one folder."""
         path, stored = self._own_state(run)
-        asked = spec.resume_training_checkpoint_path
+        asked = spec.train.resume_training_checkpoint_path
         # A rerun must not go back to the file that its run began from.
         if asked and not (path and stored["resumed_from"] == str(asked)):
             path, stored = asked, _asked_state(asked, run)
@@ -67,8 +72,8 @@ class RunFolder:
         return path
 
     def best_score(self, run: Run) -> float:
-        """Kept in the file itself, so that no kill can part the two. Scores on other pictures do not count."""
-        stored = _stored_run(self.best) if self.best.exists() else {}
+        """Kept in the file itself, so that no kill can part the two. Scores on other images do not count."""
+        stored = _run_in(self.best) if self.best.exists() else {}
         return stored.get("score", -math.inf) if stored.get("validation") == run["validation"] else -math.inf
 
     def keep_numbered(self, name: str, most: int) -> None:
@@ -91,7 +96,7 @@ class RunFolder:
         path = next(iter(self.checkpoints()), None)
         if path is None:
             return None, {}
-        stored = _stored_run(path)
+        stored = _run_in(path)
         if difference := _difference(stored, run):
             raise DinoExtendError(f"{self.path} holds another experiment: {path.name} {difference}. {_ELSEWHERE}")
         # The best has no training state. It is alone if a run was killed just after its first validation.
@@ -99,7 +104,7 @@ class RunFolder:
 
 
 def _asked_state(path: Path, run: Run) -> Run:
-    stored = _stored_run(path)
+    stored = _run_in(path)
     if difference := _difference(stored, run) if "epochs_done" in stored else "holds no training state to resume":
         raise DinoExtendError(
             f"train.resume_training_checkpoint_path is {path}, which {difference}. "
@@ -108,22 +113,22 @@ def _asked_state(path: Path, run: Run) -> Run:
     return stored
 
 
-def _check_continuation(path: Path, stored: Run, run: Run, spec: TrainSpec) -> None:
-    done, num_epochs = stored["epochs_done"], spec.num_epochs
-    changes = "; ".join(changed_settings(stored["settings"], run["settings"], spec))
+def _check_continuation(path: Path, stored: Run, run: Run, spec: Spec) -> None:
+    done, num_epochs = stored["epochs_done"], spec.train.num_epochs
+    changes = "; ".join(changed_settings(stored, spec))
     if done > num_epochs:
         raise DinoExtendError(
             f"{path} has trained for {done:g} epochs, but train.num_epochs is {num_epochs}. Raise that to go on. "
             "For a shorter run, choose another folder with results_dir=NAME."
         )
-    if changes and (done == num_epochs or stays_stopped(_contents(path), run, spec.early_stopping)):
+    if changes and (done == num_epochs or stays_stopped(_contents(path), run, spec.train.early_stopping)):
         raise DinoExtendError(f"{path} is the finished run of another experiment: {changes}. {_ELSEWHERE}")
     if changes:
         warn(f"The run goes on with changed settings: {changes}.")
 
 
-def _stored_run(path: Path) -> Run:
-    return _contents(path).get(RUN_KEY, {})
+def _run_in(path: Path) -> Run:
+    return stored_run(_contents(path))
 
 
 def _contents(path: Path) -> dict[str, Any]:
@@ -136,3 +141,71 @@ def _difference(stored: Run, run: Run) -> str | None:
         return "was not written by a training run of dino-extend's"
     differing = [name for name, value in run["experiment"].items() if stored["experiment"].get(name) != value]
     return f"differs from this spec in its {' and '.join(differing)}" if differing else None
+
+
+class SafeCheckpointIO(CheckpointIO):
+    """Writes atomically what a machine with no GPU can open, and reads without running code from the file."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        save_contents(move_data_to_device(checkpoint, "cpu"), path)
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> Any:
+        return read_file(Path(path))
+
+    def remove_checkpoint(self, path: Any) -> None:
+        Path(path).unlink(missing_ok=True)
+
+
+class Saver(Callback):
+    """The latest checkpoint after every epoch and before a stop, numbered copies at intervals, and the best."""
+
+    def __init__(self, folder: RunFolder, spec: TrainSpec, stop: StopRequest) -> None:
+        self.folder, self.spec, self.stop = folder, spec, stop
+        self._steps_seen = 0
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._steps_seen = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        stepped, self._steps_seen = trainer.global_step > self._steps_seen, trainer.global_step
+        # Gradients that are still accumulating would be lost, and an epoch's last batch is saved with its epoch.
+        if not stepped or trainer.is_last_batch:
+            return
+        numbered, stopping = self._step_name(trainer), self.stop.is_pending(trainer)
+        if numbered or stopping:
+            self._save(trainer, numbered)
+        if stopping:
+            self.stop.honour(trainer)
+
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        if self.stop.is_pending(trainer):  # a scheduler's SIGKILL would not wait for a long validation
+            pl_module.validation.discard_pass()
+            raise StopIteration  # ends Lightning's validation loop, and with it the epoch
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        assert isinstance(module, DinoModule)
+        if not (trainer.is_global_zero and module.comparison and module.is_validated):
+            return
+        score = module.comparison.selection_score
+        if score > self.folder.best_score(module.run):
+            contents = file_contents(module.to_checkpoint()) | {RUN_KEY: module.run | {"score": score}}
+            save_contents(contents, self.folder.best)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._save(trainer, self._step_name(trainer) or self._epoch_name(trainer))
+
+    def _step_name(self, trainer: Trainer) -> str | None:
+        name = f"model_epoch_{trainer.current_epoch:03}_step_{trainer.global_step:05}.pth"
+        return name if self._is_due("step", trainer.global_step) else None
+
+    def _epoch_name(self, trainer: Trainer) -> str | None:
+        name = f"model_epoch_{trainer.current_epoch:03}.pth"
+        return name if self._is_due("epoch", trainer.current_epoch + 1) else None
+
+    def _is_due(self, unit: str, count: int) -> bool:
+        return self.spec.checkpoint_interval_unit == unit and count % self.spec.checkpoint_interval == 0
+
+    def _save(self, trainer: Trainer, numbered: str | None) -> None:
+        trainer.save_checkpoint(self.folder.latest, weights_only=False)
+        if numbered and trainer.is_global_zero:
+            self.folder.keep_numbered(numbered, self.spec.keep_checkpoints)

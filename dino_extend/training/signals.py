@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pytorch_lightning import Callback, Trainer
 
-from dino_extend.messages import notice
+from dino_extend.core.display import notice
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 ECHO_SECONDS = 1.0  # wrappers such as `timeout` deliver one Ctrl-C twice

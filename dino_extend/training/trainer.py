@@ -12,24 +12,28 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import Checkpoint, LearningRateMonitor, ProgressBar
-from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
+from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from dino_extend.devices import is_out_of_memory
-from dino_extend.errors import DinoExtendError
-from dino_extend.messages import notice
+from dino_extend.core.devices import is_out_of_memory
+from dino_extend.core.display import notice
+from dino_extend.core.errors import DinoExtendError, OutOfMemoryError
 from dino_extend.ops import backend_name
-from dino_extend.spec import Spec
+from dino_extend.spec import Spec, TrainSpec
+from dino_extend.spec.target import TARGET_KEY, Target
+from dino_extend.spec.user_code import instantiate
 from dino_extend.training.early_stopping import EarlyStop
-from dino_extend.training.extensions import user_callbacks, user_loggers
-from dino_extend.training.faults import MemoryShortageError
-from dino_extend.training.hardware import choose_precision, device_arguments, precision_plugins
+from dino_extend.training.hardware import SyncedNorms, choose_precision, device_arguments, precision_plugins
 from dino_extend.training.module import DinoModule
 from dino_extend.training.progress import EpochBar
-from dino_extend.training.saving import SafeCheckpointIO
-from dino_extend.training.synced_norms import SyncedNorms
+from dino_extend.training.run_folder import SafeCheckpointIO
 
 DRY_RUN_BATCHES = 2
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+# Lightning is published under both names, and a Trainer takes only the classes of its own.
+THEIR_PACKAGE, OUR_PACKAGE = "lightning.pytorch.", "pytorch_lightning."
+_HOMES = {"train.loggers": Logger, "train.callbacks": Callback}
 
 
 def build_trainer(module: DinoModule, folder: Path, callbacks: Sequence[Callback], *, saves: bool = True) -> Trainer:
@@ -46,7 +50,7 @@ def build_trainer(module: DinoModule, folder: Path, callbacks: Sequence[Callback
         strategy=_strategy(module, devices),
         plugins=[SafeCheckpointIO(), *precision_plugins(precision, device), *syncing],
         logger=False if train.is_dry_run else [*_loggers(folder), *loggers],
-        callbacks=all_callbacks,
+        callbacks=[*module.own_callbacks, *all_callbacks],
         max_epochs=1 if train.is_dry_run else train.num_epochs,
         limit_train_batches=limit,
         limit_val_batches=limit if module.data.experiment.val else 0,
@@ -67,7 +71,7 @@ def build_trainer(module: DinoModule, folder: Path, callbacks: Sequence[Callback
 
 
 def _all_callbacks(module: DinoModule, ours: Sequence[Callback], saves: bool) -> list[Callback]:
-    """A stop comes before its epoch is saved. The spec's callbacks come last, and replace our bar or rate monitor."""
+    """A stop comes before its epoch is saved. The spec's callbacks come last, and replace our bar or LR monitor."""
     train = module.spec.train
     stoppers = [EarlyStop(module)] if train.early_stopping.patience else []
     theirs = [callback for callback in user_callbacks(train) if saves or not isinstance(callback, Checkpoint)]
@@ -87,7 +91,7 @@ def _strategy(module: DinoModule, devices: dict[str, Any]) -> str:
     """DDP must be told if some weights get no gradient, as the end of a backbone does when it is not read."""
     local = devices["devices"]
     alone = devices["num_nodes"] * (local if isinstance(local, int) else len(local)) == 1
-    if alone or not module.detector.architecture.may_skip_weights:
+    if alone or not module.detector.may_skip_weights:
         return "auto"
     return "ddp_find_unused_parameters_true"
 
@@ -116,14 +120,14 @@ def quiet_lightning() -> Iterator[None]:
 
 
 @contextmanager
-def explained_shortages(spec: Spec) -> Iterator[None]:
+def handle_oom(spec: Spec) -> Iterator[None]:
     """Says what to do when memory runs out, or when the logs are the first to find the disk full."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise MemoryShortageError(
+        raise OutOfMemoryError(
             f"Training ran out of memory. Lower dataset.batch_size (now {spec.dataset.batch_size}) and raise "
             "train.accumulate_grad_batches to match, set train.activation_checkpoint to true, or lower "
             "dataset.augmentation.scales and random_resize_max_size."
@@ -135,3 +139,52 @@ def explained_shortages(spec: Spec) -> Iterator[None]:
             f"Cannot write in {spec.task_dir('train')}: {error.strerror}. The last checkpoint is unchanged. "
             "Free some space, and the same command resumes from it."
         ) from error
+
+
+def user_loggers(train: TrainSpec) -> list[Logger]:
+    return _build(train.loggers, "train.loggers")
+
+
+def user_callbacks(train: TrainSpec) -> list[Callback]:
+    return _build(train.callbacks, "train.callbacks")
+
+
+@contextmanager
+def explained_extensions(train: TrainSpec) -> Iterator[None]:
+    """Passes on Lightning's objection to a user's entry, such as a monitor that is never logged."""
+    try:
+        yield
+    except MisconfigurationException as error:
+        if not (train.loggers or train.callbacks):
+            raise
+        raise DinoExtendError(f"Lightning refuses an entry of train.callbacks or train.loggers: {error}") from error
+
+
+def _build(entries: Sequence[Target], key: str) -> list[Any]:
+    built = []
+    for index, entry in enumerate(entries):
+        made = instantiate(Target.model_construct(_in_our_package(entry.root)), f"{key}.{index}")
+        if not isinstance(made, _HOMES[key]):
+            raise DinoExtendError(
+                f"{key}.{index}: {entry.target} gives a {type(made).__name__}, which is not a "
+                f"{_HOMES[key].__name__} of pytorch_lightning. {_advice(made)}"
+            )
+        built.append(made)
+    return built
+
+
+def _in_our_package(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    entry = {name: _in_our_package(item) for name, item in value.items()}
+    if entry.get(TARGET_KEY, "").startswith(THEIR_PACKAGE):
+        entry[TARGET_KEY] = entry[TARGET_KEY].replace(THEIR_PACKAGE, OUR_PACKAGE, 1)
+    return entry
+
+
+def _advice(made: object) -> str:
+    if home := next((key for key, kind in _HOMES.items() if isinstance(made, kind)), None):
+        return f"Move it to {home}."
+    if any(parent.__module__.startswith(THEIR_PACKAGE) for parent in type(made).__mro__):
+        return "It is built on lightning.pytorch: import its base class from pytorch_lightning instead."
+    return "Name a subclass of that, or a function that returns one."

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dino_extend.display import Table
+from dino_extend.core.display import Table
 from dino_extend.tuning.settings import label
 
 Status = Literal["running", "finished", "pruned", "failed", "interrupted", "killed"]
@@ -14,7 +14,7 @@ WORST_SCORE = -101.0  # below that of a trial that forgot everything
 
 
 @dataclass(frozen=True)
-class Figures:
+class TrialMetrics:
     """One validation, in points from 0 to 100."""
 
     epochs: int
@@ -31,7 +31,7 @@ class TrialRecord:
     number: int
     status: Status
     values: dict[str, Any]  # the searched keys that applied
-    figures: Figures | None = None  # of its last validation
+    figures: TrialMetrics | None = None  # of its last validation
     failure: str = ""
 
     @property

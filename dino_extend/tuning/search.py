@@ -2,30 +2,32 @@
 
 import gc
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import optuna
 import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
 
-from dino_extend.errors import DinoExtendError
-from dino_extend.files import refuse_to_overwrite, write_text
-from dino_extend.messages import logger, warn
-from dino_extend.spec import Spec, load_spec
-from dino_extend.spec.values import PLAIN_SHARE_KEY
+from dino_extend.core.classes import is_background
+from dino_extend.core.display import logger, warn
+from dino_extend.core.errors import DinoExtendError, DivergenceError, OutOfMemoryError
+from dino_extend.core.files import StatusLog, refuse_to_overwrite, write_json, write_text
+from dino_extend.retention.teacher import DetectionCache
+from dino_extend.spec import Spec
+from dino_extend.spec.migration import pin
 from dino_extend.training.data_module import DinoDataModule
-from dino_extend.training.faults import DivergenceError, MemoryShortageError
+from dino_extend.training.hardware import device_arguments
 from dino_extend.training.module import DinoModule
+from dino_extend.training.progress import EpochReporter
 from dino_extend.training.signals import StopAtOnce
-from dino_extend.tuning.checks import check_data, check_spec
-from dino_extend.tuning.identity import describe_study
-from dino_extend.tuning.records import TrialRecord, as_csv, winner
+from dino_extend.training.trainer import build_trainer, explained_extensions, handle_oom, quiet_lightning
+from dino_extend.tuning.records import TrialMetrics, TrialRecord, as_csv, winner
 from dino_extend.tuning.settings import label, quiet, with_values
 from dino_extend.tuning.space import Space
-from dino_extend.tuning.study import SharedStudy, explained_storage
-from dino_extend.tuning.trial import Answers, SetupError, run_trial
+from dino_extend.tuning.study import SharedStudy, describe_study, explained_storage
 
 TABLE, BEST_SPEC = "trials.csv", "best.yaml"
 STOPPED = "Stopped. The same command goes on with the study, and runs an unfinished trial again."
@@ -38,10 +40,10 @@ def search(spec: Spec) -> list[TrialRecord]:
     refuse_to_overwrite(folder / BEST_SPEC, filter(None, [spec.path]))
     with _quiet_optuna(), explained_storage(folder), StopAtOnce(STOPPED):
         study = _open_study(spec, folder)
-        answers: Answers = {}
+        cache = DetectionCache()
         while trial := study.begin_trial():
             with study.running(trial):
-                _run(study, trial, answers)
+                _run(study, trial, cache)
             _write_results(study)
             gc.collect()  # a Trainer and its module refer to each other
             torch.cuda.empty_cache()
@@ -52,20 +54,20 @@ def _open_study(spec: Spec, folder: Path) -> SharedStudy:
     space, data = Space(spec), DinoDataModule(spec)
     check_data(data)
     study = SharedStudy(folder, space, describe_study(data, space))
-    if spec.dataset.augmentation.plain_share is None and study.has_results_from_before(PLAIN_SHARE_KEY):
-        with quiet():
-            return _open_study(load_spec(spec, [f"{PLAIN_SHARE_KEY}=0"], task="tune"), folder)
+    with quiet():
+        if (pinned := pin(spec, study.pinned_values(), "tune")) is not spec:
+            return _open_study(pinned, folder)
     return study
 
 
-def _run(study: SharedStudy, trial: optuna.Trial, answers: Answers) -> None:
+def _run(study: SharedStudy, trial: optuna.Trial, cache: DetectionCache) -> None:
     values = study.space.values(trial.params)
     logger.info("\nTrial %d: %s", trial.number, "  ".join(f"{key}={label(value)}" for key, value in values.items()))
     folder = study.path.with_name(f"trial_{trial.number:03}")
     spec = with_values(study.space.spec, values | {"train.results_dir": folder})
     try:
-        figures, pruned = run_trial(spec, answers, partial(study.is_weak, trial))
-    except (DivergenceError, MemoryShortageError, SetupError) as error:
+        figures, pruned = run_trial(spec, cache, partial(study.is_weak, trial))
+    except (DivergenceError, OutOfMemoryError, SetupError) as error:
         reason = _why_it_failed(study, error)
         study.fail(trial, reason)
         warn(f"Trial {trial.number} failed. {reason}")
@@ -112,3 +114,79 @@ def _quiet_optuna() -> Iterator[None]:
             yield
     finally:
         optuna.logging.set_verbosity(verbosity)
+
+
+def check_spec(spec: Spec) -> None:
+    if not spec.dataset.val_data_sources:
+        raise DinoExtendError("tune scores its trials on validation data. Add dataset.val_data_sources to the spec.")
+    for name in ("is_dry_run", "resume_training_checkpoint_path"):
+        if getattr(spec.train, name):
+            raise DinoExtendError(f"train.{name} is set, but each trial is a whole run. Add train.{name}=null.")
+    with quiet():
+        hardware = device_arguments(spec.train)
+    devices = hardware["devices"]
+    if (count := hardware["num_nodes"] * (devices if isinstance(devices, int) else len(devices))) > 1:
+        raise DinoExtendError(
+            f"A trial trains on one device, not {count}. Start a `dino-extend tune` for each GPU, with no launcher "
+            "and with train.num_gpus=1 train.gpu_ids=[N]. They share the study."
+        )
+
+
+def check_data(data: DinoDataModule) -> None:
+    classes, validation = data.experiment.classes, data.experiment.val
+    class_ids = [class_id for class_id in data.retention.new_ids if not is_background(classes[class_id])]
+    if not class_ids:
+        raise DinoExtendError(
+            f"tune scores the AP of new classes, but {data.spec.train.pretrained_model_path} has none to learn. "
+            "Add one with `dino-extend remap CKPT --add-class NAME`, and start from the result."
+        )
+    if not validation or not validation.box_counts()[class_ids].any():
+        raise DinoExtendError(
+            f"tune scores the AP of {', '.join(classes[class_id] for class_id in class_ids)}, of which dataset.val_data_sources "
+            "has no boxes. Add validation images that are labelled with some."
+        )
+
+
+class SetupError(DinoExtendError):
+    """A trial's data, model or callbacks cannot be built."""
+
+
+class Pruner(Callback):
+    def __init__(self, is_weak: Callable[[TrialMetrics], bool]) -> None:
+        self.is_weak = is_weak
+        self.has_pruned = False
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        assert isinstance(module, DinoModule)
+        # A trial that has got to its end anyway is kept.
+        has_ended = trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs
+        if module.is_validated and self.is_weak(_figures(module)) and not has_ended:
+            self.has_pruned = trainer.should_stop = True
+
+
+def run_trial(spec: Spec, cache: DetectionCache, is_weak: Callable[[TrialMetrics], bool]) -> tuple[TrialMetrics, bool]:
+    """The figures of the last weights, and whether the trial was pruned."""
+    folder = spec.task_dir("train")
+    write_text(folder / "experiment.yaml", spec.to_yaml())
+    status, pruner = StatusLog(folder), Pruner(is_weak)
+    with status, quiet_lightning(), explained_extensions(spec.train), handle_oom(spec):
+        try:
+            with quiet():
+                data = DinoDataModule(spec, teacher_cache=cache)
+                module = DinoModule(data)
+            trainer = build_trainer(module, folder, [EpochReporter(status), pruner], saves=False)
+        except DinoExtendError as error:
+            raise SetupError(str(error)) from error
+        trainer.fit(module, data)
+        if not module.is_validated:  # the last epoch fell between validations, or the trial stopped early
+            trainer.validate(module, data, verbose=False)
+        assert module.comparison is not None
+        write_json(folder / "report.json", module.comparison.to_json())
+    return _figures(module), pruner.has_pruned
+
+
+def _figures(module: DinoModule) -> TrialMetrics:
+    comparison = module.comparison
+    assert comparison is not None
+    new_ap = 100 * (comparison.means()["new_mAP"] or 0.0)
+    return TrialMetrics(int(comparison.history[-1]["epoch"]), new_ap, comparison.worst_drop)

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from dino_extend.messages import logger
+from dino_extend.core.display import logger
 from dino_extend.spec import Spec, keys, load_spec
-from dino_extend.spec.conditions import CONDITIONS, applies
-from dino_extend.spec.paths import anchor, escaped
+from dino_extend.spec.overrides import anchor, escaped
 from dino_extend.spec.target import Target
+from dino_extend.spec.values import CONDITIONS, applies
 
 TRAINING_SECTIONS = ("model", "dataset", "train")
 

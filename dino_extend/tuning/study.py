@@ -2,7 +2,7 @@
 
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -11,15 +11,23 @@ from typing import Any
 import optuna
 from filelock import FileLock
 from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
-from optuna.trial import FrozenTrial, TrialState
+from optuna.samplers import RandomSampler, TPESampler
+from optuna.trial import FrozenTrial, TrialState, create_trial
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.pool import NullPool
 
-from dino_extend.errors import DinoExtendError
-from dino_extend.tuning.identity import difference
-from dino_extend.tuning.proposal import propose
-from dino_extend.tuning.records import Figures, Status, TrialRecord
-from dino_extend.tuning.space import Space
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.spec.migration import former_values
+from dino_extend.training.data_module import DinoDataModule
+from dino_extend.training.identity import describe_run
+from dino_extend.tuning.records import WORST_SCORE, Status, TrialMetrics, TrialRecord
+from dino_extend.tuning.settings import SETTINGS, label, read, with_values
+from dino_extend.tuning.space import Point, Space
+
+FORMAT_VERSION = 1
+
+RANDOM_TRIALS = 6  # before the sampler learns from results
+DRAWS = 1000  # with nothing new in so many, the space counts as used up
 
 NAME = "dino_extend"  # of the study, and of the user attribute that describes it
 HEARTBEAT_SECONDS = 20
@@ -33,6 +41,75 @@ _STATUSES: dict[TrialState, Status] = {
     TrialState.PRUNED: "pruned",
     TrialState.WAITING: "interrupted",
 }
+
+
+def describe_study(data: DinoDataModule, space: Space) -> dict[str, Any]:
+    run, tree = describe_run(data, processes=1), data.spec.model_dump()
+    inputs = {name: run["experiment"][name] for name in ("starting model", "backbone", "classes", "training data")}
+    return {
+        "format_version": FORMAT_VERSION,
+        "inputs": inputs | {"validation data": run["validation"]},
+        "space": space.describe(),
+        "settings": {key: label(read(tree, key)) for key in SETTINGS if key not in space.dimensions},
+    }
+
+
+def difference(stored: dict[str, Any] | None, ours: dict[str, Any]) -> str | None:
+    """How the stored study differs, as the rest of a sentence about it."""
+    if stored is None:
+        return "was not made by dino-extend"
+    if stored["format_version"] > FORMAT_VERSION:
+        return "was made by a later version of dino-extend"
+    if inputs := [name for name, value in ours["inputs"].items() if stored["inputs"].get(name) != value]:
+        return f"differs from this spec in its {' and '.join(inputs)}"
+    then, now = stored["space"], ours["space"]
+    if searched := [key for key in then | now if then.get(key) != now.get(key)]:
+        return f"searches another space: it differs in {', '.join(searched)}"
+    then, now = stored["settings"], ours["settings"]
+    # A key that only one side knows came with another version of dino-extend.
+    changes = [f"{key} was {then[key]} and is now {now[key]}" for key in now if then.get(key, now[key]) != now[key]]
+    return f"was run with other settings: {'; '.join(changes)}" if changes else None
+
+
+def propose(space: Space, history: Sequence[tuple[FrozenTrial, TrialRecord]]) -> Point | None:
+    """A point that the spec accepts and no trial has had, or None if there is none. The first is the spec's own.
+
+    Draws are made in a study in memory, so that those which are rejected leave no trace. Its scores follow today's
+    `tune.max_drop`, and its seed the number of trials, so neither another worker nor a rerun repeats a sequence.
+    """
+    spec = space.spec
+    seed = None if spec.train.seed < 0 else (spec.train.seed + len(history)) % 2**32
+    sampler = TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS, constant_liar=True)
+    draws = optuna.create_study(direction="maximize", sampler=sampler)
+    draws.add_trials([_lesson(trial, record, spec.tune.max_drop) for trial, record in history if record.counts])
+    if not history:
+        draws.enqueue_trial(space.own_point())
+    taken, at_random = [record.values for _, record in history if record.counts], RandomSampler(seed)
+    for _ in range(DRAWS):
+        point = space.sample(draws.ask())
+        if (values := space.values(point)) not in taken:
+            if _is_accepted(space, values):
+                return point
+            taken.append(values)
+        draws.sampler = at_random  # TPE would keep to its favourite
+    return None
+
+
+def _lesson(trial: FrozenTrial, record: TrialRecord, max_drop: float) -> FrozenTrial:
+    """The sampler keeps away from points that are running, and from those that failed."""
+    if record.status == "running":
+        return create_trial(state=TrialState.RUNNING, params=trial.params, distributions=trial.distributions)
+    score = record.figures.score(max_drop) if record.figures else WORST_SCORE
+    return create_trial(value=score, params=trial.params, distributions=trial.distributions)
+
+
+def _is_accepted(space: Space, values: dict[str, object]) -> bool:
+    """Values that are each allowed may not be so together, as a crop's least side above its greatest."""
+    try:
+        with_values(space.spec, values)
+    except DinoExtendError:
+        return False
+    return True
 
 
 class SharedStudy:
@@ -89,12 +166,12 @@ class SharedStudy:
             ended.set()
             heart.join()
 
-    def is_weak(self, trial: optuna.Trial, figures: Figures) -> bool:
+    def is_weak(self, trial: optuna.Trial, figures: TrialMetrics) -> bool:
         """Record a validation, and say whether the trial is behind the others."""
         trial.report(figures.score(self.space.spec.tune.max_drop), figures.epochs)
         return self.space.spec.tune.prune and trial.should_prune()
 
-    def finish(self, trial: optuna.Trial, figures: Figures, pruned: bool) -> None:
+    def finish(self, trial: optuna.Trial, figures: TrialMetrics, pruned: bool) -> None:
         score = None if pruned else figures.score(self.space.spec.tune.max_drop)
         self._end(trial, TrialState.PRUNED if pruned else TrialState.COMPLETE, score, figures=asdict(figures))
 
@@ -104,10 +181,16 @@ class SharedStudy:
     def records(self) -> list[TrialRecord]:
         return [self._record(trial) for trial in self._study.trials]
 
-    def has_results_from_before(self, setting: str) -> bool:
-        """Whether a version of dino-extend that lacked `setting` made the study, and has something to compare with."""
-        stored = self._study.user_attrs.get(NAME, {})
-        return setting not in stored.get("settings", {}) | stored.get("space", {}) and self._has_results()
+    def pinned_values(self) -> dict[str, Any]:
+        """What its results were measured with, for keys that the study is older than."""
+        return self._stored()["pinned"] if NAME in self._study.user_attrs and self._has_results() else {}
+
+    def _stored(self) -> dict[str, Any]:
+        """Its description, migrated to today's form."""
+        stored = self._study.user_attrs[NAME]
+        former = former_values(stored.get("settings", {}) | stored.get("space", {}))
+        settings = stored.get("settings", {}) | {key: label(value) for key, value in former.items()}
+        return stored | {"settings": settings, "pinned": former}
 
     def _has_results(self) -> bool:
         return any(_status(trial) not in ("interrupted", "killed") for trial in self._study.trials)
@@ -122,7 +205,8 @@ class SharedStudy:
         """Refuse another experiment's study, unless it has no result yet, as after a mistake in the spec."""
         self._study = self._load()
         optuna.storages.fail_stale_trials(self._study)
-        if not (differs := difference(self._study.user_attrs.get(NAME), self.description)):
+        stored = self._stored() if NAME in self._study.user_attrs else None
+        if not (differs := difference(stored, self.description)):
             return
         if self._has_results():
             raise DinoExtendError(
@@ -155,7 +239,7 @@ class SharedStudy:
 
     def _record(self, trial: FrozenTrial) -> TrialRecord:
         notes, status = trial.user_attrs, _status(trial)
-        figures = Figures(**notes["figures"]) if "figures" in notes else None
+        figures = TrialMetrics(**notes["figures"]) if "figures" in notes else None
         failure = notes.get("failure", "Its worker was killed twice.") if status == "failed" else ""
         return TrialRecord(trial.number, status, self.space.values(trial.params), figures, failure)
 

@@ -5,11 +5,11 @@ import torch
 
 from dino_extend import DinoExtendError
 from dino_extend.checkpoint.architecture import architecture_from_spec, contradictions, read_architecture
-from dino_extend.checkpoint.detector import build_detector, checkpoint_of, old_detector
+from dino_extend.checkpoint.detector import build_detector, checkpoint_of, teacher_detector
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.checkpoint.surgery import add_classes
-from dino_extend.model import Detector
+from dino_extend.models.dino.detector import Dino
 from dino_extend.spec import ModelSpec
 from tests.tao_cases import CASES, make_batch, tiny_architecture, tiny_checkpoint
 
@@ -31,7 +31,7 @@ def test_the_architecture_comes_back_from_the_tensors(tiny):
 )
 def test_a_new_detector_of_each_kind_reloads(backbone, levels):
     architecture = architecture_from_spec(ModelSpec(backbone=backbone, num_feature_levels=levels, **SMALL), 2)
-    detector = Detector(architecture, "ab").eval()
+    detector = Dino(architecture, "ab").eval()
     again = build_detector(checkpoint_of(detector, None, Metadata(("a", "b"))))
     assert again.architecture == architecture
     inputs = make_batch(height=64, width=96)[:2]
@@ -47,7 +47,7 @@ def test_a_new_detector_of_each_kind_reloads(backbone, levels):
     ],
 )
 def test_a_new_detector_has_exactly_taos_keys(case, classes, keys):
-    detector = Detector(architecture_from_spec(ModelSpec(**keys), classes), [])
+    detector = Dino(architecture_from_spec(ModelSpec(**keys), classes), [])
     checkpoint = checkpoint_of(detector, None, Metadata((None,) * classes))
     expected = {line.split("\t")[0] for line in (CASES / f"{case}.tsv").read_text().splitlines()[1:]}
     assert {checkpoint.prefix + key for key in checkpoint.tensors} == expected
@@ -72,7 +72,7 @@ def test_the_tensors_overrule_the_spec(tiny):
 @pytest.mark.parametrize(("limit", "kept"), [(8, 8), (50, 20)])
 def test_max_queries_keeps_the_first_rows_in_every_model(tiny, limit, kept):
     spec, key = ModelSpec(max_queries=limit), "transformer.tgt_embed.weight"
-    for detector in (build_detector(tiny, spec), old_detector(add_classes(tiny, ["new"]), spec)):
+    for detector in (build_detector(tiny, spec), teacher_detector(add_classes(tiny, ["new"]), spec)):
         assert detector(*make_batch(height=64, width=96)[:2]).pred_logits.shape[1] == kept
         saved = checkpoint_of(detector, tiny, tiny.metadata)
         assert torch.equal(saved.tensors[key], tiny.tensors[key][:kept])
@@ -101,7 +101,7 @@ def test_nothing_is_silently_random_or_dropped(tiny, key, value, complaint):
 
 def test_the_old_detector_is_the_one_before_the_remap(tiny):
     inputs = make_batch(height=64, width=96)[:2]
-    old = old_detector(add_classes(tiny, ["new"]))
+    old = teacher_detector(add_classes(tiny, ["new"]))
     assert all(map(torch.equal, old(*inputs), build_detector(tiny)(*inputs)))
 
 

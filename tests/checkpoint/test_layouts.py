@@ -9,8 +9,8 @@ from dino_extend import DinoExtendError, inspect, remap
 from dino_extend.checkpoint.detector import build_detector, checkpoint_of
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
-from dino_extend.model import Architecture, Detector
-from dino_extend.model.architecture import ResNetShape
+from dino_extend.models.architecture import Architecture, ResNetConfig
+from dino_extend.models.dino.detector import Dino
 from tests.checkpoint.samples import dino_weights, linear, mmdetection_weights, save
 
 
@@ -37,7 +37,7 @@ def test_idea(tmp_path, labels):
 
 def test_idea_with_a_resnet_runs_here_with_its_own_settings(tmp_path):
     sizes = {"width": 64, "feedforward_width": 32, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 5}
-    model = Detector(Architecture(ResNetShape(False, (1, 1, 1, 1)), 3, 92, num_heads=4, **sizes), list("abc"))
+    model = Dino(Architecture(ResNetConfig(False, (1, 1, 1, 1)), 3, 92, num_heads=4, **sizes), list("abc"))
     weights = checkpoint_of(model, None, Metadata((None,) * 3)).tensors
     args = argparse.Namespace(nheads=4, pe_temperatureH=30, pe_temperatureW=40, dilation=False)
     checkpoint = open_checkpoint(remap(save(tmp_path / "a.pth", {"model": weights, "args": args}), "Bat").output)

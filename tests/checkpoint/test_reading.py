@@ -13,8 +13,8 @@ from omegaconf import OmegaConf
 from safetensors.torch import save_file
 
 from dino_extend import DinoExtendError
-from dino_extend.checkpoint import reading
-from dino_extend.checkpoint.reading import read_file
+from dino_extend.checkpoint import files
+from dino_extend.checkpoint.files import read_file
 from tests.checkpoint.samples import save, tao_file
 
 WAYS_TO_SAVE = [{}, {"pickle_protocol": 4}, {"_use_new_zipfile_serialization": False}]
@@ -117,6 +117,6 @@ def test_other_archives(tmp_path, member, message):
 def test_missing_and_oversized(tmp_path, monkeypatch):
     with pytest.raises(DinoExtendError, match="does not exist"):
         read_file(tmp_path / "a.pth")
-    monkeypatch.setattr(reading, "MAX_FILE_BYTES", 100)
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 100)
     with pytest.raises(DinoExtendError, match="over the limit"):
         read_file(tao_file(tmp_path / "a.pth"))

@@ -7,13 +7,19 @@ import pytest
 import torch
 
 from dino_extend import DinoExtendError
-from dino_extend.checkpoint import writing
+from dino_extend.checkpoint import files
 from dino_extend.checkpoint.metadata import Metadata
-from dino_extend.checkpoint.siblings import find_remaps
-from dino_extend.checkpoint.store import file_contents, new_checkpoint, open_checkpoint, save_checkpoint, save_contents
+from dino_extend.checkpoint.store import (
+    file_contents,
+    find_remaps,
+    new_checkpoint,
+    open_checkpoint,
+    save_checkpoint,
+    save_contents,
+)
 from dino_extend.checkpoint.surgery import add_classes
-from dino_extend.files import atomic_write
-from dino_extend.preprocessing import Preprocessing
+from dino_extend.core.files import atomic_write
+from dino_extend.core.preprocessing import Preprocessing
 from tests.checkpoint.samples import dino_weights, linear, save, tao_file
 
 NAMES = ("BG", "Person", "Face", "Bag")
@@ -132,7 +138,7 @@ def test_full_disk_keeps_the_previous_file(tmp_path, monkeypatch, room):
             yield FullDisk()
 
     before = (path := tao_file(tmp_path / "a.pth")).read_bytes()
-    monkeypatch.setattr(writing, "atomic_write", onto_full_disk)
+    monkeypatch.setattr(files, "atomic_write", onto_full_disk)
     with pytest.raises(DinoExtendError, match="No space left"):
         save_contents({"a": torch.ones(100_000)}, path)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]

@@ -114,7 +114,7 @@ def test_a_problem_is_one_message(api, capsys, error, status, message):
     ("line", "message"),
     [
         ("train", "Missing option '-e'"),
-        ("inference a.pth", "a checkpoint and then pictures"),
+        ("inference a.pth", "a checkpoint and then images"),
         ("inference a.pth b.jpg --threshold 50", "--threshold"),
         ("remap a.pth --rename-class p", "OLD=NEW"),
         ("remap a.pth --rename-class p=q --rename-class p=r", "two new names"),
@@ -130,7 +130,7 @@ def test_wrong_usage_runs_nothing(api, capsys, line, message):
 def test_help_imports_nothing_heavy(command):
     line = [sys.executable, "-X", "importtime", "-m", "dino_extend", *command.split(), "--help"]
     done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, check=True)
-    imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
+    imported = {class_id.rpartition("|")[2].strip() for class_id in done.stderr.splitlines()}
     assert done.stdout.startswith(f"Usage: dino-extend {command}")
     assert "typer" in imported
     assert not imported & {"torch", "numpy", "dino_extend.spec"}  # recent Typer imports pydantic for itself

@@ -6,7 +6,7 @@ import pytest
 from dino_extend import DinoExtendError, compare, evaluate
 from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
 from dino_extend.checkpoint.surgery import add_classes, drop_rows, with_names
-from dino_extend.preprocessing import Preprocessing
+from dino_extend.core.preprocessing import Preprocessing
 from tests.evaluation.scenes import labelled_project
 from tests.tao_cases import tiny_checkpoint
 

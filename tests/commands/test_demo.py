@@ -7,7 +7,7 @@ from PIL import Image, ImageColor
 from dino_extend import DinoExtendError, demo, load
 from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.cli import main
-from dino_extend.evaluation.drawing import row_color
+from dino_extend.evaluation.drawing import class_color
 
 
 @pytest.mark.slow
@@ -22,11 +22,11 @@ def test_the_demo_learns_triangles_and_keeps_the_unlabelled_squares(tmp_path, mo
     assert triangle.after.ap > 0.55
 
     assert f"{100 * triangle.after.ap:.1f}" in str(result)
-    for path in (result.pictures, result.report, result.checkpoint, result.spec):
+    for path in (result.images, result.report, result.checkpoint, result.spec):
         assert path.is_file() and str(path) in str(result)
-    with Image.open(result.pictures) as sheet:
+    with Image.open(result.images) as sheet:
         pixels = np.asarray(sheet)
-    before, after = np.split((pixels == ImageColor.getrgb(row_color(triangle.row))).all(-1), 2)
+    before, after = np.split((pixels == ImageColor.getrgb(class_color(triangle.class_id))).all(-1), 2)
     assert before.sum() == 0 < after.sum()
 
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from dino_extend import DinoExtendError, export, toy
+from dino_extend.core.detections import QuerySet
 from dino_extend.deploy import checked_export
-from dino_extend.deploy.metadata import QuerySet, read_metadata
+from dino_extend.deploy.metadata import read_metadata
 from dino_extend.deploy.plugin import PLUGIN
 from dino_extend.toy.scenes import write_scenes
 from tests.deploy.graphs import altered, onnx
@@ -88,7 +89,7 @@ def test_a_training_spec_exports_what_it_trained_at_its_size(spec, tmp_path):
     assert metadata.classes == result.classes == ("BG", "circle", "square")
     assert metadata.preprocessing.stretch_to == result.input_size == (64, 64)
     assert set(contents(tmp_path / "export")) == {path.name for path in astuple(result.files)}
-    assert result.checks.parity.ok(1e-4) and "on 8 pictures" in str(result)
+    assert result.checks.parity.ok(1e-4) and "on 8 images" in str(result)
     assert last_status(tmp_path / "export") == "SUCCESS"
 
 
@@ -102,14 +103,14 @@ def test_taos_keys_with_the_plugin_and_a_fixed_batch(spec, tmp_path, capsys):
     assert "12 is raised to 17" in said and "m.engine was built from an earlier export" in said
 
 
-def test_a_spec_from_another_machine_is_checked_on_generated_pictures(spec, tmp_path, capsys):
+def test_a_spec_from_another_machine_is_checked_on_generated_images(spec, tmp_path, capsys):
     spec["dataset"] = {
         "val_data_sources": [{"image_dir": str(tmp_path / "no"), "json_file": str(tmp_path / "no.json")}]
     }
     result = export(spec, ["export.on_cpu=false", "export.input_width=64", "export.input_height=64"])
     said = capsys.readouterr().err
     assert "no.json" in said and "checked on generated ones" in said and "on_cpu does not choose" in said
-    assert "on generated pictures" in str(result)
+    assert "on generated images" in str(result)
 
 
 def test_fp16_is_judged_by_ap_and_agreement(spec):
@@ -160,9 +161,9 @@ def test_a_checkpoint_alone_whose_row_0_is_a_class(tmp_path, monkeypatch, capsys
 
 @pytest.mark.slow
 def test_an_unnamed_row_0_is_taos_background(tmp_path, scenes, capsys):
-    one_picture = f"{scenes['image_dir']}/0001.jpg"
-    result = export(None, SMALL, checkpoint=tiny_checkpoint(tmp_path / "m.pth", 3), images=one_picture)
-    assert result.classes == ("BG", "class_1", "class_2") and "on 1 picture:" in str(result)
+    one_image = f"{scenes['image_dir']}/0001.jpg"
+    result = export(None, SMALL, checkpoint=tiny_checkpoint(tmp_path / "m.pth", 3), images=one_image)
+    assert result.classes == ("BG", "class_1", "class_2") and "on 1 image:" in str(result)
     assert "lacks class names" in capsys.readouterr().err
 
 
@@ -180,8 +181,8 @@ def test_what_cannot_be_exported_is_refused(spec, override, message):
         export(spec, [override])
 
 
-def test_a_folder_without_pictures_is_refused(spec, tmp_path):
-    with pytest.raises(DinoExtendError, match="no pictures in"):
+def test_a_folder_without_images_is_refused(spec, tmp_path):
+    with pytest.raises(DinoExtendError, match="no images in"):
         export(spec, images=tmp_path / "train")
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from dino_extend import export_coco
-from dino_extend.errors import DinoExtendError
-from tests.datasets import BAT, BOX, OLD, load, write_picture, write_remap
+from dino_extend.core.errors import DinoExtendError
+from tests.datasets import BAT, BOX, OLD, load, write_image, write_remap
 from tests.fiftyone_bridge.samples import boxes, make_dataset, read, states, verified
 from tests.tao_cases import tiny_checkpoint
 
@@ -21,7 +21,7 @@ def dataset(fo, tmp_path_factory):
         "y/A.jpg": {"truth": boxes(fo, "person", IsGroupOf=True), **verified(fo, ["Person"])},
         "y/A-2.jpg": {},
     }
-    named = ({"filepath": str(write_picture(folder / name)), **fields} for name, fields in samples.items())
+    named = ({"filepath": str(write_image(folder / name)), **fields} for name, fields in samples.items())
     return make_dataset(fo, folder, *named)
 
 
@@ -29,16 +29,16 @@ def test_ids_are_rows_and_nothing_known_is_lost(dataset, tmp_path):
     checkpoint = write_remap(tiny_checkpoint(tmp_path / "a.pth", OLD), BAT)
     result = export_coco(dataset, tmp_path / "out", checkpoint=checkpoint)
     coco = json.loads(result.json_file.read_bytes())
-    assert coco["categories"] == [{"id": row, "name": name} for row, name in enumerate(CLASSES)]
+    assert coco["categories"] == [{"id": class_id, "name": name} for class_id, name in enumerate(CLASSES)]
     entries = [(box["category_id"], box["bbox"], box["iscrowd"]) for box in coco["annotations"]]
     assert entries == [(4, BOX, 0), (1, BOX, 1)]
     assert (coco["images"][0]["neg_category_ids"], coco["images"][0]["not_exhaustive_category_ids"]) == ([3], [2])
     expected = ["CUICC", "CCUUU", "CUUUU"]
     assert states(load(result.source)[0], CLASSES) == states(read(dataset)[0], CLASSES) == expected
-    assert (result.pictures, result.boxes[BAT]) == (3, 1) and str(result.json_file) in str(result)
+    assert (result.images, result.boxes[BAT]) == (3, 1) and str(result.json_file) in str(result)
 
 
-def test_pictures_of_one_name_stay_apart(fo, dataset, tmp_path):
+def test_images_of_one_name_stay_apart(fo, dataset, tmp_path):
     result = export_coco(dataset.name, tmp_path, classes=CLASSES)
     back = fo.Dataset.from_dir(tmp_path, fo.types.COCODetectionDataset)
     copies, originals = back.values("filepath"), dataset.values("filepath")

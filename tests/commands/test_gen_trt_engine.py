@@ -6,11 +6,11 @@ import pytest
 
 import dino_extend
 from dino_extend import DinoExtendError, gen_trt_engine
-from dino_extend.deploy import engine_runtime
-from dino_extend.deploy.engine_builder import build_engine
+from dino_extend.core.devices import pick_device
+from dino_extend.deploy import engine as engine_runtime
+from dino_extend.deploy.engine import build_engine
 from dino_extend.deploy.onnx_runtime import OnnxRuntime, read_onnx
-from dino_extend.devices import pick_device
-from dino_extend.spec.engine import EngineSpec
+from dino_extend.spec.tasks import EngineSpec
 from dino_extend.toy import DETECTOR
 from tests.deploy import fake_tensorrt, faults
 from tests.deploy.faults import after, titles
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):
-    return faults.toy_project(tmp_path_factory.mktemp("engine"), pictures=3)
+    return faults.toy_project(tmp_path_factory.mktemp("engine"), images=3)
 
 
 @pytest.fixture
@@ -45,12 +45,12 @@ def test_an_engine_is_built_with_taos_keys_verified_and_usable(toy, trt, build, 
     assert trt.built.shapes == [(size, 3, 64, 64) for size in (2, 3, 4)]
     on_engine = dino_extend.evaluate(toy.spec, [f"evaluate.trt_engine={result.engine_file}"])
     assert on_engine.mAP == dino_extend.evaluate(toy.spec, [f"evaluate.checkpoint={toy.onnx}"]).mAP > 0.5
-    pictures = f"dataset.infer_data_sources.image_dir={toy.folder / 'scenes/images'}"
-    found = dino_extend.inference(toy.spec, [f"inference.trt_engine={result.engine_file}", pictures])
+    images = f"dataset.infer_data_sources.image_dir={toy.folder / 'scenes/images'}"
+    found = dino_extend.inference(toy.spec, [f"inference.trt_engine={result.engine_file}", images])
     assert found.classes == ["BG", "circle", "square"] and len(found.detections) == 3
 
 
-def test_with_no_checkpoint_or_pictures_it_is_compared_with_the_onnx_file(toy, trt, build, tmp_path, capsys):
+def test_with_no_checkpoint_or_images_it_is_compared_with_the_onnx_file(toy, trt, build, tmp_path, capsys):
     result = build(spec={"results_dir": tmp_path})
     assert result.ok and result.verification.reference == "ONNX" and "not measured" in str(result)
     assert "generated ones are used" in capsys.readouterr().err

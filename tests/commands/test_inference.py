@@ -5,7 +5,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from dino_extend import DinoExtendError, inference
-from tests.evaluation.scenes import noise_picture
+from tests.evaluation.scenes import noise_image
 from tests.tao_cases import tiny_checkpoint
 
 SMALL = ["dataset.augmentation.test_random_resize=64"]
@@ -15,7 +15,7 @@ SMALL = ["dataset.augmentation.test_random_resize=64"]
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny_checkpoint("named.pth", ["BG", "Person", "Baseball bat"])
-    noise_picture(Path("photos/a.png"))
+    noise_image(Path("photos/a.png"))
 
 
 def run(*overrides, **arguments):
@@ -44,7 +44,7 @@ def test_it_writes_taos_folders_with_16_fields_a_line_and_no_background():
         )
 
 
-def test_a_spec_gives_the_pictures_the_classmap_and_the_colours():
+def test_a_spec_gives_the_images_the_classmap_and_the_colours():
     tiny_checkpoint("nameless.pth", 3)
     Path("classmap.txt").write_text("cat\r\ndog\r\n", encoding="utf-8-sig")
     spec = {
@@ -83,9 +83,9 @@ def test_arguments_fill_the_gaps_of_a_spec():
     assert [path.name for path in result.detections] == ["a.png"]
 
 
-def test_pictures_with_one_stem_each_keep_their_files():
+def test_images_with_one_stem_each_keep_their_files():
     for name in ("photos/a.jpg", "photos/night/a.png", "photos/night/b.png"):
-        noise_picture(Path(name))
+        noise_image(Path(name))
     run(images=["photos", "photos/a.png"])
     assert files("out/labels") == ["a-2.txt", "a.txt", "b.txt", "night/a.txt"]
     assert [entry["annotated"] for entry in index()["images"]] == [
@@ -113,12 +113,12 @@ def test_inputs_and_a_data_sets_own_labels_are_never_overwritten():
     assert Path("labels/a.txt").read_text() == "0 0.5 0.5 0.2 0.2"
 
 
-def test_an_unreadable_picture_is_named_and_skipped(capsys):
-    Path("photos/0.jpg").write_text("not a picture")
+def test_an_unreadable_image_is_named_and_skipped(capsys):
+    Path("photos/0.jpg").write_text("not an image")
     assert [path.name for path in run().skipped] == ["0.jpg"]
-    assert "0.jpg is not a picture" in capsys.readouterr().err
+    assert "0.jpg is not an image" in capsys.readouterr().err
     assert files("out/labels") == ["a.txt"]
-    with pytest.raises(DinoExtendError, match="None of the pictures could be read"):
+    with pytest.raises(DinoExtendError, match="None of the images could be read"):
         run(images="photos/0.jpg")
 
 
@@ -140,7 +140,7 @@ def test_with_nothing_found_the_labels_are_empty_and_it_says_so():
     ("overrides", "arguments", "message"),
     [
         ([], {"threshold": 50}, "conf_threshold"),
-        ([], {"images": None}, "no pictures to run on"),
+        ([], {"images": None}, "no images to run on"),
         ([], {"images": "absent"}, "absent does not exist"),
         ([], {"checkpoint": None}, r"inference\.checkpoint is not set"),
         (["inference.color_map.Person=gren"], {}, "Person the colour 'gren'"),

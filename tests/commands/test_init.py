@@ -6,8 +6,8 @@ import pytest
 
 from dino_extend import DinoExtendError, init, load_spec, train, validate
 from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
-from dino_extend.experiment import prepare_training
-from dino_extend.model.architecture import FeatureMap, ForeignShape
+from dino_extend.models.architecture import FeatureMap, ForeignConfig
+from dino_extend.prepare import prepare_training
 from dino_extend.toy import DETECTOR, INPUT_SIDE, NEW_CLASS
 from dino_extend.toy.scenes import write_scenes
 from tests.datasets import BAT, CORNERS, OLD, coco, load, named_boxes, one_box_each, write_coco
@@ -99,11 +99,11 @@ def test_labels_in_subfolders_are_chosen_by_their_parent(checkpoint, tmp_path):
     assert places(init(checkpoint, root).sources["train"], root) == ("labels", "images")
 
 
-def test_a_missing_picture_is_a_warning(checkpoint, tmp_path, capsys):
+def test_a_missing_image_is_a_warning(checkpoint, tmp_path, capsys):
     root = write_tree(tmp_path / "set", coco_split("train.json", "images"))
     (root / "images" / "p2.jpg").unlink()
     assert init(checkpoint, root).path.is_file()
-    assert "1 picture not found" in capsys.readouterr().err
+    assert "1 image not found" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_a_missing_picture_is_a_warning(checkpoint, tmp_path, capsys):
     [
         ({}, "does not exist"),
         ({"images/a.jpg": None}, "Found no annotations"),
-        ({"train.json": json.dumps(coco([BAT], one_box_each(BAT)))}, "None of the pictures"),
+        ({"train.json": json.dumps(coco([BAT], one_box_each(BAT)))}, "None of the images"),
         ({"train.json": '{"images": [', **coco_split("val.json", "images")}, r"train\.json is not valid JSON"),
         (coco_split("a.json", "left") | coco_split("a.json", "right"), "in left and in right"),
     ],
@@ -137,7 +137,7 @@ def test_no_file_is_overwritten(name, checkpoint, tmp_path):
 
 def test_a_checkpoint_cannot_put_the_name_of_code_in_the_spec(checkpoint, tmp_path, capsys):
     opened = open_checkpoint(checkpoint)
-    backbone = ForeignShape("/theirs/evil.py:make", {}, (FeatureMap("0", 8, 8, False),))
+    backbone = ForeignConfig("/theirs/evil.py:make", {}, (FeatureMap("0", 8, 8, False),))
     save_checkpoint(replace(opened, metadata=replace(opened.metadata, backbone=backbone)), tmp_path / "own.pth")
     result = init(tmp_path / "own.pth", write_tree(tmp_path / "set", LAYOUTS["fiftyone"][0]))
     assert "/theirs/evil.py:make" in capsys.readouterr().err

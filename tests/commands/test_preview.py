@@ -6,9 +6,9 @@ import torch
 from PIL import Image
 
 from dino_extend import DinoDataModule, load_spec, preview
+from dino_extend.core.errors import DinoExtendError
 from dino_extend.data.images import open_image
-from dino_extend.errors import DinoExtendError
-from dino_extend.evaluation.sample_sheet import Kind, Mark, ShownSample, draw_sheet, unpack
+from dino_extend.evaluation.drawing import Kind, Mark, ShownSample, draw_sheet, unpack
 from dino_extend.training import first_samples
 from dino_extend.training.first_samples import FirstSamples
 from tests.datasets import BAT
@@ -30,7 +30,7 @@ def spec(tmp_path_factory):
 
 @pytest.fixture
 def asked(monkeypatch):
-    """The pictures that a preview gives to the old model."""
+    """The images that a preview gives to the old model."""
     seen, original = [], DinoDataModule._ask_old_model
 
     def recording(data, paths, *options):
@@ -42,20 +42,20 @@ def asked(monkeypatch):
 
 
 @pytest.mark.parametrize(("overrides", "pictures_asked"), [([CROP], 6), ([CROP, FIXED], 2)])
-def test_the_samples_are_those_of_training(spec, asked, overrides, pictures_asked):
+def test_the_samples_are_those_of_training(spec, asked, overrides, images_asked):
     (shown,), _ = FirstSamples(load_spec(spec, overrides), 2).batches()
     trained = next(iter(DinoDataModule(spec, overrides).train_dataloader()))
-    assert len(asked) == pictures_asked
+    assert len(asked) == images_asked
     assert torch.equal(shown.images, trained.images) and not shown.targets.objects.real.all()
     for kind in ("objects", "ignored"):
         assert all(map(torch.equal, getattr(shown.targets, kind), getattr(trained.targets, kind)))
 
 
 def test_estimated_thresholds_are_mentioned(spec, asked, monkeypatch, capsys):
-    monkeypatch.setattr(first_samples, "PICTURES_FOR_THRESHOLDS", 3)
+    monkeypatch.setattr(first_samples, "IMAGES_FOR_THRESHOLDS", 3)
     result = preview(spec, count=1)
-    assert len(asked) == 3 and result.pictures[0] in asked
-    assert "runs on 3 of 6 pictures" in capsys.readouterr().err
+    assert len(asked) == 3 and result.images[0] in asked
+    assert "runs on 3 of 6 images" in capsys.readouterr().err
 
 
 def test_the_sheet_is_written_and_shown(spec):
@@ -63,11 +63,11 @@ def test_the_sheet_is_written_and_shown(spec):
     assert result.path == spec.parent / "results" / "preview" / "preview.png" and str(result.path) in str(result)
     assert result._repr_png_() == result.path.read_bytes()
     assert Image.open(io.BytesIO(result._repr_png_())).size == result.image.size
-    assert len(result.pictures) == 12 and len(set(result.pictures)) == 6  # two epochs
+    assert len(result.images) == 12 and len(set(result.images)) == 6  # two epochs
     assert (result.boxes[Kind.REAL], result.boxes[Kind.CROWD]) == (16, 2) and result.boxes[Kind.MODEL_LABELLED]
 
 
-def test_unpacking_gives_the_picture_and_its_boxes_back(spec):
+def test_unpacking_gives_the_image_and_its_boxes_back(spec):
     overrides = ["built_in=false", "test_random_resize=80", "random_resize_max_size=100"]
     data = FirstSamples(load_spec(spec, [f"dataset.augmentation.{key}" for key in overrides]), 6)
     samples = [sample for batch in data.batches()[0] for sample in unpack(batch, data.experiment.preprocessing)]
@@ -94,7 +94,7 @@ def test_bad_options_are_refused(spec, options, message):
         preview(spec, **options)
 
 
-def test_a_training_picture_is_never_overwritten(spec, tmp_path):
+def test_a_training_image_is_never_overwritten(spec, tmp_path):
     (tmp_path / "sheet.png").symlink_to(spec.parent / "train" / "images" / "p1.jpg")
     with pytest.raises(DinoExtendError, match="never overwritten"):
         preview(spec, output=tmp_path / "sheet.png")

@@ -4,7 +4,7 @@ import torch
 from dino_extend import DinoExtendError, inspect, remap
 from dino_extend.checkpoint.detector import build_detector
 from dino_extend.checkpoint.store import open_checkpoint
-from dino_extend.preprocessing import Preprocessing
+from dino_extend.core.preprocessing import Preprocessing
 from tests.checkpoint.samples import dino_weights, save, tao_file
 from tests.tao_cases import tiny_checkpoint
 

@@ -7,10 +7,9 @@ import yaml
 from jsonschema import Draft7Validator
 
 from dino_extend import DinoExtendError, load_spec, spec_text
-from dino_extend.preprocessing import Preprocessing
-from dino_extend.spec.conditions import CONDITIONS, applies
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.spec.keys import FIELDS, SECTIONS, can_hold
-from dino_extend.spec.values import is_set, value_of
+from dino_extend.spec.values import CONDITIONS, applies, is_set, value_of
 
 ROOT = Path(__file__).parents[2]
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))

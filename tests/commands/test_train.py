@@ -18,7 +18,7 @@ from tests.training.runs import (
     CLASSES,
     NO_AUGMENTATION,
     NO_VALIDATION,
-    SMALL_PICTURES,
+    SMALL_IMAGES,
     changed,
     output,
     saved_step,
@@ -57,7 +57,7 @@ def test_remap_and_train_connect_with_the_motivating_spec(shared, spec, tmp_path
         text = text.replace(f"{theirs}/data", f"{ours}/images").replace(f"{theirs}/labels", f"{ours}/train")
     (tmp_path / "bat.yaml").write_text(re.sub(r"/model/\S+", "nameless.pth", text))
     tiny_checkpoint(tmp_path / "nameless.pth", 4)
-    smaller = [f"dataset.augmentation.{key}={value}" for key, value in SMALL_PICTURES.items()]
+    smaller = [f"dataset.augmentation.{key}={value}" for key, value in SMALL_IMAGES.items()]
 
     cli(capsys, "remap", "nameless.pth", "--add-class", BAT)
     printed = cli(capsys, "train", "-e", "bat.yaml", "train.num_epochs=1", *smaller)
@@ -94,8 +94,8 @@ def test_all_of_the_network_learns_but_its_batch_statistics(finished):
 def test_the_logs_hold_losses_rates_and_each_class(finished):
     logs = output(finished[0]) / "logs" / "version_0"
     expected = {"train_loss", "loss/giou", "val_mAP", "val_mAP50", f"val_AP/{BAT}", "lr-AdamW/backbone"}
-    rows = list(csv.DictReader((logs / "metrics.csv").read_text().splitlines()))
-    assert expected <= set(rows[0]) and sum(bool(row["train_loss"]) for row in rows) == 4
+    class_ids = list(csv.DictReader((logs / "metrics.csv").read_text().splitlines()))
+    assert expected <= set(class_ids[0]) and sum(bool(class_id["train_loss"]) for class_id in class_ids) == 4
     assert expected <= set(EventAccumulator(str(logs)).Reload().Tags()["scalars"])
 
 
@@ -166,8 +166,8 @@ def test_each_precision_learns_in_its_own_way_and_stores_fp32(spec, tmp_path):
         assert torch.cosine_similarity(half.flatten(), full.flatten(), dim=0) > 0.5
 
 
-@pytest.mark.parametrize("optimiser", ["AdamW", "SGD"])
-def test_in_fp16_callbacks_and_clipping_see_the_true_gradients(spec, tmp_path, monkeypatch, optimiser):
+@pytest.mark.parametrize("optimizer", ["AdamW", "SGD"])
+def test_in_fp16_callbacks_and_clipping_see_the_true_gradients(spec, tmp_path, monkeypatch, optimizer):
     def first_norm(precision):
         norms = []
 
@@ -175,7 +175,7 @@ def test_in_fp16_callbacks_and_clipping_see_the_true_gradients(spec, tmp_path, m
             norms.append(torch.nn.utils.get_total_norm([p.grad for p in module.parameters() if p.grad is not None]))
 
         monkeypatch.setattr(Callback, "on_before_optimizer_step", note)
-        settings = [f"train.optim.optimizer={optimiser}", "train.accumulate_grad_batches=2"]
+        settings = [f"train.optim.optimizer={optimizer}", "train.accumulate_grad_batches=2"]
         train(spec, [NO_VALIDATION, *settings, f"train.precision={precision}", f"results_dir={tmp_path / precision}"])
         return norms[0].item()
 

@@ -11,9 +11,9 @@ from dino_extend import DinoExtendError, load, train
 from dino_extend.checkpoint.detector import checkpoint_of
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import file_contents
-from dino_extend.model import Detector
-from dino_extend.model.architecture import BACKBONES, Architecture
-from tests.datasets import BAT, BOX, OLD, coco, one_box_each, write_coco, write_picture
+from dino_extend.models.architecture import BACKBONES, Architecture
+from dino_extend.models.dino.detector import Dino
+from tests.datasets import BAT, BOX, OLD, coco, one_box_each, write_coco, write_image
 from tests.tao_peer import tao_outputs
 from tests.training.runs import CLASSES, NO_VALIDATION, changed, images, output, saved_step, write_experiment
 
@@ -63,7 +63,7 @@ def test_exact_under_bf16_from_weights_stored_in_fp16(spec):
     result = train(spec, [EXACT, "train.precision=bf16", "model.dropout_ratio=0.1"])
     assert_old_outputs_are_identical(base, result.checkpoint)
     for before, after in zip(result.comparison.before, result.comparison.after, strict=True):
-        assert after.scores[after.rows < len(OLD)].tolist() == before.scores.tolist()
+        assert after.scores[after.class_ids < len(OLD)].tolist() == before.scores.tolist()
 
 
 def test_exact_trains_its_branch_and_nothing_else(extended, spec):
@@ -78,12 +78,12 @@ def test_the_other_commands_take_an_exact_file(extended):
     assert dino_extend.evaluate(spec).mAP == result.comparison.means()["mAP"]
     pictures, seen = spec.parent / "val" / "images", spec.parent / "seen"
     found = dino_extend.inference(checkpoint=result.checkpoint, images=pictures, output=seen, threshold=0)
-    assert all({2, 4} <= set(detections.rows) for detections in found.detections.values())
+    assert all({2, 4} <= set(detections.class_ids) for detections in found.detections.values())
 
 
 def test_tao_refuses_an_exact_file(spec, shared):
     sizes = {"encoder_layers": 1, "decoder_layers": 1, "num_queries": 30}
-    detector = Detector(Architecture(BACKBONES["fan_tiny"], len(OLD), len(OLD) + 1, **sizes), OLD)
+    detector = Dino(Architecture(BACKBONES["fan_tiny"], len(OLD), len(OLD) + 1, **sizes), OLD)
     torch.save(file_contents(checkpoint_of(detector, None, Metadata(tuple(OLD)))), spec.with_name("base.pth"))
     trained = train(spec, [EXACT, NO_VALIDATION, "dataset.batch_size=6", "train.keep_checkpoints=0"]).checkpoint
     with pytest.raises(AssertionError, match=r"Unexpected key\(s\) in state_dict: .model.branches") as refusal:
@@ -122,13 +122,13 @@ def test_off_warns_and_makes_no_labels(extended, spec, capsys):
     assert not (output(spec) / "model_labels.json").exists()
 
 
-def test_replay_pictures_are_labelled_trained_on_and_written_out(tmp_path, capsys):
+def test_replay_images_are_labelled_trained_on_and_written_out(tmp_path, capsys):
     spec = write_experiment(tmp_path, [[(BAT, BOX)]] * 2)
-    replayed = [write_picture(tmp_path / "replay" / f"r{number}.jpg") for number in range(2)]
+    replayed = [write_image(tmp_path / "replay" / f"r{number}.jpg") for number in range(2)]
     retention = f"retention: {{write_labels: true, replay_sources: [{{image_dir: {tmp_path / 'replay'}}}]}}"
     spec.write_text(spec.read_text().replace("retention: {}", retention))
     assert saved_step(train(spec).checkpoint) == 2
-    assert "The training pictures hardly show Person, Bag (" in capsys.readouterr().err
+    assert "The training images hardly show Person, Bag (" in capsys.readouterr().err
 
     labels = json.loads((output(spec) / "model_labels.json").read_text())
     files = {image["id"]: image["file_name"] for image in labels["images"]}

@@ -9,11 +9,11 @@ import torchvision
 
 from dino_extend import DinoExtendError, load, train
 from dino_extend.checkpoint.detector import checkpoint_of
-from dino_extend.checkpoint.keys import BODY
+from dino_extend.checkpoint.layouts.tao import BODY
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import open_checkpoint
-from dino_extend.model import Detector
-from dino_extend.model.architecture import BACKBONES
+from dino_extend.models.architecture import BACKBONES
+from dino_extend.models.dino.detector import Dino
 from tests.datasets import BAT, BOX, OLD
 from tests.tao_cases import TINY_FAN, make_state_dict, tiny_architecture
 from tests.tao_peer import tao_outputs
@@ -79,7 +79,7 @@ def test_from_torchvisions_resnet(spec, tmp_path):
 
 def test_ideas_resnet_50_trains_resumes_and_keeps_its_layout(spec):
     base = spec.with_name("base.pth")
-    detector = Detector(replace(tiny_architecture(len(OLD)), backbone=BACKBONES["resnet_50"]), OLD)
+    detector = Dino(replace(tiny_architecture(len(OLD)), backbone=BACKBONES["resnet_50"]), OLD)
     tensors = checkpoint_of(detector, None, Metadata(tuple(OLD))).tensors
     torch.save({"model": tensors, "args": Namespace(num_classes=4, pe_temperatureH=30), "epoch": 11}, base)
     overrides = [f"model.classes=[{','.join(OLD)}]", "train.freeze=[backbone.0.body.layer4]", *ONE_FILE]

@@ -181,7 +181,7 @@ def test_what_cannot_be_scored_is_refused_before_anything_is_written(spec, monke
 def test_a_study_from_before_plain_batches_goes_on_without_them(spec, monkeypatch):
     key = "dataset.augmentation.plain_share"
     with monkeypatch.context() as earlier:
-        earlier.setattr("dino_extend.tuning.identity.SETTINGS", [name for name in SETTINGS if name != key])
+        earlier.setattr("dino_extend.tuning.study.SETTINGS", [name for name in SETTINGS if name != key])
         tune(spec, [*SEARCH, "tune.num_trials=1", f"{key}=0"])
     with pytest.raises(DinoExtendError, match=r"plain_share was 0\.0 and is now 0\.9"):
         tune(spec, [*SEARCH, f"{key}=0.9"])

@@ -64,7 +64,7 @@ def test_fixed_annotations_have_the_rows_as_ids(checkpoint, tmp_path, bats):
     written = validate(spec, write_fixed=str(tmp_path / "fixed")).written
     assert [path.name for path in written] == ["1_train_train.json", "labels.json", "3_val_train.json"]
     train, labels, val = map(COCO, written)
-    assert {row: category["name"] for row, category in train.cats.items()} == dict(enumerate([*OLD, BAT]))
+    assert {class_id: category["name"] for class_id, category in train.cats.items()} == dict(enumerate([*OLD, BAT]))
     assert [(box["category_id"], box["bbox"]) for box in train.anns.values()] == [(1, BOX), (4, BOX), (4, BOX)]
     assert (labels.imgs[1]["file_name"], labels.anns[1]["category_id"]) == ("a.jpg", 2)
     assert (val.imgs[1]["neg_category_ids"], val.imgs[1]["not_exhaustive_category_ids"]) == ([4], [3])

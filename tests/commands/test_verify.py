@@ -11,7 +11,7 @@ import dino_extend
 from dino_extend import DinoExtendError
 from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
 from dino_extend.deploy.graph import fix_batch
-from dino_extend.deploy.half import to_half
+from dino_extend.deploy.precision import to_half
 from dino_extend.toy import DETECTOR, OLD_CLASSES
 from dino_extend.toy.scenes import write_scenes
 from tests.deploy import faults
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):
-    return faults.toy_project(tmp_path_factory.mktemp("verify"), pictures=4)
+    return faults.toy_project(tmp_path_factory.mktemp("verify"), images=4)
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,7 @@ def test_a_fault_that_shows_only_in_batches_fails(toy, tmp_path):
     assert not result.ok and titles(result) == ["graph (batch)"]
 
 
-def test_a_frozen_batch_shows_with_a_single_picture(toy, tmp_path):
+def test_a_frozen_batch_shows_with_a_single_image(toy, tmp_path):
     source = write_scenes(tmp_path, 1, seed=5, labelled=OLD_CLASSES)
     lone = replace(toy, spec=toy.spec | {"dataset": {"test_data_sources": source}})
     assert titles(lone.verify(toy.changed(tmp_path / "m.onnx", after("pred_boxes", "Reshape", [1, -1, 4])))) == [
@@ -192,7 +192,7 @@ def test_padding_is_named(toy, tmp_path):
     assert not result.ok and "preprocessing (pad)" in titles(result) and "Padded to 64 x 64" in str(result)
 
 
-def test_the_page_shows_the_worst_pictures_and_keeps_names_as_text(toy, tmp_path):
+def test_the_page_shows_the_worst_images_and_keeps_names_as_text(toy, tmp_path):
     model = toy.changed(tmp_path / "<b>.onnx", columns(0, 2, 1))
     result = toy.verify(model, output=tmp_path / "out")
     assert titles(result) == ["class order (permuted)"] and "circle is in column 2 (read as square)" in str(result)
@@ -206,5 +206,5 @@ def test_wrong_arguments_are_explained(toy):
         dino_extend.verify(toy.onnx, DETECTOR, toy.spec)
     with pytest.raises(DinoExtendError, match="tolerance is nan"):
         toy.verify(tolerance=float("nan"))
-    with pytest.raises(DinoExtendError, match="no pictures to verify on"):
+    with pytest.raises(DinoExtendError, match="no images to verify on"):
         dino_extend.verify(DETECTOR, toy.onnx, {"results_dir": toy.folder})

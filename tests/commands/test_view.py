@@ -7,15 +7,15 @@ import pytest
 from dino_extend import remap, train, view
 from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
 from dino_extend.checkpoint.surgery import drop_rows
-from dino_extend.errors import DinoExtendError
-from dino_extend.fiftyone_bridge.app import launch_app
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.fiftyone_bridge.review import launch_app
 from dino_extend.toy import DETECTOR, INPUT_SIDE, NEW_CLASS
 from dino_extend.toy.scenes import write_scenes
 
 
 @pytest.fixture(scope="module")
 def project(fo, tmp_path_factory):
-    """The training pictures are a FiftyOne dataset, with no boxes of squares. `forgetful` has lost that class."""
+    """The training images are a FiftyOne dataset, with no boxes of squares. `forgetful` has lost that class."""
     folder = tmp_path_factory.mktemp("project")
     scenes = write_scenes(folder / "train", 6, seed=1, labelled=["circle", NEW_CLASS])
     dataset = fo.Dataset.from_dir(
@@ -66,7 +66,7 @@ def test_before_training_it_shows_the_model_labels(project, capsys):
     assert made and all(box.label == "square" and "model-labelled" in box.tags for box in made)
 
 
-def test_without_validation_the_models_run_on_the_training_pictures(project):
+def test_without_validation_the_models_run_on_the_training_images(project):
     result = view(project.spec, ["dataset.val_data_sources=[]"], checkpoint=project.forgetful, launch=False)
     assert len(result.dataset) == 6 and result.dataset.distinct("forgotten.detections.label") == ["square"]
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from PIL import Image
 
+from dino_extend.core.batch import Labels
 from dino_extend.data.augmentation import augment, leave_plain
-from dino_extend.data.batch import Labels
 from dino_extend.spec import AugmentationSpec
 
 RECIPE = AugmentationSpec(
@@ -18,17 +18,17 @@ RECIPE = AugmentationSpec(
 BOX = (20, 30, 70, 60)
 
 
-def picture():
+def painted_image():
     image = Image.new("RGB", (200, 120))
     image.paste("white", BOX)
     return image, Labels(torch.tensor([BOX]).float(), torch.tensor([2]), torch.tensor([0.7]), torch.tensor([True]))
 
 
 def augmented(own, shared, recipe=RECIPE):
-    return augment(*picture(), recipe, Random(own), Random(shared))
+    return augment(*painted_image(), recipe, Random(own), Random(shared))
 
 
-def test_boxes_follow_the_picture():
+def test_boxes_follow_the_image():
     kept = 0
     for seed in range(100):
         image, labels = augmented(seed, -seed - 1000)
@@ -37,21 +37,21 @@ def test_boxes_follow_the_picture():
         if painted:
             kept += 1
             assert labels.boxes[0].tolist() == pytest.approx(painted, abs=2)
-            assert (labels.rows.item(), labels.ignored.item()) == (2, True)
+            assert (labels.class_ids.item(), labels.ignored.item()) == (2, True)
         else:
             assert ((labels.boxes[:, 2:] - labels.boxes[:, :2]).amin(1) < 2).all()
     assert 60 < kept < 100
 
 
-def test_pictures_of_one_size_stay_so_within_a_batch():
+def test_images_of_one_size_stay_so_within_a_batch():
     sizes = [{augmented(own, shared)[0].size for own in range(4)} for shared in range(12)]
     assert all(len(batch) == 1 for batch in sizes)
     assert len(set().union(*sizes)) > 3
 
 
-def test_a_picture_smaller_than_the_crop_is_used_whole():
+def test_an_image_smaller_than_the_crop_is_used_whole():
     recipe = RECIPE.model_copy(update={"train_random_crop_min": 500, "train_random_crop_max": 600})
-    assert all(len(augmented(seed, seed, recipe=recipe)[1].rows) == 1 for seed in range(10))
+    assert all(len(augmented(seed, seed, recipe=recipe)[1].class_ids) == 1 for seed in range(10))
 
 
 def test_fixed_random_crop_caps_both_sides():
@@ -60,12 +60,12 @@ def test_fixed_random_crop_caps_both_sides():
 
 
 @pytest.mark.parametrize(("in_use", "expected"), [((100, 60), (100, 60)), ((1333, 800), (160, 96))])
-def test_a_plain_picture_is_as_in_use_but_within_the_recipes_largest_size(in_use, expected):
-    image, labels = leave_plain(*picture(), RECIPE, Random(0), in_use)
+def test_a_plain_image_is_as_in_use_but_within_the_recipes_largest_size(in_use, expected):
+    image, labels = leave_plain(*painted_image(), RECIPE, Random(0), in_use)
     assert image.size == expected
     assert labels.boxes[0].tolist() == pytest.approx([side * expected[0] / 200 for side in BOX])
 
 
-def test_fixed_random_crop_caps_a_plain_picture_too():
+def test_fixed_random_crop_caps_a_plain_image_too():
     recipe = RECIPE.model_copy(update={"fixed_random_crop": 48})
-    assert leave_plain(*picture(), recipe, Random(0), (100, 60))[0].size == (48, 48)
+    assert leave_plain(*painted_image(), recipe, Random(0), (100, 60))[0].size == (48, 48)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from dino_extend.core.errors import DinoExtendError
 from dino_extend.data import images
 from dino_extend.data.images import list_images, open_image, probe_image
-from dino_extend.errors import DinoExtendError
-from tests.datasets import SIZE, write_picture
+from tests.datasets import SIZE, write_image
 
 
 @pytest.mark.parametrize(
@@ -24,9 +24,9 @@ from tests.datasets import SIZE, write_picture
 )
 def test_every_mode_opens_as_rgb(tmp_path, name, mode, colour, expected):
     Image.new(mode, SIZE, colour).save(tmp_path / name)
-    picture = open_image(tmp_path / name)
-    assert picture.mode == "RGB"
-    assert picture.getpixel((5, 5)) == pytest.approx(expected, abs=2)
+    image = open_image(tmp_path / name)
+    assert image.mode == "RGB"
+    assert image.getpixel((5, 5)) == pytest.approx(expected, abs=2)
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp", ".tif"])
@@ -34,7 +34,7 @@ def test_every_mode_opens_as_rgb(tmp_path, name, mode, colour, expected):
 def test_the_header_gives_the_upright_size(tmp_path, suffix, orientation):
     exif = Image.Exif()
     exif[274] = orientation
-    path = write_picture(tmp_path / f"a{suffix}", exif=exif)
+    path = write_image(tmp_path / f"a{suffix}", exif=exif)
     assert probe_image(path)[0] == open_image(path).size == (SIZE[::-1] if orientation > 4 else SIZE)
 
 
@@ -43,7 +43,7 @@ def test_the_header_gives_the_upright_size(tmp_path, suffix, orientation):
 def test_exif_rotation_turns_the_pixels_as_pillow_does(tmp_path, name, orientation):
     exif = Image.Exif()
     exif[274] = orientation
-    path = write_picture(tmp_path / name, exif=exif)
+    path = write_image(tmp_path / name, exif=exif)
     with Image.open(path) as stored:
         assert np.array_equal(open_image(path), ImageOps.exif_transpose(stored))
 
@@ -51,45 +51,45 @@ def test_exif_rotation_turns_the_pixels_as_pillow_does(tmp_path, name, orientati
 def test_an_odd_exif_tag_does_not_stop_the_rotation(tmp_path):
     orientation, resolution_as_text = struct.pack("<HHII", 274, 3, 1, 6), struct.pack("<HHI4s", 282, 2, 3, b"72")
     exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
-    assert open_image(write_picture(tmp_path / "a.jpg", exif=exif)).size == SIZE[::-1]
+    assert open_image(write_image(tmp_path / "a.jpg", exif=exif)).size == SIZE[::-1]
 
 
 @pytest.mark.parametrize("read", [open_image, probe_image])
 @pytest.mark.parametrize("name", ["a.jpg", "a.png"])
 @pytest.mark.parametrize("kept", [0, 10, 2000])
-def test_a_truncated_picture_is_named(tmp_path, read, name, kept):
-    path = write_picture(tmp_path / name)
+def test_a_truncated_image_is_named(tmp_path, read, name, kept):
+    path = write_image(tmp_path / name)
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(DinoExtendError, match=name):
         read(path)
 
 
 def test_data_after_a_jpeg_is_no_damage(tmp_path):
-    path = write_picture(tmp_path / "motion.jpg")
+    path = write_image(tmp_path / "motion.jpg")
     path.write_bytes(path.read_bytes() + b"a phone's video")
     assert probe_image(path)[0] == SIZE
 
 
-def test_a_picture_over_the_limit_is_refused(tmp_path, monkeypatch):
+def test_an_image_over_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(images, "MAX_PIXELS", 1000)
     with pytest.raises(DinoExtendError, match="more than 1,000 pixels"):
-        open_image(write_picture(tmp_path / "a.png"))
+        open_image(write_image(tmp_path / "a.png"))
 
 
 def test_listing_takes_files_and_folders_but_nothing_hidden(tmp_path):
-    wanted = [write_picture(tmp_path / "set" / name) for name in ("a.JPG", "deeper/b.png")]
+    wanted = [write_image(tmp_path / "set" / name) for name in ("a.JPG", "deeper/b.png")]
     for name in ("._a.jpg", "notes.txt", "Thumbs.db"):
         (tmp_path / "set" / name).touch()
-    write_picture(tmp_path / "set" / ".cache" / "c.jpg")
-    single = write_picture(tmp_path / "z.jpg")
+    write_image(tmp_path / "set" / ".cache" / "c.jpg")
+    single = write_image(tmp_path / "z.jpg")
     assert list_images([single, str(tmp_path / "set")]) == [single, *wanted]
     with pytest.raises(DinoExtendError, match="nowhere does not exist"):
         list_images([tmp_path / "nowhere"])
 
 
 def test_listing_follows_linked_folders_once(tmp_path):
-    own = write_picture(tmp_path / "set" / "a.jpg")
-    write_picture(tmp_path / "disk" / "b.jpg")
+    own = write_image(tmp_path / "set" / "a.jpg")
+    write_image(tmp_path / "disk" / "b.jpg")
     (tmp_path / "set" / "more").symlink_to(tmp_path / "disk")
     (tmp_path / "disk" / "back").symlink_to(tmp_path / "set")
     assert list_images([tmp_path / "set"]) == [own, tmp_path / "set" / "more" / "b.jpg"]

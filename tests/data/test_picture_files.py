@@ -3,14 +3,14 @@ import unicodedata
 import pytest
 from PIL import Image
 
-from tests.datasets import coco, found, load, one_box_each, write_coco, write_picture
+from tests.datasets import coco, found, load, one_box_each, write_coco, write_image
 
 
 def load_names(tmp_path, *file_names, **image_keys):
     contents = coco(["Cat"], one_box_each(*["Cat"] * len(file_names)))
     for image, name in zip(contents["images"], file_names, strict=True):
         image.update(file_name=name, **image_keys)
-    return load(write_coco(tmp_path, contents, pictures=False))
+    return load(write_coco(tmp_path, contents, images=False))
 
 
 @pytest.mark.parametrize(
@@ -29,37 +29,37 @@ def load_names(tmp_path, *file_names, **image_keys):
     ],
 )
 def test_a_path_from_another_machine_is_found(tmp_path, written, stored):
-    path = write_picture(tmp_path / "images" / stored)
+    path = write_image(tmp_path / "images" / stored)
     source, findings = load_names(tmp_path, written)
     assert path.samefile(source.files.paths[0])
     assert not findings.at("error")
 
 
 def test_an_absolute_path_is_used_as_it_is(tmp_path):
-    path = write_picture(tmp_path / "elsewhere" / "a.jpg")
+    path = write_image(tmp_path / "elsewhere" / "a.jpg")
     assert load_names(tmp_path, str(path))[0].files.paths == [str(path)]
 
 
 def test_the_longest_ending_settles_a_repeated_name(tmp_path):
-    _, night = (write_picture(tmp_path / "images" / part / "a.jpg") for part in ("day", "night"))
+    _, night = (write_image(tmp_path / "images" / part / "a.jpg") for part in ("day", "night"))
     assert load_names(tmp_path, r"D:\set\night\a.jpg")[0].files.paths == [str(night)]
     error = found(load_names(tmp_path, r"upload\a.jpg")[1], "error")["ambiguous_image"]
     assert "day/a.jpg" in error and "night/a.jpg" in error
 
 
 def test_two_names_may_not_lead_to_one_file(tmp_path):
-    write_picture(tmp_path / "images" / "a.jpg")
+    write_image(tmp_path / "images" / "a.jpg")
     _, findings = load_names(tmp_path, "upload/1/a.jpg", "upload/2/a.jpg")
     assert "upload/1/a.jpg and upload/2/a.jpg" in found(findings, "error")["ambiguous_image"]
 
 
-def test_a_picture_listed_twice_is_a_warning(tmp_path):
-    write_picture(tmp_path / "images" / "a.jpg")
+def test_an_image_listed_twice_is_a_warning(tmp_path):
+    write_image(tmp_path / "images" / "a.jpg")
     assert "a.jpg" in found(load_names(tmp_path, "a.jpg", "a.jpg")[1], "warning")["repeated_image"]
 
 
-def test_missing_damaged_and_resized_pictures_are_all_named(tmp_path):
-    write_picture(tmp_path / "images" / "small.jpg", size=(50, 40))
+def test_missing_damaged_and_resized_images_are_all_named(tmp_path):
+    write_image(tmp_path / "images" / "small.jpg", size=(50, 40))
     (tmp_path / "images" / "broken.jpg").write_text("<html>404</html>")
     errors = found(load_names(tmp_path, "gone.jpg", "broken.jpg", "small.jpg")[1], "error")
     assert "gone.jpg" in errors["missing_image"]
@@ -70,14 +70,14 @@ def test_missing_damaged_and_resized_pictures_are_all_named(tmp_path):
 def test_sizes_count_after_exif_rotation(tmp_path):
     exif = Image.Exif()
     exif[274] = 6
-    write_picture(tmp_path / "images" / "a.jpg", exif=exif)
+    write_image(tmp_path / "images" / "a.jpg", exif=exif)
     assert not load_names(tmp_path, "a.jpg", width=80, height=100)[1].at("error")
     assert "EXIF" in found(load_names(tmp_path, "a.jpg")[1], "error")["size_mismatch"]
 
 
 @pytest.mark.parametrize("unknown", [None, 0, ""])
 def test_an_unstated_size_comes_from_the_file(tmp_path, unknown):
-    write_picture(tmp_path / "images" / "a.jpg")
+    write_image(tmp_path / "images" / "a.jpg")
     source, findings = load_names(tmp_path, "a.jpg", width=unknown, height=unknown)
     assert source.files.sizes.tolist() == [[100, 80]]
     assert not findings.at("error")

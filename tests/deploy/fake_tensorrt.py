@@ -14,9 +14,9 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import torch
 
-from dino_extend.deploy import engine_runtime
+from dino_extend.deploy import engine
+from dino_extend.deploy.onnx_runtime import Session
 from dino_extend.deploy.precision import has_half_tensors
-from dino_extend.deploy.session import Session
 from tests.deploy.faults import onnx
 
 TensorIOMode = enum.Enum("TensorIOMode", "NONE INPUT OUTPUT")
@@ -199,7 +199,7 @@ def install(monkeypatch, version="10.16.1"):
     trt.BuilderFlag = enum.Enum("BuilderFlag", "TF32 FP16" if version.startswith("10.") else "TF32")
     trt.init_libnvinfer_plugins = lambda logger, namespace: setattr(logger, "has_plugins", True)
     monkeypatch.setitem(sys.modules, "tensorrt", trt)
-    monkeypatch.setattr(engine_runtime, "pick_device", lambda gpu_ids: Gpu("cpu"))
+    monkeypatch.setattr(engine, "pick_device", lambda gpu_ids: Gpu("cpu"))
     cuda = SimpleNamespace(device=nullcontext, stream=nullcontext, Stream=Stream)
     for name, value in vars(cuda).items():
         monkeypatch.setattr(torch.cuda, name, value)

@@ -41,8 +41,8 @@ class Project:
         return path
 
 
-def toy_project(folder, pictures):
-    source = write_scenes(folder / "scenes", pictures, seed=5, labelled=OLD_CLASSES)
+def toy_project(folder, images):
+    source = write_scenes(folder / "scenes", images, seed=5, labelled=OLD_CLASSES)
     spec = {"results_dir": str(folder / "results"), "dataset": {"test_data_sources": source}}
     return Project(folder, spec, dino_extend.export(spec, checkpoint=DETECTOR, output=folder / "toy.onnx").onnx_file)
 

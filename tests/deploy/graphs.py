@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.deploy.graph import trace
 from dino_extend.deploy.metadata import describe
-from dino_extend.model import Detector
-from dino_extend.preprocessing import Preprocessing
+from dino_extend.models.dino.detector import Dino
 from tests.tao_cases import tiny_architecture
 
 onnx = pytest.importorskip("onnx")
@@ -22,7 +22,7 @@ SIZE = (96, 64)
 @torch.no_grad()
 def random_detector(classes=("BG", "a", "b"), **changes):
     torch.manual_seed(0)
-    detector = Detector(replace(tiny_architecture(len(classes)), decoder_layers=1, **changes), classes)
+    detector = Dino(replace(tiny_architecture(len(classes)), decoder_layers=1, **changes), classes)
     for parameter in detector.parameters():  # some start at zero, which would hide mistakes
         parameter += 0.02 * torch.randn_like(parameter)
     for head in (detector.head, *detector.branches):

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from dino_extend.deploy.companions import ExportFiles, companion_texts
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.deploy.metadata import ExportMetadata
-from dino_extend.preprocessing import Preprocessing
+from dino_extend.deploy.sidecar_files import ExportFiles, sidecar_texts
 from dino_extend.spec import load_spec
 
 METADATA = ExportMetadata(("BG", "Baseball bat", 'nut; "M6"'), Preprocessing(), False, (), "")
@@ -15,7 +15,7 @@ METADATA = ExportMetadata(("BG", "Baseball bat", 'nut; "M6"'), Preprocessing(), 
 
 def texts_of(path, *overrides, **changes):
     files = ExportFiles.beside(path)
-    return files, companion_texts(files, replace(METADATA, **changes), (960, 544), load_spec({}, overrides))
+    return files, sidecar_texts(files, replace(METADATA, **changes), (960, 544), load_spec({}, overrides))
 
 
 def parsed(text):

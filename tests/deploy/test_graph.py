@@ -5,13 +5,13 @@ from torch import nn
 from dino_extend import DinoExtendError
 from dino_extend.deploy.parity import check_parity
 from dino_extend.deploy.plugin import PLUGIN, runnable
-from dino_extend.model.architecture import FeatureMap, PixelChange, ResNetShape
-from dino_extend.model.backbones.foreign import BuildableShape
+from dino_extend.models.architecture import FeatureMap, PixelChange, ResNetConfig
+from dino_extend.models.backbones.foreign import BuildableConfig
 from tests.deploy.graphs import batch, nodes, onnx, random_detector, traced
 
 
 def with_backbone(make, *maps, **options):
-    shape = BuildableShape("test", {}, maps, make=make, **options)
+    shape = BuildableConfig("test", {}, maps, make=make, **options)
     return random_detector(backbone=shape, backbone_levels=tuple(range(len(maps))))
 
 
@@ -22,13 +22,13 @@ def with_ending(function, **changes):
         def forward(self, images):
             return function(super().forward(images))
 
-    shape = BuildableShape("test", {}, (FeatureMap("0", 8, 8, False),), make=lambda: Body(3, 8, 8, 8))
+    shape = BuildableConfig("test", {}, (FeatureMap("0", 8, 8, False),), make=lambda: Body(3, 8, 8, 8))
     return random_detector(backbone=shape, backbone_levels=(0,), **changes)
 
 
 @pytest.fixture(scope="module")
 def resnet():
-    detector = random_detector(backbone=ResNetShape(False, (1, 1, 1, 1)), backbone_levels=(0, 1))
+    detector = random_detector(backbone=ResNetConfig(False, (1, 1, 1, 1)), backbone_levels=(0, 1))
     return detector, traced(detector, opset=20)
 
 
@@ -78,7 +78,7 @@ def test_a_timm_backbone_with_its_own_pixels_and_sizes():
 def test_a_keras_backbone(monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", "torch")
     keras = pytest.importorskip("keras")
-    from dino_extend.model.backbones.keras_body import KerasBody
+    from dino_extend.models.backbones.keras import KerasBody
 
     layers = keras.layers
     stack = [layers.Conv2D(8, 3, 2, "same"), layers.BatchNormalization(), layers.ReLU(), layers.MaxPool2D(4)]

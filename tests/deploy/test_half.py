@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from dino_extend.deploy.half import to_half
-from dino_extend.deploy.half_check import HalfCheck
+from dino_extend.deploy.checked_export import HalfCheck
+from dino_extend.deploy.onnx_runtime import Session
 from dino_extend.deploy.parity import check_parity
 from dino_extend.deploy.plugin import runnable
-from dino_extend.deploy.session import Session
+from dino_extend.deploy.precision import to_half
 from tests.deploy.graphs import batch, onnx, random_detector, traced
 
 HALF = onnx.TensorProto.FLOAT16

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from dino_extend import DinoExtendError
-from dino_extend.deploy.metadata import ExportMetadata, QuerySet, read_metadata
-from dino_extend.preprocessing import Preprocessing
+from dino_extend.core.detections import QuerySet
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.deploy.metadata import ExportMetadata, read_metadata
 
 METADATA = ExportMetadata(("BG", 'é; "x"'), Preprocessing(stretch_to=(96, 64)), True, (QuerySet(20, (1,)),), "abc")
 

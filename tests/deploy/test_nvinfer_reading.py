@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from dino_extend import DinoExtendError
-from dino_extend.deploy.nvinfer_reading import ClassLimit, read_labels, read_nvinfer
+from dino_extend.deploy.nvinfer import ClassLimit, read_labels, read_nvinfer
 
 INI = """\
 [property]

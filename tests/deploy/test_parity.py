@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 import torch
 
+from dino_extend.core import boxes as duplicates
 from dino_extend.deploy.graph import fix_batch
-from dino_extend.deploy.parity import check_parity
-from dino_extend.deploy.session import Session
-from dino_extend.deploy.ties import _reversal
-from dino_extend.model import duplicates
-from dino_extend.model.architecture import BranchShape
+from dino_extend.deploy.onnx_runtime import Session
+from dino_extend.deploy.parity import _reversal, check_parity
+from dino_extend.models.architecture import BranchConfig
 from tests.deploy.graphs import altered, batch, nodes, onnx, random_detector, traced
 
 TOKENS = 128
@@ -19,7 +18,7 @@ TOKENS = 128
 @pytest.fixture(scope="module")
 def detector():
     """In exact mode, with a real class in row 0, and with proposals that are all but tied."""
-    detector = random_detector(("a", "b", "c"), branches=(BranchShape((1,), 30, 1),))
+    detector = random_detector(("a", "b", "c"), branches=(BranchConfig((1,), 30, 1),))
     with torch.no_grad():
         for head in (detector.head, *detector.branches):
             head.proposals.class_head.weight *= 0.02
@@ -59,7 +58,7 @@ def test_the_order_of_the_queries_does_not_count(detector, model):
     assert check(detector, model).ok(1e-5)
 
 
-def test_a_fixed_batch_takes_any_number_of_pictures(detector, model):
+def test_a_fixed_batch_takes_any_number_of_images(detector, model):
     model = deepcopy(model)
     fix_batch(model, 2)
     assert check(detector, model).ok(1e-5)
@@ -124,7 +123,7 @@ def test_a_flipped_duplicate_passes_only_if_it_was_a_close_call(detector, model)
     """The graph's comparison of logits is nudged, by enough to reverse the closest pair of duplicates."""
     with torch.no_grad():
         logits, boxes = (each[-1] for each in detector.branches[0](detector.encode(batch())).matching)
-    same_box = duplicates.iou(boxes[:, :, None], boxes[:, None]) > duplicates.DUPLICATE_IOU
+    same_box = duplicates.iou(boxes[:, :, None], boxes[:, None]) > duplicates.NMS_IOU
     lead = (logits.mT - logits).where(same_box, 0).amax(-1)  # of the best query that has the same box
     nudge = 1.01 * lead[lead > 0].min().item()
     flipped = altered(model, nodes(model, "Less")[0].input[0], "Add", np.float32(nudge))

@@ -5,9 +5,8 @@ import dino_extend
 from dino_extend import DinoExtendError
 from dino_extend.checkpoint.detector import build_detector
 from dino_extend.checkpoint.store import open_checkpoint
-from dino_extend.deploy.metadata import QuerySet
-from dino_extend.deploy.runtime import open_model, select_best
-from dino_extend.model.detector import DetectorOutput
+from dino_extend.core.detections import DetectorOutput, QuerySet, select_top
+from dino_extend.deploy.runtime import open_model
 from dino_extend.toy import DETECTOR
 from tests.deploy import faults
 from tests.deploy.faults import after, as_taos, onnx
@@ -15,7 +14,7 @@ from tests.deploy.faults import after, as_taos, onnx
 
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):
-    return faults.toy_project(tmp_path_factory.mktemp("runtime"), pictures=5)
+    return faults.toy_project(tmp_path_factory.mktemp("runtime"), images=5)
 
 
 def per_class(toy, model, *overrides):
@@ -27,13 +26,13 @@ def test_selection_equals_the_detectors():
     detector = build_detector(open_checkpoint(DETECTOR))
     with torch.no_grad():
         output = detector(torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0)))
-    ours = select_best(output, [QuerySet(output.pred_boxes.shape[1], (0, 1))], 7)
+    ours = select_top(output, [QuerySet(output.pred_boxes.shape[1], (0, 1))], 7)
     assert all(map(torch.equal, ours, detector.select(output, 7)))
 
 
 def test_each_set_of_queries_gives_its_own_best():
     logits = torch.tensor([[[5.0, 9], [4, 9], [9, -3]]])
-    scores, columns, _ = select_best(
+    scores, columns, _ = select_top(
         DetectorOutput(logits, torch.ones(1, 3, 4)), [QuerySet(2, (0,)), QuerySet(1, (1,))], 1
     )
     assert columns.tolist() == [[0, 1]] and torch.equal(scores, torch.tensor([[5.0, -3]]).sigmoid())
@@ -57,7 +56,9 @@ def test_inference_and_compare_take_an_onnx_file(toy, tmp_path):
     )
     assert ours.classes == ["BG", *theirs.classes] and sum(map(len, ours.detections.values())) > 3
     for one, other in zip(ours.detections.values(), theirs.detections.values(), strict=True):
-        assert one.rows.tolist() == (other.rows + 1).tolist() and one.boxes == pytest.approx(other.boxes, abs=0.1)
+        assert one.class_ids.tolist() == (other.class_ids + 1).tolist() and one.boxes == pytest.approx(
+            other.boxes, abs=0.1
+        )
     compared = dino_extend.compare(DETECTOR, toy.onnx, toy.spec, max_drop=0.1)
     assert compared.ok and [change.name for change in compared.comparison.old] == ["circle", "square"]
 

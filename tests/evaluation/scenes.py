@@ -7,22 +7,22 @@ import numpy as np
 import yaml
 from PIL import Image
 
+from dino_extend.core.detections import Detections
 from dino_extend.data.image_set import Coverage, ImageSet
-from dino_extend.evaluation.detections import Detections
 
 LEFT, MIDDLE, RIGHT = (0, 0, 20, 20), (30, 10, 50, 30), (60, 20, 80, 40)
 
 
-def image_set(pictures, class_count, paths=None):
-    """Each picture is a list of (row, box) or (row, box, "crowd")."""
-    objects = [entry for picture in pictures for entry in picture]
+def image_set(images, class_count, paths=None):
+    """Each image is a list of (row, box) or (row, box, "crowd")."""
+    objects = [entry for image in images for entry in image]
     return ImageSet(
-        encoded_paths=np.array([os.fsencode(path) for path in paths or ["absent.png"] * len(pictures)]),
-        sizes=np.tile([96, 64], (len(pictures), 1)),
-        coverage=np.full((len(pictures), class_count), Coverage.COMPLETE, dtype=np.uint8),
-        starts=np.cumsum([0, *map(len, pictures)]),
+        encoded_paths=np.array([os.fsencode(path) for path in paths or ["absent.png"] * len(images)]),
+        sizes=np.tile([96, 64], (len(images), 1)),
+        coverage=np.full((len(images), class_count), Coverage.COMPLETE, dtype=np.uint8),
+        starts=np.cumsum([0, *map(len, images)]),
         boxes=np.array([entry[1] for entry in objects], dtype=np.float32).reshape(-1, 4),
-        rows=np.array([entry[0] for entry in objects], dtype=np.int64),
+        class_ids=np.array([entry[0] for entry in objects], dtype=np.int64),
         crowd=np.array([len(entry) == 3 for entry in objects], dtype=bool),
     )
 
@@ -37,27 +37,27 @@ def found(*entries):
     )
 
 
-def noise_picture(path, size=(96, 64), seed=0):
+def noise_image(path, size=(96, 64), seed=0):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8)).save(path)
     return path
 
 
 def labelled_project(folder, checkpoint, categories):
-    """A spec and three pictures, whose boxes are near what the random `checkpoint` finds, so that AP is not 0.
+    """A spec and three images, whose boxes are near what the random `checkpoint` finds, so that AP is not 0.
 
     `categories` maps the names to label to their ids.
     """
     from dino_extend import load
+    from dino_extend.core.preprocessing import Preprocessing
     from dino_extend.evaluation.predict import predict
-    from dino_extend.preprocessing import Preprocessing
 
     sizes = [(96, 64), (96, 64), (64, 80)]
-    paths = [noise_picture(folder / "images" / f"{seed}.png", size, seed) for seed, size in enumerate(sizes)]
+    paths = [noise_image(folder / "images" / f"{seed}.png", size, seed) for seed, size in enumerate(sizes)]
     model, annotations = load(checkpoint), []
     for index, detections in enumerate(predict(model, paths, Preprocessing(short_side=64), count=60)):
         for name in categories.keys() & model.classes:
-            for left, top, right, bottom in detections.of_rows([model.classes.index(name)]).boxes[:6:2].tolist():
+            for left, top, right, bottom in detections.of_classes([model.classes.index(name)]).boxes[:6:2].tolist():
                 box = [left, top, 0.83 * (right - left), bottom - top]
                 annotations.append({"image_id": 70 - index, "category_id": categories[name], "bbox": box})
     labels = {

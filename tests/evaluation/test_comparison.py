@@ -63,9 +63,9 @@ def test_no_longer_mistaking_a_new_object_for_an_old_class_is_no_loss():
     assert compared(DOG_UNLABELLED, [DOG, (2, RIGHT, 0.9)], [DOG, FOX]).worst_drop == 0
 
 
-def test_a_removed_class_has_lost_everything_even_if_no_picture_shows_it():
+def test_a_removed_class_has_lost_everything_even_if_no_image_shows_it():
     assert compared(DOG_UNLABELLED, [CAT], [CAT]).worst_drop == 0
-    assert compared(DOG_UNLABELLED, [CAT], [CAT], removed_rows=[2]).worst_drop == 100
+    assert compared(DOG_UNLABELLED, [CAT], [CAT], removed_ids=[2]).worst_drop == 100
 
 
 def test_the_table_shows_points_and_a_threshold_that_keeps_the_hit():
@@ -76,7 +76,7 @@ def test_the_table_shows_points_and_a_threshold_that_keeps_the_hit():
 
 
 def test_the_table_cuts_a_long_list_of_unmeasured_classes_short():
-    classes = [f"kind {row}" for row in range(91)]
+    classes = [f"kind {class_id}" for class_id in range(91)]
     comparison = compare_detections(image_set([[(90, LEFT)]], 91), classes, [found()], [found()], range(90))
     assert [line[:7] for line in str(comparison).splitlines()[-3:]] == ["kind 11", "kind 90", "78 more"]
     assert len(comparison.to_json()["per_class"]) == 91

@@ -8,17 +8,17 @@ CLASSES = ["BG", "Käfer"]
 
 
 def test_a_box_gets_its_colour_and_width_on_a_copy():
-    picture = Image.new("RGB", (100, 100))
-    drawn = draw_detections(picture, found((1, (20, 40, 80, 90), 0.9)), CLASSES, colors={1: "red"}, outline_width=2)
+    image = Image.new("RGB", (100, 100))
+    drawn = draw_detections(image, found((1, (20, 40, 80, 90), 0.9)), CLASSES, colors={1: "red"}, outline_width=2)
     assert [drawn.getpixel((x, 70)) for x in range(19, 23)] == [(0, 0, 0), (255, 0, 0), (255, 0, 0), (0, 0, 0)]
-    assert picture.getbbox() is None
+    assert image.getbbox() is None
 
 
 def test_background_is_not_drawn():
     assert draw_detections(Image.new("RGB", (50, 50)), found((0, (5, 5, 40, 40), 0.9)), CLASSES).getbbox() is None
 
 
-def test_the_label_of_an_empty_box_in_a_corner_stays_in_the_picture():
+def test_the_label_of_an_empty_box_in_a_corner_stays_in_the_image():
     def painted(box):
         drawn = draw_detections(Image.new("RGB", (200, 100)), found((1, box, 0.9)), CLASSES)
         return np.asarray(drawn).any(axis=2).sum()

@@ -1,7 +1,7 @@
 import pytest
 
 from dino_extend.data.image_set import Coverage
-from dino_extend.evaluation.forgotten import forgotten_objects
+from dino_extend.evaluation.outcomes import forgotten_objects
 from tests.evaluation.scenes import LEFT, RIGHT, found, image_set
 
 

@@ -55,18 +55,18 @@ def test_the_best_threshold_gives_up_a_hit_that_costs_too_many_mistakes():
 def test_figures_equal_pycocotools_with_its_own_settings(seed):
     random = np.random.default_rng(seed)
     pictures, detections, truth, results = [], [], [], []
-    for picture in range(3):
+    for image in range(3):
         pictures.append([])
         guesses = []
         for number in range(4):
-            row, crowd = int(random.integers(1, 3)), bool(number and random.random() < 0.2)
+            class_id, crowd = int(random.integers(1, 3)), bool(number and random.random() < 0.2)
             x, y, width, height = random.integers(10, 40, 4).tolist()
-            pictures[-1].append((row, (x, y, x + width, y + height), *["crowd"] * crowd))
-            entry = {"image_id": picture, "category_id": row, "bbox": [x, y, width, height], "area": width * height}
+            pictures[-1].append((class_id, (x, y, x + width, y + height), *["crowd"] * crowd))
+            entry = {"image_id": image, "category_id": class_id, "bbox": [x, y, width, height], "area": width * height}
             truth.append({**entry, "id": len(truth) + 1, "iscrowd": int(crowd)})
             for shift in random.integers(0, 9, random.integers(1, 40)).tolist():
                 confidence = float(np.float32(random.random()))
-                guesses.append((row, (x + shift, y, x + shift + width, y + height), confidence))
+                guesses.append((class_id, (x + shift, y, x + shift + width, y + height), confidence))
                 results.append({**entry, "bbox": [x + shift, y, width, height], "score": confidence})
         detections.append(found(*guesses))
     coco = COCO()

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from dino_extend import DinoExtendError, load
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.evaluation.predict import _batches, _Input, detect, predict
-from dino_extend.preprocessing import Preprocessing
-from tests.evaluation.scenes import noise_picture
+from tests.evaluation.scenes import noise_image
 from tests.tao_cases import tiny_checkpoint
 
 SMALL = Preprocessing(short_side=64)
@@ -17,7 +17,7 @@ def model(tmp_path):
 
 
 def test_a_result_depends_on_neither_neighbours_nor_batch_size_nor_workers(tmp_path, model):
-    paths = [noise_picture(tmp_path / f"{seed}.png", (width, 64), seed) for seed, width in enumerate([96, 96, 40])]
+    paths = [noise_image(tmp_path / f"{seed}.png", (width, 64), seed) for seed, width in enumerate([96, 96, 40])]
     for path, together in zip(paths, predict(model, paths, SMALL, count=7, batch_size=3, workers=1), strict=True):
         (alone,) = predict(model, [path], SMALL, count=7)
         assert len(alone) == 7
@@ -36,14 +36,14 @@ def test_a_run_in_training_is_left_as_it_was(tmp_path, model):
     model.train()
     next(model.children()).eval()
     modes, random_state = [module.training for module in model.modules()], torch.get_rng_state()
-    predict(model, [noise_picture(tmp_path / "a.png")], SMALL)
+    predict(model, [noise_image(tmp_path / "a.png")], SMALL)
     assert [module.training for module in model.modules()] == modes
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
-def test_an_unreadable_picture_is_named_without_a_workers_traceback(tmp_path, model):
-    (tmp_path / "bad.png").write_text("not a picture")
-    with pytest.raises(DinoExtendError, match=r"^\S+bad\.png is not a picture"):
+def test_an_unreadable_image_is_named_without_a_workers_traceback(tmp_path, model):
+    (tmp_path / "bad.png").write_text("not an image")
+    with pytest.raises(DinoExtendError, match=r"^\S+bad\.png is not an image"):
         predict(model, [tmp_path / "bad.png"], SMALL, workers=1)
 
 
@@ -58,7 +58,7 @@ def test_a_full_gpu_is_explained(tmp_path, model):
 
     model.register_forward_pre_hook(run_out)
     with pytest.raises(DinoExtendError, match="out of memory on a batch of 1 at 96 x 64"):
-        predict(model, [noise_picture(tmp_path / "a.png", (96, 64))], SMALL)
+        predict(model, [noise_image(tmp_path / "a.png", (96, 64))], SMALL)
 
 
 def test_a_gpu_batch_holds_only_neighbours_of_one_size():

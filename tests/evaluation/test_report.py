@@ -9,7 +9,7 @@ from PIL import Image
 from dino_extend.data.image_set import Coverage
 from dino_extend.evaluation.comparison import compare_detections
 from dino_extend.evaluation.report import write_report
-from tests.evaluation.scenes import LEFT, MIDDLE, RIGHT, found, image_set, noise_picture
+from tests.evaluation.scenes import LEFT, MIDDLE, RIGHT, found, image_set, noise_image
 
 CLASSES = ["BG", "Cat", "Dog", "Fox"]
 
@@ -31,8 +31,8 @@ class Page(HTMLParser):
 
 
 @pytest.fixture
-def picture(tmp_path):
-    return noise_picture(tmp_path / "a.png")
+def image(tmp_path):
+    return noise_image(tmp_path / "a.png")
 
 
 def written(folder, *arguments, **options):
@@ -40,14 +40,14 @@ def written(folder, *arguments, **options):
     return Page(page), json.loads((folder / "report.json").read_bytes())
 
 
-def fox_learnt_and_dog_lost(picture, classes=CLASSES):
-    images = image_set([[(1, LEFT), (2, MIDDLE), (3, RIGHT)]], 4, [picture])
+def fox_learnt_and_dog_lost(image, classes=CLASSES):
+    images = image_set([[(1, LEFT), (2, MIDDLE), (3, RIGHT)]], 4, [image])
     before = found((1, LEFT, 0.9), (2, MIDDLE, 0.8), (2, RIGHT, 0.9), (0, LEFT, 0.9))
     return images, classes, [before], [found((1, LEFT, 0.9), (3, RIGHT, 0.7), (3, (0, 40, 9, 50), 0.8))], [0, 1, 2]
 
 
-def test_the_json_has_the_confusion_and_what_was_gained_and_lost(tmp_path, picture):
-    _, report = written(tmp_path, *fox_learnt_and_dog_lost(picture))
+def test_the_json_has_the_confusion_and_what_was_gained_and_lost(tmp_path, image):
+    _, report = written(tmp_path, *fox_learnt_and_dog_lost(image))
     assert (report["format_version"], report["gained"], report["lost"]) == (1, {"Fox": 1}, {"Dog": 1})
     assert {(cell["labelled"], cell["detected"]): (cell["before"], cell["after"]) for cell in report["confusion"]} == {
         ("Cat", "Cat"): (1, 1),
@@ -59,23 +59,23 @@ def test_the_json_has_the_confusion_and_what_was_gained_and_lost(tmp_path, pictu
     }
 
 
-def test_a_class_whose_scores_collapse_has_lost_its_objects(tmp_path, picture):
-    images = image_set([[(1, LEFT), (1, RIGHT), (3, MIDDLE)]], 4, [picture])
+def test_a_class_whose_scores_collapse_has_lost_its_objects(tmp_path, image):
+    images = image_set([[(1, LEFT), (1, RIGHT), (3, MIDDLE)]], 4, [image])
     before, after = found((1, LEFT, 0.9)), found((1, LEFT, 0.02), (1, RIGHT, 0.02), (3, MIDDLE, 0.2))
     _, report = written(tmp_path, images, CLASSES, [before], [after], [0, 1, 2])
     assert (report["gained"], report["lost"]) == ({"Fox": 1}, {"Cat": 1})
 
 
-def test_detections_in_crowds_and_of_unlabelled_classes_are_not_false(tmp_path, picture):
-    images = image_set([[(1, LEFT), (1, (25, 0, 90, 60), "crowd")]], 4, [picture])
+def test_detections_in_crowds_and_of_unlabelled_classes_are_not_false(tmp_path, image):
+    images = image_set([[(1, LEFT), (1, (25, 0, 90, 60), "crowd")]], 4, [image])
     images.coverage[:, 2] = Coverage.UNLABELLED
     detections = [found((1, LEFT, 0.5), (1, MIDDLE, 0.9), (2, RIGHT, 0.9))]
     _, report = written(tmp_path, images, CLASSES, detections, detections, [0, 1, 2])
     assert report["confusion"] == [{"labelled": "Cat", "detected": "Cat", "before": 1, "after": 1}]
 
 
-def test_the_page_needs_nothing_else_and_its_pictures_open(tmp_path, picture):
-    page, _ = written(tmp_path, *fox_learnt_and_dog_lost(picture))
+def test_the_page_needs_nothing_else_and_its_images_open(tmp_path, image):
+    page, _ = written(tmp_path, *fox_learnt_and_dog_lost(image))
     assert not page.all("script") + page.all("link") + page.all("a")
     assert "url(" not in page.text
     sources = [attributes["src"] for _, attributes in page.elements if "src" in attributes]
@@ -86,42 +86,42 @@ def test_the_page_needs_nothing_else_and_its_pictures_open(tmp_path, picture):
 
 def test_names_stay_text(tmp_path):
     name = '"><script>{{ 7 * 7 }}</script> Käfer & co'
-    picture = noise_picture(tmp_path / "<video>.png")
+    image = noise_image(tmp_path / "<video>.png")
     history = [{"epoch": 1, "ap": {name: 0.5}}]
-    page, _ = written(tmp_path, *fox_learnt_and_dog_lost(picture, ["BG", "Cat", "Dog", name]), history=history)
+    page, _ = written(tmp_path, *fox_learnt_and_dog_lost(image, ["BG", "Cat", "Dog", name]), history=history)
     assert name in page.text
     assert "<video>.png" in page.text
     assert not page.all("script") + page.all("video")
 
 
-def test_history_is_drawn_for_the_epochs_that_were_measured(tmp_path, picture):
+def test_history_is_drawn_for_the_epochs_that_were_measured(tmp_path, image):
     history = [{"epoch": epoch, "ap": {"Fox": ap}} for epoch, ap in enumerate([None, 0.5, 1.0])]
-    page, report = written(tmp_path, *fox_learnt_and_dog_lost(picture), history=history)
+    page, report = written(tmp_path, *fox_learnt_and_dog_lost(image), history=history)
     assert [line["points"].split() for line in page.all("polyline") if "stroke" in line] == [
         ["500.0,-120.0", "1000.0,-240.0"]
     ]
     assert report["history"] == history
 
 
-def test_without_boxes_the_page_shows_agreement_and_the_lost_detections(tmp_path, picture):
-    page, report = written(tmp_path, image_set([[]], 4, [picture]), CLASSES, [found((2, LEFT, 0.9))], [found()], [1, 2])
+def test_without_boxes_the_page_shows_agreement_and_the_lost_detections(tmp_path, image):
+    page, report = written(tmp_path, image_set([[]], 4, [image]), CLASSES, [found((2, LEFT, 0.9))], [found()], [1, 2])
     assert report["lost"] == {"Dog": 1}
     assert "Agreement is not accuracy" in page.text
     assert "Precision and recall" not in page.text
     assert len(page.all("img")) == 2
 
 
-def test_a_picture_that_has_gone_costs_only_its_example(tmp_path, capsys):
+def test_an_image_that_has_gone_costs_only_its_example(tmp_path, capsys):
     page, _ = written(tmp_path, *fox_learnt_and_dog_lost(tmp_path / "gone.png"))
     assert "gone.png" in capsys.readouterr().err
     assert not page.all("img")
 
 
-def test_with_91_classes_the_new_and_the_worst_come_first(tmp_path, picture):
-    classes = [f"kind {row}." for row in range(91)]
-    images = image_set([[(row, LEFT)] for row in range(91)], 91, [picture] * 91)
-    before = [found((row, LEFT, 0.9)) for row in range(90)] + [found()]
-    after = [found() if row == 57 else found((row, LEFT, 0.9)) for row in range(91)]
+def test_with_91_classes_the_new_and_the_worst_come_first(tmp_path, image):
+    classes = [f"kind {class_id}." for class_id in range(91)]
+    images = image_set([[(class_id, LEFT)] for class_id in range(91)], 91, [image] * 91)
+    before = [found((class_id, LEFT, 0.9)) for class_id in range(90)] + [found()]
+    after = [found() if class_id == 57 else found((class_id, LEFT, 0.9)) for class_id in range(91)]
     page, _ = written(tmp_path, images, classes, before, after, range(90))
     table = page.text.partition("Accuracy by class")[2]
     assert table.index("kind 90.") < table.index("kind 57.") < table.index("kind 0.") < table.index("79 more")

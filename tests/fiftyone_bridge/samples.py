@@ -2,15 +2,15 @@
 
 import secrets
 
-from dino_extend.data.findings import Findings
+from dino_extend.core.findings import Findings
 from dino_extend.data.image_set import Coverage
 from dino_extend.data.source import load_source
-from dino_extend.experiment.alignment import align
-from dino_extend.experiment.vocabulary import Vocabulary
+from dino_extend.prepare.alignment import align
+from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.spec import load_spec
-from tests.datasets import write_picture
+from tests.datasets import write_image
 
-FRACTIONS = [0.1, 0.25, 0.3, 0.5]  # tests.datasets.CORNERS, in its pictures
+FRACTIONS = [0.1, 0.25, 0.3, 0.5]  # tests.datasets.CORNERS, in its images
 
 
 def boxes(fo, *names, **attributes):
@@ -27,10 +27,10 @@ def verified(fo, positive=(), negative=()):
 
 
 def make_dataset(fo, folder, *samples):
-    """Each sample is a mapping of fields. Its picture is NUMBER.jpg, unless it has a filepath."""
+    """Each sample is a mapping of fields. Its image is NUMBER.jpg, unless it has a filepath."""
     dataset = fo.Dataset(f"bats-{secrets.token_hex(4)}")
     dataset.add_samples(
-        fo.Sample(**{"filepath": fields.get("filepath") or str(write_picture(folder / f"{number}.jpg")), **fields})
+        fo.Sample(**{"filepath": fields.get("filepath") or str(write_image(folder / f"{number}.jpg")), **fields})
         for number, fields in enumerate(samples)
     )
     return dataset
@@ -46,6 +46,6 @@ def read(entry, role="train"):
 
 
 def states(source, classes, aliases=None):
-    """For each picture, a letter a class: Complete, Incomplete or Unlabelled."""
+    """For each image, a letter a class: Complete, Incomplete or Unlabelled."""
     coverage = align(source, classes, Vocabulary(aliases or {}, ()), Findings()).images.coverage
-    return ["".join(Coverage(level).name[0] for level in picture) for picture in coverage]
+    return ["".join(Coverage(level).name[0] for level in image) for image in coverage]

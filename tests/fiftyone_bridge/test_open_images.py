@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from dino_extend import validate
-from dino_extend.errors import DinoExtendError
+from dino_extend.core.errors import DinoExtendError
 from dino_extend.fiftyone_bridge.open_images import fetch_open_images
 from tests.datasets import BAT, load
 from tests.fiftyone_bridge.samples import states

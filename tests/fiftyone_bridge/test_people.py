@@ -1,7 +1,7 @@
 import pytest
 
-from dino_extend.data.annotations import Annotations, BoxList, Category, Picture
-from dino_extend.fiftyone_bridge.people import merge_people
+from dino_extend.data.annotations import Annotations, BoxList, Category, ImageRecord
+from dino_extend.fiftyone_bridge.open_images import merge_people
 
 NAMES = ["Person", "Man", "Woman", "Boy", "Girl", "Bat"]
 HERE, NEARLY, THERE = (0, 0, 10, 20), (0, 1, 10, 20), (30, 0, 40, 20)
@@ -11,9 +11,9 @@ def merged(*boxes, absent=(), partial=()):
     listed = BoxList()
     for name, *rest in boxes:
         listed.add(0, NAMES.index(name), *rest)
-    picture = Picture(1, "a.jpg", None, tuple(map(NAMES.index, absent)), tuple(map(NAMES.index, partial)))
+    image = ImageRecord(1, "a.jpg", None, tuple(map(NAMES.index, absent)), tuple(map(NAMES.index, partial)))
     categories = [Category(number, name) for number, name in enumerate(NAMES)]
-    return merge_people(Annotations("a", "fiftyone", categories, [picture], listed.finish()))
+    return merge_people(Annotations("a", "fiftyone", categories, [image], listed.finish()))
 
 
 @pytest.mark.parametrize(
@@ -45,5 +45,5 @@ def test_each_person_keeps_one_box(boxes, kept):
     ],
 )
 def test_only_person_itself_verifies_person(boxed, absent, partial, expected):
-    picture = merged(*((name, HERE) for name in boxed), absent=absent, partial=partial).pictures[0]
-    assert tuple([NAMES[index] for index in part] for part in (picture.absent, picture.not_exhaustive)) == expected
+    image = merged(*((name, HERE) for name in boxed), absent=absent, partial=partial).images[0]
+    assert tuple([NAMES[index] for index in part] for part in (image.absent, image.not_exhaustive)) == expected

@@ -6,8 +6,8 @@ import pytest
 from PIL import ExifTags, Image
 
 from dino_extend import validate
-from dino_extend.errors import DinoExtendError
-from tests.datasets import BAT, CORNERS, OLD, found, make_spec, named_boxes, write_picture
+from dino_extend.core.errors import DinoExtendError
+from tests.datasets import BAT, CORNERS, OLD, found, make_spec, named_boxes, write_image
 from tests.fiftyone_bridge.samples import boxes, make_dataset, read, states, verified
 from tests.tao_cases import tiny_checkpoint
 
@@ -32,7 +32,7 @@ def names(source):
 def test_boxes_become_pixels_without_metadata(tagged):
     source, findings = read({"fiftyone": tagged.name, "label_field": "truth"})
     assert [box[1:] for box in named_boxes(source)] == [(name, CORNERS) for name in (BAT, "Person", "Person", BAT)]
-    assert [picture.id for picture in source.annotations.pictures] == tagged.values("id")
+    assert [image.id for image in source.annotations.images] == tagged.values("id")
     assert not any(found(findings, level) for level in ("error", "warning", "note"))
 
 
@@ -45,8 +45,8 @@ def test_boxes_become_pixels_without_metadata(tagged):
         ({"saved_view": "the rest", "tags": "train"}, ["1"]),
     ],
 )
-def test_tags_and_saved_views_select(tagged, keys, pictures):
-    assert names(read({"fiftyone": tagged.name, "label_field": "truth", **keys})[0]) == pictures
+def test_tags_and_saved_views_select(tagged, keys, images):
+    assert names(read({"fiftyone": tagged.name, "label_field": "truth", **keys})[0]) == images
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_only_replay_needs_no_labels(fo, tmp_path):
 
 
 def test_videos_are_refused(fo, tmp_path):
-    with pytest.raises(DinoExtendError, match="video samples, not pictures"):
+    with pytest.raises(DinoExtendError, match="video samples, not images"):
         read(make_dataset(fo, tmp_path, {"filepath": str(tmp_path / "a.mp4")}))
 
 
@@ -141,10 +141,10 @@ def test_an_aliased_man_does_not_verify_person(fo, tmp_path):
     assert states(read(dataset)[0], ["Person"], {"Man": "Person", "Woman": "Person"}) == ["I", "C", "U", "C"]
 
 
-def test_boxes_are_fractions_of_the_upright_picture(fo, tmp_path):
+def test_boxes_are_fractions_of_the_upright_image(fo, tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
-    path = write_picture(tmp_path / "turned.jpg", size=(80, 100), exif=exif)
+    path = write_image(tmp_path / "turned.jpg", size=(80, 100), exif=exif)
     stale = fo.ImageMetadata(width=80, height=100)
     dataset = make_dataset(fo, tmp_path, {"filepath": str(path), "metadata": stale, "truth": boxes(fo, BAT)})
     source, findings = read(dataset)
@@ -162,7 +162,7 @@ def test_faulty_boxes_are_listed(fo, tmp_path):
     assert all(text in errors["bad_label"] for text in ("looks like pixels", "not four numbers", "has no label"))
 
 
-def test_moved_pictures_are_found_in_image_dir(fo, tmp_path):
+def test_moved_images_are_found_in_image_dir(fo, tmp_path):
     dataset = make_dataset(fo, tmp_path / "before", {"truth": boxes(fo, BAT)})
     shutil.move(tmp_path / "before", tmp_path / "after")
     errors = found(read(dataset)[1], "error")
@@ -174,7 +174,7 @@ def test_validate_checks_and_rewrites_views(tagged, tmp_path):
     checkpoint, truth = tiny_checkpoint(tmp_path / "a.pth", [*OLD, BAT]), tagged.select_fields("truth")
     spec = make_spec(checkpoint, truth.match_tags("train"), val_data_sources=truth.skip(1))
     report = validate(spec, write_fixed=tmp_path / "fixed")
-    assert report.ok and "1 picture in both" in found(report, "warning")["train_val_overlap"]
+    assert report.ok and "1 image in both" in found(report, "warning")["train_val_overlap"]
     train, val = (json.loads(path.read_bytes()) for path in report.written)
     assert [box["category_id"] for box in train["annotations"]] == [4, 1, 1]
     assert [image["file_name"] for image in val["images"]] == tagged.values("filepath")[1:]

@@ -5,8 +5,8 @@ from datetime import datetime
 
 import pytest
 
-from dino_extend.errors import DinoExtendError
-from dino_extend.fiftyone_bridge.selection import select_samples
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.data.readers.fiftyone import select_samples
 from dino_extend.spec import load_spec
 from tests.datasets import BAT
 from tests.fiftyone_bridge.samples import as_source, boxes, make_dataset, read
@@ -53,7 +53,7 @@ def test_a_view_takes_further_keys(dataset):
     assert (source.fiftyone, source.incomplete_classes, len(select_samples(source))) == (dataset.name, ["Man"], 2)
 
 
-def test_patches_are_not_pictures_with_boxes(dataset):
+def test_patches_are_not_images_with_boxes(dataset):
     with pytest.raises(DinoExtendError, match="no Detections field"):
         read(dataset.to_patches("truth"))
 

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from dino_extend.ops import backends, cpu, reference
+from dino_extend.ops import attention, cpu, reference
 
 
 class Interpreted:
@@ -83,8 +83,8 @@ def first_use():
     """Forget which back ends were chosen, before and after the test."""
 
     def forget():
-        backends._cpu_backend.cache_clear()
-        backends._cuda_backend.cache_clear()
+        attention._cpu_backend.cache_clear()
+        attention._cuda_backend.cache_clear()
 
     forget()
     yield

@@ -3,7 +3,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from dino_extend.ops import backend_name, deformable_attention, reference
-from dino_extend.ops.check import random_problem
+from dino_extend.ops.reference import random_problem
 from tests.ops.agreement import assert_agrees, assert_identical, autograd_results, grad_output_for
 
 LEVELS = [(3, 4), (2, 2)]

@@ -7,8 +7,8 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from dino_extend.ops import TOLERANCES, backend_name, backends, check_kernel, cpu, deformable_attention, reference
-from dino_extend.ops.check import random_problem
+from dino_extend.ops import TOLERANCES, attention, backend_name, check_kernel, cpu, deformable_attention, reference
+from dino_extend.ops.reference import random_problem
 from tests.ops.agreement import assert_agrees, autograd_results
 
 pytestmark = pytest.mark.usefixtures("first_use")
@@ -19,12 +19,12 @@ def gpu_kernel(monkeypatch):
     """A sound kernel in Triton's place, which calls on the CPU then reach."""
     kernel = SimpleNamespace(forward=Mock(wraps=reference.forward), backward=Mock(wraps=reference.backward))
     monkeypatch.setitem(sys.modules, "dino_extend.ops.cuda", kernel)
-    monkeypatch.setattr("dino_extend.ops.attention.choose_backend", backends._cuda_backend)
+    monkeypatch.setattr("dino_extend.ops.attention.choose_backend", attention._cuda_backend)
     return kernel
 
 
 def chosen(dtype=torch.float32):
-    return backends._cuda_backend(torch.device("cpu"), dtype).name
+    return attention._cuda_backend(torch.device("cpu"), dtype).name
 
 
 def assert_attention_works():

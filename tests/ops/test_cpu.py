@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dino_extend.ops import cpu, threads
-from dino_extend.ops.check import Problem, random_problem
+from dino_extend.ops import cpu
+from dino_extend.ops.reference import Problem, random_problem
 from tests.ops.agreement import assert_agrees, assert_identical, grad_output_for, kernel_results, thread_count
 
 
@@ -32,7 +32,7 @@ def test_any_sizes(cpu_kernels, level_shapes, queries, heads, channels, points):
 @pytest.mark.parametrize("count", [2, 7])
 def test_the_thread_count_changes_no_bit(cpu_kernel, count, openmp, monkeypatch):
     if not openmp:
-        monkeypatch.setattr(threads, "_openmp_parallel", lambda: None)
+        monkeypatch.setattr(cpu, "_openmp_parallel", lambda: None)
     problem = random_problem(batch=1, queries=301, heads=3)
     with thread_count(1):
         alone = kernel_results(cpu_kernel, problem)

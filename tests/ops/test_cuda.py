@@ -5,7 +5,7 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from dino_extend.ops.check import random_problem
+from dino_extend.ops.reference import random_problem
 from tests.ops.agreement import kernel_results
 
 triton = pytest.importorskip("triton")

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dino_extend.ops import cpu, dense, products, self_attention
+from dino_extend.ops import cpu, cpu_layers, self_attention
 from tests.ops.agreement import answers, thread_count
 
 
@@ -13,8 +13,8 @@ def dtype(request, use_instruction_set, monkeypatch):
     use_instruction_set(name)
     if dtype == torch.bfloat16 and not torch.cpu.get_capabilities().get("avx512_bf16"):
         pytest.skip("this processor lacks bf16")
-    monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
-    monkeypatch.setattr(dense, "FEWEST_TOKENS", 1)
+    monkeypatch.setattr(cpu_layers, "PREFERS_ONEDNN", True)
+    monkeypatch.setattr(cpu_layers, "FEWEST_TOKENS", 1)
     return dtype
 
 
@@ -74,7 +74,7 @@ def test_an_odd_width_goes_to_pytorch(dtype):
 
 
 def test_without_a_compiled_kernel_it_goes_to_pytorch(use_instruction_set, monkeypatch):
-    monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
+    monkeypatch.setattr(cpu_layers, "PREFERS_ONEDNN", True)
     use_instruction_set(None)
     parts = inputs(600, torch.float32)
     torch.testing.assert_close(self_attention(*parts), in_double(*parts))

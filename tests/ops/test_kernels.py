@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dino_extend.ops import TOLERANCES
-from dino_extend.ops.check import Problem, measure_errors, random_problem
+from dino_extend.ops.reference import Problem, measure_errors, random_problem
 from tests.ops.agreement import assert_agrees, kernel_results
 
 

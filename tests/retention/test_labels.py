@@ -3,10 +3,10 @@ import json
 import numpy as np
 import pytest
 
+from dino_extend.core.detections import Detections
 from dino_extend.data.image_set import Coverage, ImageSet
-from dino_extend.evaluation.detections import Detections
-from dino_extend.retention import review, supervision
-from dino_extend.retention.model_labels import derive_threshold, make_model_labels
+from dino_extend.retention import pseudo_labels
+from dino_extend.retention.pseudo_labels import derive_threshold, make_pseudo_labels
 
 CLASSES = ["BG", "Person", "Face", "Bag", "Bat"]
 PERSON, FACE, BAG, BAT = 1, 2, 3, 4
@@ -15,33 +15,33 @@ AS_EXPORTED = [ALL, ALL, NO, NO, ALL]
 A, B, C = [0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 50, 10]
 
 
-def image_set(*pictures, coverage=None):
-    """Each picture is a list of (box, row)."""
-    entries, count = [entry for picture in pictures for entry in picture], len(pictures)
+def image_set(*images, coverage=None):
+    """Each image is a list of (box, row)."""
+    entries, count = [entry for image in images for entry in image], len(images)
     return ImageSet(
         np.array([f"{index}.jpg".encode() for index in range(count)]),
         np.full((count, 2), 60),
         np.array(coverage or [AS_EXPORTED] * count, np.uint8),
-        np.cumsum([0, *map(len, pictures)]),
+        np.cumsum([0, *map(len, images)]),
         np.array([box for box, _ in entries], np.float32).reshape(-1, 4),
-        np.array([row for _, row in entries], np.int64),
+        np.array([class_id for _, class_id in entries], np.int64),
         np.zeros(len(entries), bool),
     )
 
 
 def found(*entries):
-    boxes, rows, scores = zip(*entries, strict=True) if entries else ([], [], [])
+    boxes, class_ids, scores = zip(*entries, strict=True) if entries else ([], [], [])
     return Detections(
-        np.array(boxes, np.float32).reshape(-1, 4), np.array(scores, np.float32), np.array(rows, np.int64)
+        np.array(boxes, np.float32).reshape(-1, 4), np.array(scores, np.float32), np.array(class_ids, np.int64)
     )
 
 
 def made(images, *detections, thresholds=None):
-    return make_model_labels(images, detections, [PERSON, FACE, BAG], thresholds or {})
+    return make_pseudo_labels(images, detections, [PERSON, FACE, BAG], thresholds or {})
 
 
 def listed(detections):
-    return list(zip(detections.boxes.tolist(), detections.rows.tolist(), strict=True))
+    return list(zip(detections.boxes.tolist(), detections.class_ids.tolist(), strict=True))
 
 
 def test_confident_boxes_are_targets_and_doubtful_ones_are_kept_apart():
@@ -79,12 +79,12 @@ def test_thresholds_follow_each_classs_scores_unless_the_spec_sets_them():
     assert (labels.counts(FACE), labels.counts(BAG)) == ((1, 0), (0, 1))
 
 
-def test_model_labels_join_each_pictures_own():
+def test_model_labels_join_each_images_own():
     images = image_set([(A, BAT)], [], [(C, PERSON)], coverage=[AS_EXPORTED, [ALL, NO, NO, NO, NO], AS_EXPORTED])
     labels = made(images, found((B, FACE, 1.0), (C, BAG, 0.2)), found((A, PERSON, 0.7)), found())
-    told = supervision.with_model_labels(images, labels)
+    told = pseudo_labels.with_pseudo_labels(images, labels)
     pictures = [told.labels(index) for index in range(3)]
-    assert [picture.rows.tolist() for picture in pictures] == [[BAT, FACE, BAG], [PERSON], [PERSON]]
+    assert [image.class_ids.tolist() for image in pictures] == [[BAT, FACE, BAG], [PERSON], [PERSON]]
     assert pictures[0].boxes.tolist() == [A, B, C]
     assert pictures[0].ignored.tolist() == [False, False, True]
     assert (pictures[0].scores == 1).tolist() == [True, False, False]
@@ -93,27 +93,33 @@ def test_model_labels_join_each_pictures_own():
 
 def test_a_class_that_is_complete_nowhere_still_gets_background():
     images = image_set([], [], coverage=[[ALL, ALL, SOME, NO, NO], [ALL, SOME, NO, NO, NO]])
-    assert supervision.as_labelled(images).exhaustive[:, 1:4].tolist() == [[True, True, False], [False] * 3]
-    assert supervision.plain(images).exhaustive.all()
+    assert pseudo_labels.as_labelled(images).exhaustive[:, 1:4].tolist() == [[True, True, False], [False] * 3]
+    assert pseudo_labels.plain(images).exhaustive.all()
 
 
-def test_a_branch_sees_only_its_own_classes_and_pictures():
+def test_a_branch_sees_only_its_own_classes_and_images():
     unlabelled = [ALL, ALL, NO, NO, NO]
     images = image_set([(A, PERSON)], [(A, PERSON), (B, BAT)], [], coverage=[unlabelled, AS_EXPORTED, AS_EXPORTED])
-    told = supervision.only_rows(images, [BAT])
+    told = pseudo_labels.only_classes(images, [BAT])
     assert [path.name for path in told.images.paths()] == ["1.jpg", "2.jpg"]
-    assert (told.labels(0).boxes.tolist(), told.labels(0).rows.tolist(), len(told.labels(1).rows)) == ([B], [0], 0)
+    assert (told.labels(0).boxes.tolist(), told.labels(0).class_ids.tolist(), len(told.labels(1).class_ids)) == (
+        [B],
+        [0],
+        0,
+    )
 
 
 def test_an_old_class_that_never_appears_is_named(capsys):
     images = image_set(*[[(A, PERSON)]] * 5)
-    review.describe(images, made(images, *[found((B, FACE, 0.9))] * 5), CLASSES)
+    pseudo_labels.describe(images, made(images, *[found((B, FACE, 0.9))] * 5), CLASSES)
     assert "hardly show Bag (" in capsys.readouterr().err
 
 
 def test_the_written_labels_say_that_a_model_made_them(tmp_path):
     images = image_set([(A, BAT)])
-    review.write_coco(tmp_path / "made.json", images, made(images, found((B, FACE, 0.8), (C, BAG, 0.2))), CLASSES)
+    pseudo_labels.write_coco(
+        tmp_path / "made.json", images, made(images, found((B, FACE, 0.8), (C, BAG, 0.2))), CLASSES
+    )
     coco = json.loads((tmp_path / "made.json").read_text())
     assert "Model-labelled" in coco["info"]["description"]
     boxes = [(box["category_id"], box["bbox"], box["model_labelled"], box["doubtful"]) for box in coco["annotations"]]

@@ -10,8 +10,8 @@ import torch
 from dino_extend import DinoDataModule, load, train
 from dino_extend.evaluation.metrics import score
 from dino_extend.evaluation.predict import predict
-from dino_extend.retention.refit import choose_pictures, refit, sight
-from dino_extend.retention.supervision import as_labelled
+from dino_extend.retention.pseudo_labels import as_labelled
+from dino_extend.retention.refit import choose_images, query_features, refit
 from dino_extend.toy import DETECTOR, INPUT_SIDE, OLD_CLASSES
 from dino_extend.toy.scenes import write_scenes
 from tests.training.runs import changed
@@ -42,14 +42,16 @@ def experiment(tmp_path_factory):
 
 def refitted(detector, experiment):
     detector, supervision = copy.deepcopy(detector), as_labelled(experiment.train)
-    pictures = choose_pictures(supervision, [SQUARE])
+    images = choose_images(supervision, [SQUARE])
     refit(
-        detector.head, [sight(detector, supervision, n, experiment.preprocessing, [SQUARE]) for n in pictures], [SQUARE]
+        detector.head,
+        [query_features(detector, supervision, n, experiment.preprocessing, [SQUARE]) for n in images],
+        [SQUARE],
     )
     return detector
 
 
-def ap_on_other_pictures(detector, experiment):
+def ap_on_other_images(detector, experiment):
     found = predict(detector, experiment.val.paths(), experiment.preprocessing)
     return [entry.ap for entry in score(experiment.val, found, OLD_CLASSES).per_class]
 
@@ -60,7 +62,7 @@ def test_a_row_that_confuses_two_classes_is_mended_and_the_other_row_stays(exper
     for tensor in detector.head.class_head.parameters():
         tensor[SQUARE] = tensor.mean(0)
     mended = refitted(detector, experiment)
-    before, after = (ap_on_other_pictures(one, experiment) for one in (detector, mended))
+    before, after = (ap_on_other_images(one, experiment) for one in (detector, mended))
     assert after[SQUARE] > before[SQUARE] + 0.15
     assert after[CIRCLE] > before[CIRCLE] - 0.02
     assert torch.equal(mended.head.class_head.weight[CIRCLE], detector.head.class_head.weight[CIRCLE])
@@ -72,17 +74,17 @@ def test_shifted_boxes_come_back(experiment):
     detector.head.decoder.box_head.layers[-1].bias[0] += 0.1
     detector.head.class_head.requires_grad_(False)
     mended = refitted(detector, experiment)
-    before, after = (ap_on_other_pictures(one, experiment) for one in (detector, mended))
+    before, after = (ap_on_other_images(one, experiment) for one in (detector, mended))
     assert after[SQUARE] > before[SQUARE] + 0.03
     assert torch.equal(mended.head.class_head.weight, detector.head.class_head.weight)
 
 
-def test_a_rare_class_gets_its_share_of_the_pictures(experiment, monkeypatch):
-    monkeypatch.setattr("dino_extend.retention.refit.sightings.MOST_PICTURES", 4)
+def test_a_rare_class_gets_its_share_of_the_images(experiment, monkeypatch):
+    monkeypatch.setattr("dino_extend.retention.refit.MOST_IMAGES", 4)
     images, rare = experiment.train, [7, 21]
-    rows = np.full_like(images.rows, CIRCLE)
-    rows[images.starts[rare]] = SQUARE
-    chosen = choose_pictures(as_labelled(replace(images, rows=rows)), [CIRCLE, SQUARE])
+    class_ids = np.full_like(images.class_ids, CIRCLE)
+    class_ids[images.starts[rare]] = SQUARE
+    chosen = choose_images(as_labelled(replace(images, class_ids=class_ids)), [CIRCLE, SQUARE])
     assert len(chosen) == 4 and set(rare) < set(chosen)
 
 

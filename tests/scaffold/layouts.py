@@ -1,9 +1,9 @@
-"""Datasets as tools lay them out. In each, `train` and `val` say where the annotations and the pictures are."""
+"""Datasets as tools lay them out. In each, `train` and `val` say where the annotations and the images are."""
 
 import json
 from pathlib import PurePosixPath
 
-from tests.datasets import BAT, SIZE, coco, one_box_each, write_picture
+from tests.datasets import BAT, SIZE, coco, one_box_each, write_image
 
 NAMES = ["Person", BAT]
 YOLO = "1 0.5 0.5 0.25 0.25\n"
@@ -16,7 +16,7 @@ YAML_NAMES, LINE_NAMES = f"names: {json.dumps(NAMES)}", "\n".join(NAMES)
 
 
 def coco_split(file, folder, prefix="p"):
-    """Splits number their pictures alike unless told otherwise, so that only the folder tells them apart."""
+    """Splits number their images alike unless told otherwise, so that only the folder tells them apart."""
     stem = PurePosixPath(prefix).name
     contents = json.dumps(coco(NAMES, one_box_each(BAT, "Person"), prefix))
     return {file: contents, f"{folder}/{stem}1.jpg": None, f"{folder}/{stem}2.jpg": None}
@@ -89,12 +89,12 @@ PASCAL_VOC = {
 
 
 def write_tree(folder, files):
-    """A file whose text is None is a picture."""
+    """A file whose text is None is an image."""
     for name, text in files.items():
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         if text is None:
-            write_picture(path, SIZE)
+            write_image(path, SIZE)
         else:
             path.write_text(text, encoding="utf-8")
     return folder

@@ -1,22 +1,22 @@
 import numpy as np
 import pytest
 
-from dino_extend.preprocessing import Preprocessing
-from dino_extend.scaffold.sizes import size_keys
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.scaffold.draft import size_keys
 
 
 @pytest.mark.parametrize(
     ("sizes", "expected"),
     [([[320, 240], [240, 320], [0, 0], [4000, 3000]], (240, 400)), ([[1242, 375]], (375, 1242))],
 )
-def test_small_pictures_keep_their_size(sizes, expected):
+def test_small_images_keep_their_size(sizes, expected):
     keys = size_keys(None, np.array(sizes))
     assert (keys["test_random_resize"], keys["random_resize_max_size"]) == expected
     assert expected[0] in keys["scales"]
 
 
 @pytest.mark.parametrize("sizes", [[[1920, 1080]], [[0, 0]]])
-def test_large_or_unreadable_pictures_get_taos_defaults(sizes):
+def test_large_or_unreadable_images_get_taos_defaults(sizes):
     assert size_keys(None, np.array(sizes)) == {}
 
 

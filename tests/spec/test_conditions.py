@@ -1,11 +1,10 @@
-"""Keys that apply only under some optimiser, schedule or mode, and the values that others imply."""
+"""Keys that apply only under some optimizer, schedule or mode, and the values that others imply."""
 
 import pytest
 
 from dino_extend.spec import load_spec
-from dino_extend.spec.conditions import CONDITIONS, applies
 from dino_extend.spec.keys import FIELDS
-from dino_extend.spec.values import value_of
+from dino_extend.spec.values import CONDITIONS, applies, value_of
 
 START = {"train": {"pretrained_model_path": "model.pth"}}
 

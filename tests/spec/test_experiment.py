@@ -1,7 +1,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from dino_extend.preprocessing import Preprocessing
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.spec import Spec, load_spec
 from dino_extend.spec.keys import FIELDS
 

@@ -1,6 +1,6 @@
 import pytest
 
-from dino_extend.errors import DinoExtendError
+from dino_extend.core.errors import DinoExtendError
 from dino_extend.spec import load_spec
 
 KEY = "dataset.augmentation.transforms"

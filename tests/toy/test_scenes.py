@@ -15,7 +15,7 @@ def annotations(folder):
     return json.loads((folder / "annotations.json").read_bytes())
 
 
-def pictures(folder):
+def images(folder):
     return [path.read_bytes() for path in sorted((folder / "images").iterdir())]
 
 
@@ -31,8 +31,8 @@ def test_each_box_fits_a_shape_of_its_class(tmp_path):
             around = np.asarray(picture.convert("L").crop((left - 4, top - 4, left + width + 4, top + height + 4)), int)
         is_shape = abs(around - around[height // 2, width // 2 + 4]) < 8
         assert is_shape.sum() / box["area"] == pytest.approx(SHARE_OF_BOX[names[box["category_id"]]], abs=0.08)
-        rows, columns = is_shape.nonzero()
-        edges = [columns.min(), rows.min(), columns.max(), rows.max()]
+        class_ids, columns = is_shape.nonzero()
+        edges = [columns.min(), class_ids.min(), columns.max(), class_ids.max()]
         assert edges == pytest.approx([4, 4, width + 3, height + 3], abs=2)
 
 
@@ -49,7 +49,7 @@ def test_unlabelled_shapes_are_drawn_but_have_no_boxes(tmp_path):
     write_scenes(tmp_path / "all", 6, seed=0)
     write_scenes(tmp_path / "some", 6, seed=0, labelled=["triangle"])
     every, some = annotations(tmp_path / "all"), annotations(tmp_path / "some")
-    assert pictures(tmp_path / "some") == pictures(tmp_path / "all")
+    assert images(tmp_path / "some") == images(tmp_path / "all")
     assert some["categories"] == [{"id": 1, "name": "triangle"}]
     triangles = [box["bbox"] for box in every["annotations"] if box["category_id"] == 3]
     assert [box["bbox"] for box in some["annotations"]] == triangles != []
@@ -58,4 +58,4 @@ def test_unlabelled_shapes_are_drawn_but_have_no_boxes(tmp_path):
 def test_another_seed_gives_other_scenes(tmp_path):
     write_scenes(tmp_path / "a", 3, seed=1)
     write_scenes(tmp_path / "b", 3, seed=2)
-    assert len({*pictures(tmp_path / "a"), *pictures(tmp_path / "b")}) == 6
+    assert len({*images(tmp_path / "a"), *images(tmp_path / "b")}) == 6

@@ -11,7 +11,7 @@ from tests.datasets import BAT, BOX, OLD, coco, make_spec, one_box_each, write_c
 from tests.tao_cases import tiny_checkpoint
 
 CLASSES = [*OLD, BAT]
-SMALL_PICTURES = {
+SMALL_IMAGES = {
     "scales": [56, 64],
     "train_random_resize": [64],
     "train_random_crop_min": 48,
@@ -47,7 +47,7 @@ def write_experiment(folder, boxes=None):
     train = write_coco(folder / "train", coco(CLASSES, boxes))
     val = write_coco(folder / "val", coco(CLASSES, one_box_each(BAT, "Person", "Face"), "v"))
     spec = make_spec(face_detector(folder / "base.pth"), train, val_data_sources=[val], num_classes=len(CLASSES))
-    spec["dataset"] |= {"batch_size": 2, "workers": 0, "augmentation": SMALL_PICTURES}
+    spec["dataset"] |= {"batch_size": 2, "workers": 0, "augmentation": SMALL_IMAGES}
     spec["train"] |= {"num_epochs": 1, "precision": "fp32", "num_gpus": 0}
     path = folder / "spec.yaml"
     path.write_text(yaml.safe_dump(spec | {"results_dir": str(folder / "results")}))
@@ -81,7 +81,7 @@ def changed(first, second):
 
 
 def validation_scores(comparison):
-    """Of every detection, before and after, picture by picture. A tiny model's AP is 0 whatever goes wrong."""
+    """Of every detection, before and after, image by image. A tiny model's AP is 0 whatever goes wrong."""
     return [found.scores.tolist() for found in (*comparison.before, *comparison.after)]
 
 

@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from dino_extend import DinoDataModule, evaluate, load, load_spec, train, validate
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.data.dataset import BatchPlan
 from dino_extend.data.images import open_image
-from dino_extend.data.sampling import BatchPlan
-from dino_extend.errors import DinoExtendError
 from tests.data.transforms.factories import album, mine, patches, vision
 from tests.datasets import found
 from tests.training.runs import NO_VALIDATION, latest
@@ -46,7 +46,7 @@ def test_workers_make_the_same_batches(spec, start):
     assert are_equal(epoch(loader), epoch(loader, num_workers=workers, multiprocessing_context=start))
 
 
-def test_each_picture_and_epoch_draws_anew(spec):
+def test_each_image_and_epoch_draws_anew(spec):
     loader = DinoDataModule(with_transforms(spec, mine("patches"), overrides=[OFF], built_in=False)).train_dataloader()
     corners = [tuple(image[0, 5, 8:48:16].tolist()) for n in (0, 1) for b in epoch(loader, n) for image in b.images]
     assert len(set(corners)) == 12
@@ -61,7 +61,7 @@ def test_a_transform_that_does_nothing_changes_no_bit(spec):
     )
 
 
-def test_without_the_recipe_pictures_are_as_in_evaluation(spec):
+def test_without_the_recipe_images_are_as_in_evaluation(spec):
     data = DinoDataModule(with_transforms(spec, overrides=[OFF], built_in=False))
     for batch in epoch(data.train_dataloader()):
         for image, path in zip(batch.images, batch.paths, strict=True):
@@ -104,8 +104,8 @@ def test_an_unseeded_generator_is_reported(spec):
 
 
 def test_a_failure_in_a_worker_arrives_without_a_traceback(spec, monkeypatch):
-    monkeypatch.setattr("dino_extend.experiment.training.try_transforms", lambda *_: None)
-    with pytest.raises(DinoExtendError, match=r"transforms\.0 .* KeyError: 'masks' .* The picture was") as raised:
+    monkeypatch.setattr("dino_extend.prepare.training.try_transforms", lambda *_: None)
+    with pytest.raises(DinoExtendError, match=r"transforms\.0 .* KeyError: 'masks' .* The image was") as raised:
         train(with_transforms(spec, mine("faulty", fault="raises"), overrides=[OFF, "dataset.workers=1"]))
     assert "Traceback" not in str(raised.value) and "cannot be read" not in str(raised.value)
 

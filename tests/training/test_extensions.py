@@ -4,7 +4,7 @@ import pytest
 from pytorch_lightning.callbacks import LearningRateMonitor
 
 from dino_extend import DinoExtendError, load, load_spec, train
-from dino_extend.training.extensions import user_callbacks
+from dino_extend.training.trainer import user_callbacks
 from tests.training.runs import CLASSES, changed, output
 
 OWN = """

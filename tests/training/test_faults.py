@@ -8,7 +8,7 @@ import torch
 from pytorch_lightning.loggers import CSVLogger
 
 from dino_extend import DinoExtendError, train
-from dino_extend.training import unreadable
+from dino_extend.training import data_module
 from tests.training.runs import NO_VALIDATION, changed, latest, output, saved_step, statuses, weights
 
 pytestmark = pytest.mark.slow
@@ -35,7 +35,7 @@ def raising(error):
         ("on_before_optimizer_step", 5, [NO_VALIDATION], "weights became NaN or infinite at step 6"),
     ],
 )
-def test_a_nan_names_the_step_and_the_pictures_and_is_never_saved(spec, once, hook, step, overrides, message):
+def test_a_nan_names_the_step_and_the_images_and_is_never_saved(spec, once, hook, step, overrides, message):
     once(hook, step, spoil_weights)
     with pytest.raises(DinoExtendError, match=rf"{message}, on \S+p\d\.jpg, \S+p\d\.jpg"):
         train(spec, [TWO_EPOCHS, *overrides])
@@ -78,9 +78,9 @@ def test_running_out_of_memory_names_the_settings(spec, once, error):
         train(spec)
 
 
-def test_a_truncated_picture_is_named_before_training(spec):
-    picture = spec.parent / "train" / "images" / "p3.jpg"
-    picture.write_bytes(picture.read_bytes()[:1000])
+def test_a_truncated_image_is_named_before_training(spec):
+    image = spec.parent / "train" / "images" / "p3.jpg"
+    image.write_bytes(image.read_bytes()[:1000])
     with pytest.raises(DinoExtendError, match=r"p3\.jpg"):
         train(spec)
     assert not output(spec).exists()
@@ -90,7 +90,7 @@ def spoiling(spec, *names):
     return lambda _: [(spec.parent / name).write_bytes(b"spoilt") for name in names]
 
 
-def test_pictures_that_go_bad_are_skipped_and_counted_once(spec, once, capsys):
+def test_images_that_go_bad_are_skipped_and_counted_once(spec, once, capsys):
     once("on_fit_start", 0, spoiling(spec, "train/images/p3.jpg", "val/images/v1.jpg"))
     assert saved_step(train(spec, [TWO_EPOCHS]).checkpoint) == 6
     first, second = (line for line in capsys.readouterr().err.splitlines() if "Skipping" in line)
@@ -98,14 +98,14 @@ def test_pictures_that_go_bad_are_skipped_and_counted_once(spec, once, capsys):
     assert "2 of at most 10" in second and "v1.jpg" in second
 
 
-def test_too_many_bad_pictures_stop_the_run(spec, once, monkeypatch):
-    monkeypatch.setattr(unreadable, "ALWAYS_TOLERATED", 1)
+def test_too_many_bad_images_stop_the_run(spec, once, monkeypatch):
+    monkeypatch.setattr(data_module, "ALWAYS_TOLERATED", 1)
     once("on_fit_start", 0, spoiling(spec, "train/images/p1.jpg", "train/images/p4.jpg"))
-    with pytest.raises(DinoExtendError, match="More than 1 pictures cannot be read"):
+    with pytest.raises(DinoExtendError, match="More than 1 images cannot be read"):
         train(spec)
 
 
 def test_data_that_has_gone_stops_the_run(spec, once):
     once("on_fit_start", 0, lambda _: (spec.parent / "train").rename(spec.parent / "unmounted"))
-    with pytest.raises(DinoExtendError, match="10 pictures in a row cannot be read"):
+    with pytest.raises(DinoExtendError, match="10 images in a row cannot be read"):
         train(spec)

@@ -2,11 +2,10 @@ import pytest
 import torch
 from torchvision.ops import box_convert, generalized_box_iou, sigmoid_focal_loss
 
-from dino_extend.data.batch import Labels, join_labels
-from dino_extend.model.head import HeadOutput, Stages
-from dino_extend.model.overlap import generalized_iou
-from dino_extend.training.loss import DinoLoss
-from dino_extend.training.matcher import UNMATCHED, NonFinitePredictionsError, TermWeights, match
+from dino_extend.core.batch import Labels, join_labels
+from dino_extend.core.boxes import generalized_iou
+from dino_extend.models.dino.decoder import HeadOutput, Stages
+from dino_extend.models.dino.loss import UNMATCHED, DinoLoss, NonFinitePredictionsError, TermWeights, match
 
 HERE, THERE, ELSEWHERE = [0.2, 0.2, 0.2, 0.2], [0.7, 0.7, 0.2, 0.2], [0.2, 0.8, 0.1, 0.1]
 CLASSES = 3
@@ -14,17 +13,17 @@ CLASSES = 3
 
 def labels(*entries):
     """Each entry is (box, row, score, ignored)."""
-    boxes, rows, scores, ignored = zip(*entries, strict=True) if entries else ([], [], [], [])
-    columns = (torch.tensor(rows, dtype=torch.long), torch.tensor(scores).float(), torch.tensor(ignored).bool())
+    boxes, class_ids, scores, ignored = zip(*entries, strict=True) if entries else ([], [], [], [])
+    columns = (torch.tensor(class_ids, dtype=torch.long), torch.tensor(scores).float(), torch.tensor(ignored).bool())
     return Labels(torch.tensor(boxes).view(-1, 4), *columns)
 
 
-def targets(*pictures, exhaustive=(True,) * CLASSES):
-    return join_labels(pictures, torch.tensor([exhaustive] * len(pictures)))
+def targets(*images, exhaustive=(True,) * CLASSES):
+    return join_labels(images, torch.tensor([exhaustive] * len(images)))
 
 
-def stages(boxes, pictures=1):
-    boxes = torch.tensor(boxes).expand(2, pictures, -1, -1)
+def stages(boxes, images=1):
+    boxes = torch.tensor(boxes).expand(2, images, -1, -1)
     return Stages(torch.zeros(*boxes.shape[:3], CLASSES, requires_grad=True), boxes)
 
 
@@ -64,14 +63,14 @@ def test_an_unlabelled_class_has_background_only_on_known_objects():
 
 
 def test_scoring_by_overlap_lowers_the_score_of_a_loose_box():
-    wanted, loss = targets(labels((HERE, 1, 1, False))), DinoLoss(score_by_overlap=(False, True, False))
+    wanted, loss = targets(labels((HERE, 1, 1, False))), DinoLoss(iou_targets=(False, True, False))
     assert pushes([[0.2, 0.2, 0.2, 0.18]], wanted, loss)[0][1] == 1  # IoU 0.9, against a score of 0.5
     assert pushes([[0.2, 0.2, 0.2, 0.06]], wanted, loss)[0][1] == -1  # IoU 0.3
 
 
 def test_emphasis_scales_all_of_a_classs_terms():
     output, wanted = HeadOutput(stages([THERE]), None), targets(labels((HERE, 1, 1, False)))
-    only, thrice = (DinoLoss(emphasis=(0.0, weight, 0.0))(output, wanted).matching for weight in (1.0, 3.0))
+    only, thrice = (DinoLoss(class_weights=(0.0, weight, 0.0))(output, wanted).matching for weight in (1.0, 3.0))
     assert (only > 0).all()
     torch.testing.assert_close(thrice, 3 * only)
 
@@ -80,16 +79,16 @@ def test_a_batch_without_boxes_is_all_background():
     assert pushes([HERE], targets(labels())) == [[-1, -1, -1]]
 
 
-def test_matching_handles_uneven_pictures_and_more_objects_than_queries():
+def test_matching_handles_uneven_images_and_more_objects_than_queries():
     crowded = labels((ELSEWHERE, 0, 1, False), (THERE, 0, 1, False), (HERE, 0, 1, False))
     queries = match(stages([HERE, THERE], 2), targets(crowded, labels((THERE, 1, 1, False))), TermWeights())
     assert queries[0].tolist() == [[UNMATCHED, 1, 0], [1, UNMATCHED, UNMATCHED]]
 
 
-@pytest.mark.parametrize("picture", [labels(), labels((HERE, 1, 1, False))])
-def test_a_nan_never_reaches_the_solver(picture):
+@pytest.mark.parametrize("image", [labels(), labels((HERE, 1, 1, False))])
+def test_a_nan_never_reaches_the_solver(image):
     with pytest.raises(NonFinitePredictionsError):
-        match(stages([[float("nan"), 0.5, 0.1, 0.1]]), targets(picture), TermWeights())
+        match(stages([[float("nan"), 0.5, 0.1, 0.1]]), targets(image), TermWeights())
 
 
 def test_generalized_iou_is_torchvisions():

@@ -7,10 +7,10 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.utilities import move_data_to_device
 
 from dino_extend import DinoDataModule, DinoModule, load
-from dino_extend.data.batch import Labels, Sample, collate
-from dino_extend.model.layers import Recomputable
+from dino_extend.core.batch import Labels, Sample, collate
+from dino_extend.models.layers import Recomputable
 from dino_extend.spec.dataset import DatasetSpec
-from dino_extend.training import memory
+from dino_extend.training import hardware
 from tests.training.runs import CLASSES, NO_VALIDATION, changed, images
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -86,17 +86,17 @@ def test_a_frozen_part_that_carries_gradients_is_recomputed_too(spec):
     ],
 )
 def test_activations_are_recomputed_when_memory_needs_it(spec, monkeypatch, overrides, free_bytes, expected):
-    monkeypatch.setattr(memory, "_memory_of", lambda device: free_bytes)
+    monkeypatch.setattr(hardware, "_memory_of", lambda device: free_bytes)
     _, module = fit(spec, NO_VALIDATION, "train.retention.mode=off", *overrides, max_epochs=0, logger=False)
     assert {part.recompute for part in module.modules() if isinstance(part, Recomputable)} == {expected}
     assert module.detector.encoder.training
 
 
-def test_the_memory_estimate_allows_for_a_wide_and_a_tall_picture_in_one_batch():
+def test_the_memory_estimate_allows_for_a_wide_and_a_tall_image_in_one_batch():
     dataset = DatasetSpec(batch_size=2, augmentation={"scales": [48], "random_resize_max_size": 80})
     labels = Labels(torch.zeros(0, 4), torch.zeros(0).long(), torch.zeros(0), torch.zeros(0).bool())
     batch = collate([Sample(torch.zeros(3, *size), labels, torch.ones(1), "") for size in [(48, 80), (80, 48)]])
-    assert memory._most_pixels(dataset) == batch.padding_mask.numel()
+    assert hardware._most_pixels(dataset) == batch.padding_mask.numel()
 
 
 def test_every_tensor_of_a_batch_follows_it_to_the_device(spec):

@@ -3,17 +3,17 @@ import pytest
 import torch
 
 from dino_extend import DinoDataModule, DinoModule
+from dino_extend.models.dino.loss import Objective
 from dino_extend.spec import Spec
-from dino_extend.training.objective import Objective
 from tests.datasets import BAT, OLD, coco, make_spec, one_box_each, write_coco
 from tests.tao_cases import tiny_checkpoint
 
 
-@pytest.mark.parametrize(("new_boxes", "emphasis"), [(500, 1), (100, 2), (5, 4), (0, 4)])
-def test_a_rare_new_class_counts_for_more(new_boxes, emphasis):
+@pytest.mark.parametrize(("new_boxes", "class_weights"), [(500, 1), (100, 2), (5, 4), (0, 4)])
+def test_a_rare_new_class_counts_for_more(new_boxes, class_weights):
     loss = Objective.of(Spec()).for_distilling(np.array([0, 600, 400, new_boxes]), [3]).loss
-    assert loss.emphasis == pytest.approx((1, 1, 1, emphasis))
-    assert loss.score_by_overlap == (True, True, True, False)
+    assert loss.class_weights == pytest.approx((1, 1, 1, class_weights))
+    assert loss.iou_targets == (True, True, True, False)
 
 
 @pytest.mark.parametrize("mode", ["distill", "exact", "off"])

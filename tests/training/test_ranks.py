@@ -73,7 +73,7 @@ def test_gradients_are_those_of_one_process_on_the_joined_batch(ranks, tmp_path,
         alone.update({key: value.grad.clone() for key, value in module.named_parameters() if value.grad is not None})
 
     # Only the joined batch is large enough for oneDNN, and this model's loss has a kink where the last bit counts.
-    monkeypatch.setattr("dino_extend.ops.products.PREFERS_ONEDNN", False)
+    monkeypatch.setattr("dino_extend.ops.cpu_layers.PREFERS_ONEDNN", False)
     monkeypatch.setattr(DinoModule, "on_before_optimizer_step", keep)
     train(write_experiment(tmp_path, UNEVEN_BOXES), [*NOISELESS, "dataset.batch_size=4"])
     assert len({sum(rank["gradients"]["batches"][0][1]) for rank in ranks}) == 2
@@ -94,7 +94,7 @@ def test_weights_that_get_no_gradient_hold_nothing_up(ranks):
 
 
 @pytest.mark.parametrize("mode", ["distill", "exact"])
-def test_three_pictures_on_two_ranks_are_each_validated_once(ranks, folder, mode):
+def test_three_images_on_two_ranks_are_each_validated_once(ranks, folder, mode):
     spec = folder / mode / "spec.yaml"
     alone = dino_extend.compare(spec.with_name("base.pth"), latest(spec), spec).comparison
     for rank in ranks:
@@ -103,13 +103,13 @@ def test_three_pictures_on_two_ranks_are_each_validated_once(ranks, folder, mode
 
 
 def test_the_ranks_share_the_labelling(ranks, folder):
-    alone = dino_extend.DinoDataModule(folder / "distill" / "spec.yaml").model_labels
+    alone = dino_extend.DinoDataModule(folder / "distill" / "spec.yaml").pseudo_labels
     written = json.loads((output(folder / "distill" / "spec.yaml") / "model_labels.json").read_text())
     assert len(written["annotations"]) == sum(map(len, alone.confident + alone.doubtful)) > 0
 
 
 @pytest.mark.parametrize("name", ["distill", "unseeded"])
-def test_the_ranks_divide_the_pictures(ranks, name):
+def test_the_ranks_divide_the_images(ranks, name):
     paths = [path for rank in ranks for batch, _ in rank[name]["batches"] for path in batch]
     assert len(paths) == len(set(paths)) == 6
 

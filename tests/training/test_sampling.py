@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dino_extend.data.sampling import BatchPlanner
+from dino_extend.data.dataset import BatchPlanner
 
 SIZES = np.array([[100, 50], [50, 100]] * 8)
 
@@ -13,7 +13,7 @@ def plans(planner, epoch):
 
 
 @given(st.integers(1, 16), st.integers(1, 5), st.integers(1, 4))
-def test_ranks_get_as_many_batches_and_together_every_picture(count, batch_size, ranks):
+def test_ranks_get_as_many_batches_and_together_every_image(count, batch_size, ranks):
     planners = [BatchPlanner(SIZES[:count], batch_size, 0, ranks, rank) for rank in range(ranks)]
     dealt = [list(planner) for planner in planners]
     assert {len(own) for own in dealt} == {len(planners[0])}

@@ -1,11 +1,11 @@
 import pytest
 
 from dino_extend import load_spec
-from dino_extend.training.schedule import rate_factor
+from dino_extend.training.optimizer import lr_factor
 
 
 def factors(steps, **optim):
-    factor = rate_factor(load_spec({"train": {"optim": optim}}), steps_per_epoch=2, steps=steps)
+    factor = lr_factor(load_spec({"train": {"optim": optim}}), steps_per_epoch=2, steps=steps)
     return [factor(step) for step in range(steps)]
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from dino_extend import DinoDataModule, DinoModule
 from dino_extend.training import trainer
-from dino_extend.training.synced_norms import SyncedNorms
+from dino_extend.training.hardware import SyncedNorms
 from tests.training.runs import write_experiment
 
 

@@ -7,20 +7,19 @@ from contextlib import closing
 import pytest
 
 from dino_extend import DinoExtendError, load_spec
-from dino_extend.tuning.records import Figures, TrialRecord, winner
+from dino_extend.tuning.records import TrialMetrics, TrialRecord, winner
 
 pytest.importorskip("optuna")
 
-from dino_extend.tuning.identity import difference
 from dino_extend.tuning.space import Space
-from dino_extend.tuning.study import SharedStudy, explained_storage
+from dino_extend.tuning.study import SharedStudy, difference, explained_storage
 
 pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning", "ignore:Heartbeat of")
 
 LR = "train.optim.lr"
 RATES = {LR: {"low": 1e-5, "high": 1e-1, "log": True}}
 DESCRIPTION = {"format_version": 1, "inputs": {"classes": "a"}, "space": {LR: [1, 2]}, "settings": {"train.seed": "1"}}
-GOOD = Figures(1, 30.0, 0.0)
+GOOD = TrialMetrics(1, 30.0, 0.0)
 
 
 def worker(folder, entries=RATES, description=DESCRIPTION, **tune):
@@ -55,7 +54,7 @@ def test_a_small_space_is_tried_once_without_what_the_spec_refuses(tmp_path):
 
 def test_the_search_learns_to_keep_within_the_limit(tmp_path):
     def figures(point):  # the more it learns, the more it forgets; a fifth of the range is within the limit
-        return Figures(1, 100 * point[LR], 10 * point[LR])
+        return TrialMetrics(1, 100 * point[LR], 10 * point[LR])
 
     records = run_all(worker(tmp_path, {LR: {"low": 0, "high": 1}}, num_trials=24), figures)
     assert sum(record.figures.drop <= 2 for record in records[12:]) > 6
@@ -64,7 +63,7 @@ def test_the_search_learns_to_keep_within_the_limit(tmp_path):
 
 def test_only_a_finished_trial_within_the_limit_wins():
     trials = [("finished", 90, 2.1), ("pruned", 80, 0), ("finished", 0, 2), ("finished", 0, 1)]
-    records = [TrialRecord(n, status, {}, Figures(1, ap, drop)) for n, (status, ap, drop) in enumerate(trials)]
+    records = [TrialRecord(n, status, {}, TrialMetrics(1, ap, drop)) for n, (status, ap, drop) in enumerate(trials)]
     assert [winner(records, limit) for limit in (3, 2, 0.5)] == [records[0], records[3], None]
 
 
@@ -73,9 +72,9 @@ def test_a_trial_is_weak_if_it_learns_less_or_forgets_too_much(tmp_path, prune):
     study = worker(tmp_path, prune=prune)
     for _ in range(3):
         trial = study.begin_trial()
-        assert not any(study.is_weak(trial, Figures(epoch, 30, 0)) for epoch in (1, 2))
+        assert not any(study.is_weak(trial, TrialMetrics(epoch, 30, 0)) for epoch in (1, 2))
         study.finish(trial, GOOD, pruned=False)
-    cases = [Figures(2, 20, 0), Figures(2, 50, 3), Figures(2, 40, 1), Figures(1, 0, 0)]
+    cases = [TrialMetrics(2, 20, 0), TrialMetrics(2, 50, 3), TrialMetrics(2, 40, 1), TrialMetrics(1, 0, 0)]
     assert [study.is_weak(study.begin_trial(), figures) for figures in cases] == [prune, prune, False, False]
 
 

@@ -1,13 +1,110 @@
 """One small layout for each family of checkpoints."""
 
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
 from dino_extend.checkpoint.layouts.base import Layout, Role
-from dino_extend.checkpoint.layouts.idea import Idea
 from dino_extend.checkpoint.layouts.mmdetection import MMDetection
-from dino_extend.checkpoint.layouts.tao import Tao
+from dino_extend.checkpoint.layouts.tao import Idea, Tao
 from dino_extend.checkpoint.layouts.transformers_detr import TransformersDetr
+from dino_extend.core.classes import MAX_CLASSES
+from dino_extend.core.errors import DinoExtendError
 
 TAO = Tao()
 TRANSFORMERS_DETR = TransformersDetr()
 FILE_LAYOUTS = (Idea(), TAO, MMDetection())  # IDEA's first: TAO's takes any file with their common keys
 
 __all__ = ["FILE_LAYOUTS", "TAO", "TRANSFORMERS_DETR", "Layout", "Role"]
+
+_CONTAINERS = ("state_dict", "model", "model_state_dict", None)  # None: the file is a bare dictionary of weights
+_SUPPORTED = "give a TAO, IDEA or MMDetection DINO checkpoint, or a transformers DETR folder"
+# Part of a key, and what it gives away. Some of these share our families' markers, so they are looked for first.
+_OTHER_FAMILIES = {
+    "transformer.level_embeds": "a detrex model",
+    "enc_score_head.": "an RT-DETR or D-FINE model",
+    "enc_out_class_embed.0.": "an RF-DETR model",
+    "fusion_layers.": "a Grounding DINO model",
+    "sem_seg_head.": "a segmentation model",
+}
+_DETECTOR_PARTS = ("class_embed", "bbox", "box_predictor", "roi_head", "cls_logits")
+
+
+class Weights(NamedTuple):
+    layout: Layout
+    tensors: dict[str, Tensor]
+    prefix: str
+    extras: dict[str, Any]
+
+
+def find_weights(contents: object, layouts: Sequence[Layout], path: Path) -> Weights:
+    """Split `contents` into one model's weights and the rest."""
+    if not isinstance(contents, dict):
+        raise DinoExtendError(f"{path} holds a pickled object, not named weights: save the model's state_dict().")
+    container, state = _find_state(contents, path)
+    for clue, family in _OTHER_FAMILIES.items():
+        if any(clue in key for key in state):
+            raise DinoExtendError(f"{path} is {family}, which is not supported: {_SUPPORTED}.")
+    for layout in layouts:
+        prefix = _find_prefix(state, layout.marker)
+        if prefix is None:
+            continue
+        tensors = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        if layout.claims(container, prefix, tensors):
+            _check_class_tensors(layout, tensors, path)
+            taken = {prefix + key for key in tensors}
+            return Weights(layout, tensors, prefix, _rest(contents, container, taken, layout))
+    raise DinoExtendError(f"{path} {_what_it_holds(state)}.")
+
+
+def _find_state(contents: dict[Any, Any], path: Path) -> tuple[str | None, dict[str, Tensor]]:
+    for container in _CONTAINERS:
+        entries = contents if container is None else contents.get(container)
+        if isinstance(entries, dict):
+            state = {key: item for key, item in entries.items() if isinstance(key, str) and isinstance(item, Tensor)}
+            if state:
+                return container, state
+    raise DinoExtendError(f"{path} holds no weights under 'state_dict' or 'model': save the model's state_dict().")
+
+
+def _find_prefix(keys: Iterable[str], marker: str) -> str | None:
+    prefixes = [key.removesuffix(marker) for key in keys if f".{key}".endswith(f".{marker}")]
+    return min(prefixes, key=lambda prefix: ("ema" in prefix or "teacher" in prefix, len(prefix)), default=None)
+
+
+def _rest(contents: dict[Any, Any], container: str | None, taken: set[str], layout: Layout) -> dict[str, Any]:
+    """All but the tensors `taken`. Their neighbours stay under the weights' key, to be written back beside them."""
+    if container is None:
+        extras = {key: value for key, value in contents.items() if not isinstance(value, Tensor)}
+        neighbours = {key: value for key, value in contents.items() if key not in extras and key not in taken}
+    else:
+        extras = {key: value for key, value in contents.items() if key != container}
+        neighbours = {key: value for key, value in contents[container].items() if key not in taken}
+    return extras | {layout.weights_key: neighbours} if neighbours else extras
+
+
+def _check_class_tensors(layout: Layout, tensors: dict[str, Tensor], path: Path) -> None:
+    roles = {key: role for key in tensors if (role := layout.role_of(key))}
+    rows = tensors[layout.head].shape[:1]
+    for key, role in roles.items():
+        shape = tensors[key].shape
+        if len(shape) != (1 if key.endswith("bias") else 2) or (role is not Role.LABEL_TABLE and shape[:1] != rows):
+            raise DinoExtendError(
+                f"{path} is inconsistent: {key} has the shape {tuple(shape)} and {layout.head} has "
+                f"{tuple(tensors[layout.head].shape)}, so go back to the checkpoint that it was edited from."
+            )
+    if not 0 < (count := layout.count_classes(tensors)) <= MAX_CLASSES:
+        raise DinoExtendError(f"{path} has {count:,} class rows, and the limit is 1 to {MAX_CLASSES:,}.")
+
+
+def _what_it_holds(state: dict[str, Tensor]) -> str:
+    if any("class_labels_classifier" in key for key in state):
+        return "holds transformers weights without their config.json: give the model's whole folder"
+    if any(part in key for key in state for part in _DETECTOR_PARTS):
+        return f"is a detector that lacks DINO's class heads or denoising table, which is not supported: {_SUPPORTED}"
+    return (
+        "holds a backbone or classifier with no detection head: give a whole detector, "
+        "or train from this file as model.pretrained_backbone_path"
+    )

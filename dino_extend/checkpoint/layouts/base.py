@@ -1,19 +1,35 @@
 """What a family of checkpoints has to say about itself."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor
 
+from dino_extend.checkpoint.files import save_contents
 from dino_extend.checkpoint.metadata import Metadata
-from dino_extend.checkpoint.nested import entries, map_entries
-from dino_extend.checkpoint.writing import save_contents
 
 Tensors = Mapping[str, Tensor]
 Extras = dict[str, Any]
+
+
+def entries(tree: dict[Any, Any], parent: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value that is not itself a dictionary, with its dotted path."""
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from entries(value, f"{parent}{key}.")
+        else:
+            yield f"{parent}{key}", value
+
+
+def map_entries(tree: dict[Any, Any], edit: Callable[[str, Any], Any], parent: str = "") -> dict[Any, Any]:
+    """A copy in which each of `entries(tree)` is replaced by `edit(path, value)`."""
+    return {
+        key: map_entries(value, edit, f"{parent}{key}.") if isinstance(value, dict) else edit(f"{parent}{key}", value)
+        for key, value in tree.items()
+    }
 
 
 class Role(Enum):

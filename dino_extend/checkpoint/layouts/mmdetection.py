@@ -5,10 +5,9 @@ from itertools import cycle, islice
 from pathlib import Path
 from types import MappingProxyType
 
-from dino_extend.checkpoint.layouts.base import Extras, Layout, Role, Tensors
+from dino_extend.checkpoint.layouts.base import Extras, Layout, Role, Tensors, entries
 from dino_extend.checkpoint.metadata import Metadata
-from dino_extend.checkpoint.nested import entries
-from dino_extend.classes import display_names
+from dino_extend.core.classes import display_names
 
 
 class MMDetection(Layout):

@@ -7,12 +7,12 @@ from typing import Any
 
 import safetensors.torch
 
+from dino_extend.checkpoint.files import read_file
 from dino_extend.checkpoint.layouts.base import Extras, Layout, Role, Tensors
 from dino_extend.checkpoint.metadata import METADATA_KEY, Metadata
-from dino_extend.checkpoint.reading import read_file
-from dino_extend.classes import display_names
-from dino_extend.errors import DinoExtendError
-from dino_extend.files import atomic_write, write_json
+from dino_extend.core.classes import display_names
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.files import atomic_write, write_json
 
 CONFIG = "config.json"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")

@@ -5,10 +5,10 @@ import math
 from pathlib import Path
 from typing import Any
 
-from dino_extend.data.annotations import Annotations, Boxes, BoxList, Category, Identifier, Picture
-from dino_extend.data.findings import Findings, counted
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.findings import Findings, counted
+from dino_extend.data.annotations import Annotations, Boxes, BoxList, Category, Identifier, ImageRecord
 from dino_extend.data.readers.label_files import MAX_COCO_BYTES, read_bytes
-from dino_extend.errors import DinoExtendError
 
 Entry = dict[str, Any]
 YES = (1, "1", "true", "True", "TRUE")
@@ -17,9 +17,9 @@ YES = (1, "1", "true", "True", "TRUE")
 def read_coco(path: Path, findings: Findings) -> Annotations:
     contents = _load(path)
     categories, category_at = _read_categories(path, _entries(path, contents, "categories"), findings)
-    pictures, picture_at = _read_pictures(path, _entries(path, contents, "images"), category_at, findings)
-    boxes = _read_boxes(path, _entries(path, contents, "annotations"), pictures, picture_at, category_at, findings)
-    return Annotations(path, "coco", categories, pictures, boxes)
+    images, image_at = _read_images(path, _entries(path, contents, "images"), category_at, findings)
+    boxes = _read_boxes(path, _entries(path, contents, "annotations"), images, image_at, category_at, findings)
+    return Annotations(path, "coco", categories, images, boxes)
 
 
 def _load(path: Path) -> Entry:
@@ -74,10 +74,10 @@ def _read_categories(path: Path, entries: list[Entry], findings: Findings) -> tu
     return categories, index_at
 
 
-def _read_pictures(
+def _read_images(
     path: Path, entries: list[Entry], category_at: dict[str, int], findings: Findings
-) -> tuple[list[Picture], dict[str, int]]:
-    pictures: list[Picture] = []
+) -> tuple[list[ImageRecord], dict[str, int]]:
+    images: list[ImageRecord] = []
     index_at: dict[str, int] = {}
     incomplete, clashes = [], []
     for entry in entries:
@@ -85,22 +85,22 @@ def _read_pictures(
         if not isinstance(identifier, Identifier) or not isinstance(name, str):
             incomplete.append(str(entry))
             continue
-        index = index_at.setdefault(_key(identifier), len(pictures))
-        if index < len(pictures):
-            clashes.append(f"id {identifier}: {pictures[index].file_name} and {name}")
+        index = index_at.setdefault(_key(identifier), len(images))
+        if index < len(images):
+            clashes.append(f"id {identifier}: {images[index].file_name} and {name}")
             continue
         width, height = _number(entry.get("width")), _number(entry.get("height"))
         size = (round(width), round(height)) if width and height else None
         absent = _category_indices(entry.get("neg_category_ids"), category_at)
         not_exhaustive = _category_indices(entry.get("not_exhaustive_category_ids"), category_at) or ()
-        pictures.append(Picture(identifier, name, size, absent, not_exhaustive))
+        images.append(ImageRecord(identifier, name, size, absent, not_exhaustive))
     if incomplete:
         message = f"{path}: {counted(len(incomplete), 'image')} without an id or a file_name. Each needs both."
         findings.error("bad_image_entry", message, incomplete)
     if clashes:
         message = f"{path}: images share an id, so their boxes cannot be told apart. Give each its own."
         findings.error("duplicate_id", message, clashes)
-    return pictures, index_at
+    return images, index_at
 
 
 def _category_indices(identifiers: object, category_at: dict[str, int]) -> tuple[int, ...] | None:
@@ -113,28 +113,28 @@ def _category_indices(identifiers: object, category_at: dict[str, int]) -> tuple
 def _read_boxes(
     path: Path,
     entries: list[Entry],
-    pictures: list[Picture],
-    picture_at: dict[str, int],
+    images: list[ImageRecord],
+    image_at: dict[str, int],
     category_at: dict[str, int],
     findings: Findings,
 ) -> Boxes:
     boxes, problems, rotated = BoxList(), [], 0
     for entry in entries:
-        picture = picture_at.get(_key(entry.get("image_id")))
+        image = image_at.get(_key(entry.get("image_id")))
         category = category_at.get(_key(entry.get("category_id")))
         corners = _corners(entry.get("bbox"))
-        if picture is None:
+        if image is None:
             problems.append(f"annotation {entry.get('id')}: no image has id {entry.get('image_id')}")
         elif category is None:
             problems.append(f"annotation {entry.get('id')}: no category has id {entry.get('category_id')}")
         elif corners is None:
-            where = f"annotation {entry.get('id')} in {pictures[picture].file_name}"
+            where = f"annotation {entry.get('id')} in {images[image].file_name}"
             problems.append(f"{where}: bbox {entry.get('bbox')} is not four numbers")
         else:
             attributes = entry["attributes"] if isinstance(entry.get("attributes"), dict) else {}
             if attributes and (degrees := _number(attributes.get("rotation"))):
                 corners, rotated = _enclose_rotated(corners, degrees), rotated + 1
-            boxes.add(picture, category, corners, _is_crowd(entry, attributes), _number(entry.get("area")) or math.nan)
+            boxes.add(image, category, corners, _is_crowd(entry, attributes), _number(entry.get("area")) or math.nan)
     if problems:
         message = f"{path}: {counted(len(problems), 'annotation')} cannot be used. Correct or remove them."
         findings.error("bad_label", message, problems)

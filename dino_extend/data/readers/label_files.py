@@ -1,15 +1,14 @@
-"""What the readers share: limits, opening files, and pairing label files with pictures."""
+"""What the readers share: limits, opening files, and pairing label files with images."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from dino_extend.classes import name_key
-from dino_extend.data.annotations import Category, Picture
-from dino_extend.data.findings import Findings, counted
-from dino_extend.data.folder import PictureFolder
-from dino_extend.data.images import files_below
-from dino_extend.errors import DinoExtendError
+from dino_extend.core.classes import name_key
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.findings import Findings, counted
+from dino_extend.data.annotations import Category, ImageRecord
+from dino_extend.data.images import ImageFolder, files_below
 
 MAX_COCO_BYTES = 4 * 2**30
 MAX_LABEL_BYTES = 64 * 2**20
@@ -39,33 +38,31 @@ def names_in(folder: Path, suffix: str) -> list[str]:
     return [name for name in files_below(folder) if name.lower().endswith(suffix)]
 
 
-def pair_with_pictures(folder: Path, suffix: str, pictures: PictureFolder) -> Iterator[tuple[Path, str, list[str]]]:
-    """Each label file, its relative name without the suffix, and the pictures that have that stem."""
+def pair_with_images(folder: Path, suffix: str, images: ImageFolder) -> Iterator[tuple[Path, str, list[str]]]:
+    """Each label file, its relative name without the suffix, and the images that have that stem."""
     for name in names_in(folder, suffix):
         stem = name[: -len(suffix)]
-        fits = pictures.with_stem(stem)
-        # Exports put class lists, lists of pictures and notes among the labels.
+        fits = images.with_stem(stem)
+        # Exports put class lists, lists of images and notes among the labels.
         if fits or Path(name).name.partition(".")[0].lower() not in _NOT_LABELS:
             yield folder / name, stem, fits
 
 
-def only_picture(stem: str, fits: Sequence[str]) -> str:
-    """With no picture the stem stands in, and is reported as missing along with the rest."""
+def only_image(stem: str, fits: Sequence[str]) -> str:
+    """With no image the stem stands in, and is reported as missing along with the rest."""
     if len(fits) > 1:
         raise DinoExtendError(f"The labels of {stem} fit {' and '.join(fits)}. Rename or remove all but one.")
     return fits[0] if fits else stem
 
 
-def without_label_file(labelled: Sequence[Picture], pictures: PictureFolder) -> list[str]:
-    taken = {picture.file_name for picture in labelled}
-    return [name for name in pictures.names if name not in taken]
+def without_label_file(labelled: Sequence[ImageRecord], images: ImageFolder) -> list[str]:
+    taken = {image.file_name for image in labelled}
+    return [name for name in images.names if name not in taken]
 
 
-def note_unused_pictures(
-    folder: Path, labelled: Sequence[Picture], pictures: PictureFolder, findings: Findings
-) -> None:
-    if unused := without_label_file(labelled, pictures):
-        message = f"{pictures.path}: left out {counted(len(unused), 'picture')} with no label file in {folder}."
+def note_unused_images(folder: Path, labelled: Sequence[ImageRecord], images: ImageFolder, findings: Findings) -> None:
+    if unused := without_label_file(labelled, images):
+        message = f"{images.path}: left out {counted(len(unused), 'image')} with no label file in {folder}."
         findings.note("no_label_file", message, unused)
 
 

@@ -1,29 +1,89 @@
-"""Runs models on chosen pictures, and never the same experiment twice."""
+"""Runs models on chosen images, and never the same experiment twice."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
+from PIL import Image
 from torch import Tensor
 
+from dino_extend.core.detections import Detections, DetectorOutput, QuerySet, select_top
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.images import open_image
-from dino_extend.deploy.interface import Size
-from dino_extend.deploy.metadata import QuerySet
-from dino_extend.deploy.runtime import DeployedModel, one_set, select_best
+from dino_extend.deploy.metadata import Size
+from dino_extend.deploy.runtime import DeployedModel, one_set
 from dino_extend.deploy.samples import spread
 from dino_extend.deploy.verification.gap import Gap, measure_gap
-from dino_extend.deploy.verification.pipeline import Pipeline
-from dino_extend.evaluation.detections import Detections
 from dino_extend.evaluation.predict import input_device, with_progress
-from dino_extend.model import Detector
-from dino_extend.model.detector import FILLER_LOGIT, DetectorOutput
+from dino_extend.models import Detector
+from dino_extend.models.dino.detector import FILLER_LOGIT
 
-SAMPLE = 32  # pictures on which one factor is scored
+SAMPLE = 32  # images on which one factor is scored
 
 Columns = tuple[int | None, ...]  # for each of the reference's rows, the column that is taken for it
+
+
+class Layout(NamedTuple):
+    image: Size
+    canvas: Size  # larger where there is padding
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    preprocessing: Preprocessing  # its mean and deviations are for red, green and blue, even with `bgr`
+    bgr: bool = False
+    padding: Literal["corner", "centre"] | None = None  # keep the shape within `stretch_to`, on black
+    area_like: "Pipeline | None" = None  # scale to as many pixels as that one keeps, to tell size from shape
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        layout = self.layout(image.size)
+        canvas = Image.new("RGB", layout.canvas)
+        canvas.paste(image.resize(layout.image, Image.Resampling.BILINEAR), self._corner(layout))
+        tensor = self.preprocessing.normalise(canvas)
+        return tensor.flip(0) if self.bgr else tensor
+
+    def layout(self, size: Size) -> Layout:
+        image = canvas = self.preprocessing.input_size(*size)
+        if self.padding:
+            (width, height), (most_width, most_height) = size, canvas
+            fitted = min(most_width, most_height * width // height), min(most_height, most_width * height // width)
+            image = _scaled(fitted, 1)
+        if self.area_like is None:
+            return Layout(image, canvas)
+        scale = math.sqrt(math.prod(self.area_like.layout(size).image) / math.prod(image))
+        return Layout(_scaled(image, scale), _scaled(canvas, scale))
+
+    def without_padding(self, boxes: Tensor, size: Size) -> Tensor:
+        """Centres and sides in 0..1 of the canvas become those in 0..1 of the image."""
+        if not self.padding:
+            return boxes
+        layout = self.layout(size)
+        pixels = boxes * torch.tensor(layout.canvas * 2) - torch.tensor([*self._corner(layout), 0, 0])
+        return pixels / torch.tensor(layout.image * 2)
+
+    def normalising(self, mean: tuple[float, ...], std: tuple[float, ...]) -> "Pipeline":
+        return replace(self, preprocessing=replace(self.preprocessing, mean=mean, std=std))
+
+    def coloured_as(self, other: "Pipeline") -> "Pipeline":
+        return replace(self.normalising(other.preprocessing.mean, other.preprocessing.std), bgr=other.bgr)
+
+    def _corner(self, layout: Layout) -> Size:
+        if self.padding != "centre":
+            return 0, 0
+        return (layout.canvas[0] - layout.image[0]) // 2, (layout.canvas[1] - layout.image[1]) // 2
+
+
+def numbers(values: tuple[float, ...]) -> str:
+    """A mean or deviations as messages show them."""
+    return ", ".join(f"{value:.3g}" for value in values)
+
+
+def _scaled(size: Size, scale: float) -> Size:
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
 @dataclass(frozen=True)
@@ -36,10 +96,10 @@ class Setup:
 
 
 class Output(NamedTuple):
-    """For one picture."""
+    """For one image."""
 
     logits: Tensor  # (queries, columns)
-    boxes: Tensor  # (queries, 4) centres and sides in 0..1 of the picture
+    boxes: Tensor  # (queries, 4) centres and sides in 0..1 of the image
     size: Size  # of the original
 
     def in_rows(self, columns: Columns) -> Tensor:
@@ -67,38 +127,38 @@ class Bench:
 
     @property
     def sizes(self) -> list[Size]:
-        """Those that the pictures come in."""
+        """Those that the images come in."""
         return sorted({(width, height) for width, height in self.images.sizes.tolist()})
 
     def sized_as(self, pipeline: Pipeline) -> "Bench":
-        """With a reference that sees the pictures at the size that `pipeline` gives them. Results are shared."""
+        """With a reference that sees the images at the size that `pipeline` gives them. Results are shared."""
         own = self.reference.pipeline
         if all(pipeline.layout(size) == own.layout(size) for size in self.sizes):
             return self
         return replace(self, reference=replace(self.reference, pipeline=pipeline.coloured_as(own)))
 
-    def detections(self, setup: Setup, pictures: Sequence[int], progress: str | None = None) -> list[Detections]:
+    def detections(self, setup: Setup, images: Sequence[int], progress: str | None = None) -> list[Detections]:
         found = self._found.setdefault(setup, {})
-        lacking = [picture for picture in pictures if picture not in found]
-        for picture, output in zip(lacking, self.outputs(setup, lacking, progress), strict=True):
-            found[picture] = self._select(output, setup.columns)
-        return [found[picture] for picture in pictures]
+        lacking = [image for image in images if image not in found]
+        for image, output in zip(lacking, self.outputs(setup, lacking, progress), strict=True):
+            found[image] = self._select(output, setup.columns)
+        return [found[image] for image in images]
 
     def gap(
-        self, expected: Setup, found: Setup | Sequence[Detections], pictures: Sequence[int], *, rough: bool = False
+        self, expected: Setup, found: Setup | Sequence[Detections], images: Sequence[int], *, rough: bool = False
     ) -> Gap:
-        before = self.detections(expected, pictures, "Running the reference")
-        after = self.detections(found, pictures, "Running an experiment") if isinstance(found, Setup) else found
-        return measure_gap(self.images.select(pictures), self.classes, before, after, rough=rough)
+        before = self.detections(expected, images, "Running the reference")
+        after = self.detections(found, images, "Running an experiment") if isinstance(found, Setup) else found
+        return measure_gap(self.images.select(images), self.classes, before, after, rough=rough)
 
-    def tensor(self, pipeline: Pipeline, picture: int) -> Tensor:
-        return pipeline(open_image(self.images.path(picture)))
+    def tensor(self, pipeline: Pipeline, image: int) -> Tensor:
+        return pipeline(open_image(self.images.path(image)))
 
     def outputs(
-        self, setup: Setup, pictures: Sequence[int], progress: str | None = None, batch_size: int | None = None
+        self, setup: Setup, images: Sequence[int], progress: str | None = None, batch_size: int | None = None
     ) -> Iterator[Output]:
         limit = batch_size or getattr(setup.model, "batch_size", 1)
-        chunks = [pictures[start : start + limit] for start in range(0, len(pictures), limit)]
+        chunks = [images[start : start + limit] for start in range(0, len(images), limit)]
         for chunk in with_progress(chunks, progress):
             opened = [open_image(self.images.path(picture)) for picture in chunk]
             for _, group in groupby(opened, lambda image: setup.pipeline.layout(image.size).canvas):
@@ -114,6 +174,6 @@ class Bench:
         fits = sum(each.size for each in self.query_sets) == queries
         sets = self.query_sets if fits else one_set(queries, len(self.classes))
         batch = DetectorOutput(output.in_rows(columns)[None], output.boxes[None])
-        scores, rows, boxes = (part[0] for part in select_best(batch, sets, self.count))
+        scores, class_ids, boxes = (part[0] for part in select_top(batch, sets, self.count))
         pixels = boxes.nan_to_num().clamp(0, 1) * torch.tensor(output.size * 2)
-        return Detections(pixels.numpy(), scores.numpy(), rows.numpy())
+        return Detections(pixels.numpy(), scores.numpy(), class_ids.numpy())

@@ -7,24 +7,22 @@ that size, and the reference at that size roughly with itself at its own.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from dino_extend.deploy.interface import size_text
-from dino_extend.deploy.nvinfer_reading import NvinferConfig
+from dino_extend.core.detections import Detections
+from dino_extend.deploy.metadata import size_text
+from dino_extend.deploy.nvinfer import NvinferConfig
 from dino_extend.deploy.runtime import DeployedModel
 from dino_extend.deploy.verification import deepstream
-from dino_extend.deploy.verification.bench import Bench, Setup
-from dino_extend.deploy.verification.causes import Cause, Trial, blame
-from dino_extend.deploy.verification.columns import claimed_columns
-from dino_extend.deploy.verification.factors import score_colours, score_geometry
-from dino_extend.deploy.verification.gap import Gap
-from dino_extend.deploy.verification.pipeline import Pipeline
+from dino_extend.deploy.verification.bench import Bench, Pipeline, Setup
+from dino_extend.deploy.verification.deepstream import score_colours, score_geometry
+from dino_extend.deploy.verification.gap import Cause, Gap, Trial, blame
+from dino_extend.deploy.verification.repairs import claimed_columns
 from dino_extend.deploy.verification.same_input import PROBES, GraphCheck, SameInput
-from dino_extend.evaluation.detections import Detections
 
 _UNEXPLAINED = Cause(
     "graph",
     None,
-    "The models differ on the whole data, but not on the pictures that the experiments used.",
-    "Look at the report's pictures, and verify again on those alone.",
+    "The models differ on the whole data, but not on the images that the experiments used.",
+    "Look at the report's images, and verify again on those alone.",
 )
 
 
@@ -36,14 +34,14 @@ class Route:
     setup: Setup
     effects: Sequence[deepstream.Effect] = ()
 
-    def detections(self, bench: Bench, pictures: Sequence[int]) -> list[Detections]:
-        found = bench.detections(self.setup, pictures, f"Running {self.name}")
+    def detections(self, bench: Bench, images: Sequence[int]) -> list[Detections]:
+        found = bench.detections(self.setup, images, f"Running {self.name}")
         for effect in self.effects:
             found = [effect.apply(each) for each in found]
         return found
 
-    def gap(self, bench: Bench, pictures: Sequence[int]) -> Gap:
-        return bench.gap(bench.reference, self.detections(bench, pictures), pictures)
+    def gap(self, bench: Bench, images: Sequence[int]) -> Gap:
+        return bench.gap(bench.reference, self.detections(bench, images), images)
 
 
 @dataclass(frozen=True)
@@ -139,7 +137,7 @@ def _judge(
 
 
 def _score_effect(bench: Bench, effect: deepstream.Effect) -> Trial:
-    """On every picture, since no model has to run."""
+    """On every image, since no model has to run."""
     return Trial(effect.cause, Route("the reference", bench.reference, [effect]).gap(bench, bench.everything))
 
 
@@ -147,12 +145,12 @@ def _only_ties(same_input: SameInput, route: Route, tolerance: float) -> bool:
     """Whether the checkpoint would pass in the model's place, and the model equals it under one ranking."""
     bench = same_input.bench
     stand_in = replace(route, setup=replace(bench.reference, pipeline=route.setup.pipeline))
-    if not all(stand_in.gap(bench, pictures).within(tolerance) for pictures in (bench.sample, bench.everything)):
+    if not all(stand_in.gap(bench, images).within(tolerance) for images in (bench.sample, bench.everything)):
         return False
     worst = _worst(bench.gap(stand_in.setup, route.setup, bench.everything))
-    parity = replace(same_input, deployed=route.setup, pictures=worst).parity()
+    parity = replace(same_input, deployed=route.setup, images=worst).parity()
     return parity is not None and parity.ok() and parity.same_ranking_used
 
 
 def _worst(gap: Gap) -> list[int]:
-    return [difference.picture for difference in gap.differences[:PROBES]]
+    return [difference.image for difference in gap.differences[:PROBES]]

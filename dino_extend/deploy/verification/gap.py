@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from dino_extend.core.detections import Detections
 from dino_extend.data.image_set import ImageSet
-from dino_extend.evaluation.agreement import CONFIDENT, SURVIVING, survivors
-from dino_extend.evaluation.detections import Detections
-from dino_extend.evaluation.matching import overlaps
-from dino_extend.evaluation.metrics import mean_of_measured, score
+from dino_extend.evaluation.comparison import CONFIDENT, SURVIVING, survivors
+from dino_extend.evaluation.metrics import mean_of_measured, overlaps, score
 from dino_extend.evaluation.outcomes import Difference
 
 DEFAULT_TOLERANCE = 1.0  # points of AP
@@ -21,6 +20,11 @@ FEWEST_COMPARED = 10  # where fewer detections are confident, the best this many
 SHARE_PER_POINT = 0.05  # of the detections, that may disagree for each point of tolerance
 FEW_BOXES = 20  # with fewer, one box that crosses two of AP's ten IoU thresholds moves it by over a point
 ROUGH_ALLOWANCE = 5  # times the tolerance
+
+Kind = Literal["graph", "precision", "class order", "preprocessing", "postprocessing"]
+
+MINOR_SHARE = 0.25  # of the greatest harm; less is likely to be the sample's noise...
+PLAIN_HARM = 0.15  # ...unless it is this much
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class ClassGap:
 @dataclass(frozen=True)
 class Gap:
     per_class: list[ClassGap]  # without the background
-    differences: list[Difference] = field(repr=False)  # one for each picture, the worst first
+    differences: list[Difference] = field(repr=False)  # one for each image, the worst first
 
     @property
     def total(self) -> ClassGap:
@@ -111,22 +115,29 @@ def measure_gap(
     """`rough` is for a change that moves every score and box, such as another input size. It asks what is lost."""
     before, after = score(images, expected, classes).listed(), score(images, found, classes).per_class
     pairs = [
-        (one.of_rows(list(before)), other.of_rows(list(before))) for one, other in zip(expected, found, strict=True)
+        (one.of_classes(list(before)), other.of_classes(list(before)))
+        for one, other in zip(expected, found, strict=True)
     ]
     threshold = _threshold([one for one, _ in pairs])
     agreeing, lone = np.zeros((2, len(classes)), dtype=np.int64)
     ranked = []
-    for picture, (one, other) in enumerate(pairs):
-        shared_rows, difference = (
-            _still_found(picture, one, other) if rough else _paired(picture, one, other, threshold)
-        )
-        np.add.at(agreeing, shared_rows, 1)
-        np.add.at(lone, difference.rows, 1)
-        ranked.append((len(difference.rows), _drift(one, other), difference))
+    for image, (one, other) in enumerate(pairs):
+        shared_ids, difference = _still_found(image, one, other) if rough else _paired(image, one, other, threshold)
+        np.add.at(agreeing, shared_ids, 1)
+        np.add.at(lone, difference.class_ids, 1)
+        ranked.append((len(difference.class_ids), _drift(one, other), difference))
     compared = agreeing + lone
     per_class = [
-        ClassGap(entry.name, entry.boxes, entry.ap, after[row].ap, int(compared[row]), int(agreeing[row]), rough)
-        for row, entry in before.items()
+        ClassGap(
+            entry.name,
+            entry.boxes,
+            entry.ap,
+            after[class_id].ap,
+            int(compared[class_id]),
+            int(agreeing[class_id]),
+            rough,
+        )
+        for class_id, entry in before.items()
     ]
     return Gap(per_class, [entry[2] for entry in sorted(ranked, key=lambda entry: entry[:2], reverse=True)])
 
@@ -136,35 +147,71 @@ def _threshold(expected: Sequence[Detections]) -> float:
     return float(best.min(initial=CONFIDENT))
 
 
-def _paired(picture: int, one: Detections, other: Detections, threshold: float) -> tuple[np.ndarray, Difference]:
+def _paired(image: int, one: Detections, other: Detections, threshold: float) -> tuple[np.ndarray, Difference]:
     """Pairs the confident detections of either with any of the other's. Gives the pairs' rows, and what is left."""
     one, other = one.above(threshold - SAME_SCORE), other.above(threshold - SAME_SCORE)
     lone_one, lone_other = one.scores >= threshold, other.scores >= threshold
     within_a_pixel = np.abs(one.boxes[:, None] - other.boxes).max(axis=2) < 1  # a box with no area has no IoU
     same = (overlaps(one.boxes, other.boxes) >= SAME_IOU) | within_a_pixel
-    same &= (one.rows[:, None] == other.rows) & (np.abs(one.scores[:, None] - other.scores) <= SAME_SCORE)
+    same &= (one.labels[:, None] == other.labels) & (np.abs(one.scores[:, None] - other.scores) <= SAME_SCORE)
     worth = same * (lone_one[:, None].astype(int) + lone_other)
     first, second = linear_sum_assignment(worth, maximize=True)
     paired = worth[first, second] > 0
     lone_one[first[paired]] = lone_other[second[paired]] = False
-    return one.rows[first[paired]], Difference(
-        picture=picture,
+    return one.labels[first[paired]], Difference(
+        image=image,
         boxes=np.concatenate([one.boxes[lone_one], other.boxes[lone_other]]),
-        rows=np.concatenate([one.rows[lone_one], other.rows[lone_other]]),
+        class_ids=np.concatenate([one.labels[lone_one], other.labels[lone_other]]),
         before=one.above(threshold),
         after=other.above(threshold),
     )
 
 
-def _still_found(picture: int, one: Detections, other: Detections) -> tuple[np.ndarray, Difference]:
+def _still_found(image: int, one: Detections, other: Detections) -> tuple[np.ndarray, Difference]:
     """The rows of the confident detections that `other` still makes, and the rest."""
     confident = one.above(CONFIDENT)
     kept = survivors(confident, other)
     lost = confident[~kept]
-    return confident.rows[kept], Difference(picture, lost.boxes, lost.rows, confident, other.above(SURVIVING))
+    return confident.labels[kept], Difference(image, lost.boxes, lost.labels, confident, other.above(SURVIVING))
 
 
 def _drift(one: Detections, other: Detections) -> float:
-    """Ranks pictures whose detections all agree."""
+    """Ranks images whose detections all agree."""
     count = min(len(one), len(other))
     return float(np.abs(one.scores[:count] - other.scores[:count]).sum())
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: Kind
+    factor: str | None  # such as "BGR"
+    problem: str
+    fix: str
+    fatal: bool = False  # wrong whatever these images show
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind} ({self.factor})" if self.factor else self.kind
+
+    def __str__(self) -> str:
+        return f"{self.title}: {self.problem} {self.fix}"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What one suspect costs, with everything else right."""
+
+    cause: Cause
+    gap: Gap
+
+    @property
+    def images(self) -> int:
+        return len(self.gap.differences)
+
+
+def blame(trials: Sequence[Trial], tolerance: float, *, at_least_one: bool) -> list[Cause]:
+    """The suspects that pass the tolerance alone, worst first. If none does, they did it together."""
+    ranked = sorted(trials, key=lambda trial: -trial.gap.harm)
+    notable = [trial for trial in ranked if trial.gap.harm >= min(PLAIN_HARM, MINOR_SHARE * ranked[0].gap.harm)]
+    guilty = [trial for trial in notable if not trial.gap.within(tolerance)]
+    return [trial.cause for trial in guilty or (notable if at_least_one else [])]

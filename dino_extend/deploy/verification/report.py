@@ -1,31 +1,46 @@
 """A diagnosis as text, as JSON, and as one HTML page that needs nothing else."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from textwrap import fill
 from typing import Any
 
-from dino_extend.deploy.verification.bench import Bench
-from dino_extend.deploy.verification.diagnosis import Diagnosis, Outcome
+from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.core.display import Displayed, Table, notice
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.files import printable, write_json, write_text
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.data.image_set import ImageSet
+from dino_extend.data.images import list_images
+from dino_extend.deploy import tasks
+from dino_extend.deploy.metadata import query_sets_of
+from dino_extend.deploy.nvinfer import NvinferConfig
+from dino_extend.deploy.runtime import DeployedModel
+from dino_extend.deploy.samples import without_labels
+from dino_extend.deploy.verification.bench import Bench, Pipeline, Setup
+from dino_extend.deploy.verification.diagnosis import Diagnosis, Outcome, diagnose
 from dino_extend.deploy.verification.gap import (
+    DEFAULT_TOLERANCE,
     FEW_BOXES,
     ROUGH_ALLOWANCE,
     SAME_IOU,
     SAME_SCORE,
     SHARE_PER_POINT,
+    Cause,
     ClassGap,
 )
-from dino_extend.display import Table
 from dino_extend.evaluation.comparison import SHOWN_CLASSES, signed
-from dino_extend.evaluation.gallery import draw_pair
 from dino_extend.evaluation.metrics import points
-from dino_extend.evaluation.paths import printable
-from dino_extend.evaluation.report import templates
-from dino_extend.files import write_json, write_text
+from dino_extend.evaluation.report import draw_pair, templates
+from dino_extend.spec import Spec
 
 FORMAT_VERSION = 1
 PAIRS = 4
 WIDTH = 100
+
+_OTHER_WEIGHTS = Cause(
+    "graph", "other weights", "The file records that it came from another checkpoint.", "Check both paths."
+)
 
 
 def verdict(diagnosis: Diagnosis) -> str:
@@ -62,7 +77,7 @@ def paragraphs(diagnosis: Diagnosis, reference: str) -> list[object]:
     parts: list[object] = [_class_table(outcome, reference, diagnosis.tolerance) for outcome in outcomes]
     parts.append(fill(f"On the same input, {diagnosis.same_input}.", WIDTH))
     if diagnosis.trials:
-        lines = [(trial.cause.title, trial.pictures, *_figures(trial.gap.total)) for trial in diagnosis.trials]
+        lines = [(trial.cause.title, trial.images, *_figures(trial.gap.total)) for trial in diagnosis.trials]
         parts.append(Table(["One factor at a time", "Pictures", "AP without", "AP with", "Change", "Agree"], lines))
     heading = "Within the tolerance" if diagnosis.ok else "Cause"
     wrapping = {"subsequent_indent": "  ", "break_long_words": False, "break_on_hyphens": False}
@@ -74,11 +89,11 @@ def write_report(diagnosis: Diagnosis, bench: Bench, page: Path, reference: str,
     """Writes `page`, and the JSON beside it. `files` are the reference's and the model's."""
     outcomes = (*diagnosis.sizes, *diagnosis.outcomes)
     worst = max(outcomes, key=lambda outcome: (not outcome.ok, outcome.gap.harm))
-    differences = [difference for difference in worst.gap.differences[:PAIRS] if len(difference.rows)]
+    differences = [difference for difference in worst.gap.differences[:PAIRS] if len(difference.class_ids)]
     source, model = map(printable, files)
-    pictures = [printable(bench.images.path(difference.picture)) for difference in differences]
+    images = [printable(bench.images.path(difference.image)) for difference in differences]
     heading = {"format_version": FORMAT_VERSION, "reference": source, "model": model, "images": len(bench.images)}
-    write_json(page.with_suffix(".json"), heading | _to_json(diagnosis) | {"worst_images": pictures})
+    write_json(page.with_suffix(".json"), heading | _to_json(diagnosis) | {"worst_images": images})
     html = templates().get_template("verification.html")
     write_text(
         page,
@@ -98,7 +113,7 @@ def write_report(diagnosis: Diagnosis, bench: Bench, page: Path, reference: str,
 
 def _to_json(diagnosis: Diagnosis) -> dict[str, Any]:
     factors = [
-        {"kind": each.cause.kind, "factor": each.cause.factor, "images": each.pictures, "all": each.gap.total.to_json()}
+        {"kind": each.cause.kind, "factor": each.cause.factor, "images": each.images, "all": each.gap.total.to_json()}
         for each in diagnosis.trials
     ]
     return {
@@ -124,7 +139,7 @@ def _outcome_json(outcome: Outcome) -> dict[str, Any]:
 
 
 def _ranked(outcome: Outcome, tolerance: float) -> list[ClassGap]:
-    """Those past the tolerance first, and those that the pictures do not show last."""
+    """Those past the tolerance first, and those that the images do not show last."""
     return sorted(outcome.gap.per_class, key=lambda entry: (entry.within(tolerance), not entry.boxes + entry.compared))
 
 
@@ -140,3 +155,84 @@ def _figures(entry: ClassGap) -> tuple[str, ...]:
     change = "" if entry.change is None else signed(entry.change)
     agreement = "" if entry.agreement is None else f"{entry.agreement:.1%} of {entry.compared}"
     return points(entry.expected_ap), points(entry.found_ap), change, agreement
+
+
+@dataclass(frozen=True)
+class VerifyResult(Displayed):
+    diagnosis: Diagnosis
+    reference: str  # what the model was compared with, as the tables call it
+    report_file: Path
+
+    @property
+    def ok(self) -> bool:
+        return self.diagnosis.ok
+
+    @property
+    def causes(self) -> list[Cause]:
+        return self.diagnosis.causes
+
+    def _paragraphs(self) -> list[object]:
+        return [*paragraphs(self.diagnosis, self.reference), f"Report: {self.report_file}\n{verdict(self.diagnosis)}"]
+
+
+def report_files(folder: Path) -> list[Path]:
+    return [folder / "report.html", folder / "report.json"]
+
+
+def has_images(spec: Spec) -> bool:
+    dataset = spec.dataset
+    return bool(dataset.test_data_sources or dataset.val_data_sources or dataset.infer_data_sources.image_dir)
+
+
+def run_verification(
+    source: tasks.Opened,
+    model: DeployedModel,
+    images: ImageSet,
+    spec: Spec,
+    folder: Path,
+    *,
+    config: NvinferConfig | None = None,
+    tolerance: float = DEFAULT_TOLERANCE,
+) -> VerifyResult:
+    files = (Path(source.path or ""), model.path)
+    reference = tasks.ready_model(source, spec, "evaluate")
+    deployed = _deployed_preprocessing(spec, source, model)
+    trained = _trained_preprocessing(spec, source) if isinstance(source, Checkpoint) else deployed
+    setup = Setup(reference, Pipeline(trained), tuple(range(len(reference.classes))))
+    query_sets = reference.query_sets if isinstance(reference, DeployedModel) else query_sets_of(reference)
+    bench = Bench(images, reference.classes, setup, query_sets, spec.model.num_select)
+    diagnosis = diagnose(bench, model, Pipeline(deployed), config, tolerance)
+    if isinstance(source, Checkpoint) and model.exported and model.exported.fingerprint != source.fingerprint:
+        diagnosis.causes.insert(0, _OTHER_WEIGHTS)
+    name, page = "Checkpoint" if isinstance(source, Checkpoint) else "ONNX", report_files(folder)[0]
+    write_report(diagnosis, bench, page, name, files)
+    return VerifyResult(diagnosis, name, page)
+
+
+def find_images(spec: Spec, source: tasks.Opened) -> tuple[tasks.Opened, ImageSet]:
+    """The labelled ones, else those of `inference`. Labels can give `source` its names."""
+    if spec.dataset.test_data_sources or spec.dataset.val_data_sources:
+        source, data = tasks.named_with_data(spec, source)
+        images = data.images
+    else:
+        images = without_labels(list_images(spec.dataset.infer_data_sources.image_dir), len(source.metadata.classes))
+    if not len(images):
+        raise DinoExtendError(
+            f"{spec.path or 'The spec'} has no images to verify on. Set dataset.test_data_sources or "
+            "dataset.val_data_sources or, for images without labels, dataset.infer_data_sources.image_dir."
+        )
+    return source, images
+
+
+def _trained_preprocessing(spec: Spec, checkpoint: Checkpoint) -> Preprocessing:
+    """As in `evaluate`, except that a spec's normalisation, which may be the fault, never replaces training's."""
+    stored = checkpoint.metadata.preprocessing
+    if spec.evaluate.input_width:
+        notice("evaluate.input_width and input_height stretch the checkpoint's input too, so that cost is not counted.")
+    chosen = spec.preprocessing(stored, "evaluate")
+    return replace(chosen, mean=stored.mean, std=stored.std) if stored else chosen
+
+
+def _deployed_preprocessing(spec: Spec, source: tasks.Opened, model: DeployedModel) -> Preprocessing:
+    chosen = spec.preprocessing(model.metadata.preprocessing or source.metadata.preprocessing, "evaluate")
+    return replace(chosen, stretch_to=model.input_size or chosen.stretch_to)

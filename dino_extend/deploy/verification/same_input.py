@@ -6,19 +6,24 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from dino_extend.deploy.interface import Precision
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.deploy.metadata import Precision
 from dino_extend.deploy.onnx_runtime import OnnxRuntime
 from dino_extend.deploy.parity import TOLERANCE, Parity, session_parity
 from dino_extend.deploy.precision import fit_in_half, has_rounded_weights, widened
 from dino_extend.deploy.runtime import DeployedModel
 from dino_extend.deploy.verification.bench import Bench, Output, Setup
-from dino_extend.deploy.verification.causes import Cause, Trial
-from dino_extend.deploy.verification.columns import lacking, positional_columns, typical_error
-from dino_extend.deploy.verification.repairs import find_repair, score_repair
-from dino_extend.errors import DinoExtendError
-from dino_extend.model import Detector
+from dino_extend.deploy.verification.gap import Cause, Trial
+from dino_extend.deploy.verification.repairs import (
+    find_repair,
+    lacking,
+    positional_columns,
+    score_repair,
+    typical_error,
+)
+from dino_extend.models import Detector
 
-PROBES = 6  # the worst pictures, which the experiments here use
+PROBES = 6  # the worst images, which the experiments here use
 # The typical error that rounding, and the proposals that it reorders, can explain.
 ROUNDING = {"FP32": 0.005, "FP16": 0.02, None: 0.02, "INT8": 0.1}
 ROUNDED_WEIGHTS = 0.1  # the largest error in FP32 from weights that were FP16, under one ranking
@@ -40,7 +45,7 @@ class SameInput:
     bench: Bench
     model: DeployedModel
     deployed: Setup
-    pictures: Sequence[int]
+    images: Sequence[int]
 
     @property
     def source(self) -> Setup:
@@ -62,14 +67,14 @@ class SameInput:
         parity = self.parity() if precision == "FP32" else None
         if parity and parity.ok():
             return GraphCheck(str(parity), exact=True)
-        expected = list(self.bench.outputs(self.source, self.pictures))
+        expected = list(self.bench.outputs(self.source, self.images))
         error, limit = self._error(self.deployed, expected), ROUNDING[precision]
         summary = f"scores and boxes typically differ by {error:.1e}" if error < math.inf else "the model gives NaN"
         if parity and max(parity.score_error, parity.box_error) < math.inf:
             summary = str(parity)
         if parity is None and error <= limit and not differs:
             return GraphCheck(summary, list(filter(None, [lacking(self.bench.classes, self.deployed.columns)])))
-        repaired = find_repair(self.bench, self.deployed, expected, self.pictures, limit) or self.deployed
+        repaired = find_repair(self.bench, self.deployed, expected, self.images, limit) or self.deployed
         trials = score_repair(self.bench, self.deployed, repaired)
         causes = [trial.cause for trial in trials] + list(filter(None, [lacking(self.bench.classes, repaired.columns)]))
         if causes:
@@ -88,18 +93,18 @@ class SameInput:
         if self.deployed.columns != positional_columns(model, self.bench.classes):
             return None
         on_cpu = deepcopy(detector).cpu() if next(detector.parameters()).is_cuda else detector  # a GPU uses TF32
-        batches = (self.bench.tensor(self.deployed.pipeline, picture)[None] for picture in self.pictures)
+        batches = (self.bench.tensor(self.deployed.pipeline, image)[None] for image in self.images)
         return session_parity(on_cpu, model.runtime.session, self.deployed.columns[0] or 0, batches, tie_width)
 
     def batch_fault(self) -> Cause | None:
-        """A traced graph can have its batch size, or a mix of its pictures, baked in."""
-        pictures = [*self.pictures, *self.pictures][:2]  # a lone picture goes in twice
-        alone = list(self.bench.outputs(self.deployed, pictures, batch_size=1))
+        """A traced graph can have its batch size, or a mix of its images, baked in."""
+        images = [*self.images, *self.images][:2]  # a lone image goes in twice
+        alone = list(self.bench.outputs(self.deployed, images, batch_size=1))
         as_they_are = tuple(range(len(self.model.classes)))
         if typical_error(alone, alone, as_they_are) == math.inf:
             return None
         try:
-            together = list(self.bench.outputs(self.deployed, pictures, batch_size=2))
+            together = list(self.bench.outputs(self.deployed, images, batch_size=2))
         except DinoExtendError:
             together = []
         if len(together) == len(alone):
@@ -107,14 +112,14 @@ class SameInput:
             is_engine = not isinstance(self.model.runtime, OnnxRuntime)  # it may pick other kernels for another batch
             if max(errors) <= ROUNDING["INT8" if is_engine else self.precision]:
                 return None
-        problem = "In a batch of two, it fails or gives other outputs than for each picture alone."
+        problem = "In a batch of two, it fails or gives other outputs than for each image alone."
         return Cause("graph", "batch", problem, "Export it again, or deploy it with a batch size of 1.", fatal=True)
 
     def _error(self, setup: Setup, expected: Sequence[Output]) -> float:
-        return typical_error(expected, list(self.bench.outputs(setup, self.pictures)), setup.columns)
+        return typical_error(expected, list(self.bench.outputs(setup, self.images)), setup.columns)
 
     def _agrees(self, setup: Setup) -> bool:
-        return self.bench.gap(self.source, setup, self.pictures).agrees(1)
+        return self.bench.gap(self.source, setup, self.images).agrees(1)
 
     def _agrees_but_for_rounding(self, wide: DeployedModel, expected: Sequence[Output]) -> bool:
         setup = replace(self.deployed, model=wide)

@@ -5,11 +5,11 @@ from collections import Counter
 
 import pytest
 
-from dino_extend.data.findings import Findings
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.findings import Findings
 from dino_extend.data.readers import coco as reader
 from dino_extend.data.readers import read_coco
-from dino_extend.errors import DinoExtendError
-from tests.datasets import BOX, CORNERS, coco, found, load, named_boxes, one_box_each, write_coco, write_picture
+from tests.datasets import BOX, CORNERS, coco, found, load, named_boxes, one_box_each, write_coco, write_image
 
 EXPECTED = [("p1.jpg", "Cat", CORNERS), ("p2.jpg", "Chat café", CORNERS)]
 
@@ -41,7 +41,7 @@ def test_ids_may_be_text_and_optional_fields_null(tmp_path, contents):
 def test_annotations_may_be_absent(tmp_path, contents):
     del contents["annotations"]
     source, findings = load(write_coco(tmp_path, contents))
-    assert (len(source.annotations.pictures), len(source.annotations.boxes)) == (2, 0)
+    assert (len(source.annotations.images), len(source.annotations.boxes)) == (2, 0)
     assert not findings.at("error")
 
 
@@ -69,9 +69,9 @@ def test_a_rotated_box_becomes_the_upright_box_around_it(tmp_path, contents):
 
 
 def test_the_path_may_be_only_in_the_url(tmp_path, contents):
-    path = write_picture(tmp_path / "images" / "train2017" / "01.jpg")
+    path = write_image(tmp_path / "images" / "train2017" / "01.jpg")
     contents["images"][0] = {"id": 1, "coco_url": "http://images.example/train2017/01.jpg"}
-    assert load(write_coco(tmp_path, contents, pictures=False))[0].files.paths[0] == str(path)
+    assert load(write_coco(tmp_path, contents, images=False))[0].files.paths[0] == str(path)
 
 
 def test_a_shared_id_names_both_owners(tmp_path, contents):

@@ -1,6 +1,6 @@
 import pytest
 
-from dino_extend.errors import DinoExtendError
+from dino_extend.core.errors import DinoExtendError
 from tests.datasets import CORNERS, found, load, named_boxes, write_labels
 
 BNDBOX = "<bndbox><xmin>10</xmin><ymin>20.0</ymin><xmax>40</xmax><ymax> 60 </ymax></bndbox>"
@@ -33,19 +33,19 @@ def test_a_folder_of_something_else_asks_for_the_format(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "text"), [("a.xml", voc()), ("a.txt", kitti())])
-def test_voc_and_kitti_leave_out_pictures_with_no_label_file(tmp_path, name, text):
-    source, findings = load(write_labels(tmp_path, {name: text}, pictures=["a.jpg", "b.png"]))
-    assert len(source.annotations.pictures) == 1
+def test_voc_and_kitti_leave_out_images_with_no_label_file(tmp_path, name, text):
+    source, findings = load(write_labels(tmp_path, {name: text}, images=["a.jpg", "b.png"]))
+    assert len(source.annotations.images) == 1
     assert "b.png" in found(findings, "note")["no_label_file"]
 
 
 def test_in_yolo_no_label_file_means_no_objects(tmp_path):
-    source, _ = load(write_labels(tmp_path, {"a.txt": YOLO}, pictures=["a.jpg", "b.png"], class_names=NAMES))
-    assert [picture.file_name for picture in source.annotations.pictures] == ["a.jpg", "b.png"]
+    source, _ = load(write_labels(tmp_path, {"a.txt": YOLO}, images=["a.jpg", "b.png"], class_names=NAMES))
+    assert [image.file_name for image in source.annotations.images] == ["a.jpg", "b.png"]
 
 
-def test_labels_need_exactly_one_picture(tmp_path):
-    entry = write_labels(tmp_path, {"a.txt": kitti(), "gone.txt": kitti()}, pictures=["a.jpg", "a.png"])
+def test_labels_need_exactly_one_image(tmp_path):
+    entry = write_labels(tmp_path, {"a.txt": kitti(), "gone.txt": kitti()}, images=["a.jpg", "a.png"])
     errors = found(load(entry)[1], "error")
     assert "a.jpg and a.png" in errors["bad_label"]
     assert "gone" in errors["missing_image"]
@@ -59,7 +59,7 @@ def test_voc_ignores_parts_and_treats_difficult_objects_as_regions(tmp_path):
 
 
 def test_voc_falls_back_on_the_stated_file_name(tmp_path):
-    source, _ = load(write_labels(tmp_path, {"a.xml": voc()}, pictures=["stale.jpg"]))
+    source, _ = load(write_labels(tmp_path, {"a.xml": voc()}, images=["stale.jpg"]))
     assert source.files.paths == [str(tmp_path / "images" / "stale.jpg")]
 
 
@@ -142,11 +142,11 @@ def test_keypoints_are_not_taken_for_a_polygon(tmp_path, keypoints):
 
 def test_a_readme_does_not_decide_the_format(tmp_path):
     files = {"README.roboflow.txt": "many words " * 10, "a.txt": YOLO}
-    source, _ = load(write_labels(tmp_path, files, pictures=["a.jpg"], class_names=NAMES))
+    source, _ = load(write_labels(tmp_path, files, images=["a.jpg"], class_names=NAMES))
     assert named_boxes(source) == [("a.jpg", "Baseball bat", CORNERS)]
 
 
-def test_mostly_unlabelled_yolo_pictures_are_a_warning(tmp_path):
-    pictures = ["train/a.jpg", "val/b.jpg", "val/c.jpg"]
-    _, findings = load(write_labels(tmp_path, {"a.txt": YOLO}, pictures=pictures, class_names=NAMES))
+def test_mostly_unlabelled_yolo_images_are_a_warning(tmp_path):
+    images = ["train/a.jpg", "val/b.jpg", "val/c.jpg"]
+    _, findings = load(write_labels(tmp_path, {"a.txt": YOLO}, images=images, class_names=NAMES))
     assert "only this split" in found(findings, "warning")["no_label_file"]

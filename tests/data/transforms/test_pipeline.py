@@ -8,9 +8,9 @@ import pytest
 import torch
 from PIL import Image
 
-from dino_extend.data.batch import Labels
+from dino_extend.core.batch import Labels
+from dino_extend.core.errors import DinoExtendError
 from dino_extend.data.transforms import KEY, UserTransforms
-from dino_extend.errors import DinoExtendError
 from dino_extend.spec.target import Target
 from tests.data.transforms.factories import album, mine, vision
 
@@ -58,7 +58,7 @@ GEOMETRY = {
 
 
 @pytest.mark.parametrize("name", GEOMETRY)
-def test_every_kind_of_box_follows_the_picture(name):
+def test_every_kind_of_box_follows_the_image(name):
     transforms, counts = pipeline(*GEOMETRY[name]), set()
     for seed in range(25):
         image, labels = run(transforms, seed)
@@ -71,7 +71,7 @@ def test_every_kind_of_box_follows_the_picture(name):
 
 
 @pytest.mark.parametrize("name", GEOMETRY)
-def test_a_picture_may_have_no_boxes(name):
+def test_an_image_may_have_no_boxes(name):
     _, labels = run(pipeline(*GEOMETRY[name]), labels=LABELS.where(torch.zeros(3, dtype=torch.bool)))
     assert labels.boxes.shape == (0, 4)
     assert [column.dtype for column in labels] == [column.dtype for column in LABELS]
@@ -112,7 +112,7 @@ def test_every_label_has_a_class_name():
 
 def test_labels_are_the_models_rows_even_for_a_branch():
     transforms = pipeline(mine("reverse_drop_and_add", label=7), classes={7: "a", 8: "b", 9: "c"})
-    assert run(transforms)[1].rows.tolist() == [2, 2, 0]
+    assert run(transforms)[1].class_ids.tolist() == [2, 2, 0]
 
 
 @pytest.mark.parametrize(
@@ -138,10 +138,10 @@ def test_the_callers_generators_are_left_alone():
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        (mine("faulty", fault="raises"), r"KeyError: 'masks' \(.*factories.py, line \d+\). The picture was scene.jpg"),
+        (mine("faulty", fault="raises"), r"KeyError: 'masks' \(.*factories.py, line \d+\). The image was scene.jpg"),
         (mine("faulty", fault="no return"), r"returned nothing. It must return \(image, target\)"),
         (mine("faulty", fault="only the image"), r"must return \(image, target\)"),
-        (mine("faulty", fault="swapped"), "returned a dict as the picture"),
+        (mine("faulty", fault="swapped"), "returned a dict as the image"),
         (mine("faulty", fault="only boxes"), "returned a BoundingBoxes as the target"),
         (mine("faulty", fault="channels last"), r"A tensor must be \(3, height, width\)"),
         (mine("faulty", fault="empty crop"), "no pixels"),
@@ -153,8 +153,8 @@ def test_the_callers_generators_are_left_alone():
         (mine("faulty", fault="nan box"), "NaN"),
         (mine("faulty", fault="not callable"), "not a transform"),
         (mine("not_a_factory"), "Name a factory"),
-        (vision("Normalize", mean=[0], std=[1]), "normalise pictures twice"),
-        (album("OneOf", transforms=[album("Normalize")]), r"\.transforms\.0 .* normalise pictures twice"),
+        (vision("Normalize", mean=[0], std=[1]), "normalise images twice"),
+        (album("OneOf", transforms=[album("Normalize")]), r"\.transforms\.0 .* normalise images twice"),
         (vision("ColorJitter", brightnes=1), "unexpected keyword argument 'brightnes'"),
         (album("HorizontalFlip", prob=1), "'prob' are not valid"),
         (album("RandomResizedCrop", height=9, width=9), "size"),

@@ -1,0 +1,118 @@
+"""Reading a weights file without running code from it, and saying what a file is when it is not one."""
+
+import pickle
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from dino_extend.checkpoint import inert_pickle
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.files import atomic_write
+
+MAX_FILE_BYTES = 32 * 2**30
+
+_ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
+_ENCRYPTED = (
+    "is an encrypted TAO model, which only TAO can open with its key: use the unencrypted, trainable .pth instead"
+)
+_EXPORTED = "cannot be edited or trained: use the trainable .pth that it was exported from"
+_BY_SUFFIX = {
+    ".tlt": _ENCRYPTED,
+    ".etlt": _ENCRYPTED,
+    ".onnx": f"is an ONNX model, which {_EXPORTED}",
+    ".engine": f"is a TensorRT engine, which {_EXPORTED}",
+}
+
+
+def read_file(path: str | Path, *, mmap: bool = False) -> object:
+    """The file's contents on the CPU, with foreign objects turned into plain values.
+
+    With `mmap`, tensors are read from the disk only when they are used.
+    """
+    path = Path(path)
+    start = _first_bytes(path)
+    is_safetensors = path.suffix == ".safetensors" and start[8:9] == b"{"
+    if not is_safetensors and not start.startswith((_ZIP, _PICKLE)):
+        raise DinoExtendError(f"{path} {_what_it_is(path, start)}.")
+    try:
+        contents = load_file(path) if is_safetensors else _unpickle(path, mmap and start.startswith(_ZIP))
+    except Exception as error:  # a damaged file can make the readers raise anything
+        raise DinoExtendError(f"{path} {_why_unreadable(path)}.") from error
+    if isinstance(contents, dict) and contents.get("state_dict_encrypted"):
+        raise DinoExtendError(f"{path} {_ENCRYPTED}.")
+    return contents
+
+
+def _first_bytes(path: Path) -> bytes:
+    try:
+        if (size := path.stat().st_size) > MAX_FILE_BYTES:
+            raise DinoExtendError(
+                f"{path} is {size / 2**30:.0f} GiB, over the limit of {MAX_FILE_BYTES // 2**30} GiB for a checkpoint: "
+                "check that it is the right file."
+            )
+        with path.open("rb") as file:
+            return file.read(64)
+    except FileNotFoundError as error:
+        raise DinoExtendError(f"The checkpoint {path} does not exist: check the path.") from error
+    except OSError as error:
+        raise DinoExtendError(f"Cannot read the checkpoint {path} ({error.strerror}): check the path.") from error
+
+
+def _unpickle(path: Path, mmap: bool) -> object:
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+        except pickle.UnpicklingError:
+            # Only this error: after others (TorchScript, tar), torch.load would not use our unpickler.
+            if _is_torchscript(path):
+                raise
+        records = torch.load(path, map_location="cpu", weights_only=False, pickle_module=inert_pickle, mmap=mmap)
+    return inert_pickle.plain(records)
+
+
+def _what_it_is(path: Path, start: bytes) -> str:
+    if not start:
+        return "is empty, probably after a failed download: download or copy it again"
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the weights: run `git lfs pull` in its repository"
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+        return "is a web page saved in place of the weights: download it again, from the file's direct link"
+    suffix = ".onnx" if start[:1] == b"\x08" and start[2:3] in (b"\x12", b"\x3a") else path.suffix.lower()
+    return _BY_SUFFIX.get(suffix, "is not a PyTorch checkpoint: give the detector's .pth file")
+
+
+def _why_unreadable(path: Path) -> str:
+    members = _zip_members(path)
+    if _is_torchscript(path):
+        return f"is a TorchScript model, which {_EXPORTED}"
+    if members and not any(name.endswith("/data.pkl") for name in members):
+        return "is a zip archive, not a checkpoint: unpack it and give the .pth file inside"
+    return _BY_SUFFIX.get(path.suffix.lower(), "is truncated or damaged: download or copy it again")
+
+
+def _is_torchscript(path: Path) -> bool:
+    return any(name.endswith("constants.pkl") for name in _zip_members(path))
+
+
+def _zip_members(path: Path) -> list[str]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist()
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
+        return []
+
+
+def save_contents(contents: dict[str, Any], path: str | Path) -> None:
+    """An atomic `torch.save`."""
+    with atomic_write(Path(path)) as file:
+        try:
+            torch.save(contents, file)
+        except RuntimeError as error:
+            # When a write fails, PyTorch's attempt to close the archive hides the cause behind an error of its own.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise

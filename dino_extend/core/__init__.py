@@ -1,0 +1,1 @@
+"""What every layer shares: errors, files, classes, detections, boxes, and pre- and post-processing."""

@@ -1,0 +1,91 @@
+"""What a training step is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+
+class Labels(NamedTuple):
+    """One image's boxes: ground truth and pseudo-labels."""
+
+    boxes: Tensor  # (n, 4) left, top, right, bottom
+    class_ids: Tensor  # (n,)
+    scores: Tensor  # (n,) the teacher's confidence; shown to users, and never read by the loss
+    is_pseudo: Tensor  # (n,) bool
+    ignored: Tensor  # (n,) bool; an ignore region, which is a crowd or an uncertain pseudo-label
+
+    def where(self, kept: Tensor) -> "Labels":
+        return Labels(*(column[kept] for column in self))
+
+
+class PaddedBoxes(NamedTuple):
+    """Boxes of a batch, padded to the most, T, that one image has."""
+
+    boxes: Tensor  # (B, T, 4) centre x, centre y, width, height in 0..1
+    class_ids: Tensor  # (B, T)
+    scores: Tensor  # (B, T)
+    is_pseudo: Tensor  # (B, T) bool
+    present: Tensor  # (B, T) bool; false on padding
+
+
+class Targets(NamedTuple):
+    objects: PaddedBoxes
+    counts: list[int]  # objects in each image, kept on the host for the matcher
+    ignored: PaddedBoxes
+    exhaustive: Tensor  # (B, C) whether, for this class, what has no box is background
+
+
+class Sample(NamedTuple):
+    image: Tensor  # (3, H, W), normalised
+    labels: Labels  # boxes as in PaddedBoxes
+    exhaustive: Tensor  # (C,)
+    path: str
+
+
+@dataclass
+class Batch:
+    images: Tensor  # (B, 3, H, W)
+    padding_mask: Tensor | None  # (B, H, W), or None if the images are of one size
+    targets: Targets
+    paths: list[str]
+    seed: int  # for the step's own random draws
+    unreadable: dict[str, str]  # path -> why another image took its place
+
+    def pin_memory(self) -> "Batch":
+        self.images = self.images.pin_memory()
+        return self
+
+
+def collate(samples: Sequence[Sample], seed: int = 0, unreadable: dict[str, str] | None = None) -> Batch:
+    """Pads with zeros at the bottom and right, to the largest image."""
+    sizes = [sample.image.shape[1:] for sample in samples]
+    height, width = map(max, zip(*sizes, strict=True))
+    images = torch.zeros(len(samples), 3, height, width)
+    padding = torch.ones(len(samples), height, width, dtype=torch.bool)
+    for index, (sample, (h, w)) in enumerate(zip(samples, sizes, strict=True)):
+        images[index, :, :h, :w] = sample.image
+        padding[index, :h, :w] = False
+    targets = join_labels([sample.labels for sample in samples], torch.stack([sample.exhaustive for sample in samples]))
+    paths = [sample.path for sample in samples]
+    return Batch(images, padding if len(set(sizes)) > 1 else None, targets, paths, seed, unreadable or {})
+
+
+def join_labels(images: Sequence[Labels], exhaustive: Tensor) -> Targets:
+    objects = [labels.where(~labels.ignored) for labels in images]
+    ignored = [labels.where(labels.ignored) for labels in images]
+    return Targets(_pad(objects), [len(labels.class_ids) for labels in objects], _pad(ignored), exhaustive)
+
+
+def _pad(images: Sequence[Labels]) -> PaddedBoxes:
+    return PaddedBoxes(
+        # Padding is a box with an area, so that masked-out overlaps stay finite.
+        pad_sequence([labels.boxes for labels in images], batch_first=True, padding_value=0.5),
+        pad_sequence([labels.class_ids for labels in images], batch_first=True),
+        pad_sequence([labels.scores for labels in images], batch_first=True),
+        pad_sequence([labels.is_pseudo for labels in images], batch_first=True),
+        pad_sequence([torch.ones_like(labels.is_pseudo) for labels in images], batch_first=True),
+    )

@@ -1,0 +1,57 @@
+"""Overlaps of (..., 4) boxes given as centre x, centre y, width, height.
+
+They broadcast, so one function serves pairs and matrices. torchvision's paired form would stop the host.
+"""
+
+import torch
+from torch import Tensor
+
+TINY = 1e-12
+
+NMS_IOU = 0.6
+PENALTY = 5.0  # logits; a duplicate is pushed far down the ranking, and stays finite
+
+
+def iou(a: Tensor, b: Tensor) -> Tensor:
+    shared = _intersection(a, b)
+    return shared / (_area(a) + _area(b) - shared + TINY)
+
+
+def generalized_iou(a: Tensor, b: Tensor) -> Tensor:
+    (a_low, a_high), (b_low, b_high) = _corners(a), _corners(b)
+    hull = _product(torch.maximum(a_high, b_high) - torch.minimum(a_low, b_low)) + TINY
+    shared = _intersection(a, b)
+    union = _area(a) + _area(b) - shared + TINY
+    return shared / union - (hull - union) / hull
+
+
+def box_ioa(a: Tensor, b: Tensor) -> Tensor:
+    """How much of `a` lies in `b`."""
+    return _intersection(a, b) / (_area(a) + TINY)
+
+
+def _intersection(a: Tensor, b: Tensor) -> Tensor:
+    (a_low, a_high), (b_low, b_high) = _corners(a), _corners(b)
+    return _product((torch.minimum(a_high, b_high) - torch.maximum(a_low, b_low)).clamp(min=0))
+
+
+def _corners(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    return boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2
+
+
+def _area(boxes: Tensor) -> Tensor:
+    return _product(boxes[..., 2:])
+
+
+def _product(sides: Tensor) -> Tensor:
+    return sides[..., 0] * sides[..., 1]
+
+
+def soft_nms(logits: Tensor, boxes: Tensor) -> Tensor:
+    """Lowers the logits (B, Q, C) of a query whose box (B, Q, 4) a better query of that class also has.
+
+    DINO learns to do this itself, but only in far more steps than a branch gets.
+    """
+    same_box = iou(boxes[:, :, None], boxes[:, None]) > NMS_IOU  # (B, Q, Q)
+    beaten = logits[:, :, None] < logits[:, None]  # (B, Q, Q, C)
+    return logits - PENALTY * (same_box[..., None] & beaten).any(2)

@@ -1,0 +1,89 @@
+"""A detector's raw outputs, and the one post-processing that turns them into detections."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.ops import box_convert
+
+
+class DetectorOutput(NamedTuple):
+    pred_logits: Tensor  # (B, queries, classes), before the sigmoid
+    pred_boxes: Tensor  # (B, queries, 4) centre x, centre y, width, height, in 0..1 of the unpadded image
+
+
+@dataclass(frozen=True)
+class QuerySet:
+    """Consecutive queries, and the columns of `pred_logits` that they predict. ONNX metadata stores these."""
+
+    size: int
+    columns: tuple[int, ...]
+
+
+def select_top(output: DetectorOutput, query_sets: Sequence[QuerySet], count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Scores (B, K), labels (B, K) and corner boxes (B, K, 4) in 0..1, best first, with no NMS.
+
+    Each query set gives its own top `count`, so a branch never crowds out older classes.
+    """
+    chosen, start = [], 0
+    for each in query_sets:
+        scores = output.pred_logits[:, start : start + each.size, list(each.columns)].float().sigmoid().flatten(1)
+        scores, pairs = scores.topk(min(count, scores.shape[1]))
+        width = len(each.columns)
+        chosen.append((scores, pairs.new_tensor(each.columns)[pairs % width], start + pairs // width))
+        start += each.size
+    scores, labels, queries = (torch.cat(parts, dim=1) for parts in zip(*chosen, strict=True))
+    scores, order = scores.sort(dim=1, descending=True, stable=True)
+    boxes = output.pred_boxes.float().take_along_dim(queries.gather(1, order)[..., None], dim=1)
+    return scores, labels.gather(1, order), box_convert(boxes, "cxcywh", "xyxy")
+
+
+@dataclass(frozen=True)
+class Detections:
+    """One image's detections, best first."""
+
+    boxes: np.ndarray  # (K, 4) float32 left, top, right, bottom in the original's pixels
+    scores: np.ndarray  # (K,) float32
+    labels: np.ndarray  # (K,) int64 class ids
+
+    @staticmethod
+    def empty() -> "Detections":
+        return Detections(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int64))
+
+    @property
+    def rows(self) -> np.ndarray:
+        """Another name for `labels`."""
+        return self.labels
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, chosen: np.ndarray | slice) -> "Detections":
+        return Detections(self.boxes[chosen], self.scores[chosen], self.labels[chosen])
+
+    def entries(self) -> Iterator[tuple[list[float], float, int]]:
+        """Each (box, score, label) as plain numbers."""
+        return zip(self.boxes.tolist(), self.scores.tolist(), self.labels.tolist(), strict=True)
+
+    def above(self, threshold: float | np.ndarray) -> "Detections":
+        """Those that score at least `threshold`: one number, or one per detection."""
+        return self[self.scores >= threshold]
+
+    def of_classes(self, class_ids: Sequence[int]) -> "Detections":
+        return self[np.isin(self.labels, class_ids)]
+
+    of_rows = of_classes
+
+    def renumbered(self, mapping: Mapping[int, int]) -> "Detections":
+        """In another model's class ids, without the classes that `mapping` lacks."""
+        kept = self.of_classes(list(mapping))
+        return replace(kept, labels=np.array([mapping[label] for label in kept.labels], dtype=np.int64))
+
+
+def coco_boxes(boxes: np.ndarray) -> list[list[float]]:
+    """Corners as COCO's left, top, width, height."""
+    corners = boxes.astype(np.float64)
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).tolist()

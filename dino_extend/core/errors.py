@@ -1,0 +1,33 @@
+"""The one exception that users are meant to see."""
+
+from importlib import import_module
+from typing import Any
+
+_EXTRAS = {"onnx": "export", "onnxruntime": "export", "optuna": "tune", "h5py": "keras"}
+
+
+class DinoExtendError(Exception):
+    """A problem that the user can fix. The message names the file, the value and the fix."""
+
+
+def require(module: str) -> Any:
+    """The module, or an error that says how to install it."""
+    package = module.partition(".")[0]
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != package:
+            raise
+        extra = _EXTRAS.get(package, package)
+        raise DinoExtendError(
+            f"This needs {package}, which is not installed. Run `pip install {package}`, or in a clone of "
+            f'dino-extend `pip install ".[{extra}]"`.'
+        ) from None
+
+
+class DivergenceError(DinoExtendError):
+    """The model's outputs or weights are no longer finite."""
+
+
+class OutOfMemoryError(DinoExtendError):
+    """A step did not fit in memory."""

@@ -1,0 +1,182 @@
+"""Checking that every image is there, can be read, and has the size that its annotations assume."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.findings import Findings, Level, counted
+from dino_extend.data.annotations import Annotations, Boxes, ImageRecord
+from dino_extend.data.images import ImageFolder, probe_image
+
+_IMAGE_FAULTS: dict[str, tuple[Level, str]] = {
+    "missing_image": ("error", "{count} not found in {folder}. Correct image_dir, or add the files."),
+    "ambiguous_image": ("error", "{count} cannot be told from another in {folder}. Name each by its path there."),
+    "unreadable_image": ("error", "{count} cannot be read."),
+    "size_mismatch": (
+        "error",
+        "{count} with another size than the annotations state, so the boxes may be misplaced. "
+        "Use the images that were labelled, or correct the sizes and boxes.",
+    ),
+    "repeated_image": ("warning", "{count} listed again, each time with its own boxes. Merge the entries."),
+}
+# FiftyOne has whole paths, and boxes in fractions, which resizing an image does not move.
+_FIFTYONE_FAULTS: dict[str, tuple[Level, str]] = _IMAGE_FAULTS | {
+    "missing_image": ("error", "{count} not found. If they have moved, set image_dir to their new folder."),
+    "size_mismatch": (
+        "warning",
+        "{count} with another size than the metadata states. Boxes are taken as fractions of the upright image: "
+        "check them in the App, and run `dataset.compute_metadata(overwrite=True)`.",
+    ),
+}
+
+_SLIGHTLY = 0.05  # of the image's side
+_SMALLEST_SIDE = 0.01  # pixels; less than this could become nothing in float32
+
+_BOX_FAULTS: dict[str, tuple[Level, str]] = {
+    "bad_box": ("error", "{} with a negative size or a value that is not a finite number. Correct or remove them."),
+    "box_outside": ("error", "{} wholly outside the image. Correct or remove them."),
+    "empty_box": ("note", "dropped {} with no area."),
+    "box_far_outside": ("warning", "clipped {} lying mostly outside the image. Check the coordinates."),
+    "box_clipped": ("note", "clipped {} to the image's edge."),
+}
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    paths: list[str]
+    sizes: np.ndarray  # (images, 2) upright width and height; as stated, else zeros, where the file is unreadable
+    signatures: np.ndarray  # (images,) equal for equal files; 0 where the file is unreadable
+
+
+def check_images(annotations: Annotations, folder: ImageFolder | None, findings: Findings) -> ImageFiles:
+    """With no folder, the file names are whole paths."""
+    cases: dict[str, list[str]] = defaultdict(list)
+    first_names: dict[str, str] = {}
+    paths, sizes, signatures = [], [], []
+    for image in annotations.images:
+        path = _locate(image, folder, first_names, cases)
+        size, signature = _probe(image, path, cases) if path else (None, 0)
+        paths.append(path or image.file_name)
+        sizes.append(size or _stated_size(image))
+        signatures.append(signature)
+    for kind, (level, text) in (_FIFTYONE_FAULTS if annotations.format == "fiftyone" else _IMAGE_FAULTS).items():
+        if cases[kind]:
+            message = text.format(count=counted(len(cases[kind]), "image"), folder=folder and folder.path)
+            findings.add(level, kind, f"{annotations.origin}: {message}", cases[kind])
+    return ImageFiles(paths, np.array(sizes, dtype=np.int64).reshape(-1, 2), np.array(signatures, dtype=np.int64))
+
+
+def _stated_size(image: ImageRecord) -> tuple[int, int]:
+    return image.size if image.size and all(0 < side < 2**31 for side in image.size) else (0, 0)
+
+
+def _locate(
+    image: ImageRecord, folder: ImageFolder | None, first_names: dict[str, str], cases: dict[str, list[str]]
+) -> str | None:
+    name = image.file_name
+    fits = folder.find(name) if folder else list(filter(os.path.isfile, [name]))
+    if not fits:
+        cases["missing_image"].append(name)
+        return None
+    if len(fits) > 1:
+        cases["ambiguous_image"].append(f"{name} could be {' or '.join(fits[:3])}")
+        return None
+    path = os.path.normpath(fits[0])
+    if path not in first_names:
+        first_names[path] = name
+    elif first_names[path] == name:
+        cases["repeated_image"].append(name)
+    else:
+        cases["ambiguous_image"].append(f"{first_names[path]} and {name} both lead to {path}")
+    return fits[0]
+
+
+def _probe(image: ImageRecord, path: str, cases: dict[str, list[str]]) -> tuple[tuple[int, int] | None, int]:
+    try:
+        size, signature = probe_image(path)
+    except DinoExtendError as error:
+        cases["unreadable_image"].append(str(error))
+        return None, 0
+    if image.size and image.size != size:
+        case = "{} is {} x {}, not {} x {}".format(image.file_name, *size, *image.size)
+        turned = image.size == size[::-1]
+        cases["size_mismatch"].append(case + " (sizes and boxes count after EXIF rotation)" * turned)
+    return size, signature
+
+
+def clean_boxes(annotations: Annotations, sizes: np.ndarray, findings: Findings) -> Boxes:
+    """`sizes` is (images, 2) width and height, with zeros where they are unknown."""
+    boxes = annotations.boxes
+    limits = np.tile(sizes[boxes.images], 2).astype(np.float64)
+    if annotations.format == "yolo":
+        boxes = boxes.moved_to(boxes.corners * np.where(limits > 0, limits, 1))
+    limits[limits == 0] = np.inf
+    with np.errstate(invalid="ignore", over="ignore"):
+        clipped = boxes.corners.clip(0, limits)
+        faults = _faults(boxes.corners, clipped)
+        convention = _wrong_convention(annotations.format, boxes, limits)
+    kept = ~(faults["bad_box"] | faults["box_outside"] | faults["empty_box"])
+    if convention:
+        findings.error("box_convention", f"{annotations.origin}: {convention}", _describe(annotations, boxes, kept))
+    for kind, (level, text) in _BOX_FAULTS.items():
+        if faults[kind].any() and not convention:  # otherwise they would only be symptoms
+            message = f"{annotations.origin}: {text.format(counted(faults[kind].sum(), 'box'))}"
+            findings.add(level, kind, message, _describe(annotations, boxes, faults[kind]))
+    return boxes.moved_to(clipped).select(kept)
+
+
+def _faults(corners: np.ndarray, clipped: np.ndarray) -> dict[str, np.ndarray]:
+    """Which boxes have each fault. A box has at most one."""
+    sides, visible = corners[:, 2:] - corners[:, :2], clipped[:, 2:] - clipped[:, :2]
+    tests = {
+        "bad_box": ~np.isfinite(sides).all(1) | (sides < 0).any(1),
+        "empty_box": (sides < _SMALLEST_SIDE).any(1),
+        "box_outside": (visible < _SMALLEST_SIDE).any(1),
+        "box_far_outside": visible.prod(1) < sides.prod(1) / 2,
+        "box_clipped": (abs(clipped - corners) > 0.5).any(1),  # less is only rounding
+    }
+    first = np.select(list(tests.values()), range(len(tests)), default=-1)
+    return {kind: first == index for index, kind in enumerate(tests)}
+
+
+def _wrong_convention(format: str, boxes: Boxes, limits: np.ndarray) -> str | None:
+    if format == "yolo" or not len(boxes):
+        return None
+    written = _as_written(format, boxes.corners)
+    if (abs(written) < 1.1).all() and (written % 1 != 0).any():
+        return "the boxes look like fractions of the image, not pixels. Multiply them by its width and height."
+    if format == "coco" and _look_like_corners(written, boxes, limits):
+        return (
+            "the boxes look like corners (left, top, right, bottom), but COCO's are left, top, width, height. "
+            "Subtract the first two numbers from the last two."
+        )
+    return None
+
+
+def _look_like_corners(written: np.ndarray, boxes: Boxes, limits: np.ndarray) -> bool:
+    """They make sense as corners, and either the images' edges or their own areas speak against widths."""
+    margin = limits * (1 + _SLIGHTLY)
+    sides = written[:, 2:] - written[:, :2]
+    fit_as_corners = (sides >= 0).all(1) & (written <= margin).all(1)
+    stick_out = (boxes.corners > margin).any(1)
+    area_of_corners = np.isclose(boxes.areas, sides.prod(1), rtol=1e-3)
+    area_of_widths = np.isclose(boxes.areas, written[:, 2:].prod(1), rtol=1e-3)
+    return fit_as_corners.mean() > 0.95 and (
+        stick_out.mean() > 0.05 or (area_of_corners & ~area_of_widths).mean() > 0.5
+    )
+
+
+def _as_written(format: str, corners: np.ndarray) -> np.ndarray:
+    return np.concatenate([corners[..., :2], corners[..., 2:] - corners[..., :2]], -1) if format == "coco" else corners
+
+
+def _describe(annotations: Annotations, boxes: Boxes, which: np.ndarray) -> Iterator[str]:
+    for index in np.flatnonzero(which):
+        with np.errstate(invalid="ignore"):
+            numbers = ", ".join(f"{value:g}" for value in _as_written(annotations.format, boxes.corners[index]))
+        image, category = annotations.images[boxes.images[index]], annotations.categories[boxes.categories[index]]
+        yield f"{image.file_name}: {category.name} [{numbers}]"

@@ -1,0 +1,129 @@
+"""The files beside an ONNX file: its labels, DeepStream's config and the command that builds an engine."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from dino_extend.core.classes import short_list
+from dino_extend.core.display import notice
+from dino_extend.deploy.metadata import INPUT, ExportMetadata
+from dino_extend.spec import Spec
+from dino_extend.spec.tasks import ExportSpec
+
+PARSER_LIBRARY = "/opt/nvidia/deepstream/deepstream/lib/libnvds_infercustomparser_tao.so"
+PARSER_LIMIT = 200  # detections that it keeps of a frame
+
+
+@dataclass(frozen=True)
+class ExportFiles:
+    """Named after the model, so that exports can share a folder, and the checkpoint's labels.txt is safe."""
+
+    onnx: Path
+    labels: Path
+    classmap: Path
+    nvinfer: Path
+    trtexec: Path
+
+    @staticmethod
+    def beside(onnx: Path) -> "ExportFiles":
+        endings = ("labels.txt", "classmap.txt", "nvinfer.txt", "trtexec.sh")
+        return ExportFiles(onnx, *(onnx.with_name(f"{onnx.stem}.{ending}") for ending in endings))
+
+    @property
+    def engine(self) -> Path:
+        """Where the `trtexec` command writes, and the config looks."""
+        return self.onnx.with_suffix(".engine")
+
+
+def onnx_name(checkpoint: Path, settings: ExportSpec) -> str:
+    """The default. It differs for each form, so that one does not replace another."""
+    return f"{checkpoint.stem}{'_plugin' * settings.plugin}{'_fp16' * settings.fp16}.onnx"
+
+
+def sidecar_texts(files: ExportFiles, metadata: ExportMetadata, size: tuple[int, int], spec: Spec) -> dict[Path, str]:
+    """The contents of all files but the ONNX one. `size` is the input's width and height."""
+    lines = {
+        files.labels: _deepstream_labels(metadata.classes),
+        files.classmap: list(metadata.classes[1:]),
+        files.nvinfer: _nvinfer(files, metadata, size, spec),
+        files.trtexec: _trtexec(files, metadata, size, spec),
+    }
+    return {path: "".join(f"{line}\n" for line in text) for path, text in lines.items()}
+
+
+def _deepstream_labels(classes: tuple[str, ...]) -> list[str]:
+    if split := [name for name in classes if ";" in name]:
+        notice(f"DeepStream cuts a label at a semicolon, so its labels file has commas in {short_list(split)}.")
+    return [name.replace(";", ",") for name in classes]
+
+
+def _nvinfer(files: ExportFiles, metadata: ExportMetadata, size: tuple[int, int], spec: Spec) -> list[str]:
+    return [
+        "# For DeepStream's nvinfer. Paths start from this file's folder. Build the engine with the trtexec script.",
+        "[property]",
+        "gie-unique-id=1",
+        f"onnx-file={_key_file_text(files.onnx.name)}",
+        f"model-engine-file={_key_file_text(files.engine.name)}",
+        f"labelfile-path={_key_file_text(files.labels.name)}",
+        f"batch-size={_batch_sizes(spec)[1]}",
+        "# Used only if there is no engine: 0 is FP32, 2 is FP16 in any layer that TensorRT chooses.",
+        f"network-mode={2 if metadata.fp16 else 0}",
+        "network-type=0",
+        f"infer-dims=3;{size[1]};{size[0]}",
+        "model-color-format=0",
+        f"offsets={';'.join(f'{255 * mean:.6g}' for mean in metadata.preprocessing.mean)}",
+        f"net-scale-factor={1 / (255 * _one_deviation(metadata.preprocessing.std)):.10g}",
+        "# Stretch, bilinearly. The model has no mask, so it would take padding for part of the image.",
+        "maintain-aspect-ratio=0",
+        "scaling-filter=1",
+        f"num-detected-classes={len(metadata.classes)}",
+        "output-blob-names=pred_boxes;pred_logits",
+        "parse-bbox-func-name=NvDsInferParseCustomDDETRTAO",
+        f"custom-lib-path={PARSER_LIBRARY}",
+        "# No clustering: DINO needs no NMS.",
+        "cluster-mode=4",
+        "",
+        "[class-attrs-all]",
+        f"pre-cluster-threshold={spec.inference.conf_threshold:g}",
+        f"topk={PARSER_LIMIT}",
+    ]
+
+
+def _one_deviation(deviations: tuple[float, ...]) -> float:
+    mean = fmean(deviations)
+    if len(set(deviations)) > 1:
+        error = max(abs(deviation / mean - 1) for deviation in deviations)
+        notice(
+            f"nvinfer has one scale for all colours, so its config divides by {mean:.3g} where training used "
+            f"{', '.join(f'{each:g}' for each in deviations)}: up to {error:.1%} off. "
+            "`dino-extend verify --deepstream-config` measures what that costs."
+        )
+    return mean
+
+
+def _key_file_text(name: str) -> str:
+    """As a value in a GLib key file, where only backslashes and a leading space are special."""
+    return re.sub("^ ", r"\\s", name.replace("\\", "\\\\"))
+
+
+def _trtexec(files: ExportFiles, metadata: ExportMetadata, size: tuple[int, int], spec: Spec) -> list[str]:
+    words = ["trtexec", f"--onnx={files.onnx.name}", f"--saveEngine={files.engine.name}"]
+    if spec.export.batch_size < 1:
+        limits = zip(("min", "opt", "max"), _batch_sizes(spec), strict=True)
+        words += [f"--{limit}Shapes={INPUT}:{batch}x3x{size[1]}x{size[0]}" for limit, batch in limits]
+    if metadata.fp16:
+        words.append("--stronglyTyped")  # the graph says which layers are half; --fp16 would let any layer be
+    return [
+        "#!/bin/sh",
+        "# Builds the TensorRT engine. Run it on the GPU, and with the TensorRT version, that will use the engine.",
+        'cd -- "$(dirname -- "$0")" || exit',
+        f'{shlex.join(words)} "$@"',
+    ]
+
+
+def _batch_sizes(spec: Spec) -> tuple[int, int, int]:
+    """Smallest, best and largest."""
+    fixed = spec.export.batch_size
+    return (fixed, fixed, fixed) if fixed > 0 else spec.gen_trt_engine.tensorrt.batch_sizes

@@ -1,0 +1,5 @@
+"""The detector protocol and its families, as plain modules that know nothing of checkpoints or Lightning."""
+
+from dino_extend.models.protocol import Detector, Predictor
+
+__all__ = ["Detector", "Predictor"]

@@ -1,0 +1,1 @@
+"""DINO as plain PyTorch modules, with its matcher and loss."""

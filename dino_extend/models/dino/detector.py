@@ -1,0 +1,173 @@
+"""DINO (Zhang et al., 2023): a backbone, a deformable encoder, and one or more query heads."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
+
+import torch
+from timm.layers import DropPath
+from torch import Tensor, nn
+
+from dino_extend.core.batch import Batch
+from dino_extend.core.boxes import soft_nms
+from dino_extend.core.detections import DetectorOutput, QuerySet
+from dino_extend.models.architecture import Architecture, BranchConfig
+from dino_extend.models.backbones import build_backbone
+from dino_extend.models.backbones.foreign import ForeignBackbone
+from dino_extend.models.dino.decoder import Denoising, QueryHead
+from dino_extend.models.dino.encoder import Encoder, Memory, Pyramid
+from dino_extend.models.dino.loss import DinoLoss
+from dino_extend.models.layers import Recomputable, guard_layer_norms
+from dino_extend.models.protocol import Detector, HeadFeatures, Losses, LossOptions, OutputLayers, ParameterGroup
+from dino_extend.spec import ModelSpec
+
+FILLER_LOGIT = -50.0  # for a class that a query does not predict; finite in every precision
+MAX_BRANCH_QUERIES = 100
+MAX_BRANCH_LAYERS = 3
+_CLASS_TENSORS = ("class_head.", "proposals.class_head.", "label_embedding.")
+
+
+class Dino(Detector):
+    def __init__(self, architecture: Architecture, classes: Sequence[str]) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.classes = list(classes)
+        branch_sets = [QuerySet(branch.num_queries, branch.class_ids) for branch in architecture.branches]
+        own_ids = sorted(set(range(architecture.num_classes)).difference(*(each.columns for each in branch_sets)))
+        self.query_sets = (QuerySet(architecture.num_queries, tuple(own_ids)), *branch_sets)
+        self.backbone = build_backbone(architecture.backbone, architecture.backbone_levels)
+        self.pyramid = Pyramid(architecture, self.backbone.widths)
+        self.encoder = Encoder(architecture)
+        self.head = QueryHead(architecture, own_ids if branch_sets else None)
+        self.branches = nn.ModuleList(_branch(architecture, config) for config in architecture.branches)
+        guard_layer_norms(self)
+
+    @property
+    def newest_head(self) -> QueryHead:
+        """The one that trains."""
+        return cast(QueryHead, self.branches[-1]) if self.branches else self.head
+
+    def forward(self, images: Tensor, padding_mask: Tensor | None = None) -> DetectorOutput:
+        memory = self.encode(images, padding_mask)
+        all_logits, all_boxes = [], []
+        for head, query_set in zip((self.head, *self.branches), self.query_sets, strict=True):
+            logits, boxes = (stages[-1] for stages in head(memory).matching)
+            all_logits.append(self._widen(logits if head is self.head else soft_nms(logits, boxes), query_set.columns))
+            all_boxes.append(boxes)
+        return DetectorOutput(torch.cat(all_logits, dim=1), torch.cat(all_boxes, dim=1))
+
+    def encode(self, images: Tensor, padding_mask: Tensor | None = None) -> Memory:
+        _check_inputs(images, padding_mask)
+        return self.encoder(*self.pyramid(self.backbone(images), padding_mask))
+
+    def loss(self, batch: Batch, settings: ModelSpec, options: LossOptions) -> Losses:
+        head, objects = self.newest_head, batch.targets.objects
+        number = settings.dn_number if settings.use_dn else 0
+        noise = (settings.dn_label_noise_ratio, settings.dn_box_noise_scale)
+        num_labels = min(head.class_head.out_features, head.label_embedding.num_embeddings)
+        denoising = Denoising(number, *noise, options.max_denoising_groups)
+        noisy = denoising.queries(objects.class_ids, objects.boxes, objects.present, num_labels)
+        output = head(self.encode(batch.images, batch.padding_mask), noisy)
+        losses = DinoLoss.of(settings, options)(output, batch.targets)
+        if noisy is None:  # DDP waits for a gradient of every weight, even from a rank that has no boxes
+            return losses._replace(total=losses.total + 0 * head.label_embedding.weight.sum())
+        return losses
+
+    def parameter_group(self, name: str) -> ParameterGroup:
+        if name.startswith("backbone."):
+            return "backbone"
+        if "class_head." in name:
+            return "class_heads"
+        return "branch" if name.startswith("branches.") else "detector"
+
+    @property
+    def may_skip_weights(self) -> bool:
+        return self.architecture.may_skip_weights
+
+    def configure_training(
+        self, *, dropout: float = 0.0, drop_path: float = 0.0, recompute: bool = False, compiled: bool = False
+    ) -> None:
+        users_own = set(self.backbone.body.modules()) if isinstance(self.backbone, ForeignBackbone) else set()
+        for module in set(self.modules()) - users_own:
+            if isinstance(module, nn.Dropout):
+                module.p = dropout
+            elif isinstance(module, DropPath):
+                module.drop_prob = drop_path
+            elif isinstance(module, Recomputable):
+                module.recompute, module.compiled = recompute, compiled
+
+    @torch.no_grad()
+    def shift_class_bias(self, class_ids: Sequence[int], final: float, proposal: float) -> None:
+        self.newest_head.class_head.bias[list(class_ids)] += final
+        self.newest_head.proposals.class_head.bias[list(class_ids)] += proposal
+
+    def output_layers(self) -> OutputLayers:
+        head = self.newest_head
+        boxes = head.decoder.box_head.layers
+        names = ("class_head", f"decoder.box_head.layers.{len(boxes) - 1}")
+        return OutputLayers(head.class_head, cast(nn.Linear, boxes[-1]), names)
+
+    def head_features(self, image: Tensor) -> HeadFeatures:
+        layers, inputs = self.output_layers(), []
+        memory = self.encode(image[None].to(layers.classes.weight.device))
+
+        def keep(_: object, arguments: tuple[Tensor, ...]) -> None:
+            inputs.append(arguments[0].flatten(0, -3)[-1].cpu())  # (Q, width); of stacked layers, the last
+
+        with layers.boxes.register_forward_pre_hook(keep), layers.classes.register_forward_pre_hook(keep):
+            logits, boxes = (stages[-1, 0].cpu() for stages in self.newest_head(memory).matching)
+        return HeadFeatures(logits, boxes, inputs[-1], torch.stack(inputs[:-1]))
+
+    def with_branch(self, class_ids: Sequence[int]) -> "Dino":
+        """The branch starts as a copy of the detector's own proposals and first decoder layers."""
+        architecture = self.architecture
+        queries = min(architecture.num_queries, MAX_BRANCH_QUERIES)
+        config = BranchConfig(tuple(class_ids), queries, min(architecture.decoder_layers, MAX_BRANCH_LAYERS))
+        extended = Dino(replace(architecture, branches=(*architecture.branches, config)), self.classes)
+        branch, head = extended.branches[-1], self.head.state_dict()
+        start = {
+            name: head[name][list(class_ids)] if name.startswith(_CLASS_TENSORS) else head[name][: len(own)]
+            for name, own in branch.state_dict().items()
+        }
+        prefix = f"branches.{len(self.branches)}."
+        extended.load_state_dict(self.state_dict() | {prefix + name: tensor for name, tensor in start.items()})
+        extended.requires_grad_(False)
+        branch.requires_grad_(True)
+        return extended
+
+    def without_branches(self) -> "Dino":
+        if not self.branches:
+            return self
+        plain = Dino(replace(self.architecture, branches=()), self.classes)
+        plain.load_state_dict(
+            {key: value for key, value in self.state_dict().items() if not key.startswith("branches.")}
+        )
+        return plain
+
+    def _widen(self, logits: Tensor, class_ids: tuple[int, ...]) -> Tensor:
+        """One head's logits, with a column for every class."""
+        if not self.branches:
+            return logits
+        # A gather, since the ONNX exporter mistranslates an indexed assignment.
+        places = {class_id: place for place, class_id in enumerate(class_ids)}
+        columns = [places.get(class_id, len(places)) for class_id in range(self.architecture.num_classes)]
+        with_filler = torch.cat([logits, torch.full_like(logits[..., :1], FILLER_LOGIT)], dim=-1)
+        return with_filler.index_select(-1, logits.new_tensor(columns, dtype=torch.long))
+
+
+def _branch(architecture: Architecture, config: BranchConfig) -> QueryHead:
+    count = len(config.class_ids)
+    smaller = replace(architecture, num_queries=config.num_queries, decoder_layers=config.decoder_layers)
+    return QueryHead(replace(smaller, num_classes=count, num_labels=count))
+
+
+def _check_inputs(images: Tensor, padding_mask: Tensor | None) -> None:
+    if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
+        raise ValueError(
+            f"images must be normalised floats of shape (B, 3, H, W), not {images.dtype} {list(images.shape)}"
+        )
+    expected = [images.shape[0], *images.shape[2:]]
+    if padding_mask is not None and (padding_mask.dtype != torch.bool or list(padding_mask.shape) != expected):
+        raise ValueError(
+            f"padding_mask must be boolean, of shape {expected}, not {padding_mask.dtype} {list(padding_mask.shape)}"
+        )

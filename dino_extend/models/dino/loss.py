@@ -1,0 +1,167 @@
+"""DINO's loss: focal, L1 and GIoU terms on the proposals, every decoder layer and the denoising queries."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from dino_extend.core.batch import PaddedBoxes, Targets
+from dino_extend.core.boxes import box_ioa, generalized_iou, iou
+from dino_extend.models.dino.decoder import HeadOutput, Stages
+from dino_extend.models.protocol import Losses, LossOptions
+from dino_extend.spec import ModelSpec
+
+UNMATCHED = -1
+ALPHA, GAMMA = 0.25, 2  # of the focal cost, whatever the loss uses
+
+IGNORED_OVERLAP = 0.5
+
+
+class TermWeights(NamedTuple):
+    classes: float = 2.0
+    l1: float = 5.0
+    giou: float = 2.0
+
+
+@torch.no_grad()
+def match(predictions: Stages, targets: Targets, weights: TermWeights) -> Tensor:
+    """(stages, B, T): the query of each object, or UNMATCHED for padding and objects that outnumber the queries."""
+    cost = _cost(predictions, targets, weights)
+    # A last column shows NaNs even where there are no objects. This is the step's one copy to the host.
+    probe = (predictions.logits.sum(-1) + predictions.boxes.sum(-1))[..., None]
+    costs = torch.cat([cost, probe], dim=-1).cpu().numpy()
+    if not np.isfinite(costs).all():
+        raise FloatingPointError
+    stages, batch, _, most_objects = cost.shape
+    queries = np.full((stages, batch, most_objects), UNMATCHED)
+    for stage, image in np.ndindex(stages, batch):
+        chosen, objects = linear_sum_assignment(costs[stage, image, :, : targets.counts[image]])
+        queries[stage, image, objects] = chosen
+    return torch.from_numpy(queries).to(cost.device, non_blocking=True)
+
+
+def _cost(predictions: Stages, targets: Targets, weights: TermWeights) -> Tensor:
+    """(stages, B, Q, T)"""
+    score = predictions.logits.take_along_dim(targets.objects.class_ids[None, :, None], dim=-1).sigmoid()
+    as_object = -ALPHA * (1 - score) ** GAMMA * (score + 1e-8).log()
+    as_background = -(1 - ALPHA) * score**GAMMA * (1 - score + 1e-8).log()
+    predicted, true = predictions.boxes[:, :, :, None], targets.objects.boxes[None, :, None]
+    l1 = (predicted - true).abs().sum(-1)
+    return (
+        weights.classes * (as_object - as_background)
+        + weights.l1 * l1
+        - weights.giou * generalized_iou(predicted, true)
+    )
+
+
+@dataclass(frozen=True)
+class DinoLoss:
+    weights: TermWeights = field(default_factory=TermWeights)
+    focal_alpha: float = 0.25
+    proposal_weight: float = 1.0
+    proposal_box_loss: bool = True
+    every_layer: bool = True
+    iou_targets: tuple[bool, ...] = ()  # these two are as in LossOptions
+    class_weights: tuple[float, ...] = ()
+
+    @staticmethod
+    def of(settings: ModelSpec, options: LossOptions) -> "DinoLoss":
+        return DinoLoss(
+            TermWeights(settings.cls_loss_coef, settings.bbox_loss_coef, settings.giou_loss_coef),
+            focal_alpha=settings.focal_alpha,
+            proposal_weight=settings.interm_loss_coef,
+            proposal_box_loss=not settings.no_interm_box_loss,
+            every_layer=settings.aux_loss,
+            iou_targets=options.iou_targets,
+            class_weights=options.class_weights,
+        )
+
+    def __call__(self, output: HeadOutput, targets: Targets) -> Losses:
+        count = _objects_per_rank(targets)
+        queries = match(output.matching, targets, self.weights)
+        matching = self._terms(output.matching, queries, targets.objects, targets) / count
+        total = self._weigh(matching[1:]) + self._weigh(matching[:1], self.proposal_box_loss) * self.proposal_weight
+        if output.denoising is None:
+            return Losses(total, matching, None)
+        queries, objects, groups = _denoising_matches(output.denoising, targets.objects)
+        denoising = self._terms(output.denoising, queries, objects, targets) / (count * groups)
+        return Losses(total + self._weigh(denoising), matching, denoising)
+
+    def _weigh(self, terms: Tensor, with_boxes: bool = True) -> Tensor:
+        classes, l1, giou = terms.sum(0) if self.every_layer else terms[-1]
+        return self.weights.classes * classes + with_boxes * (self.weights.l1 * l1 + self.weights.giou * giou)
+
+    def _terms(self, predictions: Stages, queries: Tensor, objects: PaddedBoxes, targets: Targets) -> Tensor:
+        """(stages, 3) sums, given the query (stages, B, T) of each object."""
+        matched = queries != UNMATCHED
+        boxes = predictions.boxes.take_along_dim(queries.clamp(min=0)[..., None], dim=2)
+        class_weights = _by_class(self.class_weights, 1.0, predictions.logits)
+        counted = matched * class_weights[objects.class_ids]
+        l1 = (boxes - objects.boxes).abs().sum(-1) * counted
+        giou = (1 - generalized_iou(boxes, objects.boxes)) * counted
+        with torch.no_grad():
+            by_overlap = _by_class(self.iou_targets, False, predictions.logits)[objects.class_ids]
+            scores = torch.where(by_overlap, iou(boxes, objects.boxes), 1.0)
+            wanted, positive = _class_targets(predictions.logits, queries, objects.class_ids, scores)
+            judged = positive | _known_background(predictions.boxes, positive, targets)
+        classes = self._focal(predictions.logits, wanted, positive) * judged * class_weights
+        return torch.stack([term.flatten(1).sum(1) for term in (classes, l1, giou)], dim=1)
+
+    def _focal(self, logits: Tensor, wanted: Tensor, positive: Tensor) -> Tensor:
+        """The focal loss, in the form that also takes scores between 0 and 1 (Li et al., 2020)."""
+        balance = torch.where(positive, self.focal_alpha, 1 - self.focal_alpha)
+        cross_entropy = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
+        return balance * (wanted - logits.sigmoid()).square() * cross_entropy
+
+
+def _by_class(values: tuple[float, ...], default: float, logits: Tensor) -> Tensor:
+    return torch.tensor(values or [default] * logits.shape[-1]).to(logits.device, non_blocking=True)
+
+
+def _class_targets(logits: Tensor, queries: Tensor, class_ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The score that each query should give each class, and where that is an object's; both shaped as `logits`."""
+    stages, batch, count, classes = logits.shape
+    spare = count * classes  # unmatched objects land here, and are cut off
+    cells = torch.where(queries == UNMATCHED, spare, queries * classes + class_ids)
+    wanted = (
+        logits.new_full((stages, batch, spare + 1), -1).scatter(2, cells, scores)[..., :spare].reshape(logits.shape)
+    )
+    return wanted.clamp(min=0), wanted >= 0
+
+
+def _known_background(boxes: Tensor, positive: Tensor, targets: Targets) -> Tensor:
+    """(stages, B, Q, C): where a query that is not matched to a class is known not to be one."""
+    known = targets.exhaustive[:, None] | positive.any(-1, keepdim=True)
+    ignored = targets.ignored
+    if ignored.class_ids.shape[1] == 0:
+        return known
+    pairs = boxes[:, :, :, None], ignored.boxes[:, None]
+    # A crowd holds many objects, so anything inside it counts. An uncertain pseudo-label stands for one.
+    overlap = torch.where(ignored.is_pseudo[:, None], iou(*pairs), box_ioa(*pairs))
+    near = (overlap > IGNORED_OVERLAP) & ignored.present[:, None]  # (stages, B, Q, I)
+    hits = torch.zeros_like(positive, dtype=boxes.dtype)
+    return known & (hits.scatter_add(3, ignored.class_ids[:, None].expand_as(near), near.to(hits.dtype)) == 0)
+
+
+def _denoising_matches(predictions: Stages, objects: PaddedBoxes) -> tuple[Tensor, PaddedBoxes, int]:
+    """Each group's positives answer for the objects that they were made from."""
+    layers, _, count, _ = predictions.logits.shape
+    most_objects = objects.class_ids.shape[1]
+    positives = torch.arange(count, device=objects.class_ids.device).view(-1, 2, most_objects)[:, 0]  # (groups, T)
+    repeated = PaddedBoxes(*(torch.cat([column] * len(positives), dim=1) for column in objects))
+    queries = torch.where(repeated.present, positives.flatten(), UNMATCHED)
+    return queries.expand(layers, -1, -1), repeated, len(positives)
+
+
+def _objects_per_rank(targets: Targets) -> Tensor:
+    """The mean over ranks, so that their averaged gradients are those of the joined batch."""
+    count, ranks = targets.objects.present.sum().float(), 1
+    if dist.is_available() and dist.is_initialized():
+        dist.all_reduce(count)
+        ranks = dist.get_world_size()
+    return count.clamp(min=1) / ranks

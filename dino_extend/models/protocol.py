@@ -1,0 +1,125 @@
+"""All that training, retention, evaluation and export know of a model. A detector family implements `Detector`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+from dino_extend.core.batch import Batch
+from dino_extend.core.detections import DetectorOutput, QuerySet, select_top
+from dino_extend.spec import ModelSpec
+
+ParameterGroup = Literal["detector", "backbone", "class_heads", "branch"]
+
+
+class Predictor(Protocol):
+    """Enough to evaluate: a `Detector`, an ONNX file or a TensorRT engine."""
+
+    @property
+    def classes(self) -> list[str]: ...
+
+    def __call__(self, images: Tensor) -> DetectorOutput: ...
+
+    def select(self, output: DetectorOutput, count: int) -> tuple[Tensor, Tensor, Tensor]: ...
+
+
+@dataclass(frozen=True)
+class LossOptions:
+    """What a retention strategy asks of the loss. Each tuple has one entry per trained class, or none."""
+
+    class_weights: tuple[float, ...] = ()
+    iou_targets: tuple[bool, ...] = ()  # a matched query's target score is its IoU, rather than 1
+    max_denoising_groups: int | None = None
+
+
+class Losses(NamedTuple):
+    total: Tensor
+    matching: Tensor  # (stages, 3) unweighted class, L1 and GIoU terms; the final predictions come last
+    denoising: Tensor | None = None  # (layers, 3)
+
+
+class OutputLayers(NamedTuple):
+    """The last linear layers of the head that trains."""
+
+    classes: nn.Linear
+    boxes: nn.Linear  # its output is added to the logits of a reference box
+    names: tuple[str, str]  # of the two within that head, as the resume state stores them
+
+    @property
+    def parameters(self) -> dict[str, nn.Parameter]:
+        layers = zip(self.names, (self.classes, self.boxes), strict=True)
+        return {name: value for prefix, layer in layers for name, value in layer.named_parameters(prefix)}
+
+
+class HeadFeatures(NamedTuple):
+    """One image's predictions from the head that trains, and the inputs of its `OutputLayers`."""
+
+    logits: Tensor  # (Q, C)
+    boxes: Tensor  # (Q, 4) centre x, centre y, width, height in 0..1
+    class_inputs: Tensor  # (Q, width)
+    box_inputs: Tensor  # (uses, Q, width): for each reference box that is refined, then for the final box
+
+
+class Detector(nn.Module, ABC):
+    """A query-based detector. One whose classes share a softmax returns their log-odds as `pred_logits`.
+
+    The head that trains is the newest branch, if there is one. A branch numbers its own classes from 0.
+    """
+
+    classes: list[str]  # the columns of `pred_logits`
+    query_sets: tuple[QuerySet, ...]  # the detector's own queries, then each branch's
+
+    @abstractmethod
+    def forward(self, images: Tensor, padding_mask: Tensor | None = None) -> DetectorOutput:
+        """`images` (B, 3, H, W) are normalised; `padding_mask` (B, H, W) is true on padding."""
+
+    def select(self, output: DetectorOutput, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Scores (B, K), labels (B, K) and corner boxes (B, K, 4) in 0..1: each query set's top `count`."""
+        return select_top(output, self.query_sets, count)
+
+    @property
+    def has_branches(self) -> bool:
+        return len(self.query_sets) > 1
+
+    @abstractmethod
+    def encode(self, images: Tensor, padding_mask: Tensor | None = None) -> Any:
+        """The image features that the heads read."""
+
+    @abstractmethod
+    def loss(self, batch: Batch, settings: ModelSpec, options: LossOptions) -> Losses:
+        """Raises FloatingPointError if the predictions are not finite."""
+
+    @abstractmethod
+    def parameter_group(self, name: str) -> ParameterGroup:
+        """Which learning rate the parameter takes."""
+
+    @property
+    def may_skip_weights(self) -> bool:
+        """Whether some trainable weights may get no gradient, which DDP must be told."""
+        return True
+
+    def configure_training(
+        self, *, dropout: float = 0.0, drop_path: float = 0.0, recompute: bool = False, compiled: bool = False
+    ) -> None:
+        """Set dropout, stochastic depth, activation checkpointing and compilation, where the family has them."""
+
+    @abstractmethod
+    def shift_class_bias(self, class_ids: Sequence[int], final: float, proposal: float) -> None:
+        """Add to these classes' logits in the head that trains: the final ones, and any that rank proposals."""
+
+    @abstractmethod
+    def output_layers(self) -> OutputLayers: ...
+
+    @abstractmethod
+    def head_features(self, image: Tensor) -> HeadFeatures:
+        """On the CPU, for one normalised (3, H, W) image."""
+
+    @abstractmethod
+    def with_branch(self, class_ids: Sequence[int]) -> "Detector":
+        """A frozen copy with one more, trainable, query set for these classes. Its other outputs are unchanged."""
+
+    @abstractmethod
+    def without_branches(self) -> "Detector":
+        """A detector with one query set and the same classes. Those of the branches are untrained in it."""

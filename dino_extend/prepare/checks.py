@@ -1,0 +1,175 @@
+"""Checks that need the model's size or more than one source."""
+
+import filecmp
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from dino_extend.checkpoint.architecture import read_architecture
+from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.core.classes import is_background, quoted
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.findings import Findings, counted
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.data.dataset import Supervision
+from dino_extend.data.image_set import Coverage, ImageSet
+from dino_extend.data.images import open_image
+from dino_extend.data.source import Source
+from dino_extend.data.transforms import KEY, UserTransforms
+from dino_extend.models.backbones.opening import swapped_architecture
+from dino_extend.models.backbones.trust import swaps
+from dino_extend.prepare.alignment import Aligned
+from dino_extend.prepare.class_names import in_id_order
+from dino_extend.prepare.start import Start
+from dino_extend.retention.strategy import Retention
+from dino_extend.spec.target import Target
+
+TRIALS = 8  # enough to meet most transforms that apply only by chance
+
+
+def check_ids(aligned: Aligned, num_classes: int, findings: Findings) -> None:
+    """Explain what TAO, which takes a category's id as its row, would make of a COCO file."""
+    annotations = aligned.source.annotations
+    class_id_of = dict(zip(annotations.categories, aligned.class_ids, strict=True))
+    used = [category for category, boxes in in_id_order(aligned.source) if boxes and class_id_of[category] is not None]
+    moved = [category for category in used if category.position != class_id_of[category]]
+    if annotations.format != "coco" or not moved:
+        return
+    last = moved[-1]
+    if last.position is not None and 0 <= last.position < num_classes:
+        harm = f'learn "{last.name}" as row {last.id} instead of row {class_id_of[last]}'
+    else:
+        harm = (
+            f'crash on id {last.id} ("{last.name}"), as a {num_classes}-row head has only rows 0 to {num_classes - 1} '
+            "(on a GPU, with a device-side assert)"
+        )
+    findings.note(
+        "ids_remapped",
+        f"{annotations.origin}: the category ids are not the model's rows, and are remapped here by name. "
+        f"TAO takes the id as the row, so it would {harm}. `validate --write-fixed DIR` writes a copy for TAO.",
+    )
+
+
+def check_swap(checkpoint: Checkpoint, retention: Retention, preprocessing: Preprocessing) -> None:
+    """Raise if training could not put the spec's backbone in place of the checkpoint's."""
+    spec = retention.spec
+    if spec.dataset.train_data_sources and swaps(checkpoint.metadata.backbone, spec.model):
+        trained = read_architecture(checkpoint, spec.model)
+        if spec.model.backbone:
+            retention.check_backbone_swap(trained.backbone_name)
+        swapped_architecture(trained, spec, preprocessing)
+
+
+def check_box_counts(aligned: Aligned, num_queries: int, findings: Findings) -> None:
+    annotations = aligned.source.annotations
+    counts = np.bincount(aligned.boxes.images[~aligned.boxes.crowd])
+    if len(crowded := np.flatnonzero(counts > num_queries)):
+        findings.warn(
+            "more_boxes_than_queries",
+            f"{annotations.origin}: {counted(len(crowded), 'image')} with more boxes than the model's {num_queries} "
+            "queries, so it cannot find them all. Cut such images into tiles.",
+            (f"{annotations.images[index].file_name}: {counts[index]} boxes" for index in crowded),
+        )
+
+
+def check_leaks(sources: Sequence[Source], findings: Findings) -> None:
+    """Warn of images that are both trained on and validated on, under any name."""
+    trained = {
+        signature: path
+        for source in sources
+        if source.is_trained_on
+        for signature, path in zip(source.files.signatures.tolist(), source.files.paths, strict=True)
+        if signature
+    }
+    for source in sources:
+        if source.role == "val" and (leaks := list(_copies(source, trained))):
+            message = (
+                f"{source.annotations.origin}: {counted(len(leaks), 'image')} in both training and validation, "
+                "which flatters the validation figures. Keep each in one of the two."
+            )
+            findings.warn("train_val_overlap", message, leaks)
+
+
+def _copies(source: Source, trained: dict[int, str]) -> Iterator[str]:
+    for signature, path in zip(source.files.signatures.tolist(), source.files.paths, strict=True):
+        other = trained.get(signature)
+        if other == path:
+            yield path
+        elif other and filecmp.cmp(path, other, shallow=False):
+            yield f"{path} is a copy of {other}"
+
+
+def try_transforms(entries: Sequence[Target], images: ImageSet, classes: Sequence[str], findings: Findings) -> None:
+    transforms = UserTransforms(entries, dict(enumerate(classes)))
+    with findings.catching("transforms"):
+        if not transforms.steps or not len(images):
+            return
+        supervision = Supervision.plain(images)
+        for seed, index in enumerate(_awkward_images(images)):
+            if not _repeats(transforms, supervision, index, seed):
+                findings.warn(
+                    "transforms_not_repeatable",
+                    f"{KEY} gave two results for one image and seed, so the run cannot be repeated, and workers "
+                    "may draw alike. Draw from random, numpy.random or torch, or seed your own generator in each "
+                    "call with random.getrandbits(32).",
+                )
+
+
+def _awkward_images(images: ImageSet) -> list[int]:
+    """The narrowest, the lowest, those with the fewest and the most boxes, and then others."""
+    counts = np.diff(images.starts)
+    extremes = [*images.sizes.argmin(0), counts.argmin(), counts.argmax()]
+    return [int(index) for index in (*extremes, *np.linspace(0, len(images) - 1, TRIALS - len(extremes)))]
+
+
+def _repeats(transforms: UserTransforms, supervision: Supervision, index: int, seed: int) -> bool:
+    path = supervision.images.path(index)
+    try:
+        image = open_image(path)
+    except DinoExtendError:
+        return True  # training skips such an image, and says so
+    first, second = (transforms(image.copy(), supervision.labels(index), [seed], path) for _ in range(2))
+    return first[0] == second[0] and all(map(torch.equal, first[1], second[1]))
+
+
+@dataclass(frozen=True)
+class ClassSummary:
+    """One row of the model, and what the training images hold for it."""
+
+    class_id: int
+    name: str
+    status: str  # old, new or background
+    boxes: int
+    complete_pictures: int
+    incomplete_pictures: int
+    unlabelled_pictures: int
+    at_risk: bool  # plain fine-tuning would teach some of its objects as background
+
+    def gaps(self) -> str:
+        parts = {"unlabelled": self.unlabelled_pictures, "incompletely labelled": self.incomplete_pictures}
+        total = self.complete_pictures + self.incomplete_pictures + self.unlabelled_pictures
+        return (
+            " and ".join(f"{state} in {count:,}" for state, count in parts.items() if count) + f" of {total:,} images"
+        )
+
+
+def summarise_classes(start: Start, images: ImageSet) -> list[ClassSummary]:
+    boxes, new_ids = images.box_counts().tolist(), set(start.new_ids)
+    levels = (Coverage.COMPLETE, Coverage.INCOMPLETE, Coverage.UNLABELLED)
+    pictures = np.stack([(images.coverage == level).sum(0) for level in levels], axis=1).tolist()
+    summaries = []
+    for class_id, (name, (complete, incomplete, unlabelled)) in enumerate(zip(start.classes, pictures, strict=True)):
+        status = "background" if is_background(name) else "new" if class_id in new_ids else "old"
+        at_risk = status == "old" and complete < len(images)
+        summaries.append(
+            ClassSummary(class_id, name, status, boxes[class_id], complete, incomplete, unlabelled, at_risk)
+        )
+    return summaries
+
+
+def check_new_classes(classes: Sequence[ClassSummary], findings: Findings) -> None:
+    if untaught := [summary.name for summary in classes if summary.status == "new" and not summary.boxes]:
+        message = f"The training data has no boxes of {quoted(untaught)}, so the model cannot learn that."
+        findings.warn("new_class_without_boxes", f"{message} Check the spelling in the data and in the checkpoint.")

@@ -1,0 +1,89 @@
+"""What the data's category names mean, once the spec's aliases and ignored classes are applied."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from dino_extend.core.classes import is_background, name_key
+from dino_extend.data.annotations import Category
+from dino_extend.data.source import Source
+
+BACKGROUND = "BG"
+
+
+class Vocabulary:
+    def __init__(self, aliases: Mapping[str, str], ignored: Iterable[str]) -> None:
+        self._aliases = {name_key(name): meaning.strip() for name, meaning in aliases.items()}
+        self._ignored = set(map(name_key, ignored))
+
+    def meaning(self, name: str) -> str:
+        return self._aliases.get(name_key(name), name)
+
+    def is_aliased(self, name: str) -> bool:
+        return name_key(self.meaning(name)) != name_key(name)
+
+    def is_ignored(self, name: str) -> bool:
+        return not self._ignored.isdisjoint(map(name_key, (name, self.meaning(name))))
+
+    def class_ids(self, names: Iterable[str], classes: Sequence[str]) -> list[int | None]:
+        """The row of each of the data's names; None if it is ignored or the model lacks it."""
+        class_id_at = {name_key(name): class_id for class_id, name in reversed(list(enumerate(classes)))}
+        return [None if self.is_ignored(name) else class_id_at.get(name_key(self.meaning(name))) for name in names]
+
+    def lacking(self, sources: Iterable[Source], classes: Sequence[str], *, boxless_too: bool = False) -> list[str]:
+        """The classes that the sources have boxes of and `classes` lacks, in id order."""
+        known = set(map(name_key, classes))
+        found: dict[str, str] = {}
+        for source in sources:
+            for category, boxes in in_id_order(source):
+                is_class = boxes or (boxless_too and not category.is_parent and not is_background(category.name))
+                if is_class and not self.is_ignored(category.name):
+                    found.setdefault(name_key(self.meaning(category.name)), self.meaning(category.name))
+        return [name for key, name in found.items() if key not in known]
+
+
+def in_id_order(source: Source) -> list[tuple[Category, int]]:
+    """Each category and its number of boxes. Where ids have no order, that of the names stands in."""
+    pairs = zip(source.annotations.categories, source.annotations.box_counts.tolist(), strict=True)
+    return sorted(pairs, key=lambda pair: (pair[0].position is None, pair[0].position or 0, name_key(pair[0].name)))
+
+
+def names_from_data(known: Sequence[str | None], sources: Sequence[Source], vocabulary: Vocabulary) -> list[str] | None:
+    """`known` with its gaps filled, or None if no source fits or those that fit disagree.
+
+    A source fits if it lists one category a row, and in id order has the known names where they are in `known`.
+    """
+    fits = [names for source in sources if (names := _fit(known, source, vocabulary))]
+    return fits[0] if len({tuple(map(name_key, names)) for names in fits}) == 1 else None
+
+
+def _fit(known: Sequence[str | None], source: Source, vocabulary: Vocabulary) -> list[str] | None:
+    if any(category.position is None for category in source.annotations.categories):
+        return None
+    # A Roboflow parent or an ignored class may or may not have been a row; only the count can tell.
+    for keep_parents, keep_ignored in ((False, False), (True, False), (False, True), (True, True)):
+        listed = listed_classes(source, vocabulary, keep_parents, keep_ignored)
+        if len(listed) != len(known):
+            continue
+        pairs = list(zip(known, listed, strict=True))
+        if {name_key(name) for name, _ in pairs if name} == {name_key(found) for name, found in pairs if name}:
+            return [name or found for name, found in pairs]
+    return None
+
+
+def listed_classes(
+    source: Source, vocabulary: Vocabulary, keep_parents: bool = False, keep_ignored: bool = False
+) -> list[str]:
+    """The source's classes in id order. An alias takes no place of its own if its meaning has one."""
+    categories = in_id_order(source)
+    direct = {name_key(category.name) for category, _ in categories if not vocabulary.is_aliased(category.name)}
+    names: dict[str, str] = {}
+    for category, boxes in categories:
+        name = vocabulary.meaning(category.name)
+        if category.is_parent and not boxes:
+            name, wanted = BACKGROUND, keep_parents
+        elif vocabulary.is_ignored(category.name):
+            wanted = keep_ignored
+        else:
+            wanted = not (vocabulary.is_aliased(category.name) and name_key(name) in direct)
+        if wanted:
+            names.setdefault(name_key(name), name)
+    return list(names.values())

@@ -1,0 +1,101 @@
+"""Reading the images that a checkpoint is measured on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.core.classes import display_names
+from dino_extend.core.display import notice, warn
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.findings import Findings
+from dino_extend.data.annotations import Identifier
+from dino_extend.data.image_set import ImageSet
+from dino_extend.prepare.alignment import Aligned, align, join_images, load_sources, note_lacking, note_names_from_data
+from dino_extend.prepare.class_names import BACKGROUND, Vocabulary, names_from_data
+from dino_extend.prepare.evidence import check_by_evidence
+from dino_extend.prepare.report import raise_on_errors
+from dino_extend.prepare.start import Start, StartChooser
+from dino_extend.spec import DataSource, Spec
+
+
+@dataclass(frozen=True)
+class LabelledImages:
+    classes: list[str]
+    images: ImageSet
+    image_ids: list[Identifier]  # the data set's own
+    category_ids: dict[int, Identifier]  # by row, for the rows that the data set lists
+
+
+@dataclass(frozen=True)
+class EvaluationData(LabelledImages):
+    checkpoint: Checkpoint
+
+
+def prepare_evaluation(spec: Spec, checkpoint: Checkpoint, sources: Sequence[DataSource]) -> EvaluationData:
+    """Prints notes and warnings, and raises one DinoExtendError with all the errors."""
+    if not sources:
+        raise DinoExtendError("There is nothing to evaluate on. Set dataset.test_data_sources.")
+    findings = Findings()
+    vocabulary = Vocabulary(spec.dataset.class_aliases, spec.dataset.ignore_classes)
+    loaded = load_sources({"test": sources}, findings)
+    start = StartChooser(loaded, vocabulary, spec.dataset.num_classes, findings).for_evaluation(checkpoint)
+    aligned = [align(source, start.classes, vocabulary, findings) for source in loaded]
+    if start.named_by_data:
+        note_names_from_data(start, findings)
+        check_by_evidence(start, aligned, spec, spec.preprocessing(checkpoint.metadata.preprocessing), findings)
+    images = _joined(aligned, start.classes, vocabulary, findings)
+    return EvaluationData(**vars(images), checkpoint=start.checkpoint or checkpoint)
+
+
+def prepare_for_columns(
+    spec: Spec, model: Path, known: Sequence[str | None], sources: Sequence[DataSource]
+) -> LabelledImages:
+    """As `prepare_evaluation`, for an ONNX file or an engine whose columns have the `known` names."""
+    findings = Findings()
+    vocabulary = Vocabulary(spec.dataset.class_aliases, spec.dataset.ignore_classes)
+    loaded = load_sources({"test": sources}, findings)
+    classes = display_names(known)
+    if None in known:
+        # A data set seldom lists the background, which is column 0 by TAO's convention.
+        fitted = names_from_data(known, loaded, vocabulary)
+        if not fitted and (rest := names_from_data(known[1:], loaded, vocabulary)):
+            fitted = [known[0] or BACKGROUND, *rest]
+        if not fitted:
+            raise_on_errors(findings)
+            raise DinoExtendError(
+                f"{model} has no class names, and the data does not list one category for each of its {len(known)} "
+                "columns. Give the names from column 0, in model.classes or in a labels.txt beside it."
+            )
+        classes = fitted
+        note_names_from_data(Start(None, classes, named_by_data=True), findings)
+    return _joined([align(source, classes, vocabulary, findings) for source in loaded], classes, vocabulary, findings)
+
+
+def _joined(
+    aligned: Sequence[Aligned], classes: list[str], vocabulary: Vocabulary, findings: Findings
+) -> LabelledImages:
+    raise_on_errors(findings)
+    loaded = [part.source for part in aligned]
+    for source in loaded:
+        note_lacking(source, classes, vocabulary, findings)
+    for finding in findings.at("note"):
+        notice(str(finding))
+    for finding in findings.at("warning"):
+        warn(str(finding))
+    image_ids = [image.id for source in loaded for image in source.annotations.images]
+    return LabelledImages(classes, join_images(aligned, len(classes)), image_ids, _category_ids(aligned, vocabulary))
+
+
+def _category_ids(aligned: Sequence[Aligned], vocabulary: Vocabulary) -> dict[int, Identifier]:
+    """Where categories share a row, one with boxes goes first, and then one that is no alias."""
+    ids: dict[int, Identifier] = {}
+    for part in aligned:
+        annotations = part.source.annotations
+        entries = zip(annotations.categories, annotations.box_counts, part.class_ids, strict=True)
+        for category, _, class_id in sorted(
+            entries, key=lambda entry: (not entry[1], vocabulary.is_aliased(entry[0].name))
+        ):
+            if class_id is not None:
+                ids.setdefault(class_id, category.id)
+    return ids

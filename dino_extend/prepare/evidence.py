@@ -1,0 +1,196 @@
+"""Holding the labels against what the old model sees in a few of the images."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+from pathlib import Path
+
+import numpy as np
+import torch
+from torchvision.ops import box_iou
+
+from dino_extend.checkpoint.detector import teacher_detector
+from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.core.classes import is_background, quoted
+from dino_extend.core.detections import Detections
+from dino_extend.core.devices import pick_device
+from dino_extend.core.findings import Findings
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.data.image_set import Coverage
+from dino_extend.evaluation.predict import predict
+from dino_extend.prepare.alignment import Aligned
+from dino_extend.prepare.start import ASK_FOR_NAMES, Start
+from dino_extend.spec import Spec, TrainSpec
+
+DETECTED = 0.3  # the score from which a detection says what a box holds
+CONFIDENT = 0.5  # the score from which a detection with no box counts against the labels
+SAME_OBJECT = 0.5  # IoU
+UNRELATED = 0.3  # IoU
+FEWEST_CONFUSED = 3
+SCATTER = 5  # detections of a row for each box that it hits; beyond that, the hits are luck
+FEWEST_UNBOXED = 5
+UNBOXED_SHARE = 0.2
+
+SAMPLE_SIZE = 16
+_VALIDATION_SHARE = 3  # images a category, which leaves most of the sample to the training sources
+
+
+@dataclass(frozen=True)
+class TeacherView:
+    """One image of a source, and the old model's detections in it."""
+
+    image: int
+    detections: Detections
+    overlaps: np.ndarray  # (the image's boxes, detections) IoU
+
+
+def detect_old_classes(
+    checkpoint: Checkpoint, spec: Spec, paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device
+) -> list[Detections]:
+    """The only place where validation runs a model."""
+    detections = predict(teacher_detector(checkpoint, spec.model).to(device), paths, preprocessing)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.empty_cache()
+    return detections
+
+
+def training_device(train: TrainSpec) -> torch.device:
+    """The device that Lightning will later give this process."""
+    if not train.num_gpus:
+        return torch.device("cpu")
+    rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or max(train.num_gpus, len(train.gpu_ids), rank + 1)
+    return pick_device([train.gpu_ids[rank] if len(train.gpu_ids) == processes else rank])
+
+
+def check_by_evidence(
+    start: Start, sources: Sequence[Aligned], spec: Spec, preprocessing: Preprocessing, findings: Findings
+) -> None:
+    sample = choose_sample(sources, start.new_ids)
+    if start.checkpoint is None or not sample:
+        return
+    paths = [sources[source].images.path(image) for source, image in sample]
+    trains = any(aligned.source.is_trained_on for aligned in sources)
+    device = training_device(spec.train) if trains else pick_device(spec.evaluate.gpu_ids)
+    detections = detect_old_classes(start.checkpoint, spec, paths, preprocessing, device)
+    sightings = defaultdict(list)
+    for (source, image), found in zip(sample, detections, strict=True):
+        images, found = sources[source].images, found.above(DETECTED)
+        overlaps = box_iou(torch.tensor(images.boxes[images.span(image)]), torch.tensor(found.boxes).float())
+        sightings[source].append(TeacherView(image, found, overlaps.numpy()))
+    for source, seen in sightings.items():
+        confused = _report_confusion(start, sources[source], seen, findings)
+        if sources[source].source.is_trained_on and not confused:
+            _report_unboxed(start, sources[source], seen, findings)
+
+
+def _votes(aligned: Aligned, sightings: Sequence[TeacherView]) -> dict[int, Counter[int | None]]:
+    """For each category, how often its boxes were detected as each row, or as none."""
+    votes: dict[int, Counter[int | None]] = defaultdict(Counter)
+    for sighting in sightings:
+        boxes = aligned.boxes.select(np.r_[aligned.images.span(sighting.image)])
+        for category, overlaps in zip(boxes.categories[~boxes.crowd], sighting.overlaps[~boxes.crowd], strict=True):
+            class_ids = sighting.detections.labels[overlaps >= SAME_OBJECT]  # best first
+            votes[int(category)][int(class_ids[0]) if len(class_ids) else None] += 1
+    return votes
+
+
+def _detections_of(class_id: int, category: int, aligned: Aligned, sightings: Sequence[TeacherView]) -> int:
+    """How many detections of `row` there are in the images that have a box of `category`."""
+    return sum(
+        int((sighting.detections.labels == class_id).sum())
+        for sighting in sightings
+        if category in aligned.boxes.categories[aligned.images.span(sighting.image)]
+    )
+
+
+def _report_confusion(start: Start, aligned: Aligned, sightings: Sequence[TeacherView], findings: Findings) -> bool:
+    """Returns whether an old class was taken for another."""
+    annotations, confused = aligned.source.annotations, False
+    for category, votes in sorted(_votes(aligned, sightings).items()):
+        class_id, name = aligned.class_ids[category], annotations.categories[category].name
+        other, count = votes.most_common(1)[0]
+        if other is None or other == class_id or count < FEWEST_CONFUSED or count <= votes.total() / 2:
+            continue
+        if _detections_of(other, category, aligned, sightings) > SCATTER * count:
+            continue
+        seen = (
+            f'{annotations.origin}: the old model detects {count} of {votes.total()} sampled boxes of "{name}" '
+            f'as row {other} ("{start.classes[other]}")'
+        )
+        if class_id in start.new_ids:
+            findings.note("new_class_resembles_old", f"{seen}. Training has to teach it the difference.")
+            continue
+        confused = True
+        if start.named_by_data:
+            message = f"{seen}, not row {class_id}, so the data's order cannot be that of the rows. {ASK_FOR_NAMES}"
+            findings.error("evidence", message)
+        else:
+            findings.warn(
+                "evidence", f"{seen}, not row {class_id}. Check the category's name and the checkpoint's names."
+            )
+    return confused
+
+
+def _report_unboxed(start: Start, aligned: Aligned, sightings: Sequence[TeacherView], findings: Findings) -> None:
+    confident: Counter[int] = Counter()
+    unboxed: Counter[int] = Counter()
+    for sighting in sightings:
+        images, found = aligned.images, sighting.detections
+        span = images.span(sighting.image)
+        counts = (found.scores >= CONFIDENT) & (images.coverage[sighting.image, found.labels] == Coverage.COMPLETE)
+        centres, crowds = (found.boxes[:, :2] + found.boxes[:, 2:]) / 2, images.boxes[span][images.crowd[span], None]
+        in_crowd = ((crowds[..., :2] <= centres) & (centres <= crowds[..., 2:])).all(-1).any(0)
+        confident.update(found.labels[counts].tolist())
+        unboxed.update(found.labels[counts & ~in_crowd & (sighting.overlaps < UNRELATED).all(0)].tolist())
+    class_ids = [
+        class_id
+        for class_id, count in sorted(unboxed.items())
+        if count >= max(FEWEST_UNBOXED, UNBOXED_SHARE * confident[class_id])
+        and not is_background(start.classes[class_id])
+    ]
+    if class_ids:
+        names = [start.classes[class_id] for class_id in class_ids]
+        tallies = ", ".join(
+            f"{unboxed[class_id]} of {confident[class_id]} for {start.classes[class_id]}" for class_id in class_ids
+        )
+        findings.warn(
+            "incomplete_labels",
+            f"{aligned.source.annotations.origin}: in a sample, many of the old model's confident detections have no "
+            f"box ({tallies}). If those objects are real, they would be taught as background. "
+            "Add this line to that source:",
+            [f"incomplete_classes: [{quoted([*aligned.source.spec.incomplete_classes, *names])}]"],
+        )
+
+
+def choose_sample(sources: Sequence[Aligned], new_ids: Sequence[int]) -> list[tuple[int, int]]:
+    """(source, image) indices. The categories take turns: old before new, and earlier sources first."""
+    trains = any(aligned.source.is_trained_on for aligned in sources)
+    origins = [aligned.source.annotations.origin for aligned in sources]
+    old: list[list[tuple[int, int]]] = []
+    new: list[list[tuple[int, int]]] = []
+    for number, aligned in enumerate(sources):
+        if origins[number] in origins[:number]:
+            continue
+        decides = aligned.source.is_trained_on or not trains
+        for category, images in _images_by_category(aligned):
+            queue = [(number, image) for image in images]
+            if aligned.class_ids[category] not in new_ids:
+                old.append(queue if decides else queue[:_VALIDATION_SHARE])
+            elif decides:
+                new.append(queue)
+    turns = chain.from_iterable(zip_longest(*old, *new))
+    return list(dict.fromkeys(filter(None, turns)))[:SAMPLE_SIZE]
+
+
+def _images_by_category(aligned: Aligned) -> Iterator[tuple[int, list[int]]]:
+    """Readable images of each of the commonest categories, shuffled since neighbours are often of one scene."""
+    readable = aligned.source.files.signatures[aligned.boxes.images] > 0
+    boxes = aligned.boxes.select(readable & ~aligned.boxes.crowd)
+    counts = np.bincount(boxes.categories)
+    for category in np.argsort(-counts, kind="stable")[: min(SAMPLE_SIZE, np.count_nonzero(counts))].tolist():
+        images = np.unique(boxes.images[boxes.categories == category])
+        yield category, np.random.default_rng(category).permutation(images)[:SAMPLE_SIZE].tolist()

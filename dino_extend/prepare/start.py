@@ -1,0 +1,206 @@
+"""The detector that a task starts from: the spec's checkpoint, its remap, or itself grown in memory."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from dino_extend.checkpoint.store import Checkpoint, find_remaps
+from dino_extend.checkpoint.surgery import add_classes, with_names
+from dino_extend.core.classes import MAX_CLASSES, check_names, display_names, name_key, nearest, quoted, short_list
+from dino_extend.core.findings import Findings
+from dino_extend.data.source import Source
+from dino_extend.prepare.class_names import BACKGROUND, Vocabulary, listed_classes, names_from_data
+
+ASK_FOR_NAMES = (
+    "Give the names of the rows, from row 0: set model.classes (a file, a list, peoplenet or coco), "
+    "pass --classes to remap, or put a labels.txt beside the checkpoint."
+)
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint | None
+    classes: list[str]
+    named_by_data: bool = False
+    settled: bool = True  # False if the rows' names are unknown, so that nothing can be matched to them
+
+    @property
+    def new_ids(self) -> list[int]:
+        return list(self.checkpoint.metadata.untrained_rows if self.checkpoint else range(len(self.classes)))
+
+    @property
+    def new_classes(self) -> list[str]:
+        return [self.classes[class_id] for class_id in self.new_ids]
+
+    @property
+    def path(self) -> str:
+        return str(self.checkpoint and self.checkpoint.path)
+
+
+@dataclass(frozen=True)
+class StartChooser:
+    sources: Sequence[Source]  # those that decide the classes: the training sources, if there are any
+    vocabulary: Vocabulary
+    num_classes: int | None
+    findings: Findings
+
+    def without_detector(self, given: Sequence[str]) -> Start:
+        """The classes are those `given`, else the data's."""
+        if given:
+            return self._requiring_every_class(Start(None, list(given)))
+        boxed, listed = self._further_classes([BACKGROUND])
+        classes = [BACKGROUND, *(boxed if self.num_classes == 1 + len(boxed) else listed)]
+        check_names(classes, "The data")
+        self.findings.note("start", "With no starting detector, the classes come from the data, with BG as row 0.")
+        return Start(None, classes)
+
+    def for_training(self, base: Checkpoint) -> Start:
+        named = self._named(base)
+        if named and not named.named_by_data and not self._lacking(named.classes):
+            return named
+        # A remap or num_classes outranks naming the bare file: data that leaves out BG would fit it, one row off.
+        remaps = find_remaps(base)
+        matching = self._matching(remaps, base)
+        if len(matching) == 1:
+            remap = matching[0]
+            adds = f"the remap of {base.path} that adds {quoted(remap.new_classes)}"
+            self.findings.note("start", f"Starting from {remap.path}, {adds}.")
+            return remap
+        if matching:
+            message = f"Several remaps of {base.path} fit the data. Set train.pretrained_model_path to one of them."
+            self.findings.warn("several_remaps", message, (remap.path for remap in matching))
+        if grown := self._grown(base):
+            added = quoted(grown.classes[base.num_classes :])
+            asked = f"as dataset.num_classes asks for {self.num_classes} rows"
+            self.findings.note("start", f"Adding {added} to {base.path} in memory, {asked}. The file is unchanged.")
+            return grown
+        if named is None or (named.named_by_data and self._expects_new_class(base, remaps)):
+            return self._unnamed(base)
+        return self._requiring_every_class(named)
+
+    def for_evaluation(self, checkpoint: Checkpoint) -> Start:
+        """The checkpoint itself, named as training would name its rows."""
+        named = self._named(checkpoint)
+        if named and not named.named_by_data:
+            return named
+        larger = [*self._matching(find_remaps(checkpoint), checkpoint), *filter(None, [self._grown(checkpoint)])]
+        if len({tuple(start.classes[: checkpoint.num_classes]) for start in larger}) == 1:
+            names = larger[0].classes[: checkpoint.num_classes]
+            return Start(with_names(checkpoint, names), names, larger[0].named_by_data)
+        return named or self._unnamed(checkpoint)
+
+    @cached_property
+    def _keys_with_boxes(self) -> set[str]:
+        return set(map(name_key, self._lacking([])))
+
+    def _lacking(self, classes: Sequence[str]) -> list[str]:
+        return self.vocabulary.lacking(self.sources, classes)
+
+    def _further_classes(self, classes: Sequence[str]) -> tuple[list[str], list[str]]:
+        """The data's other classes: those with boxes, and all that it lists."""
+        return self._lacking(classes), self.vocabulary.lacking(self.sources, classes, boxless_too=True)
+
+    def _named(self, checkpoint: Checkpoint) -> Start | None:
+        known = checkpoint.metadata.classes
+        if None not in known:
+            return Start(checkpoint, display_names(known))
+        names = names_from_data(known, self.sources, self.vocabulary)
+        return Start(with_names(checkpoint, names), names, named_by_data=True) if names else None
+
+    def _matching(self, remaps: Sequence[Checkpoint], base: Checkpoint) -> list[Start]:
+        """The distinct remaps that have a row for every class with boxes."""
+        starts: dict[tuple[str, ...], Start] = {}
+        for remap in remaps:
+            start = self._named(_inherit_names(remap, base))
+            if start and not self._lacking(start.classes):
+                starts.setdefault((remap.fingerprint, *start.classes), start)
+        # One that adds just what the data teaches is a better match than one that adds more.
+        best = [
+            start for start in starts.values() if self._keys_with_boxes.issuperset(map(name_key, start.new_classes))
+        ]
+        return best or list(starts.values())
+
+    def _grown(self, base: Checkpoint) -> Start | None:
+        """`base` with the data's further classes, if num_classes asks for just that many."""
+        count, known = (self.num_classes or 0) - base.num_classes, base.metadata.classes
+        if not 0 < count <= MAX_CLASSES:
+            return None
+        if None in known:
+            names = names_from_data([*known, *[None] * count], self.sources, self.vocabulary)
+        else:
+            old = display_names(known)
+            names = next((old + new for new in self._further_classes(old) if len(new) == count), None)
+        if not names or self._lacking(names):
+            return None
+        grown = add_classes(with_names(base, names[: base.num_classes]), names[base.num_classes :])
+        return Start(grown, names, named_by_data=None in known)
+
+    def _expects_new_class(self, base: Checkpoint, remaps: Sequence[Checkpoint]) -> bool:
+        """Whether the spec, or a remap that adds one of the data's classes, says that the data has a new class."""
+        added = (name_key(name) for remap in remaps for name in remap.metadata.classes[base.num_classes :] if name)
+        return (self.num_classes or 0) > base.num_classes or not self._keys_with_boxes.isdisjoint(added)
+
+    def _requiring_every_class(self, start: Start) -> Start:
+        if lacking := self._lacking(start.classes):
+            message = lacking_classes(lacking, start.classes, start.checkpoint, self.num_classes)
+            self.findings.error("unknown_class", message)
+        return start
+
+    def _unnamed(self, checkpoint: Checkpoint) -> Start:
+        listings = [(source, listed_classes(source, self.vocabulary)) for source in self.sources]
+        self.findings.error("unnamed_rows", unnamed_classes(checkpoint, self.num_classes, listings))
+        return Start(checkpoint, display_names(checkpoint.metadata.classes), settled=False)
+
+
+def _inherit_names(remap: Checkpoint, base: Checkpoint) -> Checkpoint:
+    """A remap made without names takes those that the spec has since given its source."""
+    known, old = remap.metadata.classes, base.metadata.classes
+    added = set(map(name_key, filter(None, known[len(old) :])))
+    if None not in known or not added.isdisjoint(map(name_key, filter(None, old))):
+        return remap
+    return with_names(
+        remap, [name or (old[class_id] if class_id < len(old) else None) for class_id, name in enumerate(known)]
+    )
+
+
+def remap_command(checkpoint: Checkpoint, names: Sequence[str]) -> str:
+    additions = (word for name in names for word in ("--add-class", name))
+    return shlex.join(["dino-extend", "remap", str(checkpoint.path), *additions])
+
+
+def lacking_classes(
+    lacking: Sequence[str], classes: Sequence[str], checkpoint: Checkpoint | None, num_classes: int | None
+) -> str:
+    guesses = {name: guess for name in lacking if (guess := nearest(name, classes))}
+    lines = [f"The training data has boxes of {quoted(lacking)}, but the model has only {short_list(classes)}."]
+    lines += [f"The nearest class to {quoted([name])} is {quoted([guess])}." for name, guess in guesses.items()]
+    if checkpoint is None:
+        lines.append("For a new class, add its name to model.classes.")
+    else:
+        lines += ["For a new class, run this and try again:", f"  {remap_command(checkpoint, lacking)}"]
+    if checkpoint and num_classes:
+        lines.append(f"Or change dataset.num_classes from {num_classes} to {len(classes) + len(lacking)}.")
+    aliases = json.dumps(guesses or {lacking[0]: "ITS CLASS"}, ensure_ascii=False)
+    lines.append(f"For another name of a class, set dataset.class_aliases: {aliases}")
+    lines.append(f"To leave the boxes out, set dataset.ignore_classes: [{quoted(lacking)}]")
+    return "\n    ".join(lines)
+
+
+def unnamed_classes(
+    checkpoint: Checkpoint, num_classes: int | None, listings: Sequence[tuple[Source, Sequence[str]]]
+) -> str:
+    """`listings` has each source and the classes that it lists, in id order."""
+    known = checkpoint.metadata.classes
+    added = quoted(known[class_id] or "" for class_id in checkpoint.metadata.untrained_rows)
+    needed = f"exactly {max(len(known), num_classes or 0)} categories" + (f", with {added} last" if added else "")
+    lines = [
+        f"{checkpoint.path} has no names for {known.count(None)} of its {len(known)} rows. {ASK_FOR_NAMES}",
+        f"The data can supply them only if, in id order, it lists {needed}, and its sources agree.",
+    ]
+    lines += [f"{source.annotations.origin} lists {len(names)}: {short_list(names)}" for source, names in listings]
+    if further := next((names[len(known) :] for _, names in listings if len(names) > len(known)), None):
+        lines += [f"If the last {len(further)} of those are new, run this and try again:"]
+        lines += [f"  {remap_command(checkpoint, further)}"]
+    return "\n    ".join(lines)

@@ -1,0 +1,148 @@
+"""Everything that happens to a spec before the first training step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dino_extend.checkpoint.architecture import architecture_from_spec, contradictions, read_architecture
+from dino_extend.checkpoint.store import Checkpoint, open_checkpoint
+from dino_extend.core.classes import read_class_names, require_class
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.findings import Findings
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.data.image_set import ImageSet
+from dino_extend.data.source import Source
+from dino_extend.prepare import checks
+from dino_extend.prepare.alignment import Aligned, align, join_images, load_sources, note_lacking, note_names_from_data
+from dino_extend.prepare.checks import summarise_classes, try_transforms
+from dino_extend.prepare.class_names import Vocabulary
+from dino_extend.prepare.evidence import check_by_evidence
+from dino_extend.prepare.report import Report, summarise_source
+from dino_extend.prepare.start import Start, StartChooser
+from dino_extend.retention.strategy import Retention, strategy_of
+from dino_extend.spec import DataSource, Spec
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Fit to train on only if `report.ok`."""
+
+    checkpoint: Checkpoint | None
+    classes: list[str]
+    preprocessing: Preprocessing
+    train: ImageSet  # the training sources, then the replay sources
+    replay: np.ndarray  # (training images,) bool
+    val: ImageSet | None
+    report: Report
+    retention: Retention
+
+
+def prepare_training(spec: Spec) -> Experiment:
+    """Read and check the checkpoint and the data. Problems go to the report; none is raised."""
+    findings = Findings()
+    if not spec.dataset.train_data_sources:
+        findings.error("no_sources", "dataset.train_data_sources is empty. Give it an image_dir and a json_file.")
+    return prepare(spec, training_sources(spec), spec.train.pretrained_model_path, findings)[0]
+
+
+def training_sources(spec: Spec) -> dict[str, Sequence[DataSource]]:
+    return {
+        "train": spec.dataset.train_data_sources,
+        "replay": spec.train.retention.replay_sources,
+        "val": spec.dataset.val_data_sources,
+    }
+
+
+def prepare(
+    spec: Spec, by_role: Mapping[str, Sequence[DataSource]], checkpoint: Path | None, findings: Findings
+) -> tuple[Experiment, list[Aligned]]:
+    """The experiment, and each of its sources. With no training source, it is checked as for evaluation."""
+    vocabulary = Vocabulary(spec.dataset.class_aliases, spec.dataset.ignore_classes)
+    sources = load_sources(by_role, findings)
+    trains = bool(by_role["train"])
+    deciding = [source for source in sources if source.is_trained_on or not trains]
+    start = _choose_start(
+        spec, checkpoint, StartChooser(deciding, vocabulary, spec.dataset.num_classes, findings), trains
+    )
+    preprocessing = spec.preprocessing(start.checkpoint.metadata.preprocessing if start.checkpoint else None)
+
+    aligned = [align(source, start.classes, vocabulary, findings) for source in sources]
+    trained = [part for part in aligned if part.source.is_trained_on]
+    train = join_images(trained, len(start.classes))
+    classes = summarise_classes(start, train)
+    checks.check_leaks(sources, findings)
+    retention = strategy_of(spec)(spec, start.checkpoint, start.classes)
+    if trains:
+        retention.check_spec(findings)
+    if start.settled:
+        _check_against_model(retention, start, aligned, vocabulary, preprocessing, findings)
+    if start.settled and trained and not vocabulary.lacking(deciding, start.classes):
+        _check_something_to_learn(train, deciding, findings)
+        checks.check_new_classes(classes, findings)
+        retention.check_data({one.name: one.gaps() for one in classes if one.at_risk}, findings)
+    if trains:
+        try_transforms(spec.dataset.augmentation.transforms, train, start.classes, findings)
+
+    summaries = [summarise_source(part, start, vocabulary) for part in aligned]
+    report = Report((start.checkpoint and start.checkpoint.path) or checkpoint, classes, summaries, findings)
+    replay = np.repeat([part.source.role == "replay" for part in trained], [len(part.images) for part in trained])
+    validated = [part for part in aligned if part.source.role == "val"]
+    val = join_images(validated, len(start.classes)) if validated else None
+    is_replay = replay.astype(bool)
+    return Experiment(start.checkpoint, start.classes, preprocessing, train, is_replay, val, report, retention), aligned
+
+
+def _choose_start(spec: Spec, path: Path | None, chooser: StartChooser, trains: bool) -> Start:
+    with chooser.findings.catching("checkpoint"):
+        if path is None:
+            return chooser.without_detector(read_class_names(spec.model.classes) if spec.model.classes else ())
+        checkpoint = open_checkpoint(path, spec.model.classes)
+        return chooser.for_training(checkpoint) if trains else chooser.for_evaluation(checkpoint)
+    return Start(None, [], settled=False)
+
+
+def _check_against_model(
+    retention: Retention,
+    start: Start,
+    aligned: Sequence[Aligned],
+    vocabulary: Vocabulary,
+    preprocessing: Preprocessing,
+    findings: Findings,
+) -> None:
+    spec = retention.spec
+    note_names_from_data(start, findings)
+    if spec.dataset.num_classes not in (None, len(start.classes)):
+        message = f"dataset.num_classes is {spec.dataset.num_classes}, but the model has {len(start.classes)} rows."
+        findings.note("spec_contradiction", f"{message} The model's number counts.")
+    _check_thresholds(spec, start.classes, findings)
+    for part in aligned:
+        checks.check_ids(part, len(start.classes), findings)
+        if not part.source.is_trained_on:
+            note_lacking(part.source, start.classes, vocabulary, findings)
+    with findings.catching("checkpoint"):
+        if start.checkpoint:
+            architecture = read_architecture(start.checkpoint, spec.model)
+            for text in contradictions(start.checkpoint, spec.model):
+                findings.note("spec_contradiction", text)
+            checks.check_swap(start.checkpoint, retention, preprocessing)
+        else:
+            architecture = architecture_from_spec(spec.model, len(start.classes))
+        for part in aligned:
+            checks.check_box_counts(part, architecture.num_queries, findings)
+        check_by_evidence(start, aligned, spec, preprocessing, findings)
+
+
+def _check_thresholds(spec: Spec, classes: Sequence[str], findings: Findings) -> None:
+    for name in spec.train.retention.thresholds:
+        try:
+            require_class(classes, name)
+        except DinoExtendError as error:
+            findings.error("unknown_declared_class", f"train.retention.thresholds: {error}")
+
+
+def _check_something_to_learn(train: ImageSet, sources: Sequence[Source], findings: Findings) -> None:
+    if not train.box_counts().any():
+        origins = (str(source.annotations.origin) for source in sources)
+        findings.error("no_boxes", "The training data has no boxes to learn from. Export it with its labels.", origins)

@@ -1,0 +1,145 @@
+"""The Lightning callbacks that turn the optimizer's weights into the final ones: averaging, and the head refit."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.data.dataset import Supervision
+from dino_extend.models import Detector
+from dino_extend.retention.refit import refit
+
+RECENCY = 5  # step t counts in proportion to about t ** RECENCY, so the window grows with the run
+
+
+class WeightAveraging(Callback):
+    """Polynomial-decay averaging (Shamir and Zhang, 2013). Frozen weights are left out, so they keep their bits.
+
+    The model holds the optimizer's weights during training steps, and their averages in validation and afterwards.
+
+    Args:
+        model: What is averaged.
+        decay: Bounds the window, as in an exponential moving average. At 0, only the last step counts.
+        start_share: The share of the average that stays with the starting weights, which keeps what the new images
+            do not show (Wortsman et al., 2022).
+        anchored: The parameters to which `start_share` applies.
+    """
+
+    def __init__(
+        self, model: nn.Module, decay: float | None = None, start_share: float = 0.0, anchored: Collection[str] = ()
+    ) -> None:
+        self.model, self.start_share = model, start_share
+        self.min_rate = 0.0 if decay is None else 1 - decay
+        self.steps = 0
+        weights = self._weights().items()
+        self._starts = {name: weight.clone() for name, weight in weights if start_share and name in anchored}
+        self._aside: dict[str, Tensor] = {}  # whichever of the two sets the model does not hold
+        self._model_holds_averages = True
+
+    def on_train_start(self, trainer: Trainer, _: LightningModule) -> None:
+        # An optimizer's hook runs before any callback can save the step.
+        trainer.optimizers[0].register_step_post_hook(lambda *_: self.update())
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self.swap_out()
+
+    def on_validation_start(self, *_: Any) -> None:
+        self.swap_in()
+
+    def on_train_end(self, *_: Any) -> None:
+        self.swap_in()
+
+    @torch.no_grad()
+    def update(self) -> None:
+        if self.min_rate == 1 and not (self._starts or self._aside):  # a copy would only repeat the weights
+            return
+        self.steps += 1
+        weights = self._weights()
+        self._aside = self._aside or {name: weight.clone() for name, weight in weights.items()}
+        for name, start in self._starts.items():
+            self._starts[name] = start = start.to(weights[name].device)
+            weights[name] = weights[name].lerp(start, self.start_share)
+        rate = max(self.min_rate, (RECENCY + 1) / (self.steps + RECENCY))
+        torch._foreach_lerp_(list(self._aside.values()), list(weights.values()), rate)
+
+    def swap_in(self) -> None:
+        """Give the model the averages."""
+        if not self._model_holds_averages:
+            self._swap()
+
+    def swap_out(self) -> None:
+        """Give the model the optimizer's weights back."""
+        if self._model_holds_averages:
+            self._swap()
+
+    def averaged_state(self) -> dict[str, Tensor]:
+        """The model's state dict with the averages in it. The model itself is left as it is."""
+        return self.model.state_dict() | ({} if self._model_holds_averages else self._aside)
+
+    def resume_state(self) -> dict[str, Any]:
+        unaveraged = self._weights() if self._aside and not self._model_holds_averages else self._aside
+        return {"steps": self.steps, "unaveraged": [weight.clone() for weight in unaveraged.values()]}
+
+    def resume(self, state: Mapping[str, Any]) -> None:
+        """The model must hold the averages that were saved with `state`."""
+        self.steps = state.get("steps", 0)
+        self._aside = dict(zip(self._weights(), state.get("unaveraged", ()), strict=False))
+        self._model_holds_averages = True
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: weight.detach() for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    @torch.inference_mode(False)  # validation swaps too, and training must be able to change the result
+    def _swap(self) -> None:
+        weights = self._weights()
+        for name, other in self._aside.items():
+            self._aside[name] = weights[name].clone()
+            weights[name].copy_(other)
+        self._model_holds_averages = not self._model_holds_averages
+
+
+class HeadRefit(Callback):
+    """Refits the averaged model's output layers when training ends, and undoes that if the run is made longer.
+
+    It must come before `averaging` among the callbacks, so that it undoes its change to the averages.
+    """
+
+    def __init__(
+        self,
+        detector: Detector,
+        averaging: WeightAveraging,
+        class_ids: Sequence[int],
+        supervision: Callable[[], Supervision],
+        preprocessing: Preprocessing,
+    ) -> None:
+        self.detector, self.averaging, self.class_ids = detector, averaging, class_ids
+        self.supervision, self.preprocessing = supervision, preprocessing
+        self._replaced: dict[str, Tensor] = {}  # the tensors as they were before the refit
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        with torch.no_grad():
+            for name, tensor in self._replaced.items():
+                self.detector.output_layers().parameters[name].copy_(tensor)
+        self._replaced = {}
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        is_last_of_run = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        if is_last_of_run or trainer.global_step == trainer.max_steps:
+            self.apply()
+
+    def apply(self) -> None:
+        self.averaging.swap_in()
+        if self.class_ids and not self._replaced:
+            parameters = self.detector.output_layers().parameters
+            before = {name: tensor.detach().clone() for name, tensor in parameters.items()}
+            refit(self.detector, self.supervision(), self.preprocessing, self.class_ids)
+            self._replaced = {name: old for name, old in before.items() if not torch.equal(old, parameters[name])}
+
+    def resume_state(self) -> dict[str, Tensor]:
+        return self._replaced
+
+    def resume(self, state: Mapping[str, Tensor]) -> None:
+        self._replaced = dict(state)

@@ -1,0 +1,203 @@
+"""The teacher's boxes, for the classes that an image's own labels do not cover."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torchvision.ops import batched_nms, box_iou, nms
+
+from dino_extend.core.detections import Detections, coco_boxes
+from dino_extend.core.display import notice, text_table, warn
+from dino_extend.core.files import write_json
+from dino_extend.data.dataset import Supervision
+from dino_extend.data.image_set import Coverage, ImageSet
+
+SAME_OBJECT_IOU = 0.6
+SUSPECT_IOU = 0.35  # with an object of a new class, which the teacher boxes loosely if it mistakes it
+MIN_SCORE = 0.1  # below this, a box is background
+THRESHOLD_RANGE = (0.3, 0.5)
+IGNORE_SHARE = 0.4  # of a class's threshold
+MIN_OBJECTS = 5  # fewer cannot hold a class in place, and may all be mistakes
+
+
+@dataclass(frozen=True)
+class PseudoLabels:
+    """One entry per image in each list."""
+
+    confident: list[Detections]  # become targets
+    uncertain: list[Detections]  # become ignore regions: neither object nor background
+    thresholds: dict[int, float]  # by class id
+
+    def counts(self, class_id: int) -> tuple[int, int]:
+        """The confident and the uncertain boxes of a class."""
+        confident, uncertain = (
+            sum(int((d.labels == class_id).sum()) for d in kind) for kind in (self.confident, self.uncertain)
+        )
+        return confident, uncertain
+
+
+def make_pseudo_labels(
+    images: ImageSet, detections: Sequence[Detections], class_ids: Sequence[int], fixed_thresholds: Mapping[int, float]
+) -> PseudoLabels:
+    """Sort the teacher's detections of the classes `class_ids`. A real box always wins over them."""
+    candidates = [_candidates(images, index, found.of_classes(class_ids)) for index, found in enumerate(detections)]
+    leading = [_best_class_of_each_object(found) for found in candidates]
+    scores = np.concatenate([found.scores[best] for found, best in zip(candidates, leading, strict=True)])
+    scored_ids = np.concatenate([found.labels[best] for found, best in zip(candidates, leading, strict=True)])
+    thresholds = {
+        class_id: fixed_thresholds.get(class_id, derive_threshold(scores[scored_ids == class_id]))
+        for class_id in class_ids
+    }
+
+    confident, uncertain = [], []
+    for index, (found, best) in enumerate(zip(candidates, leading, strict=True)):
+        threshold = np.array([thresholds[class_id] for class_id in found.labels])
+        sure = best & (found.scores >= threshold) & ~_near_new_object(images, index, found, class_ids)
+        confident.append(found[sure])
+        uncertain.append(found[~sure & (found.scores >= IGNORE_SHARE * threshold)])
+    return PseudoLabels(confident, uncertain, thresholds)
+
+
+def derive_threshold(scores: np.ndarray) -> float:
+    """Half of what the class's clear objects score, since models and classes differ in how high they go."""
+    low, high = THRESHOLD_RANGE
+    plausible = scores[scores >= low]
+    return float(np.clip(np.quantile(plausible, 0.9) / 2, low, high)) if len(plausible) else low
+
+
+def _candidates(images: ImageSet, index: int, found: Detections) -> Detections:
+    """One box per object and class, where the image's labels neither cover the class nor hold the object."""
+    found = found.above(MIN_SCORE)
+    has_area = (found.boxes[:, 2:] > found.boxes[:, :2]).all(1)
+    found = found[has_area & (images.coverage[index, found.labels] != Coverage.COMPLETE)]
+    boxes, scores, class_ids = map(torch.from_numpy, (found.boxes, found.scores, found.labels))
+    distinct = batched_nms(boxes, scores, class_ids, SAME_OBJECT_IOU)
+    span = images.span(index)
+    # Whatever its class: this is what stops a new object from being taught as the old class that it resembles.
+    real = torch.from_numpy(images.boxes[span][~images.crowd[span]])
+    taken = (box_iou(boxes[distinct], real) > SAME_OBJECT_IOU).any(1)
+    return found[distinct[~taken].numpy()]
+
+
+def _near_new_object(images: ImageSet, index: int, found: Detections, old_ids: Sequence[int]) -> np.ndarray:
+    """(K,) bool. Such a box may be that object or a true neighbour, so it can be at most an ignore region."""
+    span = images.span(index)
+    new = images.boxes[span][~images.crowd[span] & ~np.isin(images.class_ids[span], old_ids)]
+    return (box_iou(torch.from_numpy(found.boxes), torch.from_numpy(new)) > SUSPECT_IOU).any(1).numpy()
+
+
+def _best_class_of_each_object(found: Detections) -> np.ndarray:
+    """(K,) bool. The teacher often gives one object a second, weaker class, which must not become a target."""
+    best = np.zeros(len(found), dtype=bool)
+    best[nms(torch.from_numpy(found.boxes), torch.from_numpy(found.scores), SAME_OBJECT_IOU).numpy()] = True
+    return best
+
+
+def as_labelled(images: ImageSet) -> Supervision:
+    """A class has background only in the images that are labelled for it."""
+    complete = images.coverage == Coverage.COMPLETE
+    # A class that is complete nowhere must learn its background somewhere, or it would fire on everything.
+    fallback = (images.coverage == Coverage.INCOMPLETE) & ~complete.any(0)
+    return replace(Supervision.plain(images), exhaustive=complete | fallback)
+
+
+def with_pseudo_labels(images: ImageSet, labels: PseudoLabels) -> Supervision:
+    """The teacher answers for its classes wherever the real labels do not."""
+    real = as_labelled(images)
+    made = [*labels.confident, *labels.uncertain]
+    counts = [len(found) for found in made]
+    numbers = np.arange(len(images))
+    owners = np.concatenate([numbers.repeat(np.diff(images.starts)), np.tile(numbers, 2).repeat(counts)])
+    order = owners.argsort(kind="stable")
+
+    def merged(real_column: np.ndarray, made_columns: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate([real_column, *made_columns])[order]
+
+    together = replace(
+        images,
+        starts=np.searchsorted(owners[order], np.arange(len(images) + 1)),
+        boxes=merged(images.boxes, [found.boxes for found in made]),
+        class_ids=merged(images.class_ids, [found.labels for found in made]),
+        crowd=merged(images.crowd, [np.zeros(sum(counts), bool)]),
+    )
+    exhaustive = real.exhaustive.copy()
+    exhaustive[:, list(labels.thresholds)] = True
+    return Supervision(
+        together,
+        scores=merged(real.scores, [found.scores for found in made]),
+        is_pseudo=merged(real.is_pseudo, [np.ones(sum(counts), bool)]),
+        ignored=merged(real.ignored, [np.repeat([False, True], len(images)).repeat(counts)]),
+        exhaustive=exhaustive,
+    )
+
+
+def only_classes(images: ImageSet, class_ids: Sequence[int]) -> Supervision:
+    """For a branch, which numbers its own classes from 0. `class_ids` are in rising order."""
+    kept = np.isin(images.class_ids, class_ids)
+    own = replace(
+        images,
+        coverage=images.coverage[:, list(class_ids)],
+        starts=np.concatenate([[0], kept.cumsum()])[images.starts],
+        boxes=images.boxes[kept],
+        class_ids=np.searchsorted(class_ids, images.class_ids[kept]),
+        crowd=images.crowd[kept],
+    )
+    # An image that is labelled for none of these classes has nothing to teach them.
+    return as_labelled(own.select(np.flatnonzero((own.coverage != Coverage.UNLABELLED).any(1))))
+
+
+def absent_classes(images: ImageSet, labels: PseudoLabels) -> list[int]:
+    """The old classes of which neither the labels nor the teacher find more than a few objects."""
+    real = images.box_counts()
+    return [class_id for class_id in labels.thresholds if real[class_id] + labels.counts(class_id)[0] < MIN_OBJECTS]
+
+
+def describe(images: ImageSet, labels: PseudoLabels, classes: Sequence[str]) -> None:
+    absent = absent_classes(images, labels)
+    lines = [
+        (classes[class_id], f"{threshold:.2f}", *labels.counts(class_id))
+        for class_id, threshold in labels.thresholds.items()
+        if (images.coverage[:, class_id] != Coverage.COMPLETE).any() and any(labels.counts(class_id))
+    ]
+    if lines:
+        table = text_table(("class", "threshold", "pseudo-labels", "ignore regions"), lines)
+        notice(f"The teacher labelled what the training labels lack:\n{table}")
+    if absent:
+        warn(
+            f"The training images hardly show {', '.join(classes[class_id] for class_id in absent)} (fewer than "
+            f"{MIN_OBJECTS} objects each), so distillation has nothing to keep them with. Add images that show "
+            "them, labelled or not, as train.retention.replay_sources, or set train.retention.mode to exact."
+        )
+
+
+def write_coco(path: Path, images: ImageSet, labels: PseudoLabels, classes: Sequence[str]) -> None:
+    """Category ids are class ids, and file names are whole paths, since the images may come from several folders."""
+    annotations = [
+        {
+            "image_id": index + 1,
+            "category_id": class_id,
+            "bbox": [round(value, 2) for value in box],
+            "area": round(box[2] * box[3], 2),
+            "iscrowd": 0,
+            "score": round(score, 4),
+            "model_labelled": True,
+            "doubtful": uncertain,
+        }
+        for uncertain, per_image in ((False, labels.confident), (True, labels.uncertain))
+        for index, found in enumerate(per_image)
+        for box, score, class_id in zip(
+            coco_boxes(found.boxes), found.scores.tolist(), found.labels.tolist(), strict=True
+        )
+    ]
+    coco = {
+        "info": {"description": "Model-labelled by the starting detector. No person has checked these boxes."},
+        "categories": [{"id": class_id, "name": classes[class_id]} for class_id in labels.thresholds],
+        "images": [
+            {"id": index + 1, "file_name": str(images.path(index)), "width": width, "height": height}
+            for index, (width, height) in enumerate(images.sizes.tolist())
+        ],
+        "annotations": [{"id": number, **annotation} for number, annotation in enumerate(annotations, 1)],
+    }
+    write_json(path, coco, indent=None)

@@ -1,0 +1,262 @@
+"""One strategy per `train.retention.mode`. It owns all that differs between the modes, so nothing else asks."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+import numpy as np
+
+from dino_extend.checkpoint.layouts import Role
+from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.checkpoint.surgery import BIAS_DROP
+from dino_extend.core.classes import is_background, quoted, require_class
+from dino_extend.core.detections import Detections
+from dino_extend.core.display import notice
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.findings import Findings
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.data.dataset import Supervision
+from dino_extend.data.image_set import Coverage, ImageSet
+from dino_extend.models import Detector
+from dino_extend.models.protocol import LossOptions
+from dino_extend.retention import pseudo_labels
+from dino_extend.retention.pseudo_labels import PseudoLabels
+from dino_extend.retention.teacher import Teacher
+from dino_extend.spec import Spec
+from dino_extend.spec.values import keeps_old_classes, value_of
+
+if TYPE_CHECKING:
+    from dino_extend.retention.callbacks import HeadRefit, WeightAveraging
+
+TEACHER_DETECTIONS = 300  # per image; generous, since all else is taught as background
+PREVIEW_THRESHOLD_IMAGES = 64
+NEW_CLASS_SHARE = 1 / 6  # of the targets' total weight, which the new classes are raised towards
+MAX_NEW_CLASS_WEIGHT = 4.0
+BRANCH_DENOISING_GROUPS = 10
+
+
+class TrainingTargets(NamedTuple):
+    supervision: Supervision
+    pseudo_labels: PseudoLabels | None = None  # the teacher's part of it
+
+
+@dataclass(frozen=True)
+class Retention:
+    """Plain fine-tuning, which is mode `off` and what the other strategies depart from."""
+
+    trains_old_weights: ClassVar[bool] = True
+
+    spec: Spec
+    checkpoint: Checkpoint | None
+    classes: Sequence[str]
+
+    @property
+    def new_ids(self) -> list[int]:
+        return list(self.checkpoint.metadata.untrained_rows if self.checkpoint else range(len(self.classes)))
+
+    @property
+    def old_ids(self) -> list[int]:
+        new = set(self.new_ids)
+        return [index for index, name in enumerate(self.classes) if index not in new and not is_background(name)]
+
+    @property
+    def trained_classes(self) -> dict[int, str]:
+        """By class id, in the order in which the targets number them."""
+        return dict(enumerate(self.classes))
+
+    def check_spec(self, findings: Findings) -> None:
+        """Report the keys that this mode cannot honour."""
+
+    def check_backbone_swap(self, old_backbone: str) -> None:
+        """Raise if this mode cannot put `model.backbone` in its place."""
+
+    def check_data(self, label_gaps: Mapping[str, str], findings: Findings) -> None:
+        """Say what becomes of the old classes. `label_gaps` describes, by name, those not labelled in every image."""
+        if label_gaps:
+            message = (
+                f"{quoted(label_gaps)} will be forgotten: with train.retention.mode off, objects with no box are "
+                "taught as background. Set it to distill or exact to keep them."
+            )
+            findings.warn("forgetting", message, _gap_lines(label_gaps))
+
+    def prepare_model(self, detector: Detector) -> Detector:
+        """The student, from the starting checkpoint's detector."""
+        branch_ids = list(chain.from_iterable(queries.columns for queries in detector.query_sets[1:]))
+        if branch_ids:
+            notice(
+                f"{', '.join(self.classes[index] for index in branch_ids)} had an exact branch. The result is an "
+                "ordinary detector without one, which learns them again from these images. To keep the branch as "
+                "it is, set train.retention.mode to exact."
+            )
+        return _restore_bias(detector.without_branches(), [*self.new_ids, *branch_ids])
+
+    def targets(self, images: ImageSet, teacher: Teacher) -> TrainingTargets:
+        return TrainingTargets(Supervision.plain(images))
+
+    def preview_targets(self, images: ImageSet, teacher: Teacher, shown: Collection[int], seed: int) -> TrainingTargets:
+        """As `targets`, but quick, and right only for the images `shown`."""
+        return self.targets(images, teacher)
+
+    def loss_options(self, supervision: Supervision) -> LossOptions:
+        return LossOptions()
+
+    @property
+    def start_weight_share(self) -> float:
+        """How much of the weight average stays with the starting weights."""
+        return 0.0
+
+    def callbacks(
+        self,
+        detector: Detector,
+        fresh: Collection[str],
+        supervision: Callable[[], Supervision],
+        preprocessing: Preprocessing,
+    ) -> tuple["WeightAveraging", "HeadRefit"]:
+        """The parameters in `fresh` and the class heads start from nothing worth keeping."""
+        # Not at the top, as `validate` would then wait for Lightning to load.
+        from dino_extend.retention.callbacks import HeadRefit, WeightAveraging
+
+        train = self.spec.train
+        names = {name for name, _ in detector.named_parameters() if detector.parameter_group(name) != "class_heads"}
+        decay = train.ema.decay if value_of(self.spec, "train.ema.enabled") else 0.0
+        averaging = WeightAveraging(detector, decay, self.start_weight_share, names.difference(fresh))
+        refits = train.retention.refit and keeps_old_classes(self.spec) and train.optim.lr > 0 and not train.is_dry_run
+        refit_ids = [index for index, own in enumerate(self.trained_classes) if refits and own in self.new_ids]
+        return averaging, HeadRefit(detector, averaging, refit_ids, supervision, preprocessing)
+
+
+class Distill(Retention):
+    """The whole detector learns, from the real labels and from the teacher's pseudo-labels for the old classes."""
+
+    def check_data(self, label_gaps: Mapping[str, str], findings: Findings) -> None:
+        if label_gaps:
+            message = (
+                f"{quoted(label_gaps)} would be forgotten by plain fine-tuning. With train.retention.mode distill, "
+                "the teacher's detections stand in for the missing labels."
+            )
+            findings.note("forgetting", message, _gap_lines(label_gaps))
+
+    def targets(self, images: ImageSet, teacher: Teacher) -> TrainingTargets:
+        targets = self._pseudo_labelled(images, teacher, self._partly_labelled(images))
+        if targets.pseudo_labels:
+            pseudo_labels.describe(images, targets.pseudo_labels, self.classes)
+        return targets
+
+    def preview_targets(self, images: ImageSet, teacher: Teacher, shown: Collection[int], seed: int) -> TrainingTargets:
+        """An image's pseudo-labels depend on the other images only through the thresholds that are not fixed."""
+        lacking = self._partly_labelled(images)
+        asked = set(shown).intersection(lacking)
+        open_ids = sorted(set(self.old_ids) - self._fixed_thresholds().keys())
+        if (images.coverage[np.ix_(sorted(asked), open_ids)] != Coverage.COMPLETE).any():
+            others = np.random.default_rng(seed).permutation(sorted(set(lacking) - asked)).tolist()
+            asked.update(others[: max(0, PREVIEW_THRESHOLD_IMAGES - len(asked))])
+            if len(asked) < len(lacking):
+                notice(
+                    f"The teacher runs on {len(asked)} of {len(lacking):,} images to estimate its thresholds. "
+                    "Training uses them all, so a box that scores near a threshold may be marked otherwise there. "
+                    "With train.retention.thresholds set for each old class, the sheet is exact and quicker."
+                )
+        return self._pseudo_labelled(images, teacher, sorted(asked))
+
+    def loss_options(self, supervision: Supervision) -> LossOptions:
+        """Pseudo-labels can far outnumber the new boxes, so those get more weight."""
+        if self.checkpoint is None:
+            return LossOptions()
+        counts = supervision.object_counts()
+        is_new = np.isin(np.arange(len(counts)), self.new_ids)
+        weight = NEW_CLASS_SHARE / (1 - NEW_CLASS_SHARE) * counts[~is_new].sum() / max(counts[is_new].sum(), 1)
+        weights = np.where(is_new, np.clip(weight, 1, MAX_NEW_CLASS_WEIGHT), 1.0)
+        return LossOptions(class_weights=tuple(weights.tolist()), iou_targets=tuple((~is_new).tolist()))
+
+    @property
+    def start_weight_share(self) -> float:
+        averages = self.checkpoint is not None and value_of(self.spec, "train.ema.enabled")
+        return self.spec.train.retention.old_weight_share if averages else 0.0
+
+    def _partly_labelled(self, images: ImageSet) -> list[int]:
+        """The images whose labels do not cover every old class."""
+        return np.flatnonzero((images.coverage[:, self.old_ids] != Coverage.COMPLETE).any(1)).tolist()
+
+    def _pseudo_labelled(self, images: ImageSet, teacher: Teacher, indices: Sequence[int]) -> TrainingTargets:
+        """The other images get no pseudo-labels, and have no say in the thresholds."""
+        if not self.old_ids:
+            return TrainingTargets(pseudo_labels.as_labelled(images))
+        paths = [images.path(index) for index in indices]
+        found = teacher.detect(paths, TEACHER_DETECTIONS, pseudo_labels.MIN_SCORE, "Labelling old classes")
+        by_image = dict(zip(indices, found, strict=True))
+        detections = [by_image.get(index, Detections.empty()) for index in range(len(images))]
+        labels = pseudo_labels.make_pseudo_labels(images, detections, self.old_ids, self._fixed_thresholds())
+        return TrainingTargets(pseudo_labels.with_pseudo_labels(images, labels), labels)
+
+    def _fixed_thresholds(self) -> dict[int, float]:
+        thresholds = self.spec.train.retention.thresholds
+        return {require_class(self.classes, name): value for name, value in thresholds.items()}
+
+
+class Exact(Retention):
+    """The detector is frozen, and a branch with its own queries learns the new classes."""
+
+    trains_old_weights = False
+
+    @property
+    def trained_classes(self) -> dict[int, str]:
+        return {class_id: self.classes[class_id] for class_id in self.new_ids}
+
+    def check_spec(self, findings: Findings) -> None:
+        if self.spec.model.max_queries:
+            findings.error(
+                "max_queries",
+                "model.max_queries would change the old outputs, which train.retention.mode exact keeps as they are. "
+                "Remove model.max_queries, or use distill.",
+            )
+
+    def check_backbone_swap(self, old_backbone: str) -> None:
+        raise DinoExtendError(
+            f"train.retention.mode exact keeps the old outputs as they are, so it cannot swap {old_backbone} "
+            f"for {self.spec.model.backbone}. Use distill, or keep the backbone."
+        )
+
+    def check_data(self, label_gaps: Mapping[str, str], findings: Findings) -> None:
+        if self.checkpoint is None:
+            problem = "there is no starting detector. Set train.pretrained_model_path"
+        elif not self.new_ids:
+            problem = f"{self.checkpoint.path} has none. Add one with `dino-extend remap --add-class`"
+        else:
+            message = "With train.retention.mode exact, the old classes cannot change, so they need no labels."
+            findings.note("forgetting", message)
+            return
+        message = f"train.retention.mode exact trains only newly added classes, and {problem}, or use distill."
+        findings.error("nothing_to_train", message)
+
+    def prepare_model(self, detector: Detector) -> Detector:
+        return _restore_bias(detector.with_branch(self.new_ids), range(len(self.new_ids)))
+
+    def targets(self, images: ImageSet, teacher: Teacher) -> TrainingTargets:
+        supervision = pseudo_labels.only_classes(images, self.new_ids)
+        if not len(supervision.images.class_ids):
+            raise DinoExtendError(
+                f"train.retention.mode exact trains only {', '.join(self.trained_classes.values())}, of which the "
+                "training data has no boxes. Check the spelling in the data and in the checkpoint."
+            )
+        return TrainingTargets(supervision)
+
+    def loss_options(self, supervision: Supervision) -> LossOptions:
+        return LossOptions(max_denoising_groups=BRANCH_DENOISING_GROUPS)
+
+
+_STRATEGIES: dict[str, type[Retention]] = {"off": Retention, "distill": Distill, "exact": Exact}
+
+
+def strategy_of(spec: Spec) -> type[Retention]:
+    return _STRATEGIES[spec.train.retention.mode]
+
+
+def _restore_bias(detector: Detector, class_ids: Sequence[int]) -> Detector:
+    """Undo the low bias with which `remap` silenced new classes. It would not climb back within a short run."""
+    detector.shift_class_bias(class_ids, BIAS_DROP[Role.HEAD], BIAS_DROP[Role.PROPOSAL_HEAD])
+    return detector
+
+
+def _gap_lines(label_gaps: Mapping[str, str]) -> list[str]:
+    return [f"{name}: {gap}" for name, gap in label_gaps.items()]
