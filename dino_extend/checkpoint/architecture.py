@@ -85,7 +85,7 @@ def hidden_settings(architecture: Architecture) -> dict[str, Any]:
 
 
 def contradictions(checkpoint: Checkpoint, model_spec: ModelSpec) -> list[str]:
-    """A sentence for each key of the spec that the checkpoint's tensors overrule."""
+    """A message for each spec key that the checkpoint's tensors override."""
     architecture = read_architecture(checkpoint, model_spec)
     actual = {key: getattr(architecture, field) for key, field in _SPEC_KEYS.items()}
     actual["num_feature_levels"] = architecture.num_levels
@@ -161,7 +161,9 @@ def _from_tensors(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Archit
         encoder_layers=_count(tensors, "transformer.encoder.layers."),
         decoder_layers=_count(tensors, "transformer.decoder.layers."),
         num_queries=len(tensors[QUERIES]),
-        branches=tuple(_branch(tensors, index, rows) for index, rows in enumerate(checkpoint.metadata.branches)),
+        branches=tuple(
+            _branch(tensors, index, class_ids) for index, class_ids in enumerate(checkpoint.metadata.branches)
+        ),
         **{name: settings[name] for name in _HIDDEN_SETTINGS if name in settings},
     )
     # The tensors show only heads x levels x points, so the points follow from the heads.
@@ -212,9 +214,9 @@ def _backbone_levels(tensors: Mapping[str, Tensor], backbone: BackboneConfig, wi
     return tuple(level for level in range(4) if first_width * 2**level in widths)
 
 
-def _branch(tensors: Mapping[str, Tensor], index: int, rows: tuple[int, ...]) -> BranchConfig:
+def _branch(tensors: Mapping[str, Tensor], index: int, class_ids: tuple[int, ...]) -> BranchConfig:
     queries = len(tensors[f"branches.{index}.query_embedding.weight"])
-    return BranchConfig(rows, queries, _count(tensors, f"branches.{index}.decoder.layers."))
+    return BranchConfig(class_ids, queries, _count(tensors, f"branches.{index}.decoder.layers."))
 
 
 def _count(tensors: Mapping[str, Tensor], prefix: str) -> int:

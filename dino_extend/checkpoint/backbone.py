@@ -70,18 +70,18 @@ def _from_the_root(tensors: dict[str, Tensor], path: Path) -> dict[str, Tensor]:
 
 def check_unchanged(backbone: ForeignBackbone, checkpoint: Checkpoint) -> None:
     """The user's code, or timm's, may have changed since the checkpoint was trained."""
-    shape, tensors = backbone.shape, checkpoint.tensors
+    config, tensors = backbone.shape, checkpoint.tensors
     stored = {key.removeprefix(_BODY): tensor.shape for key, tensor in tensors.items() if key.startswith(_BODY)}
     own = {name: tensor.shape for name, tensor in backbone.body.state_dict().items()}
     differing = [f"the tensor {name}" for name in own | stored if own.get(name) != stored.get(name)]
     if not differing:
-        maps = find_maps(backbone.body, shape.source)
-        differing = [f"the map {found}" for found in shape.maps if found not in maps]
+        maps = find_maps(backbone.body, config.source)
+        differing = [f"the map {found}" for found in config.maps if found not in maps]
     if differing:
         trained = checkpoint.metadata.backbone
         assert trained is not None
         raise DinoExtendError(
-            f"{shape.source} does not make the backbone of {checkpoint.path}: they differ in {differing[0]}. It was "
+            f"{config.source} does not make the backbone of {checkpoint.path}: they differ in {differing[0]}. It was "
             f"trained with {trained.source} and the arguments {trained.arguments}. Use those as they were then. "
             "To train with another backbone in its place, set model.swap_backbone to true."
         )

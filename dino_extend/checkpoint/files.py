@@ -1,4 +1,4 @@
-"""Reading a weights file without running code from it, and saying what a file is when it is not one."""
+"""Reads weights files without running code from them, diagnoses files that are not checkpoints, and saves."""
 
 import pickle
 import warnings

@@ -15,12 +15,12 @@ FORMAT_VERSION = 2  # adds `backbone`; a file that needs none is still written a
 
 @dataclass(frozen=True)
 class Metadata:
-    classes: tuple[str | None, ...]  # one for each row; None where the name is not known
-    untrained_rows: tuple[int, ...] = ()  # always the last rows; the old model is the checkpoint without them
+    classes: tuple[str | None, ...]  # by class id; None where the name is not known
+    untrained_rows: tuple[int, ...] = ()  # always the last class ids; the teacher is the checkpoint without them
     preprocessing: Preprocessing | None = None  # None for a file that we did not write
     source_fingerprint: str | None = None  # of the trained weights that this file was made from
     settings: dict[str, int | float | list[int]] = field(default_factory=dict)  # what the tensors cannot show
-    branches: tuple[tuple[int, ...], ...] = ()  # exact mode: the rows that each branch answers for
+    branches: tuple[tuple[int, ...], ...] = ()  # exact mode: the class ids that each branch predicts
     backbone: ForeignConfig | None = None  # None for a built-in one, which its tensors show
 
     def to_stored(self) -> dict[str, Any]:
@@ -43,11 +43,11 @@ class Metadata:
         except ValidationError as error:
             first = error.errors()[0]
             raise _damaged(source, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
-        rows = range(len(metadata.classes))
-        if metadata.untrained_rows != tuple(rows[len(rows) - len(metadata.untrained_rows) :]):
+        class_ids = range(len(metadata.classes))
+        if metadata.untrained_rows != tuple(class_ids[len(class_ids) - len(metadata.untrained_rows) :]):
             raise _damaged(source, "untrained_rows are not the last rows")
-        if any(row not in rows for branch in metadata.branches for row in branch):
-            raise _damaged(source, "branches name a row that does not exist")
+        if any(class_id not in class_ids for branch in metadata.branches for class_id in branch):
+            raise _damaged(source, "branches name a class id that does not exist")
         if metadata.backbone and not _is_sound(metadata.backbone):
             raise _damaged(source, "backbone has an impossible name or size")
         return metadata

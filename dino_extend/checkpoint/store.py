@@ -1,4 +1,4 @@
-"""A checkpoint in memory, and its way from and to the disk."""
+"""The in-memory `Checkpoint`, and how it is opened and saved."""
 
 import hashlib
 import re
@@ -58,7 +58,7 @@ class Checkpoint:
 
     @property
     def trained_fingerprint(self) -> str:
-        """The fingerprint of the trained model in this file: its source's, while it has untrained rows."""
+        """The fingerprint of the trained model in this file: its source's, while it has untrained classes."""
         return (self.metadata.untrained_rows and self.metadata.source_fingerprint) or self.fingerprint
 
     @property
@@ -112,7 +112,7 @@ def _named(metadata: Metadata, source: ClassesSource, layout: Layout) -> Metadat
 
 
 def _stored_metadata(weights: Weights, path: Path) -> Metadata:
-    """What the file says of itself, as far as the tensors bear it out."""
+    """The file's own metadata, checked against the tensors."""
     layout, extras = weights.layout, weights.extras
     count = layout.count_classes(weights.tensors)
     metadata = Metadata((None,) * count, settings=layout.settings(extras))
@@ -123,14 +123,14 @@ def _stored_metadata(weights: Weights, path: Path) -> Metadata:
         metadata = replace(metadata, classes=tuple(names), untrained_rows=untrained)
     for place, stated in {**layout.stored_counts(extras), "its list of names": len(metadata.classes)}.items():
         if stated != count:
-            warn(f"{path} states {stated} classes in {place}, but its tensors have {count} rows. The tensors win.")
+            warn(f"{path} states {stated} classes in {place}, but its tensors have {count}. The tensors win.")
     if len(metadata.classes) != count:
         metadata = replace(metadata, classes=(None,) * count, untrained_rows=())
     return metadata
 
 
 def find_remaps(checkpoint: Checkpoint) -> list[Checkpoint]:
-    """The files beside `checkpoint` that hold its trained weights and further, untrained rows."""
+    """The files beside `checkpoint` that hold its trained weights and further, untrained classes."""
     if checkpoint.path is None:
         return []
     return [

@@ -113,7 +113,7 @@ def _trunk_rows(checkpoint: Checkpoint) -> list[int]:
 
 
 def _parent_rows(checkpoint: Checkpoint) -> list[int]:
-    """The rows whose mean knows what objects look like. Background rows only ever learnt to say no."""
+    """The rows whose mean initialises a new class. Background rows are excluded: they saw only negatives."""
     rows = _trunk_rows(checkpoint) or list(range(checkpoint.num_classes))
     return [row for row in rows if not is_background(checkpoint.metadata.classes[row])] or rows
 

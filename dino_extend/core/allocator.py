@@ -7,8 +7,8 @@ from pathlib import Path
 
 HUGE_PAGES_SWITCH = "THP_MEM_ALLOC_ENABLE"  # PyTorch reads it once, when it makes its first tensor
 HUGE_PAGES_SUPPORT = Path("/sys/kernel/mm/transparent_hugepage")
-# Larger blocks go back to the system. In glibc's heap they would leave holes that even their like cannot fill.
-LARGEST_REUSED = 32 * 2**20
+# Larger blocks go back to the system. They would fragment glibc's heap.
+MAX_REUSED_BYTES = 32 * 2**20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -18,5 +18,5 @@ def tune_allocator() -> None:
         os.environ.setdefault(HUGE_PAGES_SWITCH, "1")
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, LARGEST_REUSED)
+        libc.mallopt(_M_MMAP_THRESHOLD, MAX_REUSED_BYTES)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

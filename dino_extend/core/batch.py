@@ -1,4 +1,4 @@
-"""What a training step is given."""
+"""Training batches and their targets."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Labels(NamedTuple):
 
 
 class PaddedBoxes(NamedTuple):
-    """Boxes of a batch, padded to the most, T, that one image has."""
+    """Boxes of a batch, padded to T, the largest number in any one image."""
 
     boxes: Tensor  # (B, T, 4) centre x, centre y, width, height in 0..1
     class_ids: Tensor  # (B, T)
@@ -36,7 +36,7 @@ class Targets(NamedTuple):
     objects: PaddedBoxes
     counts: list[int]  # objects in each image, kept on the host for the matcher
     ignored: PaddedBoxes
-    exhaustive: Tensor  # (B, C) whether, for this class, what has no box is background
+    exhaustive: Tensor  # (B, C) whether the class is exhaustively labelled, so the rest is background
 
 
 class Sample(NamedTuple):
@@ -53,7 +53,7 @@ class Batch:
     targets: Targets
     paths: list[str]
     seed: int  # for the step's own random draws
-    unreadable: dict[str, str]  # path -> why another image took its place
+    unreadable: dict[str, str]  # path -> why it was replaced by another image
 
     def pin_memory(self) -> "Batch":
         self.images = self.images.pin_memory()

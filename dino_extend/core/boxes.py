@@ -1,12 +1,12 @@
-"""Overlaps of (..., 4) boxes given as centre x, centre y, width, height.
+"""IoU, GIoU, IoA and soft NMS for (..., 4) boxes given as centre x, centre y, width, height.
 
-They broadcast, so one function serves pairs and matrices. torchvision's paired form would stop the host.
+The overlaps broadcast, so they serve both pairs and matrices. torchvision's paired form would force a host sync.
 """
 
 import torch
 from torch import Tensor
 
-TINY = 1e-12
+EPS = 1e-12
 
 NMS_IOU = 0.6
 PENALTY = 5.0  # logits; a duplicate is pushed far down the ranking, and stays finite
@@ -14,20 +14,20 @@ PENALTY = 5.0  # logits; a duplicate is pushed far down the ranking, and stays f
 
 def iou(a: Tensor, b: Tensor) -> Tensor:
     shared = _intersection(a, b)
-    return shared / (_area(a) + _area(b) - shared + TINY)
+    return shared / (_area(a) + _area(b) - shared + EPS)
 
 
 def generalized_iou(a: Tensor, b: Tensor) -> Tensor:
     (a_low, a_high), (b_low, b_high) = _corners(a), _corners(b)
-    hull = _product(torch.maximum(a_high, b_high) - torch.minimum(a_low, b_low)) + TINY
+    hull = _product(torch.maximum(a_high, b_high) - torch.minimum(a_low, b_low)) + EPS
     shared = _intersection(a, b)
-    union = _area(a) + _area(b) - shared + TINY
+    union = _area(a) + _area(b) - shared + EPS
     return shared / union - (hull - union) / hull
 
 
 def box_ioa(a: Tensor, b: Tensor) -> Tensor:
-    """How much of `a` lies in `b`."""
-    return _intersection(a, b) / (_area(a) + TINY)
+    """Intersection over the area of `a`."""
+    return _intersection(a, b) / (_area(a) + EPS)
 
 
 def _intersection(a: Tensor, b: Tensor) -> Tensor:
@@ -48,10 +48,10 @@ def _product(sides: Tensor) -> Tensor:
 
 
 def soft_nms(logits: Tensor, boxes: Tensor) -> Tensor:
-    """Lowers the logits (B, Q, C) of a query whose box (B, Q, 4) a better query of that class also has.
+    """Per-class soft NMS on logits (B, Q, C): penalises a query whose box (B, Q, 4) overlaps a higher-scoring one.
 
-    DINO learns to do this itself, but only in far more steps than a branch gets.
+    DINO learns to suppress duplicates without NMS, but that takes far more steps than a branch is trained for.
     """
     same_box = iou(boxes[:, :, None], boxes[:, None]) > NMS_IOU  # (B, Q, Q)
-    beaten = logits[:, :, None] < logits[:, None]  # (B, Q, Q, C)
-    return logits - PENALTY * (same_box[..., None] & beaten).any(2)
+    outscored = logits[:, :, None] < logits[:, None]  # (B, Q, Q, C)
+    return logits - PENALTY * (same_box[..., None] & outscored).any(2)

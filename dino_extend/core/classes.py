@@ -1,4 +1,4 @@
-"""Class names, and how they relate to the rows of a class head."""
+"""Reading, matching and checking class names. A name's position in the list is its class id."""
 
 import difflib
 import json
@@ -20,12 +20,12 @@ _FILLER = re.compile(r"n/a|unused_\d+")
 
 
 def name_key(name: str) -> str:
-    """What is compared when names are matched: case, surrounding space and Unicode form do not count."""
+    """The form in which names are compared: it ignores case, surrounding space and Unicode normalisation."""
     return unicodedata.normalize("NFKC", name).casefold().strip()
 
 
 def is_background(name: str | None) -> bool:
-    """Whether the row stands for no object: the background, or a gap in COCO's numbering."""
+    """Whether the class is the background or a gap in COCO's numbering."""
     return _matches(_BACKGROUND, name) or _matches(_FILLER, name)
 
 
@@ -48,14 +48,14 @@ def nearest(name: str, names: Sequence[str | None]) -> str | None:
 
 
 def require_class(names: Sequence[str | None], name: str) -> int:
-    """The row that the user means: by its name, else by its number."""
+    """The id of the class that the user gave by name or, failing that, by number."""
     shown = display_names(names)
     for candidates in (names, shown, [str(class_id) for class_id in range(len(names))]):
         if (class_id := find_class(candidates, name)) is not None:
             return class_id
     hint = f" Did you mean {guess!r}?" if (guess := nearest(name, names)) else ""
     if None in names:
-        hint += " Name the rows with --classes, or give a row number."
+        hint += " Name the classes with --classes, or give a class id."
     raise DinoExtendError(f"There is no class {name!r}: the classes are {short_list(shown)}.{hint}")
 
 
@@ -64,7 +64,7 @@ def short_list(names: Sequence[str], limit: int = 12) -> str:
 
 
 def check_names(names: Sequence[str | None], source: str) -> None:
-    """Raise unless every name is one line of text that stands for one row."""
+    """Raise unless every name is unique and a single line of text."""
     if len(names) > MAX_CLASSES:
         raise DinoExtendError(f"{source} has {len(names):,} classes, over the limit of {MAX_CLASSES:,}.")
     class_ids: dict[str, int] = {}
@@ -72,7 +72,7 @@ def check_names(names: Sequence[str | None], source: str) -> None:
         if name is None or _matches(_FILLER, name):
             continue
         if not name_key(name):
-            raise DinoExtendError(f"{source} has an empty class name for row {class_id}. Give every class a name.")
+            raise DinoExtendError(f"{source} has an empty class name for class id {class_id}. Name every class.")
         if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
             raise DinoExtendError(
                 f"{source} has the class name {name[:60]!r}, which holds a control character. "
@@ -80,13 +80,13 @@ def check_names(names: Sequence[str | None], source: str) -> None:
             )
         if (first := class_ids.setdefault(name_key(name), class_id)) != class_id:
             raise DinoExtendError(
-                f"{source} has the name {name!r} for both row {first} and row {class_id} (case and surrounding spaces "
+                f"{source} has the name {name!r} for class ids {first} and {class_id} (case and surrounding spaces "
                 "do not count). Give each class a name of its own."
             )
 
 
 def read_class_names(source: str | Path | Sequence[str]) -> list[str]:
-    """Names in row order, from a preset, a file, a comma list or a list."""
+    """Names in class id order, from a preset, a file, a comma list or a list."""
     if preset := _preset_of(source):
         return ["BG", "Person", "Face", "Bag"] if preset == "peoplenet" else _coco_names()
     if isinstance(source, Path) or (isinstance(source, str) and _is_path(source)):
@@ -101,23 +101,23 @@ def read_class_names(source: str | Path | Sequence[str]) -> list[str]:
 def names_for_classes(
     source: str | Path | Sequence[str], current: Sequence[str | None], added: int, *, background_first: bool
 ) -> list[str | None]:
-    """One name for each row of `current`. `source` may leave out the last `added` rows, which keep their names."""
+    """One name per class in `current`. `source` may omit the last `added` classes, which keep their names."""
     names = read_class_names(source)
     counts = [len(current), len(current) - added]
     if _preset_of(source) == "coco" and len(names) not in counts:
         real = [name for name in names if not is_background(name)]
         names = real if {len(real), len(real) + background_first} & set(counts) else names
-    # N names for N + 1 rows are the old rows or, if they end with the added class, TAO's classmap.
+    # N names for N + 1 classes are the old classes or, if they end with the added class, TAO's classmap without BG.
     ends_with_added = bool(added and names) and find_class(current[-added:], names[-1]) is not None
     counts = counts[:1] if ends_with_added else counts
     lacks_background = background_first and not any(_matches(_BACKGROUND, name) for name in names)
     if len(names) not in counts and len(names) + 1 in counts and lacks_background:
-        notice(f"{_describe(source)} is one name short and has no background class, so row 0 is taken to be BG.")
+        notice(f"{_describe(source)} is one name short and has no background class, so class 0 is taken to be BG.")
         names = ["BG", *names]
     if len(names) not in counts:
         raise DinoExtendError(
             f"{_describe(source)} has {len(names)} names ({short_list(names)}), but the checkpoint has "
-            f"{len(current)} class rows. Give one name for each row, from row 0, with --classes or model.classes."
+            f"{len(current)} class rows. Give one name per class, from class id 0, with --classes or model.classes."
         )
     return [*names, *current[len(names) :]]
 
@@ -144,7 +144,7 @@ def _describe(source: object) -> str:
 
 
 def _coco_names() -> list[str]:
-    """COCO's 91 rows. The gaps get names of their own, so that every name stands for one row."""
+    """COCO's 91 class ids. Each gap in the numbering gets its own name, so that names are unique."""
     from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
     names = ["BG", *FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"][1:]]

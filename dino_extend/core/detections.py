@@ -55,7 +55,7 @@ class Detections:
 
     @property
     def rows(self) -> np.ndarray:
-        """Another name for `labels`."""
+        """Alias of `labels`, kept for compatibility."""
         return self.labels
 
     def __len__(self) -> int:
@@ -75,7 +75,7 @@ class Detections:
     def of_classes(self, class_ids: Sequence[int]) -> "Detections":
         return self[np.isin(self.labels, class_ids)]
 
-    of_rows = of_classes
+    of_rows = of_classes  # kept for compatibility
 
     def renumbered(self, mapping: Mapping[int, int]) -> "Detections":
         """In another model's class ids, without the classes that `mapping` lacks."""

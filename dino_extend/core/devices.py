@@ -1,4 +1,4 @@
-"""Where the model runs, and whether it ran out of memory there."""
+"""Device selection, out-of-memory detection, and gathering results across DDP ranks."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -26,8 +26,8 @@ def pick_device(gpu_ids: Sequence[int] = ()) -> torch.device:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    said = any(sign in str(error) for sign in _OOM_MESSAGES)
-    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    reported = any(sign in str(error) for sign in _OOM_MESSAGES)
+    return reported or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def rank_and_count() -> tuple[int, int]:
@@ -35,7 +35,7 @@ def rank_and_count() -> tuple[int, int]:
 
 
 def gather(results: dict[int, T]) -> list[T]:
-    """Every rank's results, by image number. An image that two ranks were dealt counts once."""
+    """Every rank's results, by image index. An image that two ranks processed counts once."""
     parts = [results] * rank_and_count()[1]
     if len(parts) > 1:
         dist.all_gather_object(parts, results)
@@ -44,6 +44,6 @@ def gather(results: dict[int, T]) -> list[T]:
 
 
 def map_across_ranks(work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T]) -> list[R]:
-    """Each rank works on a share of the items, and all get every result."""
+    """Shards the items across the ranks, and returns all results on every rank."""
     rank, count = rank_and_count()
     return gather(dict(zip(range(rank, len(items), count), work(items[rank::count]), strict=True)))

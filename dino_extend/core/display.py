@@ -31,12 +31,12 @@ def is_main_process() -> bool:
 
 
 def notice(text: str) -> None:
-    """Tell the user of a choice that was made for them."""
+    """Tell the user about a choice that was made for them."""
     logger.info("Note: %s", text)
 
 
 def warn(text: str) -> None:
-    """Tell the user of something that is likely to spoil their result."""
+    """Warn about something that is likely to harm the result."""
     logger.warning("Warning: %s", text)
 
 

@@ -1,4 +1,4 @@
-"""The one exception that users are meant to see."""
+"""The exceptions that users are meant to see, and imports of optional dependencies."""
 
 from importlib import import_module
 from typing import Any

@@ -1,4 +1,4 @@
-"""Atomic writes: a reader sees the old file or the whole new one."""
+"""Atomic file writes, and the `status.json` log."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from dino_extend.core.errors import DinoExtendError
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A binary file that takes the name `path` only once the block has ended well."""
+    """A binary file that replaces `path` only if the block succeeds, so readers never see a partial file."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

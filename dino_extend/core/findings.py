@@ -1,4 +1,4 @@
-"""Problems are collected rather than raised, so that the user hears of all of them at once."""
+"""Errors, warnings and notes, collected rather than raised so that all are reported at once."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,8 +9,8 @@ from typing import Literal
 from dino_extend.core.errors import DinoExtendError
 
 Level = Literal["error", "warning", "note"]
-CASES_KEPT = 1000
-CASES_PRINTED = 10
+MAX_CASES_KEPT = 1000
+MAX_CASES_PRINTED = 10
 
 
 @dataclass(frozen=True)
@@ -21,20 +21,20 @@ class Finding:
     cases: tuple[str, ...] = ()  # the first of the images, boxes or classes concerned
 
     def __str__(self) -> str:
-        lines = [self.message, *self.cases[:CASES_PRINTED]]
-        if len(self.cases) > CASES_PRINTED:
+        lines = [self.message, *self.cases[:MAX_CASES_PRINTED]]
+        if len(self.cases) > MAX_CASES_PRINTED:
             lines.append("and more, which `validate --json` lists")
         return "\n    ".join(lines)
 
 
 class Findings:
-    """In the order found. A file that serves two purposes has its problems listed once."""
+    """In the order found, without duplicates: a file that two sources use is reported once."""
 
     def __init__(self) -> None:
         self._found: dict[Finding, None] = {}
 
     def add(self, level: Level, kind: str, message: str, cases: Iterable[str] = ()) -> None:
-        self._found[Finding(level, kind, message, tuple(islice(cases, CASES_KEPT)))] = None
+        self._found[Finding(level, kind, message, tuple(islice(cases, MAX_CASES_KEPT)))] = None
 
     def error(self, kind: str, message: str, cases: Iterable[str] = ()) -> None:
         self.add("error", kind, message, cases)

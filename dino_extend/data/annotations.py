@@ -73,5 +73,5 @@ class Annotations:
 
     @cached_property
     def box_counts(self) -> np.ndarray:
-        """(categories,) boxes per category, crowds aside."""
+        """(categories,) boxes per category, excluding crowds."""
         return np.bincount(self.boxes.categories[~self.boxes.crowd], minlength=len(self.categories))

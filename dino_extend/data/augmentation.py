@@ -11,16 +11,16 @@ from dino_extend.core.batch import Labels
 from dino_extend.core.preprocessing import fit_size
 from dino_extend.spec import AugmentationSpec
 
-SMALLEST_SIDE = 1e-2  # in pixels; less than this is what a crop leaves of a box outside it
+MIN_BOX_SIDE = 1e-2  # in pixels; a smaller box is one that a crop has cut away
 
 
 def augment(
     image: Image.Image, labels: Labels, recipe: AugmentationSpec, own: Random, shared: Random
 ) -> tuple[Image.Image, Labels]:
-    """Flip, crop at even odds, and resize.
+    """Flip, crop with probability 0.5, and resize.
 
-    Sizes are drawn from `shared`, which starts alike for all images of a batch. Each image is distributed as
-    in TAO, but a batch needs little padding, which costs time and which the backbone never sees in use.
+    Sizes are drawn from `shared`, which is seeded identically for all images of a batch. Each image is distributed as
+    in TAO, but a batch needs little padding, which costs time and which the backbone never sees at inference.
     """
     scale, cropping = shared.choice(recipe.scales), shared.random() < 0.5
     if own.random() < recipe.horizontal_flip_prob:
@@ -67,5 +67,5 @@ def resize(image: Image.Image, labels: Labels, size: tuple[int, int]) -> tuple[I
 def _crop(image: Image.Image, labels: Labels, width: int, height: int, random: Random) -> tuple[Image.Image, Labels]:
     left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
     boxes = clip_boxes_to_image(labels.boxes - torch.tensor([left, top]).tile(2), (height, width))
-    visible = labels._replace(boxes=boxes).where(remove_small_boxes(boxes, SMALLEST_SIDE))
+    visible = labels._replace(boxes=boxes).where(remove_small_boxes(boxes, MIN_BOX_SIDE))
     return image.crop((left, top, left + width, top + height)), visible

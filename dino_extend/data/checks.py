@@ -1,4 +1,4 @@
-"""Checking that every image is there, can be read, and has the size that its annotations assume."""
+"""Checks that images exist, are readable and have the annotated size, and that boxes are valid."""
 
 import os
 from collections import defaultdict
@@ -33,8 +33,8 @@ _FIFTYONE_FAULTS: dict[str, tuple[Level, str]] = _IMAGE_FAULTS | {
     ),
 }
 
-_SLIGHTLY = 0.05  # of the image's side
-_SMALLEST_SIDE = 0.01  # pixels; less than this could become nothing in float32
+_EDGE_TOLERANCE = 0.05  # of the image's side
+_MIN_BOX_SIDE = 0.01  # pixels; less than this could become nothing in float32
 
 _BOX_FAULTS: dict[str, tuple[Level, str]] = {
     "bad_box": ("error", "{} with a negative size or a value that is not a finite number. Correct or remove them."),
@@ -134,8 +134,8 @@ def _faults(corners: np.ndarray, clipped: np.ndarray) -> dict[str, np.ndarray]:
     sides, visible = corners[:, 2:] - corners[:, :2], clipped[:, 2:] - clipped[:, :2]
     tests = {
         "bad_box": ~np.isfinite(sides).all(1) | (sides < 0).any(1),
-        "empty_box": (sides < _SMALLEST_SIDE).any(1),
-        "box_outside": (visible < _SMALLEST_SIDE).any(1),
+        "empty_box": (sides < _MIN_BOX_SIDE).any(1),
+        "box_outside": (visible < _MIN_BOX_SIDE).any(1),
         "box_far_outside": visible.prod(1) < sides.prod(1) / 2,
         "box_clipped": (abs(clipped - corners) > 0.5).any(1),  # less is only rounding
     }
@@ -159,7 +159,7 @@ def _wrong_convention(format: str, boxes: Boxes, limits: np.ndarray) -> str | No
 
 def _look_like_corners(written: np.ndarray, boxes: Boxes, limits: np.ndarray) -> bool:
     """They make sense as corners, and either the images' edges or their own areas speak against widths."""
-    margin = limits * (1 + _SLIGHTLY)
+    margin = limits * (1 + _EDGE_TOLERANCE)
     sides = written[:, 2:] - written[:, :2]
     fit_as_corners = (sides >= 0).all(1) & (written <= margin).all(1)
     stick_out = (boxes.corners > margin).any(1)

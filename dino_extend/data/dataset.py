@@ -24,7 +24,7 @@ from dino_extend.spec import AugmentationSpec
 
 ASPECT_GROUPS_PER_OCTAVE = 3
 
-STAND_INS_TRIED = 10
+MAX_READ_ATTEMPTS = 10
 
 
 class BatchPlan(NamedTuple):
@@ -35,7 +35,7 @@ class BatchPlan(NamedTuple):
 
 
 class BatchPlanner(DistributedSampler):
-    """Shuffles images into batches of like shape, and deals them out to the ranks.
+    """Shuffles images into batches of similar aspect ratio, and shards the batches across ranks.
 
     It is a DistributedSampler so that Lightning sets its epoch and does not wrap it in another.
     """
@@ -73,7 +73,7 @@ class Supervision:
     scores: np.ndarray  # (boxes,) float32
     is_pseudo: np.ndarray  # (boxes,) bool
     ignored: np.ndarray  # (boxes,) bool
-    exhaustive: np.ndarray  # (images, classes) bool; whether what has no box is background
+    exhaustive: np.ndarray  # (images, classes) bool; whether the class is exhaustively labelled
 
     @staticmethod
     def plain(images: ImageSet) -> "Supervision":
@@ -99,7 +99,7 @@ class TrainingBatches(Dataset):
         supervision: Supervision,
         recipe: AugmentationSpec,
         preprocessing: Preprocessing,
-        classes: Mapping[int, str],  # by the model's row, in the order in which `supervision` counts them
+        classes: Mapping[int, str],  # by the model's class id, in the order in which `supervision` counts them
         plain_share: float,
     ) -> None:
         self.plain_share = plain_share
@@ -117,14 +117,14 @@ class TrainingBatches(Dataset):
         return collate(samples, plan.seed, unreadable)
 
     def _first_readable(self, index: int, unreadable: dict[str, str]) -> tuple[int, Image.Image]:
-        """This image or one after it. Those passed over are added to `unreadable`."""
+        """This image or one after it. Those skipped are added to `unreadable`."""
         images = self.supervision.images
-        for candidate in ((index + step) % len(images) for step in range(STAND_INS_TRIED)):
+        for candidate in ((index + step) % len(images) for step in range(MAX_READ_ATTEMPTS)):
             try:
                 return candidate, open_image(images.path(candidate))
             except DinoExtendError as error:
                 unreadable[str(images.path(candidate))] = str(error)
-        raise DinoExtendError(f"{STAND_INS_TRIED} images in a row cannot be read. {unreadable.popitem()[1]}")
+        raise DinoExtendError(f"{MAX_READ_ATTEMPTS} images in a row cannot be read. {unreadable.popitem()[1]}")
 
     def _sample(self, index: int, image: Image.Image, seed: int) -> Sample:
         path = self.supervision.images.path(index)

@@ -1,4 +1,4 @@
-"""Images and their boxes once categories have become rows. No dataset id gets this far."""
+"""Images and their boxes after the dataset's category ids have been mapped to class ids."""
 
 import os
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ import numpy as np
 class Coverage(IntEnum):
     """What an image's labels say about one class."""
 
-    UNLABELLED = 0  # nobody looked for it
+    UNLABELLED = 0  # the image was not labelled for this class
     INCOMPLETE = 1  # its boxes are right, but some objects have none
     COMPLETE = 2  # no box means no object
 
@@ -27,7 +27,7 @@ class ImageSet:
     starts: np.ndarray  # (images + 1,) int64; image i owns boxes starts[i]:starts[i + 1]
     boxes: np.ndarray  # (boxes, 4) float32 left, top, right, bottom in pixels
     class_ids: np.ndarray  # (boxes,) int64
-    crowd: np.ndarray  # (boxes,) bool; a region that is neither object nor background
+    crowd: np.ndarray  # (boxes,) bool; an ignore region, which is neither object nor background
 
     def __len__(self) -> int:
         return len(self.encoded_paths)
@@ -39,11 +39,11 @@ class ImageSet:
         return [self.path(index) for index in range(len(self))]
 
     def span(self, index: int) -> slice:
-        """Where image `index` has its entries in `boxes`, `rows` and `crowd`."""
+        """Where image `index` has its entries in `boxes`, `class_ids` and `crowd`."""
         return slice(self.starts[index], self.starts[index + 1])
 
     def box_counts(self) -> np.ndarray:
-        """(classes,) boxes per row, crowds aside."""
+        """(classes,) boxes per class, excluding crowds."""
         return np.bincount(self.class_ids[~self.crowd], minlength=self.coverage.shape[1])
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "ImageSet":

@@ -32,16 +32,16 @@ _TAIL_BYTES = 4096
 
 
 def open_image(path: str | Path) -> Image.Image:
-    """The image in RGB, turned upright as its EXIF data says."""
+    """The image in RGB, with its EXIF orientation applied."""
     with _opened(path) as image:
         image.load()
         # Not ImageOps.exif_transpose, which writes the EXIF data again and fails on any tag of an odd type.
         turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
         is_deep = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
         # A plain conversion would clip 16-bit grey to white.
-        picture = (image.convert("I").point(lambda value: value / 257) if is_deep else image).convert("RGB")
-    picture.info = {}  # so that nothing turns it a second time
-    return picture if turn is None else picture.transpose(turn)
+        rgb = (image.convert("I").point(lambda value: value / 257) if is_deep else image).convert("RGB")
+    rgb.info = {}  # so that nothing rotates it a second time
+    return rgb if turn is None else rgb.transpose(turn)
 
 
 def probe_image(path: str | Path) -> tuple[tuple[int, int], int]:

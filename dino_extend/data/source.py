@@ -13,14 +13,14 @@ from dino_extend.data.readers import read_coco, read_label_folder
 from dino_extend.data.readers.fiftyone import read_fiftyone
 from dino_extend.spec import DataSource
 
-_STAND_IN_SIDE = 1000  # for an image that cannot be read, so that its boxes raise no further errors
+_FALLBACK_SIDE = 1000  # for an image that cannot be read, so that its boxes raise no further errors
 
 
 @dataclass(frozen=True)
 class Source:
     role: str  # train, replay, val or test
     spec: DataSource
-    annotations: Annotations  # the sound boxes, in pixels, in the order of their images
+    annotations: Annotations  # the valid boxes, in pixels, in the order of their images
     files: ImageFiles
 
     @property
@@ -44,7 +44,7 @@ def load_source(role: str, spec: DataSource, findings: Findings) -> Source:
 
 def _in_pixels(annotations: Annotations, sizes: np.ndarray) -> Annotations:
     boxes = annotations.boxes
-    scale = np.tile(np.where(sizes > 0, sizes, _STAND_IN_SIDE)[boxes.images], 2)
+    scale = np.tile(np.where(sizes > 0, sizes, _FALLBACK_SIDE)[boxes.images], 2)
     return replace(annotations, boxes=boxes.moved_to(boxes.corners * scale))
 
 

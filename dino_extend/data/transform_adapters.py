@@ -1,4 +1,4 @@
-"""An image between two transforms: a Pillow image, or a tensor once an entry has made one."""
+"""Adapts torchvision, Albumentations and custom transforms to one interface, and checks what they return."""
 
 import copy
 import random
@@ -21,17 +21,17 @@ from torchvision.tv_tensors import BoundingBoxes, BoundingBoxFormat
 
 from dino_extend.core.batch import Labels
 from dino_extend.core.errors import DinoExtendError, require
-from dino_extend.data.augmentation import SMALLEST_SIDE
+from dino_extend.data.augmentation import MIN_BOX_SIDE
 
-# RGB; a tensor is (3, H, W), of uint8 or of floats in 0..1.
+# An image between two transforms, in RGB. A tensor is (3, H, W), of uint8 or of floats in 0..1.
 AnyImage: TypeAlias = Image.Image | tv_tensors.Image
 
 # Noise and bicubic resizing leave some values outside 0..1. Normalising, or a scale of 0..255, leaves many far outside.
 FAR_OUTSIDE = 0.25
-MOST_FAR_OUTSIDE = 0.2
+MAX_FRACTION_FAR_OUTSIDE = 0.2
 
 BoxTarget = dict[str, Any]
-FIRST_TAG = 1_000_000  # far above any row, and exact in float32, in which Albumentations carries labels
+FIRST_TAG = 1_000_000  # far above any class id, and exact in float32, in which Albumentations carries labels
 
 Transform = Callable[[AnyImage, BoxTarget], Any]
 
@@ -40,7 +40,7 @@ _TO_TENSORS = (v2.ToDtype, v2.ConvertImageDtype)  # these pass a Pillow image th
 
 
 def checked_image(image: Any) -> AnyImage:
-    """What a transform returned, as a Image. An error's text continues a sentence that names the transform."""
+    """What a transform returned, as an AnyImage. An error's text continues a sentence that names the transform."""
     if not isinstance(image, Image.Image | np.ndarray | torch.Tensor):
         raise DinoExtendError(
             f"returned a {type(image).__name__} as the image. Return a Pillow image, a tensor or a NumPy array."
@@ -83,7 +83,7 @@ def _checked_pixels(image: np.ndarray | torch.Tensor) -> tv_tensors.Image:
 def _check_range(pixels: torch.Tensor) -> None:
     if not pixels.isfinite().all():
         raise DinoExtendError("returned an image that holds NaN or infinity.")
-    if ((pixels - 0.5).abs() > 0.5 + FAR_OUTSIDE).float().mean() > MOST_FAR_OUTSIDE:
+    if ((pixels - 0.5).abs() > 0.5 + FAR_OUTSIDE).float().mean() > MAX_FRACTION_FAR_OUTSIDE:
         raise DinoExtendError(
             f"returned an image of floats from {pixels.min():.3g} to {pixels.max():.3g}, not from 0 to 1. "
             "Do not normalise, as dino-extend does that last; give ToDtype `scale: true`."
@@ -91,10 +91,10 @@ def _check_range(pixels: torch.Tensor) -> None:
 
 
 class LabelCodes:
-    """One number a box, from which its class, its score and whether it is ignored can all be had back.
+    """Encodes each box's class id, score, `is_pseudo` and `ignored` as one integer.
 
     Transforms that drop, add or reorder boxes keep only `labels` in step with them, so no other column would
-    survive. A real object's number is its class's row. Every other box gets a tag of its own.
+    survive. A ground-truth object's code is its class id. Every other box gets a unique tag.
     """
 
     def __init__(self, labels: Labels, classes: Mapping[int, str]) -> None:
@@ -122,7 +122,7 @@ class LabelCodes:
 
 
 def checked_target(target: Any, names: dict[int, str], size: tuple[int, int]) -> BoxTarget:
-    """What a transform returned with an image of this (height, width). Errors read as in `checked_picture`."""
+    """What a transform returned with an image of this (height, width). Errors read as in `checked_image`."""
     if not isinstance(target, Mapping) or not {"boxes", "labels"} <= target.keys():
         found = f"the keys {list(target)}" if isinstance(target, Mapping) else f"a {type(target).__name__}"
         raise DinoExtendError(f"returned {found} as the target. Return a dictionary with `boxes` and `labels`.")
@@ -148,7 +148,7 @@ def checked_target(target: Any, names: dict[int, str], size: tuple[int, int]) ->
 def _target(boxes: Tensor, labels: Tensor, names: dict[int, str], size: tuple[int, int]) -> BoxTarget:
     """Without the boxes that have left the image or collapsed."""
     boxes = clip_boxes_to_image(boxes, size)
-    kept = remove_small_boxes(boxes, SMALLEST_SIDE)
+    kept = remove_small_boxes(boxes, MIN_BOX_SIDE)
     wrapped = BoundingBoxes(boxes[kept], format=BoundingBoxFormat.XYXY, canvas_size=size)
     return {"boxes": wrapped, "labels": labels[kept], "class_names": names}
 

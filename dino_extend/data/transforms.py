@@ -104,7 +104,7 @@ def _check_choice(entry: Target, key: str) -> None:
             "To change the values, set dataset.augmentation.input_mean and input_std."
         )
     if module == _FIRST_API:
-        raise DinoExtendError(f"{key} ({entry.target}) knows nothing of boxes. Use torchvision.transforms.v2.{name}.")
+        raise DinoExtendError(f"{key} ({entry.target}) does not transform boxes. Use torchvision.transforms.v2.{name}.")
     if inspect.isfunction(found) and _needs_an_image(found, entry):
         raise DinoExtendError(
             f"{key} ({entry.target}) takes (image, target) itself. Name a factory: a function that takes the "
@@ -135,7 +135,7 @@ class UserTransforms:
 
     @cached_property
     def steps(self) -> list[Step]:
-        with _seeded([0]):  # a factory that draws must draw alike in every worker
+        with _seeded([0]):  # a factory's random draws must be the same in every worker
             return [build_step(entry, f"{KEY}.{index}") for index, entry in enumerate(self.entries)]
 
     @property
@@ -152,15 +152,15 @@ class UserTransforms:
         if not self.entries:
             return image, labels
         codes = LabelCodes(labels, self.classes)
-        picture: AnyImage = image
+        current: AnyImage = image
         target = codes.target((image.height, image.width))
         try:
             with _seeded(seed):
                 for step in self.steps:
-                    picture, target = step(picture, target)
+                    current, target = step(current, target)
         except StepError as error:
             raise DinoExtendError(f"{error} The image was {path} ({image.width} x {image.height}).") from error
-        return to_pillow(picture), codes.labels(target)
+        return to_pillow(current), codes.labels(target)
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker builds its own steps, since a closure cannot be pickled."""

@@ -1,4 +1,4 @@
-"""The numbers that define a detector. The defaults are TAO's."""
+"""The hyperparameters that define a detector. The defaults are TAO's."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,7 +45,7 @@ class PixelChange:
 
 @dataclass(frozen=True)
 class ForeignConfig:
-    """A backbone from timm, a factory or a Keras file, as it was found to be. Checkpoints store this."""
+    """A backbone from timm, a factory or a Keras file, as measured by running it. Checkpoints store this."""
 
     source: str  # as in model.backbone
     arguments: dict[str, Any] = field(hash=False)
@@ -68,7 +68,7 @@ BACKBONES: dict[str, FanConfig | ResNetConfig] = {
 
 @dataclass(frozen=True)
 class BranchConfig:
-    """A second set of queries that answers for some rows and leaves the first set's outputs alone."""
+    """A second set of queries that predicts some classes and leaves the first set's outputs unchanged."""
 
     class_ids: tuple[int, ...]
     num_queries: int
@@ -109,7 +109,7 @@ class Architecture:
     def backbone_name(self) -> str:
         if isinstance(self.backbone, ForeignConfig):
             return self.backbone.source
-        named = (name for name, shape in BACKBONES.items() if shape == self.backbone)
+        named = (name for name, config in BACKBONES.items() if config == self.backbone)
         return next(named, "fan_custom" if isinstance(self.backbone, FanConfig) else "resnet_custom")
 
     def summary(self) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Small parts that several modules share."""
+"""Shared layers, activation checkpointing and positional encodings."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -68,9 +68,9 @@ def in_slices(mlp: Callable[[Tensor], Tensor], x: Tensor, hidden_width: int) -> 
 
 
 class Recomputable(nn.Module):
-    """A block that can drop its activations and compute them again in the backward pass, or be compiled.
+    """A block that supports activation checkpointing and `torch.compile`.
 
-    Both apply only where gradients are on, so validation gives the bits that a loaded model gives.
+    Both apply only where gradients are on, so validation is bit-identical to a loaded model.
     """
 
     recompute = False
@@ -122,7 +122,7 @@ def batch_norms(module: nn.Module) -> list[nn.BatchNorm2d | nn.SyncBatchNorm]:
 
 
 def guard_layer_norms(model: nn.Module) -> None:
-    """Makes them learn in fp32 under a CPU's autocast, as they do under a GPU's.
+    """Makes layer norms train in fp32 under a CPU's autocast, as they do under a GPU's.
 
     A CPU sums their gradients token by token in the input's type, and a bf16 sum stops growing after a few hundred.
     """

@@ -1,4 +1,4 @@
-"""All that training, retention, evaluation and export know of a model. A detector family implements `Detector`."""
+"""The model interface for training, retention, evaluation and export. A detector family implements `Detector`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

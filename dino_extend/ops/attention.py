@@ -1,4 +1,4 @@
-"""The registered op `dino_extend::deformable_attention` and its backward op."""
+"""The registered op `dino_extend::deformable_attention` with its backward op, and the choice of back end."""
 
 import functools
 from collections.abc import Sequence

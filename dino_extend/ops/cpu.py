@@ -65,7 +65,7 @@ class _Job(ctypes.Structure):
 
 @dataclass(frozen=True)
 class CpuKernel:
-    """The kernels for one instruction set. They take any floating type, and answer in float32."""
+    """The kernels for one instruction set. They take any floating type, and return float32."""
 
     library: ctypes.CDLL
     instruction_set: str

@@ -1,4 +1,4 @@
-"""Sends large matrix products the fastest way that the CPU has."""
+"""CPU fast paths for linear layers, dense self-attention and depthwise convolution."""
 
 import ctypes
 import math
@@ -10,12 +10,12 @@ from torch import Tensor
 
 from dino_extend.ops.cpu import fastest_entry, run_job
 
-FEWEST_ROWS = 1024  # below this, oneDNN's set-up for each new shape outweighs any gain
+MIN_ROWS = 1024  # below this, oneDNN's set-up for each new shape outweighs any gain
 # PyTorch's fp32 products go to MKL, which keeps its best code for Intel's processors. Only AMD's have SSE4a.
 PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and all(map(torch.cpu.get_capabilities().get, ("sse4a", "avx2")))
 HAS_BF16 = torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
-FEWEST_TOKENS = 128
+MIN_TOKENS = 128
 ROWS = 8  # the kernels take tokens and channels this many at a time
 WORD_BYTES = 4
 
@@ -24,12 +24,12 @@ _FLOATS = ("log_total", "mean_grad", "output", "grad_query", "grad_key", "grad_v
 
 SIDE, MARGIN = 7, 3
 LANES = 16  # the widest kernel takes channels this many at a time
-BANDS = 16  # tasks an image
+BANDS = 16  # tasks per image
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The same as `F.linear`."""
-    if not may_take_fast_paths(x) or x.dtype == torch.float64 or x.numel() < FEWEST_ROWS * x.shape[-1]:
+    if not may_take_fast_paths(x) or x.dtype == torch.float64 or x.numel() < MIN_ROWS * x.shape[-1]:
         return F.linear(x, weight, bias)
     if not torch.is_autocast_enabled("cpu"):
         if PREFERS_ONEDNN and x.dtype == torch.float32:
@@ -98,7 +98,7 @@ class _AttentionJob(ctypes.Structure):
 
 def self_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """All three, and the result, are (B, tokens, heads, channels)."""
-    suits = prefers_others_to_mkl(query) and query.shape[1] >= FEWEST_TOKENS and query.shape[3] % ROWS == 0
+    suits = prefers_others_to_mkl(query) and query.shape[1] >= MIN_TOKENS and query.shape[3] % ROWS == 0
     if suits and query.dtype == key.dtype == value.dtype and fastest_entry("differentiate_densely", query.dtype):
         return _Attention.apply(query, key, value)
     query, key, value = (part.transpose(1, 2) for part in (query, key, value))

@@ -1,4 +1,4 @@
-"""Deformable attention in plain PyTorch: the definition that the kernels are tested against."""
+"""Deformable attention in plain PyTorch: the reference, and the check of a kernel against it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -13,12 +13,12 @@ Gradients = tuple[Tensor, Tensor, Tensor]  # of value, offsets and logits
 # No pixel is read from this far outside the image, even on a level one pixel wide.
 OUTSIDE = 4.0
 
-# The largest error allowed, as a share of the largest number in the tensor. For 16 bits: two steps of the type.
+# The largest error allowed, relative to the tensor's largest value. For 16 bits: two ULPs.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 
 
 def forward(value: Tensor, level_shapes: LevelShapes, offsets: Tensor, logits: Tensor, anchors: Tensor) -> Tensor:
-    """Compute `deformable_attention` with one `grid_sample` a level, in at least float32. Differentiable."""
+    """Compute `deformable_attention` with one `grid_sample` per level, in at least float32. Differentiable."""
     dtype = torch.promote_types(value.dtype, torch.float32)
     batch, _, heads, channels = value.shape
     weights = _weights(logits.to(dtype))

@@ -40,7 +40,7 @@ class DataSource(Section):
     label_dir: AbsolutePath | None = None
     """The annotations, as a folder of Pascal VOC, YOLO or KITTI files."""
     format: Literal["coco", "voc", "yolo", "kitti"] | None = None
-    """The annotations' format. Unset: told from the files."""
+    """The annotations' format. Unset: inferred from the files."""
     class_names: ClassNames | None = None
     """The names of YOLO's class numbers: a file or a list."""
     fiftyone: str | None = None
@@ -77,7 +77,7 @@ class InferenceSources(Section):
     image_dir: OneOrMore[AbsolutePath] = Field(default=[])
     """One or more folders of images."""
     classmap: AbsolutePath | None = None
-    """TAO's file of class names, whose first line is row 1."""
+    """TAO's file of class names, whose first line is class id 1."""
 
 
 class AugmentationSpec(Section):
@@ -88,7 +88,7 @@ class AugmentationSpec(Section):
     built_in: bool = True
     """Flip, crop and rescale at random, as TAO does. If false, training images are resized as in evaluation."""
     plain_share: Fraction | None = None
-    """Share of batches that are only resized, as in evaluation. Unset: 0.5 when old classes are kept, else 0."""
+    """Fraction of batches that are only resized, as in evaluation. Unset: 0.5 when old classes are kept, else 0."""
     scales: CommaList[PositiveInt] = Field(default=list(range(480, 801, 32)), min_length=1)
     """Short sides to choose from in training."""
     train_random_resize: CommaList[PositiveInt] = Field(default=[400, 500, 600], min_length=1)
@@ -100,7 +100,7 @@ class AugmentationSpec(Section):
     fixed_random_crop: PositiveInt | None = None
     """After resizing, crop at random so that neither side is longer than this."""
     horizontal_flip_prob: Fraction = 0.5
-    """Chance of a left-right flip."""
+    """Probability of a horizontal flip."""
     test_random_resize: PositiveInt = 800
     """Short side outside training. Unset: the checkpoint's, if it stores one."""
     random_resize_max_size: PositiveInt = 1333
@@ -108,7 +108,7 @@ class AugmentationSpec(Section):
     input_mean: CommaList[float] = Field(default=[0.485, 0.456, 0.406], min_length=3, max_length=3)
     """Mean of red, green and blue. Unset: the checkpoint's, if it stores one."""
     input_std: CommaList[PositiveFloat] = Field(default=[0.229, 0.224, 0.225], min_length=3, max_length=3)
-    """Deviation of red, green and blue. Unset: the checkpoint's, if it stores one."""
+    """Std of red, green and blue. Unset: the checkpoint's, if it stores one."""
 
     @model_validator(mode="after")
     def _crop_range_is_ordered(self) -> Self:
@@ -122,25 +122,25 @@ class DatasetSpec(Section):
     """The data, and how it is loaded."""
 
     train_data_sources: OneOrMore[DataSource] = Field(default=[])
-    """What `train` learns from."""
+    """The training data."""
     val_data_sources: OneOrMore[DataSource] = Field(default=[])
-    """What `train` measures itself on."""
+    """The validation data."""
     test_data_sources: OneOrMore[DataSource] = Field(default=[])
-    """What `evaluate` and `compare` measure on."""
+    """The test data, for `evaluate` and `compare`."""
     infer_data_sources: InferenceSources = Field(default_factory=InferenceSources)
     """What `inference` runs on."""
     num_classes: PositiveInt | None = None
-    """Rows of the class head, with the background row. Unset: from the checkpoint or the data."""
+    """Number of classes, including the background. Unset: from the checkpoint or the data."""
     class_aliases: dict[str, str] = Field(default={})
     """Maps a name in the data to the model's name for it."""
     ignore_classes: CommaList[str] = Field(default=[])
     """Names in the data to leave out."""
     eval_class_ids: CommaList[int] | None = None
-    """Measure only the categories with these ids. Unset: all."""
+    """Evaluate only the categories with these ids. Unset: all."""
     batch_size: PositiveInt = 4
-    """Images in a batch, on each device."""
+    """Images per batch, on each device."""
     workers: NonNegativeInt = 8
-    """Processes that load images."""
+    """Data loader worker processes."""
     pin_memory: bool = True
     """Load batches into page-locked memory, for a GPU."""
     augmentation: AugmentationSpec = Field(default_factory=AugmentationSpec)

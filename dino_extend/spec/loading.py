@@ -137,7 +137,7 @@ def _mention_unused(unused: list[str], task: str | None) -> tuple[str, ...]:
 
 
 def _mention_idle(spec: Spec, mentioned: tuple[str, ...], task: str | None) -> tuple[str, ...]:
-    """Give a notice for each key that is set in vain, and return all that have had one."""
+    """Give a notice for each key that is set but does not apply, and return all that have had one."""
     if not keys.is_read_by("train", task):  # only training has conditions
         return mentioned
     idle = {key: unmet for key in CONDITIONS if is_set(spec, key) and (unmet := unmet_condition(spec, key))}

@@ -1,4 +1,4 @@
-"""Keeps a stored run or study on the values that it began with, when a later release implies others."""
+"""Pins a stored run or study to the values that it began with, when a later release changes the defaults."""
 
 from collections.abc import Collection, Mapping
 from typing import Any

@@ -13,7 +13,7 @@ class ModelSpec(Section):
     """The detector and its losses. An architecture key that is unset comes from the checkpoint."""
 
     classes: ClassNames | None = None
-    """The checkpoint's class names from row 0: a file, a list, a comma list, `peoplenet` or `coco`."""
+    """The checkpoint's class names from class id 0: a file, a list, a comma list, `peoplenet` or `coco`."""
     pretrained_backbone_path: AbsolutePath | None = None
     """Backbone weights to start from, when there is no starting detector or its backbone is swapped."""
 
@@ -23,7 +23,7 @@ class ModelSpec(Section):
     backbone_args: dict[str, Any] = Field(default={})
     """Keyword arguments for a factory or a timm model."""
     backbone_layers: CommaList[str] = Field(default=[])
-    """The maps to read: a Keras file's layer names, or the keys or positions of a module's outputs."""
+    """The feature maps to read: a Keras file's layer names, or the keys or positions of a module's outputs."""
     backbone_preprocessing: Literal["torch", "caffe", "tf", "unit", "raw"] | None = None
     """The pixel values that a timm, factory or Keras backbone expects. Unset: timm's own, else the detector's."""
     swap_backbone: bool = False
@@ -47,9 +47,9 @@ class ModelSpec(Section):
     dim_feedforward: PositiveInt | None = None
     """Width of the feed-forward layers."""
     enc_n_points: PositiveInt | None = None
-    """Sampling points a head and level, in the encoder."""
+    """Sampling points per head and level, in the encoder."""
     dec_n_points: PositiveInt | None = None
-    """Sampling points a head and level, in the decoder."""
+    """Sampling points per head and level, in the decoder."""
     pe_temperatureH: PositiveFloat | None = None
     """Temperature of the vertical positional encoding."""
     pe_temperatureW: PositiveFloat | None = None
@@ -58,9 +58,9 @@ class ModelSpec(Section):
     max_queries: PositiveInt | None = None
     """Use only the first this many of the checkpoint's queries. Unset: all."""
     num_select: PositiveInt = 300
-    """Detections kept for each image."""
+    """Detections kept per image."""
     train_backbone: bool = True
-    """Whether the backbone learns."""
+    """Whether the backbone is trained."""
     dropout_ratio: Fraction = 0.0
     """Dropout in the transformer."""
     drop_path_rate: Fraction | None = None
@@ -86,9 +86,9 @@ class ModelSpec(Section):
     dn_number: NonNegativeInt = 100
     """Sets the number of denoising queries."""
     dn_box_noise_scale: NonNegativeFloat = 1.0
-    """How far denoising moves a box."""
+    """Scale of the box noise in denoising."""
     dn_label_noise_ratio: NonNegativeFloat = 0.5
-    """Twice the chance that denoising replaces a label."""
+    """Twice the probability that denoising replaces a label."""
 
     @field_validator("backbone", "old_backbone", mode="before")
     @classmethod

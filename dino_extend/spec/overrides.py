@@ -1,4 +1,4 @@
-"""Hydra-style `key=value` overrides."""
+"""Hydra-style `key=value` overrides, relative paths and `${...}` interpolation."""
 
 import os
 import re
@@ -155,7 +155,7 @@ def _assign_item(node: Any, key: str, index: int, steps: list[str], value: Any) 
 
 @dataclass(frozen=True)
 class Unfilled:
-    """Stands where a value could not be had. Only a task that reads the key minds."""
+    """Placeholder for a value that could not be resolved. It is an error only for a task that reads the key."""
 
     reason: str
 

@@ -1,4 +1,4 @@
-"""`{_target_: name, argument: value}`: how a spec names code. Nothing here imports that code."""
+"""`{_target_: name, argument: value}`: how a spec names code and backbones. Nothing here imports that code."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The `evaluate` and `inference` sections."""
+"""The `evaluate`, `inference`, `export`, `gen_trt_engine` and `tune` sections."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
@@ -30,7 +30,7 @@ class PredictionSpec(Section):
     results_dir: AbsolutePath | None = None
     """The output folder. Unset: `<results_dir>/<task>`."""
     batch_size: int = Field(default=-1, ge=-1)
-    """Images in a batch; -1 for `dataset.batch_size`."""
+    """Images per batch; -1 for `dataset.batch_size`."""
     input_width: PositiveInt | None = None
     """With `input_height`, stretch every image to this size."""
     input_height: PositiveInt | None = None
@@ -79,7 +79,7 @@ class ExportSpec(Section):
     input_channel: PositiveInt = 3
     """Channels of the input. Only 3 can be exported."""
     batch_size: int = Field(default=-1, ge=-1)
-    """Images in a batch; -1 for any number."""
+    """Images per batch; -1 for any number."""
     opset_version: PositiveInt = 17
     """ONNX's operator set, from 17 to 20. A lower one is raised to 17."""
     format: str = "onnx"
@@ -184,8 +184,8 @@ class TuneSpec(Section):
     prune: bool = True
     """End a trial at a validation where it is behind the median of earlier trials."""
     space: dict[str, list[Any] | Range] = Field(default={})
-    """By dotted key, a list of choices or a range such as `{low: 1e-5, high: 1e-3, log: true}`. Unset: the rates,
-    weight decay, the schedule and the share of the starting weights."""
+    """By dotted key, a list of choices or a range such as `{low: 1e-5, high: 1e-3, log: true}`. Unset: the
+    learning rates, weight decay, the schedule and `old_weight_share`."""
 
     @field_validator("space", mode="before")
     @classmethod

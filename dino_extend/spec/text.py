@@ -1,4 +1,4 @@
-"""Every value of a spec, as YAML that loads back to a spec which behaves the same."""
+"""Specs as YAML text: the starter template, and a resolved spec that loads back to the same behaviour."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,7 +32,7 @@ dataset:
     - image_dir: ???
       json_file: ???
   test_data_sources: ${dataset.val_data_sources}
-  # num_classes: 5  # the checkpoint's rows plus the new classes, which `train` then adds without `remap`
+  # num_classes: 5  # the checkpoint's classes plus the new classes, which `train` then adds without `remap`
   # class_aliases: {Man: Person, Woman: Person}  # the data's name: the model's name
   batch_size: 2
 
@@ -42,7 +42,7 @@ train:
   optim:
     lr: 2e-4
     lr_backbone: 2e-5
-    lr_steps: [11]  # the rates drop to a tenth after this epoch
+    lr_steps: [11]  # the learning rates drop to a tenth after this epoch
   retention:
     mode: distill  # keeps the old classes; exact leaves their outputs unchanged; off is plain fine-tuning
 

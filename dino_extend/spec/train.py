@@ -17,11 +17,11 @@ class RetentionSpec(Section):
     replay_sources: OneOrMore[DataSource] = Field(default=[])
     """More images of the old classes. They need only `image_dir`."""
     thresholds: dict[str, Fraction] = Field(default={})
-    """By class, the score from which the old model's boxes become targets. Unset: derived from its scores."""
+    """By class, the teacher's minimum score for a pseudo-label. Unset: derived from its scores."""
     old_weight_share: Fraction = 0.1
-    """In `distill`, the share of the starting weights in the result. Lower it to adapt more to the new images."""
+    """In `distill`, the starting weights' fraction of the final average. Lower it to adapt more to new images."""
     refit: bool = True
-    """After the last step, fit the output layers exactly to the new classes."""
+    """After the last step, refit the output layers to the new classes."""
     write_labels: bool = False
     """Write the pseudo-labels, as COCO, to `model_labels.json` in the output folder."""
 
@@ -38,47 +38,47 @@ class OptimSpec(Section):
     optimizer: Literal["AdamW", "SGD"] = "AdamW"
     """The optimizer."""
     lr: NonNegativeFloat = 2e-4
-    """Learning rate of the transformer, and of all else that has no rate of its own."""
+    """Learning rate of the transformer, and of all weights that have no learning rate of their own."""
     lr_backbone: NonNegativeFloat = 2e-5
     """Learning rate of the backbone."""
     lr_class_heads: NonNegativeFloat | None = None
     """Learning rate of the class heads. Unset: 10 times `lr` when old classes are kept, else `lr`."""
     lr_branch: NonNegativeFloat | None = None
-    """Learning rate of the new branch, but for its class heads. Unset: 3 times `lr`."""
+    """Learning rate of the new branch, except its class heads. Unset: 3 times `lr`."""
     momentum: Fraction = 0.9
     """Momentum of SGD."""
     weight_decay: NonNegativeFloat = 1e-4
     """Weight decay."""
     lr_scheduler: Literal["MultiStep", "StepLR", "Cosine"] = "MultiStep"
-    """Whether the rates drop at `lr_steps`, drop every `lr_step_size` epochs, or fall to zero at the last step."""
+    """Whether learning rates drop at `lr_steps`, drop every `lr_step_size` epochs, or decay to zero by the end."""
     lr_steps: CommaList[NonNegativeInt] = Field(default=[11])
-    """Epochs after which `MultiStep` drops the rates."""
+    """Epochs after which `MultiStep` drops the learning rates."""
     lr_step_size: PositiveInt = 11
     """Epochs between the drops of `StepLR`."""
     lr_decay: Fraction = 0.1
-    """What a drop multiplies the rates by."""
+    """Factor by which each drop multiplies the learning rates."""
     warmup_steps: NonNegativeInt | None = None
-    """Optimiser steps over which the rates rise at the start. Unset: 10 when old classes are kept, else 0."""
+    """Optimizer steps of learning rate warm-up. Unset: 10 when old classes are kept, else 0."""
 
 
 class EmaSpec(Section):
-    """A moving average of the weights, which is then what is validated and saved."""
+    """An exponential moving average (EMA) of the weights, which is then what is validated and saved."""
 
     enabled: bool | None = None
     """Whether the weights are averaged. Unset: when old classes are kept."""
     decay: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """The share of the average that each step keeps. Unset: a window that grows with the run."""
+    """The EMA's decay per step. Unset: a window that grows with the run."""
 
 
 class EarlyStoppingSpec(Section):
     """When to stop before `num_epochs`."""
 
     patience: PositiveInt | None = None
-    """Stop after this many validations with no gain. Unset: never stop."""
+    """Stop after this many validations with no improvement. Unset: never stop."""
     monitor: Literal["val_score", "val_mAP", "val_mAP50"] = "val_score"
-    """What has to gain. `val_score` is new-class AP less what the old classes lost."""
+    """The metric to monitor. `val_score` is new-class AP minus what the old classes lost."""
     min_delta: NonNegativeFloat = 0.0
-    """A rise counts as a gain only if it is above this."""
+    """The metric must rise by more than this to count as an improvement."""
 
 
 class CudnnSpec(Section):
@@ -96,7 +96,7 @@ class TrainSpec(Section):
     pretrained_model_path: AbsolutePath | None = None
     """The detector to start from."""
     resume_training_checkpoint_path: AbsolutePath | None = None
-    """A training checkpoint to go on from. Unset: the latest in the output folder."""
+    """A training checkpoint to resume from. Unset: the latest in the output folder."""
     results_dir: AbsolutePath | None = None
     """The output folder. Unset: `<results_dir>/train`."""
     num_epochs: PositiveInt = 10
@@ -112,11 +112,11 @@ class TrainSpec(Section):
     keep_checkpoints: NonNegativeInt = 3
     """How many numbered checkpoints are kept."""
     freeze: CommaList[str] = Field(default=[])
-    """Parts of the model that do not learn, such as `backbone`."""
+    """Parts of the model to freeze, such as `backbone`."""
     clip_grad_norm: NonNegativeFloat = 0.1
     """Largest gradient norm; 0 turns clipping off."""
     accumulate_grad_batches: PositiveInt = 1
-    """Batches that make one optimizer step."""
+    """Batches per optimizer step."""
     precision: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
     """The number format; `auto` chooses for the device."""
     activation_checkpoint: bool | None = None
@@ -128,11 +128,11 @@ class TrainSpec(Section):
     is_dry_run: bool = False
     """Only try the set-up, briefly."""
     num_gpus: NonNegativeInt = 1
-    """GPUs on each machine."""
+    """GPUs per node."""
     gpu_ids: CommaList[NonNegativeInt] = Field(default=[0])
     """Which GPUs to use."""
     num_nodes: PositiveInt = 1
-    """Machines."""
+    """Number of nodes."""
     loggers: OneOrMore[Target] = Field(default=[])
     """More Lightning loggers, such as `{_target_: pytorch_lightning.loggers.MLFlowLogger}`."""
     callbacks: OneOrMore[Target] = Field(default=[])

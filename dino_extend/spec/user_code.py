@@ -16,7 +16,7 @@ from dino_extend.spec.target import Target, split_file_target
 
 _FORMS = "Write package.module.name, package.module:name or mine.py:name."
 _LIBRARY_FOLDERS = (
-    str(Path(__file__).parent),
+    str(Path(__file__).parents[1]),
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     "<frozen",
 )

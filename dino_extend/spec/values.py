@@ -8,17 +8,17 @@ from dino_extend.spec.base import Section
 from dino_extend.spec.experiment import Spec
 from dino_extend.spec.keys import FIELDS, is_within
 
-CLASS_HEAD_BOOST = 10.0  # a new class has far to go, and Adam's steps are small
+CLASS_HEAD_BOOST = 10.0  # a new class's weights must move far, and Adam's steps are small
 BRANCH_BOOST = 3.0  # a branch has nothing to forget
 WARMUP_STEPS = 10
 TAO_DROP_PATH = 0.3
-PLAIN_SHARE = 0.5  # a short run on augmented images alone unsettles the boxes of images as they come
+PLAIN_SHARE = 0.5  # a short run on augmented images alone degrades the boxes on unaugmented ones
 
 Values = Spec | Mapping[str, Any]  # a spec, or checked values by dotted key, where an absent key is unset
 
 
 def value_of(values: Values, key: str) -> Any:
-    """What is set, else what the other keys imply, else the default. None if it takes more than a spec to tell."""
+    """The set value, else the one that other keys imply, else the default. None if the spec alone cannot decide."""
     value = given_value(values, key)
     if value is None and key in IMPLIED:
         return IMPLIED[key](values)

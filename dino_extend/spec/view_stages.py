@@ -22,7 +22,7 @@ _SORT_SCRIPT = re.compile(
 
 
 def is_collection(value: object) -> bool:
-    """Whether it is a dataset or a view. Nothing is, unless its maker has imported FiftyOne."""
+    """Whether it is a dataset or a view. Does not import FiftyOne."""
     module = sys.modules.get("fiftyone.core.collections")
     return module is not None and isinstance(value, module.SampleCollection)
 

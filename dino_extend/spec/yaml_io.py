@@ -1,4 +1,4 @@
-r"""`${` starts a reference, so text that only happens to hold it, such as a folder's name, is written `\${`."""
+r"""Reading and writing a spec's YAML. `${` starts a reference, so a literal one, as in a path, is written `\${`."""
 
 import re
 from collections.abc import Mapping
@@ -14,8 +14,6 @@ from dino_extend.spec.target import Quoted
 MAX_SPEC_BYTES = 10_000_000
 
 _TAG = "tag:yaml.org,2002:"
-
-_WRITTEN_TAG = "tag:yaml.org,2002:"
 
 
 class Reference(str):
@@ -128,13 +126,11 @@ class _Dumper(yaml.SafeDumper):
 
 def _represent_list(dumper: _Dumper, items: list[Any]) -> yaml.Node:
     is_plain = not any(isinstance(item, dict) for item in items)
-    return dumper.represent_sequence(f"{_WRITTEN_TAG}seq", items, flow_style=is_plain)
+    return dumper.represent_sequence(f"{_TAG}seq", items, flow_style=is_plain)
 
 
 _Dumper.add_representer(list, _represent_list)
-_Dumper.add_representer(
-    Quoted, lambda dumper, text: dumper.represent_scalar(f"{_WRITTEN_TAG}str", str(text), style="'")
-)
+_Dumper.add_representer(Quoted, lambda dumper, text: dumper.represent_scalar(f"{_TAG}str", str(text), style="'"))
 _Dumper.add_multi_representer(PurePath, lambda dumper, path: dumper.represent_str(escape(str(path))))
 
 

@@ -1,4 +1,4 @@
-"""One small layout for each family of checkpoints."""
+"""One layout per model family, and detection of the layout that a file has."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path

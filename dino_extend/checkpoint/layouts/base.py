@@ -1,4 +1,4 @@
-"""What a family of checkpoints has to say about itself."""
+"""The base class of layouts, which describe how a model family stores its checkpoints."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -49,7 +49,7 @@ class Layout:
     head: ClassVar[str]  # the class head whose rows are counted
     queries: ClassVar[str]  # the table with one row for each query
     spare_head_rows: ClassVar[int] = 0
-    background_first: ClassVar[bool] = False  # whether row 0 is by convention no class
+    background_first: ClassVar[bool] = False  # whether class id 0 is by convention the background
     # By name, never by size: with four classes, the box heads have four rows too. The first match counts.
     class_tensors: ClassVar[Mapping[str, Role]]
 

@@ -1,4 +1,4 @@
-"""NVIDIA TAO's DINO."""
+"""NVIDIA TAO's and IDEA's DINO, which share their keys, and the conversion of those keys to ours and back."""
 
 import re
 from collections.abc import Mapping
@@ -110,7 +110,7 @@ class DinoKeys:
     def to_model(
         self, tensors: Mapping[str, Tensor], like: Mapping[str, Tensor]
     ) -> tuple[dict[str, Tensor], list[str]]:
-        """A state dict with the names and shapes of `like`, and all that does not fit."""
+        """A state dict with the names and shapes of `like`, and a message for each mismatch."""
         state, problems = {}, []
         unclaimed = {key for key in tensors if not is_unused(key)}
         for name, own in like.items():

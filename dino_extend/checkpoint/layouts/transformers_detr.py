@@ -27,14 +27,14 @@ class TransformersDetr(Layout):
     class_tensors = MappingProxyType({r"class_labels_classifier\.(weight|bias)": Role.HEAD})
 
     def stored_names(self, extras: Extras) -> list[str] | None:
-        labels = {str(row): str(name) for row, name in (_config(extras).get("id2label") or {}).items()}
-        return [labels.get(str(row), f"LABEL_{row}") for row in range(len(labels))] or None
+        labels = {str(class_id): str(name) for class_id, name in (_config(extras).get("id2label") or {}).items()}
+        return [labels.get(str(class_id), f"LABEL_{class_id}") for class_id in range(len(labels))] or None
 
     def updated_extras(self, extras: Extras, tensors: Tensors, prefix: str, metadata: Metadata) -> Extras:
         names = display_names(metadata.classes)
         config = {key: len(names) if key == "num_labels" else value for key, value in _config(extras).items()}
-        config["id2label"] = {str(row): name for row, name in enumerate(names)}
-        config["label2id"] = {name: row for row, name in enumerate(names)}
+        config["id2label"] = {str(class_id): name for class_id, name in enumerate(names)}
+        config["label2id"] = {name: class_id for class_id, name in enumerate(names)}
         return extras | {"config": config}
 
     def summary(self, tensors: Tensors, extras: Extras) -> dict[str, str]:

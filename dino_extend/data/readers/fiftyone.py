@@ -1,4 +1,4 @@
-"""Reaching FiftyOne's database, and the datasets in it."""
+"""Reads annotations from a FiftyOne dataset or view."""
 
 import zlib
 from collections.abc import Iterator, Sequence
@@ -10,11 +10,11 @@ from dino_extend.core.findings import Findings, counted
 from dino_extend.data.annotations import Annotations, Boxes, BoxList, ImageRecord
 from dino_extend.data.readers.coco import YES
 from dino_extend.data.readers.label_files import NamedCategories
-from dino_extend.data.readers.label_formats import LARGEST_FRACTION
+from dino_extend.data.readers.label_formats import MAX_FRACTION
 from dino_extend.spec import DataSource
 from dino_extend.spec.view_stages import add_stages
 
-_LISTED = 30
+_MAX_LISTED = 30
 _GET_A_DATABASE = (
     "Install MongoDB (conda-forge has it, as `mongodb`), start it with `mongod --dbpath FOLDER`, "
     "and set FIFTYONE_DATABASE_URI=mongodb://127.0.0.1:27017 before Python starts."
@@ -52,7 +52,7 @@ def open_dataset(name: str) -> Any:
 def choices(wanted: str, names: Sequence[str]) -> str:
     """What there is instead of `wanted`, as a sentence or two."""
     hint = f' Did you mean "{close}"?' if (close := nearest(wanted, names)) else ""
-    return f"It has {short_list(sorted(names), _LISTED) or 'none'}.{hint}"
+    return f"It has {short_list(sorted(names), _MAX_LISTED) or 'none'}.{hint}"
 
 
 def describe(spec: DataSource) -> str:
@@ -198,7 +198,7 @@ def _boxes(samples: list[_Sample], names: NamedCategories, origin: str, findings
                 problems.append(f"{sample.path}: the box {box} has no label")
             elif not box or len(box) != 4 or None in box:
                 problems.append(f"{sample.path}: {label} has {box or 'nothing'}, not four numbers")
-            elif max(box) > LARGEST_FRACTION:
+            elif max(box) > MAX_FRACTION:
                 problems.append(f"{sample.path}: {label} {box} looks like pixels, not fractions")
             else:
                 left, top, width, height = box

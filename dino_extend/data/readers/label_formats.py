@@ -1,4 +1,4 @@
-"""KITTI: one text file an image, one object a line."""
+"""KITTI, Pascal VOC and YOLO: the formats with one label file per image."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from dino_extend.data.annotations import Annotations, BoxList, Category, ImageRe
 from dino_extend.data.images import ImageFolder
 from dino_extend.data.readers import label_files
 
-FIELDS = 14  # after the name: truncation, occlusion, angle, the box, and seven for 3D; a score may follow
+KITTI_FIELDS = 14  # after the name: truncation, occlusion, angle, the box, and seven for 3D; a score may follow
 _KITTI_EXPECTED = (
     "A KITTI line is a name and 14 numbers, of which the 4th to 7th are left, top, right and bottom in pixels."
 )
@@ -23,7 +23,7 @@ _VOC_EXPECTED = "Each Pascal VOC <object> needs a <name> and a <bndbox> with xmi
 
 _YOLO_EXPECTED = "A YOLO line is a class number, then centre x, centre y, width and height as fractions of the image."
 _NAME_FILES = ("classes.txt", "obj.names", "data.yaml", "dataset.yaml")
-LARGEST_FRACTION = 1.5  # boxes may stick out of the image a little
+MAX_FRACTION = 1.5  # boxes may stick out of the image a little
 
 
 def read_kitti(folder: Path, images: ImageFolder, findings: Findings) -> Annotations:
@@ -50,17 +50,17 @@ def read_kitti(folder: Path, images: ImageFolder, findings: Findings) -> Annotat
 
 def _read_kitti_line(path: Path, number: int, fields: list[str]) -> tuple[str, tuple[float, ...]]:
     """Names may hold spaces, so the fields are counted from the end."""
-    start = len(fields) - FIELDS - _has_score(fields)
+    start = len(fields) - KITTI_FIELDS - _has_score(fields)
     if start < 1 or not all(map(_is_number, fields[start:])):
         raise DinoExtendError(f"{path}, line {number}: {' '.join(fields)}")
     return " ".join(fields[:start]), tuple(map(float, fields[start + 3 : start + 7]))
 
 
 def _has_score(fields: list[str]) -> bool:
-    if len(fields) < FIELDS + 2:
+    if len(fields) < KITTI_FIELDS + 2:
         return False
     # These are the truncation (0 to 1) and the whole-number occlusion, or else the "747" of a name and the truncation.
-    first, second = fields[-FIELDS - 1], fields[-FIELDS]
+    first, second = fields[-KITTI_FIELDS - 1], fields[-KITTI_FIELDS]
     ends_the_name = first.isdecimal() and (int(first) > 1 or "." in second)
     return _is_number(first) and not ends_the_name
 
@@ -168,7 +168,7 @@ def _read_yolo_line(where: str, fields: list[str]) -> tuple[int, tuple[float, ..
     is_box, is_polygon = len(values) in (4, 5), len(values) >= 6 and len(values) % 2 == 0  # a fifth is a score
     if not is_class_number(fields[0]) or not (is_box or is_polygon):
         raise unreadable
-    if max(values[:4] if is_box else values) > LARGEST_FRACTION:
+    if max(values[:4] if is_box else values) > MAX_FRACTION:
         raise DinoExtendError(f"{unreadable} looks like pixels, not fractions")
     if is_polygon:
         return int(float(fields[0])), (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))

@@ -17,10 +17,10 @@ class Stage(Recomputable, nn.Sequential):
 
 
 class ResNet(nn.Module):
-    def __init__(self, shape: ResNetConfig, levels: Sequence[int]) -> None:
+    def __init__(self, config: ResNetConfig, levels: Sequence[int]) -> None:
         super().__init__()
-        block = resnet.Bottleneck if shape.bottleneck else resnet.BasicBlock
-        body = resnet.ResNet(block, list(shape.stage_depths))
+        block = resnet.Bottleneck if config.bottleneck else resnet.BasicBlock
+        body = resnet.ResNet(block, list(config.stage_depths))
         self.stem = nn.Sequential(body.conv1, body.bn1, body.relu, body.maxpool)
         self.stages = nn.ModuleList(Stage(*stage) for stage in (body.layer1, body.layer2, body.layer3, body.layer4))
         self.levels = tuple(levels)
@@ -36,11 +36,11 @@ class ResNet(nn.Module):
         return [maps[level] for level in self.levels]
 
 
-def build_backbone(shape: BackboneConfig, levels: Sequence[int]) -> Fan | ResNet | ForeignBackbone:
-    if isinstance(shape, FanConfig):
-        return Fan(shape, levels)
-    if isinstance(shape, ResNetConfig):
-        return ResNet(shape, levels)
-    if isinstance(shape, BuildableConfig):
-        return ForeignBackbone(shape)
-    raise ValueError(f"The backbone {shape.source} has not been opened: use build_detector.")
+def build_backbone(config: BackboneConfig, levels: Sequence[int]) -> Fan | ResNet | ForeignBackbone:
+    if isinstance(config, FanConfig):
+        return Fan(config, levels)
+    if isinstance(config, ResNetConfig):
+        return ResNet(config, levels)
+    if isinstance(config, BuildableConfig):
+        return ForeignBackbone(config)
+    raise ValueError(f"The backbone {config.source} has not been opened: use build_detector.")

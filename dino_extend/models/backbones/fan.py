@@ -50,8 +50,8 @@ class ConvNeXtBlock(Recomputable):
     def forward(self, x: Tensor) -> Tensor:
         return torch.addcmul(x, in_slices(self._mlp, self.depthwise(x), self.expand.out_channels), self.gamma)
 
-    def _mlp(self, class_ids: Tensor) -> Tensor:
-        return self.reduce(F.gelu(self.expand(self.norm(class_ids))))
+    def _mlp(self, tokens: Tensor) -> Tensor:
+        return self.reduce(F.gelu(self.expand(self.norm(tokens))))
 
 
 class ConvNeXtStage(nn.Module):
@@ -150,22 +150,24 @@ class ClassBlock(nn.Module):
 
 
 class Fan(nn.Module):
-    def __init__(self, shape: FanConfig, levels: Sequence[int]) -> None:
+    def __init__(self, config: FanConfig, levels: Sequence[int]) -> None:
         super().__init__()
-        self.tapped_block = shape.tapped_block
-        self.stages = convnext_stages(shape.stage_widths, shape.stage_depths)
-        self.to_tokens = Conv(shape.stage_widths[-1], shape.width, 2, stride=2)
-        self.position = Conv(POSITION_FEATURES, shape.width, 1)
-        self.blocks = nn.ModuleList(FanBlock(shape.width, shape.heads) for _ in range(shape.blocks))
-        self.class_blocks = nn.Sequential(*(ClassBlock(shape.width) for _ in range(CLASS_BLOCKS)))
-        self.downsample = Conv(shape.width, shape.last_width, 3, stride=2, padding=1)
-        self.widths = [(*shape.stage_widths, shape.width, shape.last_width)[level] for level in levels]
+        self.tapped_block = config.tapped_block
+        self.stages = convnext_stages(config.stage_widths, config.stage_depths)
+        self.to_tokens = Conv(config.stage_widths[-1], config.width, 2, stride=2)
+        self.position = Conv(POSITION_FEATURES, config.width, 1)
+        self.blocks = nn.ModuleList(FanBlock(config.width, config.heads) for _ in range(config.blocks))
+        self.class_blocks = nn.Sequential(*(ClassBlock(config.width) for _ in range(CLASS_BLOCKS)))
+        self.downsample = Conv(config.width, config.last_width, 3, stride=2, padding=1)
+        self.widths = [(*config.stage_widths, config.width, config.last_width)[level] for level in levels]
         self.out_norms = nn.ModuleDict(
             {str(level): nn.LayerNorm(width) for level, width in zip(levels, self.widths, strict=True)}
         )
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        if min(images.shape[2:]) < TOKEN_SIDE:  # a sliver would have no tokens; boxes in 0..1 survive a stretch
+        if (
+            min(images.shape[2:]) < TOKEN_SIDE
+        ):  # a very thin image would have no tokens; boxes in 0..1 survive a stretch
             images = F.interpolate(images, [max(side, TOKEN_SIDE) for side in images.shape[2:]])
         x = images.permute(0, 2, 3, 1).contiguous()
         maps = []

@@ -1,4 +1,4 @@
-"""Any module that returns feature maps, made to behave as our own backbones do."""
+"""Wraps any module that returns feature maps (timm, a factory or Keras) as a backbone."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
@@ -23,7 +23,7 @@ SMALL, LARGE = (128, 192), (192, 320)
 _MULTIPLES = (1, 4, 16, 32)
 _COARSEST_MULTIPLE = 64  # of SMALL and LARGE
 
-# Mean and deviation of red, green and blue in 0..1. The first three are named as in Keras's `preprocess_input`.
+# Mean and std of red, green and blue in 0..1. The first three are named as in Keras's `preprocess_input`.
 _STYLES = {
     "torch": (Preprocessing.mean, Preprocessing.std),
     "caffe": ((123.68 / 255, 116.779 / 255, 103.939 / 255), (1 / 255,) * 3),
@@ -34,7 +34,7 @@ _STYLES = {
 
 
 class ResizingByMatrices(TorchFunctionMode):
-    """Within it, such a resize is a product with one constant matrix for each axis."""
+    """Turns an antialiased resize, which ONNX export cannot translate, into one matrix product per axis."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -44,8 +44,8 @@ class ResizingByMatrices(TorchFunctionMode):
         if not is_antialiased or not isinstance(options["size"], list | tuple):
             return function(*args, **options)
         sides = zip(args[0].shape[2:], options["size"], strict=True)
-        class_ids, columns = (_weights(int(old), int(new), options["mode"]) for old, new in sides)
-        return class_ids @ args[0] @ columns.t()
+        rows, columns = (_weights(int(old), int(new), options["mode"]) for old, new in sides)
+        return rows @ args[0] @ columns.t()
 
 
 def _weights(old: int, new: int, mode: str) -> Tensor:
@@ -56,7 +56,7 @@ def _weights(old: int, new: int, mode: str) -> Tensor:
 
 @dataclass(frozen=True)
 class BuildableConfig(ForeignConfig):
-    """With the means to make the module, which a stored shape lacks: a name in a file never runs by itself."""
+    """A config plus the function that makes the module. Stored configs have none, so a file alone runs no code."""
 
     make: Callable[[], nn.Module] = field(kw_only=True, compare=False, repr=False)
 
@@ -65,24 +65,24 @@ class ForeignBackbone(Recomputable):
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, shape: BuildableConfig) -> None:
+    def __init__(self, config: BuildableConfig) -> None:
         super().__init__()
-        self.shape = shape
-        self.body = shape.make()
-        self.widths = [found.channels for found in shape.maps]
-        if shape.pixels:
-            self.register_buffer("scale", torch.tensor(shape.pixels.scale)[:, None, None], persistent=False)
-            self.register_buffer("shift", torch.tensor(shape.pixels.shift)[:, None, None], persistent=False)
+        self.shape = config
+        self.body = config.make()
+        self.widths = [found.channels for found in config.maps]
+        if config.pixels:
+            self.register_buffer("scale", torch.tensor(config.pixels.scale)[:, None, None], persistent=False)
+            self.register_buffer("shift", torch.tensor(config.pixels.shift)[:, None, None], persistent=False)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         with ResizingByMatrices() if torch.jit.is_tracing() else nullcontext():
-            outputs = named_outputs(self.body(self._with_its_pixels(self._at_a_size_it_takes(images))))
+            outputs = named_outputs(self.body(self._renormalised(self._resized_to_fit(images))))
         return [
             outputs[found.name] if found.channels_last else outputs[found.name].permute(0, 2, 3, 1)
             for found in self.shape.maps
         ]
 
-    def _at_a_size_it_takes(self, images: Tensor) -> Tensor:
+    def _resized_to_fit(self, images: Tensor) -> Tensor:
         """Stretched, not padded: boxes in 0..1 survive a stretch."""
         multiple, least = self.shape.size_multiple, self.shape.maps[-1].stride
         if not any(side < least or side % multiple for side in images.shape[2:]):
@@ -90,7 +90,7 @@ class ForeignBackbone(Recomputable):
         sides = [max(int(side), least) for side in images.shape[2:]]
         return F.interpolate(images, [side + -side % multiple for side in sides], mode="bilinear")
 
-    def _with_its_pixels(self, images: Tensor) -> Tensor:
+    def _renormalised(self, images: Tensor) -> Tensor:
         if self.shape.pixels is None:
             return images
         images = images * self.scale + self.shift

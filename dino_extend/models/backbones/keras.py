@@ -22,7 +22,7 @@ from dino_extend.spec.user_code import describe_failure
 
 _NORM_NAMES = {"gamma": "weight", "beta": "bias", "moving_mean": "running_mean", "moving_variance": "running_var"}
 
-MOST_LISTED = 4  # layers of each size
+MAX_LISTED = 4  # layers of each size
 _INHERITED = ("groups", "kernel_initializer", "kernel_regularizer", "kernel_constraint")
 _STALE_ARGUMENTS = {"DepthwiseConv2D": _INHERITED, "SeparableConv2D": _INHERITED, "Conv2DTranspose": ("groups",)}
 
@@ -266,6 +266,6 @@ def _choices(model: Any) -> str:
             by_shape.setdefault(shape, []).append(layer.name)
     return "\n".join(
         f"  {' x '.join(str(side or '?') for side in shape)}: "
-        + ", ".join(["..."] * (len(names) > MOST_LISTED) + names[-MOST_LISTED:])
+        + ", ".join(["..."] * (len(names) > MAX_LISTED) + names[-MAX_LISTED:])
         for shape, names in by_shape.items()
     )

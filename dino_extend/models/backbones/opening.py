@@ -1,4 +1,4 @@
-"""From a backbone's name to a shape that a detector can be built from."""
+"""Resolves a backbone's name (built-in, timm, factory or Keras file) to a config to build it from."""
 
 import difflib
 import json
@@ -41,7 +41,7 @@ from dino_extend.spec.user_code import describe_failure, resolve
 _made: WeakSet[nn.Module] = WeakSet()
 
 PRETRAINED = "pretrained"
-# What frees a transformer from the size that it was trained at: ViT's arguments, and Swin's.
+# The arguments that let a ViT or a Swin accept any input size.
 _ANY_SIZE = ({"dynamic_img_size": True, "dynamic_img_pad": True}, {"strict_img_size": False})
 
 
@@ -53,7 +53,7 @@ def open_factory(source: str, arguments: dict[str, Any]) -> nn.Module:
     if isinstance(factory, nn.Module) or not callable(factory):
         raise DinoExtendError(f"model.backbone: {source} is not a factory. Name a function or class that makes one.")
     try:
-        # Not `targets.instantiate`: arguments can come from a checkpoint, and must never be taken for code.
+        # Not `user_code.instantiate`: arguments can come from a checkpoint, and must never be taken for code.
         module = factory(**arguments)
     except Exception as error:
         raise DinoExtendError(
@@ -62,7 +62,7 @@ def open_factory(source: str, arguments: dict[str, Any]) -> nn.Module:
     is_keras = "keras" in sys.modules and isinstance(module, sys.modules["keras"].Model) and import_keras()
     if not isinstance(module, nn.Module):
         raise DinoExtendError(f"model.backbone: {source} returned a {type(module).__name__}. Return an nn.Module.")
-    if module in _made:  # the old model and the new one would share their weights
+    if module in _made:  # the teacher and the student would share their weights
         raise DinoExtendError(f"model.backbone: {source} returned the same module twice. Make a new one in each call.")
     _made.add(module)
     return _storable(KerasBody(module) if is_keras else module.cpu(), source)
@@ -113,10 +113,10 @@ def settle_timm(source: str, arguments: dict[str, Any]) -> tuple[str, dict[str, 
     config = timm.models.get_pretrained_cfg(_registered(source))
     if config and config.tag and "." not in source:
         source = f"{source}.{config.tag}"
-    for freeing in _ANY_SIZE if config and config.fixed_input_size else ():
+    for any_size in _ANY_SIZE if config and config.fixed_input_size else ():
         with suppress(DinoExtendError):
-            find_maps(open_timm(source, freeing | arguments), source)
-            return source, freeing | arguments
+            find_maps(open_timm(source, any_size | arguments), source)
+            return source, any_size | arguments
     return source, arguments
 
 
@@ -160,11 +160,11 @@ def discover(model_spec: ModelSpec, num_levels: int, preprocessing: Preprocessin
     return buildable(ForeignConfig(source, arguments, maps, multiple, pixels), source, {})
 
 
-def buildable(shape: ForeignConfig, source: str, changed_arguments: dict[str, Any]) -> BuildableConfig:
-    """`source` is what will be opened, so it must be the user's word, or a timm name."""
-    arguments = shape.arguments | _plain(changed_arguments)
-    make = partial(_open, source, arguments, [found.name for found in shape.maps])
-    return BuildableConfig(source, arguments, shape.maps, shape.size_multiple, shape.pixels, make=make)
+def buildable(config: ForeignConfig, source: str, changed_arguments: dict[str, Any]) -> BuildableConfig:
+    """`source` is what will be opened, so it must come from the user or be a timm name."""
+    arguments = config.arguments | _plain(changed_arguments)
+    make = partial(_open, source, arguments, [found.name for found in config.maps])
+    return BuildableConfig(source, arguments, config.maps, config.size_multiple, config.pixels, make=make)
 
 
 def _open(source: str, arguments: dict[str, Any], layers: Sequence[str]) -> nn.Module:
@@ -205,16 +205,16 @@ def _choose(maps: list[FeatureMap], model_spec: ModelSpec, num_levels: int) -> t
 def new_backbone(
     name: str, model_spec: ModelSpec, num_levels: int, preprocessing: Preprocessing
 ) -> tuple[BackboneConfig, tuple[int, ...]]:
-    """Its shape, and which of its levels the detector reads."""
+    """Its config, and which of its levels the detector reads."""
     if kind_of(name) is Kind.BUILT_IN:
         return _built_in(name, model_spec), _built_in_levels(model_spec, num_levels)
-    shape = discover(model_spec, num_levels, preprocessing)
-    if len(shape.maps) > num_levels:
+    config = discover(model_spec, num_levels, preprocessing)
+    if len(config.maps) > num_levels:
         raise DinoExtendError(
-            f"The spec reads {len(shape.maps)} maps of {name}, but the detector has {num_levels} feature levels. "
+            f"The spec reads {len(config.maps)} maps of {name}, but the detector has {num_levels} feature levels. "
             f"Name at most {num_levels} in model.backbone_layers."
         )
-    return shape, tuple(range(len(shape.maps)))
+    return config, tuple(range(len(config.maps)))
 
 
 def swapped_architecture(trained: Architecture, spec: Spec, preprocessing: Preprocessing) -> Architecture:

@@ -1,4 +1,4 @@
-"""Which code opens a checkpoint's backbone. It is always a name that the user gave, never the stored one."""
+"""Decides which code may build a checkpoint's backbone: only code that the user names, never the stored name."""
 
 import shlex
 from pathlib import Path

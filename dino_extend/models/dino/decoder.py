@@ -1,4 +1,4 @@
-"""The decoder: each layer refines the queries' content and their boxes."""
+"""DINO's query head: proposals, denoising queries, the decoder, and the class and box heads."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ PRIOR_LOGIT = -math.log(99)  # a score of 0.01, so that background does not swam
 
 
 class NoisyQueries(NamedTuple):
-    """`groups` groups, each T positives and then T negatives, T being the most boxes in one image."""
+    """`groups` groups, each T positives and then T negatives, T being the largest box count in any image."""
 
     labels: Tensor  # (B, D)
     boxes: Tensor  # (B, D, 4)
@@ -26,7 +26,7 @@ class NoisyQueries(NamedTuple):
     groups: int
 
     def visibility(self, num_queries: int) -> Tensor:
-        """Who may attend to whom, these queries first: a group is seen only by itself, as it holds the answers."""
+        """The attention mask, denoising queries first. Only a group sees itself, since it leaks the ground truth."""
         size = self.labels.shape[1]
         index = torch.arange(size + num_queries, device=self.labels.device)
         group = index // (size // self.groups)
@@ -38,22 +38,22 @@ class Denoising:
     number: int = 100
     label_noise: float = 0.5
     box_noise: float = 1.0
-    most_groups: int | None = None
+    max_groups: int | None = None
 
     def queries(self, labels: Tensor, boxes: Tensor, present: Tensor, num_classes: int) -> NoisyQueries | None:
         """From targets padded to (B, T); None if there are none."""
-        most_boxes = labels.shape[1]
-        if most_boxes == 0 or self.number == 0:
+        max_boxes = labels.shape[1]
+        if max_boxes == 0 or self.number == 0:
             return None
-        groups = max(1, self.number // most_boxes) if self.number >= 50 else 2 * self.number  # TAO's rule
-        groups = min(groups, self.most_groups or groups)
+        groups = max(1, self.number // max_boxes) if self.number >= 50 else 2 * self.number  # TAO's rule
+        groups = min(groups, self.max_groups or groups)
         labels = labels.repeat(1, 2 * groups)
         replaced = torch.rand(labels.shape, device=labels.device) < self.label_noise / 2
         labels = torch.where(replaced, torch.randint_like(labels, num_classes), labels)
-        boxes = self._disturb(boxes[:, None, None].repeat(1, groups, 2, 1, 1))
+        boxes = self._jitter(boxes[:, None, None].repeat(1, groups, 2, 1, 1))
         return NoisyQueries(labels, boxes.flatten(1, 3), present.repeat(1, 2 * groups), groups)
 
-    def _disturb(self, boxes: Tensor) -> Tensor:
+    def _jitter(self, boxes: Tensor) -> Tensor:
         """(B, groups, 2, T, 4): corners move by up to half the box's size, or for negatives by half to all of it."""
         if self.box_noise == 0:
             return boxes
@@ -66,7 +66,7 @@ class Denoising:
 
 
 class ClassHead(nn.Linear):
-    """One logit per row, or only those of `active_rows`."""
+    """One logit per class, or only for those in `active_ids`."""
 
     active_ids: Tensor | None
 
@@ -78,7 +78,7 @@ class ClassHead(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if self.active_ids is None:
             return super().forward(x)
-        # Rows are picked before the product, since a product of another shape may round differently.
+        # Classes are selected before the product, since a product of another shape may round differently.
         return F.linear(x, self.weight[self.active_ids], self.bias[self.active_ids])
 
 

@@ -1,4 +1,4 @@
-"""The deformable encoder."""
+"""The feature pyramid, the attention layers and the deformable encoder."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class TokenGrid(NamedTuple):
 
     level_shapes: list[tuple[int, int]]  # (H, W) of each level
     padding: Tensor | None  # (B, S), true on padding
-    valid_ratios: Tensor  # (B, L, 2) share of each level's width and height that is image
+    valid_ratios: Tensor  # (B, L, 2) fraction of each level's width and height that is image
     centres: Tensor  # (B, S, 2) x and y, in 0..1 of the image without its padding
 
 
@@ -76,7 +76,7 @@ def _join(levels: Sequence[Tensor]) -> Tensor:
 def _grid(valid: list[Tensor], padded: bool) -> TokenGrid:
     ratios, centres = [], []
     for cells in valid:
-        # At least one cell, so that a sliver of an image divides by no zero.
+        # At least one cell, so that a very thin image causes no division by zero.
         columns, rows = cells[:, 0].sum(1).clamp(min=1), cells[:, :, 0].sum(1).clamp(min=1)  # (B,)
         ratios.append(torch.stack([columns / cells.shape[2], rows / cells.shape[1]], dim=-1))
         ones = torch.ones_like(cells)
@@ -96,7 +96,7 @@ class DeformableAttention(nn.Module):
         self.attention_weights = Linear(width, heads * levels * points)
         self.value_proj = Linear(width, width)
         self.output_proj = Linear(width, width)
-        self._start_as_a_star()
+        self._reset_parameters()
 
     def forward(self, queries: Tensor, anchors: Tensor, tokens: Tensor, grid: TokenGrid) -> Tensor:
         """`anchors` (B, Q, L, 4) hold, for each level, a centre and the length of a unit offset."""
@@ -109,8 +109,8 @@ class DeformableAttention(nn.Module):
         return self.output_proj(deformable_attention(value, grid.level_shapes, offsets, logits, anchors))
 
     @torch.no_grad()
-    def _start_as_a_star(self) -> None:
-        """Each head starts out looking its own way, its points further and further out, with equal weights."""
+    def _reset_parameters(self) -> None:
+        """Each head starts with its own direction, with points at increasing distances and equal weights."""
         heads, levels, points = self.layout
         angles = torch.arange(heads) * (2 * math.pi / heads)
         directions = F.normalize(torch.stack([angles.cos(), angles.sin()], dim=-1), p=math.inf, dim=-1)
@@ -124,7 +124,7 @@ class DeformableAttention(nn.Module):
 
 
 class QueryAttention(nn.Module):
-    """Self-attention among the queries. Their positions say whom to look at, but are not passed on."""
+    """Self-attention among the queries. The positional encoding is added to queries and keys, not to values."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -146,7 +146,7 @@ class QueryAttention(nn.Module):
 
 
 class Memory(NamedTuple):
-    """All that the queries can know of a batch of images."""
+    """The encoder's output for a batch of images."""
 
     tokens: Tensor  # (B, S, C)
     grid: TokenGrid
@@ -182,6 +182,6 @@ class Encoder(nn.Module):
 def _anchors(grid: TokenGrid) -> Tensor:
     """(B, S, L, 4): each token's own place on every level, with offsets counted in that level's cells."""
     centres = grid.centres[:, :, None] * grid.valid_ratios[:, None]
-    # Filled on the device: a tensor made from a list would stop the host to copy it.
+    # Filled on the device: a tensor made from a list would force a host sync.
     cells = torch.stack([centres.new_full((), 1 / side) for shape in grid.level_shapes for side in reversed(shape)])
     return torch.cat([centres, cells.view(-1, 2).expand_as(centres)], dim=-1)

@@ -37,8 +37,8 @@ def match(predictions: Stages, targets: Targets, weights: TermWeights) -> Tensor
     costs = torch.cat([cost, probe], dim=-1).cpu().numpy()
     if not np.isfinite(costs).all():
         raise FloatingPointError
-    stages, batch, _, most_objects = cost.shape
-    queries = np.full((stages, batch, most_objects), UNMATCHED)
+    stages, batch, _, max_objects = cost.shape
+    queries = np.full((stages, batch, max_objects), UNMATCHED)
     for stage, image in np.ndindex(stages, batch):
         chosen, objects = linear_sum_assignment(costs[stage, image, :, : targets.counts[image]])
         queries[stage, image, objects] = chosen
@@ -107,16 +107,16 @@ class DinoLoss:
         with torch.no_grad():
             by_overlap = _by_class(self.iou_targets, False, predictions.logits)[objects.class_ids]
             scores = torch.where(by_overlap, iou(boxes, objects.boxes), 1.0)
-            wanted, positive = _class_targets(predictions.logits, queries, objects.class_ids, scores)
-            judged = positive | _known_background(predictions.boxes, positive, targets)
-        classes = self._focal(predictions.logits, wanted, positive) * judged * class_weights
+            target_scores, positive = _class_targets(predictions.logits, queries, objects.class_ids, scores)
+            supervised = positive | _known_background(predictions.boxes, positive, targets)
+        classes = self._focal(predictions.logits, target_scores, positive) * supervised * class_weights
         return torch.stack([term.flatten(1).sum(1) for term in (classes, l1, giou)], dim=1)
 
-    def _focal(self, logits: Tensor, wanted: Tensor, positive: Tensor) -> Tensor:
+    def _focal(self, logits: Tensor, target_scores: Tensor, positive: Tensor) -> Tensor:
         """The focal loss, in the form that also takes scores between 0 and 1 (Li et al., 2020)."""
         balance = torch.where(positive, self.focal_alpha, 1 - self.focal_alpha)
-        cross_entropy = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
-        return balance * (wanted - logits.sigmoid()).square() * cross_entropy
+        cross_entropy = F.binary_cross_entropy_with_logits(logits, target_scores, reduction="none")
+        return balance * (target_scores - logits.sigmoid()).square() * cross_entropy
 
 
 def _by_class(values: tuple[float, ...], default: float, logits: Tensor) -> Tensor:
@@ -124,18 +124,18 @@ def _by_class(values: tuple[float, ...], default: float, logits: Tensor) -> Tens
 
 
 def _class_targets(logits: Tensor, queries: Tensor, class_ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-    """The score that each query should give each class, and where that is an object's; both shaped as `logits`."""
+    """The target score per query and class, and the mask of positives; both shaped as `logits`."""
     stages, batch, count, classes = logits.shape
     spare = count * classes  # unmatched objects land here, and are cut off
     cells = torch.where(queries == UNMATCHED, spare, queries * classes + class_ids)
-    wanted = (
+    target_scores = (
         logits.new_full((stages, batch, spare + 1), -1).scatter(2, cells, scores)[..., :spare].reshape(logits.shape)
     )
-    return wanted.clamp(min=0), wanted >= 0
+    return target_scores.clamp(min=0), target_scores >= 0
 
 
 def _known_background(boxes: Tensor, positive: Tensor, targets: Targets) -> Tensor:
-    """(stages, B, Q, C): where a query that is not matched to a class is known not to be one."""
+    """(stages, B, Q, C): the unmatched (query, class) pairs that are known to be negatives."""
     known = targets.exhaustive[:, None] | positive.any(-1, keepdim=True)
     ignored = targets.ignored
     if ignored.class_ids.shape[1] == 0:
@@ -149,10 +149,10 @@ def _known_background(boxes: Tensor, positive: Tensor, targets: Targets) -> Tens
 
 
 def _denoising_matches(predictions: Stages, objects: PaddedBoxes) -> tuple[Tensor, PaddedBoxes, int]:
-    """Each group's positives answer for the objects that they were made from."""
+    """Matches each group's positive queries to the objects that they were made from."""
     layers, _, count, _ = predictions.logits.shape
-    most_objects = objects.class_ids.shape[1]
-    positives = torch.arange(count, device=objects.class_ids.device).view(-1, 2, most_objects)[:, 0]  # (groups, T)
+    max_objects = objects.class_ids.shape[1]
+    positives = torch.arange(count, device=objects.class_ids.device).view(-1, 2, max_objects)[:, 0]  # (groups, T)
     repeated = PaddedBoxes(*(torch.cat([column] * len(positives), dim=1) for column in objects))
     queries = torch.where(repeated.present, positives.flatten(), UNMATCHED)
     return queries.expand(layers, -1, -1), repeated, len(positives)

@@ -25,7 +25,7 @@ typedef struct {
     const float *by_channel;  // (B, M, padded N / packed, D, packed): a word holds neighbouring tokens
 } Factor;
 
-// Mirrored in ../dense.py. `padded_tokens` and `channels` are multiples of 8.
+// Mirrored in ../cpu_layers.py. `padded_tokens` and `channels` are multiples of 8.
 typedef struct {
     int64_t batch, tokens, heads, channels, padded_tokens;
     Factor query, key, value, grad_output;
@@ -36,7 +36,7 @@ typedef struct {
     int64_t next_task;
 } DenseJob;
 
-// Mirrored in ../depthwise.py. `channels` is a multiple of 16.
+// Mirrored in ../cpu_layers.py. `channels` is a multiple of 16.
 typedef struct {
     int64_t batch, height, width, channels, bands;
     const float *input;        // (B, H + 6, W + 6, C)
