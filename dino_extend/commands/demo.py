@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 
 from dino_extend.commands.remap import remap
@@ -26,6 +27,8 @@ class DemoResult(Displayed):
     images: Path
     report: Path
     spec: Path
+
+    pictures = property(attrgetter("images"))  # the older name
 
     def _paragraphs(self) -> list[object]:
         return [

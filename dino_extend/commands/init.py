@@ -11,7 +11,7 @@ from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpo
 from dino_extend.core.classes import display_names, quoted
 from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.core.files import write_json, write_text
+from dino_extend.core.files import write_text
 from dino_extend.core.findings import Findings
 from dino_extend.data.source import Source, load_source
 from dino_extend.prepare.class_names import Vocabulary
@@ -114,7 +114,7 @@ def _write_listed(source: Source, lists: Mapping[str, list[int]], spec: Path) ->
     paths = {role: spec.with_name(f"{spec.stem}.{role}.json") for role in lists}
     _refuse_existing(paths.values())
     for role, images in lists.items():
-        write_json(paths[role], as_coco(source, images), indent=None)
+        as_coco(source, images).write(paths[role])
     notice(
         f"The splits of {source.annotations.origin} are lists of images, so each was copied to a COCO file beside "
         "the spec. Later changes to the labels do not reach those files."

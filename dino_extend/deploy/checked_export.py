@@ -1,6 +1,7 @@
 """Makes the ONNX graph, and returns it only if it answers as the detector does."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
@@ -43,6 +44,8 @@ class HalfCheck:
     onnx_mAP: float | None
     harmed: tuple[str, ...]  # classes that lose much, which the totals can hide
 
+    pictures = property(attrgetter("images"))  # the older name
+
     @property
     def ok(self) -> bool:
         loss = (self.torch_mAP or 0) - (self.onnx_mAP or 0)
@@ -62,6 +65,8 @@ class Checks:
     images: int  # real ones in the parity check
     parity: Parity  # in float32, before any change to FP16
     half: HalfCheck | Parity | None  # None in FP32; a Parity where there are no detections to judge by
+
+    pictures = property(attrgetter("images"))  # the older name
 
     def __str__(self) -> str:
         images = f"{self.images or 'generated'} image{'' if self.images == 1 else 's'}"

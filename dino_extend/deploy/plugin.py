@@ -15,6 +15,7 @@ DOMAIN = "nvidia"
 # In ONNX's text syntax, with only operators that mean the same from opset 12 on, since TAO's files may be that old.
 # Inputs: value (B, S, M, D), shapes (L, 2) as height and width, starts (L), locations (B, Q, M, L, P, 2) as x and y
 # in 0..1, and weights (B, Q, M, L, P). A sample is four rows of a (B * S * M, D) table, fetched with Gather.
+# The tensor names are stored in exported files.
 _TABLE = """
     zero = Constant <value = int32 {0}> ()
     one = Constant <value = int32 {1}> ()
@@ -44,8 +45,8 @@ _TABLE = """
     levels = Cast <to = 6> (shapes)
 
     picture_list = Range (zero, batch, one)
-    images = Reshape (picture_list, by_picture)
-    picture_start = Mul (images, cells)
+    pictures = Reshape (picture_list, by_picture)
+    picture_start = Mul (pictures, cells)
     start_list = Cast <to = 6> (starts)
     level_start = Reshape (start_list, by_level)
     start_cell = Add (picture_start, level_start)

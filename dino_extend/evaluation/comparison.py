@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from operator import attrgetter
 from textwrap import fill
 from typing import Any, Literal
 
@@ -82,6 +83,8 @@ class ClassChange:
     before: ClassScore  # a new class has no figures here
     after: ClassScore
     agreement: Agreement | None  # only where AP cannot be measured
+
+    row = property(attrgetter("class_id"))  # the older name
 
     @property
     def name(self) -> str:

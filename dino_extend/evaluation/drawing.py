@@ -126,14 +126,15 @@ def draw_sheet(samples: Sequence[ShownSample], classes: Sequence[str]) -> Image.
 
 def _marks(batch: Batch, index: int) -> Iterator[Mark]:
     groups = (
-        (batch.targets.ignored, Kind.CROWD, Kind.DOUBTFUL),
+        (batch.targets.ignored, Kind.CROWD, Kind.UNCERTAIN),
         (batch.targets.objects, Kind.REAL, Kind.MODEL_LABELLED),
     )
-    for padded, if_real, if_made in groups:
-        boxes, class_ids, scores = (column[index][padded.present[index]] for column in padded)
-        corners = box_convert(boxes, "cxcywh", "xyxy")
-        for box, class_id, score in zip(corners.tolist(), class_ids.tolist(), scores.tolist(), strict=True):
-            yield Mark(if_real if score == 1 else if_made, box, class_id, score)
+    for padded, if_ground_truth, if_pseudo in groups:
+        corners = box_convert(padded.boxes[index], "cxcywh", "xyxy")
+        columns = (corners, padded.class_ids[index], padded.scores[index], padded.is_pseudo[index])
+        present = (column[padded.present[index]].tolist() for column in columns)
+        for box, class_id, score, is_pseudo in zip(*present, strict=True):
+            yield Mark(if_pseudo if is_pseudo else if_ground_truth, box, class_id, score)
 
 
 def _tile(sample: ShownSample, classes: Sequence[str]) -> Image.Image:

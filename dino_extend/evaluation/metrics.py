@@ -13,6 +13,7 @@ from pycocotools.cocoeval import COCOeval
 from pycocotools.mask import iou
 
 from dino_extend.core.classes import is_background
+from dino_extend.core.coco import CocoWriter
 from dino_extend.core.detections import Detections, coco_boxes
 from dino_extend.core.display import Displayed, Table
 from dino_extend.data.image_set import Coverage, ImageSet
@@ -126,15 +127,22 @@ def score(images: ImageSet, detections: Sequence[Detections], classes: Sequence[
     return Scores(per_class)
 
 
-def _evaluate(images: ImageSet, detections: Sequence[Detections], class_id: int, pictures: list[int]) -> COCOeval:
-    truth, found = [], []
-    for image in pictures:
-        span, predicted = images.span(image), detections[image]
-        real, mine = images.class_ids[span] == class_id, predicted.labels == class_id
-        truth += _annotations(image, images.boxes[span][real], "iscrowd", images.crowd[span][real])
-        found += _annotations(image, predicted.boxes[mine], "score", predicted.scores[mine])
+def _evaluate(images: ImageSet, detections: Sequence[Detections], class_id: int, indices: list[int]) -> COCOeval:
+    """One class, on the images at `indices`."""
+    truth, found = CocoWriter({class_id: ""}), CocoWriter({class_id: ""})
+    for index in indices:
+        truth.add_image(index)
+        found.add_image(index)
+        span, predicted = images.span(index), detections[index]
+        if (chosen := images.class_ids[span] == class_id).any():
+            for box, crowd in zip(coco_boxes(images.boxes[span][chosen]), images.crowd[span][chosen], strict=True):
+                truth.add_box(index, class_id, box, iscrowd=crowd)
+        if (chosen := predicted.labels == class_id).any():
+            scores = predicted.scores[chosen].tolist()
+            for box, confidence in zip(coco_boxes(predicted.boxes[chosen]), scores, strict=True):
+                found.add_box(index, class_id, box, score=confidence)
     with redirect_stdout(io.StringIO()):  # pycocotools prints at every step
-        evaluation = COCOeval(_dataset(pictures, truth), _dataset(pictures, found), "bbox")
+        evaluation = COCOeval(_indexed(truth), _indexed(found), "bbox")
         evaluation.params.areaRng, evaluation.params.areaRngLbl = evaluation.params.areaRng[:1], ["all"]
         evaluation.params.maxDets = [100]
         evaluation.evaluate()
@@ -142,23 +150,9 @@ def _evaluate(images: ImageSet, detections: Sequence[Detections], class_id: int,
     return evaluation
 
 
-def _annotations(image: int, boxes: np.ndarray, key: str, values: np.ndarray) -> list[dict[str, Any]]:
-    if not len(boxes):
-        return []
-    return [
-        {"image_id": image, "category_id": 1, "bbox": box, "area": box[2] * box[3], key: value}
-        for box, value in zip(coco_boxes(boxes), values.tolist(), strict=True)
-    ]
-
-
-def _dataset(images: list[int], annotations: list[dict[str, Any]]) -> COCO:
+def _indexed(contents: CocoWriter) -> COCO:
     dataset = COCO()
-    dataset.dataset = {
-        "images": [{"id": image} for image in images],
-        "categories": [{"id": 1}],
-        # From 1, since pycocotools scores a match with id 0 as a miss.
-        "annotations": [{**annotation, "id": number} for number, annotation in enumerate(annotations, 1)],
-    }
+    dataset.dataset = contents.to_json()
     dataset.createIndex()
     return dataset
 

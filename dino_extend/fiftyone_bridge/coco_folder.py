@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, count
+from operator import attrgetter
 from pathlib import Path
 
 from dino_extend.core.classes import name_key
 from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.core.files import write_json
 from dino_extend.core.findings import Findings, counted
 from dino_extend.data.source import Source, load_source
 from dino_extend.prepare.alignment import align
@@ -27,6 +27,8 @@ class CocoFolder(Displayed):
     json_file: Path
     images: int
     boxes: dict[str, int]  # by class, in id order; crowds aside
+
+    pictures = property(attrgetter("images"))  # the older name
 
     @property
     def source(self) -> dict[str, str]:
@@ -67,8 +69,7 @@ def write_coco_folder(source: Source, classes: Sequence[str], folder: Path, desc
         (partial / "data").mkdir()
         for path, name in zip(source.files.paths, names, strict=True):
             shutil.copyfile(path, partial / "data" / name)
-        contents = as_coco(aligned, classes, names) | {"info": {"description": description}}
-        write_json(partial / "labels.json", contents, indent=None)
+        as_coco(aligned, classes, names, description).write(partial / "labels.json")
     boxes = dict(zip(classes, aligned.images.box_counts().tolist(), strict=True))
     return CocoFolder(folder / "data", folder / "labels.json", len(names), boxes)
 

@@ -23,7 +23,7 @@ from dino_extend.spec.view_stages import source_keys
 SPLITS = ("train", "validation")
 _CREDIT = (
     "Part of Open Images V7, with Man, Woman, Boy and Girl merged into Person. "
-    "Labels by Google LLC, under CC BY 4.0; the images are their authors', listed as under CC BY 2.0."
+    "Labels by Google LLC, under CC BY 4.0; the pictures are their authors', listed as under CC BY 2.0."
 )
 
 PERSON = "Person"
@@ -48,6 +48,7 @@ def fetch_open_images(
     output_dir: str | Path,
     *,
     keep: str | Sequence[str] = (PERSON,),
+    max_images: int | None = None,
     max_pictures: int | None = None,
 ) -> OpenImagesSubset:
     """Write the Open Images images that show any of `classes` to `train/` and `validation/` in `output_dir`.
@@ -58,15 +59,19 @@ def fetch_open_images(
         classes: Open Images' names of the classes to find images of.
         output_dir: Its `train` and `validation` must be new or empty.
         keep: Further classes whose boxes in those images are kept.
-        max_pictures: The most images in each split, always the same ones. By default, all.
+        max_images: The most images in each split, always the same ones. By default, all.
+        max_pictures: The older name of `max_images`.
 
     Returns:
         `.train` and `.validation`, each with `.source` for a spec.
     """
     if not classes:
         raise DinoExtendError('Name at least one Open Images class, such as "Baseball bat".')
-    if max_pictures is not None and max_pictures < 1:
-        raise DinoExtendError(f"max_pictures is {max_pictures}. Give 1 or more, or leave it out for all.")
+    if max_images is not None and max_pictures is not None:
+        raise DinoExtendError("max_pictures is the older name of max_images. Give only max_images.")
+    argument, limit = ("max_images", max_images) if max_pictures is None else ("max_pictures", max_pictures)
+    if limit is not None and limit < 1:
+        raise DinoExtendError(f"{argument} is {limit}. Give 1 or more, or leave it out for all.")
     folders = [Path(output_dir).expanduser().absolute() / split for split in SPLITS]
     for folder in folders:
         require_unused(folder)
@@ -76,7 +81,7 @@ def fetch_open_images(
     wanted, kept = _as_spelt(classes, known), _as_spelt(keep, known)
     names = list(dict.fromkeys(PERSON if name in KINDS_OF_PERSON else name for name in [BACKGROUND, *kept, *wanted]))
     # Both are fetched before either is written, so that after a failure the same command can run again.
-    sources = [_fetch_split(split, wanted, names, max_pictures) for split in SPLITS]
+    sources = [_fetch_split(split, wanted, names, limit) for split in SPLITS]
     written = (write_coco_folder(one, names, folder, _CREDIT) for one, folder in zip(sources, folders, strict=True))
     return OpenImagesSubset(*written)
 
@@ -97,14 +102,14 @@ def _with_kinds(names: Sequence[str]) -> list[str]:
     return [*names, *KINDS_OF_PERSON] if PERSON in names else list(names)
 
 
-def _fetch_split(split: str, wanted: Sequence[str], names: Sequence[str], max_pictures: int | None) -> Source:
+def _fetch_split(split: str, wanted: Sequence[str], names: Sequence[str], max_images: int | None) -> Source:
     with _explained_failures():
         dataset = require("fiftyone.zoo").load_zoo_dataset(
             "open-images-v7",
             split=split,
             label_types=["detections", "classifications"],
             classes=_with_kinds(wanted),
-            max_samples=max_pictures,
+            max_samples=max_images,
             dataset_name=f"open-images-{split}-{secrets.token_hex(4)}",  # under a name in use, the zoo loads nothing
         )
     try:

@@ -3,6 +3,7 @@
 import filecmp
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -142,14 +143,20 @@ class ClassSummary:
     name: str
     status: str  # old, new or background
     boxes: int
-    complete_pictures: int
-    incomplete_pictures: int
-    unlabelled_pictures: int
+    complete_images: int
+    incomplete_images: int
+    unlabelled_images: int
     at_risk: bool  # plain fine-tuning would teach some of its objects as background
 
+    # The older names.
+    row = property(attrgetter("class_id"))
+    complete_pictures = property(attrgetter("complete_images"))
+    incomplete_pictures = property(attrgetter("incomplete_images"))
+    unlabelled_pictures = property(attrgetter("unlabelled_images"))
+
     def gaps(self) -> str:
-        parts = {"unlabelled": self.unlabelled_pictures, "incompletely labelled": self.incomplete_pictures}
-        total = self.complete_pictures + self.incomplete_pictures + self.unlabelled_pictures
+        parts = {"unlabelled": self.unlabelled_images, "incompletely labelled": self.incomplete_images}
+        total = self.complete_images + self.incomplete_images + self.unlabelled_images
         return (
             " and ".join(f"{state} in {count:,}" for state, count in parts.items() if count) + f" of {total:,} images"
         )
@@ -158,9 +165,9 @@ class ClassSummary:
 def summarise_classes(start: Start, images: ImageSet) -> list[ClassSummary]:
     boxes, new_ids = images.box_counts().tolist(), set(start.new_ids)
     levels = (Coverage.COMPLETE, Coverage.INCOMPLETE, Coverage.UNLABELLED)
-    pictures = np.stack([(images.coverage == level).sum(0) for level in levels], axis=1).tolist()
+    counts = np.stack([(images.coverage == level).sum(0) for level in levels], axis=1).tolist()
     summaries = []
-    for class_id, (name, (complete, incomplete, unlabelled)) in enumerate(zip(start.classes, pictures, strict=True)):
+    for class_id, (name, (complete, incomplete, unlabelled)) in enumerate(zip(start.classes, counts, strict=True)):
         status = "background" if is_background(name) else "new" if class_id in new_ids else "old"
         at_risk = status == "old" and complete < len(images)
         summaries.append(

@@ -5,11 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from dino_extend.core.files import refuse_to_overwrite, write_json
+from dino_extend.core.coco import CocoWriter
+from dino_extend.core.detections import coco_boxes
+from dino_extend.core.files import refuse_to_overwrite
 from dino_extend.data.image_set import Coverage
 from dino_extend.data.source import Source
 from dino_extend.prepare.alignment import Aligned
@@ -24,7 +25,7 @@ def write_fixed_annotations(sources: Sequence[Aligned], classes: Sequence[str], 
     for output in outputs:
         refuse_to_overwrite(output, [origin for origin in by_origin if isinstance(origin, Path)])
     for output, aligned in zip(outputs, by_origin.values(), strict=True):
-        write_json(output, as_coco(aligned, classes, _image_names(aligned.source)), indent=None)
+        as_coco(aligned, classes, _image_names(aligned.source)).write(output)
     return outputs
 
 
@@ -49,50 +50,34 @@ def _image_names(source: Source) -> list[str]:
     return [(os.path.relpath(path, folder) if folder else path).replace(os.sep, "/") for path in source.files.paths]
 
 
-def as_coco(aligned: Aligned, classes: Sequence[str], image_names: Sequence[str]) -> dict[str, Any]:
-    images, boxes, origin = _images(aligned, image_names), aligned.boxes, aligned.source.annotations.origin
-    bboxes = np.concatenate([boxes.corners[:, :2], boxes.corners[:, 2:] - boxes.corners[:, :2]], axis=1).round(4)
-    columns = zip(
-        boxes.images.tolist(), aligned.images.class_ids.tolist(), bboxes.tolist(), boxes.crowd.tolist(), strict=True
-    )
-    annotations = [
-        {
-            "id": number,
-            "image_id": images[image]["id"],
-            "category_id": class_id,
-            "bbox": bbox,
-            "area": round(bbox[2] * bbox[3], 4),
-            "iscrowd": int(crowd),
-        }
-        for number, (image, class_id, bbox, crowd) in enumerate(columns, start=1)
-    ]
+def as_coco(
+    aligned: Aligned, classes: Sequence[str], image_names: Sequence[str], description: str | None = None
+) -> CocoWriter:
+    source, boxes = aligned.source, aligned.boxes
+    origin, records = source.annotations.origin, source.annotations.images
     title = origin.name if isinstance(origin, Path) else origin
-    return {
-        "info": {"description": f"{title} with the model's rows as category ids"},
-        "categories": [{"id": class_id, "name": name} for class_id, name in enumerate(classes)],
-        "images": images,
-        "annotations": annotations,
-    }
-
-
-def _images(aligned: Aligned, names: Sequence[str]) -> list[dict[str, Any]]:
-    source = aligned.source
-    pictures = source.annotations.images
-    keep_ids = all(isinstance(picture.id, int) for picture in pictures)  # TAO puts them in tensors
-    images = []
-    for index, (picture, name) in enumerate(zip(pictures, names, strict=True)):
+    coco = CocoWriter(dict(enumerate(classes)), description or f"{title} with the model's rows as category ids")
+    keep_ids = all(isinstance(record.id, int) for record in records)  # TAO puts them in tensors
+    image_ids = [record.id if keep_ids else number for number, record in enumerate(records, 1)]
+    for index, (image_id, name) in enumerate(zip(image_ids, image_names, strict=True)):
         width, height = source.files.sizes[index].tolist()
-        image = {"id": picture.id if keep_ids else index + 1, "file_name": name, "width": width, "height": height}
-        if picture.absent is not None:
-            # As in coverage: a row is absent only if all of its categories are.
-            unchecked = {
-                class_id for category, class_id in enumerate(aligned.class_ids) if category not in picture.absent
-            }
-            image["neg_category_ids"] = sorted(
-                {aligned.class_ids[category] for category in picture.absent} - unchecked - {None}
-            )
-        partial = np.flatnonzero(aligned.images.coverage[index] == Coverage.INCOMPLETE).tolist()
-        if picture.not_exhaustive or (partial and picture.absent is not None):
-            image["not_exhaustive_category_ids"] = partial
-        images.append(image)
-    return images
+        coco.add_image(image_id, file_name=name, width=width, height=height, **_lvis_fields(aligned, index))
+    bboxes = np.round(coco_boxes(boxes.corners), 4).tolist()
+    columns = zip(boxes.images.tolist(), aligned.images.class_ids.tolist(), bboxes, boxes.crowd, strict=True)
+    for image, class_id, bbox, crowd in columns:
+        coco.add_box(image_ids[image], class_id, bbox, area=round(bbox[2] * bbox[3], 4), iscrowd=crowd)
+    return coco
+
+
+def _lvis_fields(aligned: Aligned, index: int) -> dict[str, list[int]]:
+    """The classes that are verified absent from one image, and those that are not exhaustively labelled in it."""
+    record, fields = aligned.source.annotations.images[index], {}
+    if record.absent is not None:
+        # A class is absent only if all of its categories are.
+        absent = {class_id for category in record.absent if (class_id := aligned.class_ids[category]) is not None}
+        unchecked = {class_id for category, class_id in enumerate(aligned.class_ids) if category not in record.absent}
+        fields["neg_category_ids"] = sorted(absent - unchecked)
+    partial = np.flatnonzero(aligned.images.coverage[index] == Coverage.INCOMPLETE).tolist()
+    if record.not_exhaustive or (partial and record.absent is not None):
+        fields["not_exhaustive_category_ids"] = partial
+    return fields

@@ -1,6 +1,7 @@
 """What validation found, for people and for programs."""
 
 from dataclasses import asdict, dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,13 @@ from dino_extend.prepare.start import Start
 
 FORMAT_VERSION = 1
 _LEVELS: tuple[Level, ...] = ("note", "warning", "error")  # the worst comes last, where a terminal shows it
+_JSON_KEYS = {  # by attribute, where the two differ
+    "class_id": "row",
+    "images": "pictures",
+    "complete_images": "complete_pictures",
+    "incomplete_images": "incomplete_pictures",
+    "unlabelled_images": "unlabelled_pictures",
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,8 @@ class CategorySummary:
     class_id: int | None
     boxes: int
     ignored: bool
+
+    row = property(attrgetter("class_id"))  # the older name
 
     def cells(self, classes: list[str]) -> tuple[object, ...]:
         if self.class_id is None:
@@ -40,6 +50,8 @@ class SourceSummary:
     images: int
     categories: list[CategorySummary]
     classes_without_boxes: list[str]
+
+    pictures = property(attrgetter("images"))  # the older name
 
     def paragraph(self, classes: list[str]) -> str | Table:
         title = f"{self.role}: {self.path} ({counted(self.images, 'image')})"
@@ -91,8 +103,8 @@ class Report(Displayed):
             "format_version": FORMAT_VERSION,
             "ok": self.ok,
             "checkpoint": str(self.checkpoint) if self.checkpoint else None,
-            "classes": [asdict(summary) for summary in self.classes],
-            "sources": [asdict(summary) for summary in self.sources],
+            "classes": [asdict(summary, dict_factory=_with_json_keys) for summary in self.classes],
+            "sources": [asdict(summary, dict_factory=_with_json_keys) for summary in self.sources],
             **findings,
             "written": list(map(str, self.written)),
         }
@@ -111,6 +123,10 @@ class Report(Displayed):
         lines = [f"{level.capitalize()}: {finding}" for level in levels for finding in self.findings.at(level)]
         lines += [f"Wrote {path}" for path in self.written]
         return [*parts, "\n".join(lines)]
+
+
+def _with_json_keys(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {_JSON_KEYS.get(name, name): value for name, value in fields}
 
 
 def raise_on_errors(findings: Findings) -> None:

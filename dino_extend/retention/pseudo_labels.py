@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torchvision.ops import batched_nms, box_iou, nms
 
+from dino_extend.core.coco import CocoWriter
 from dino_extend.core.detections import Detections, coco_boxes
 from dino_extend.core.display import notice, text_table, warn
-from dino_extend.core.files import write_json
 from dino_extend.data.dataset import Supervision
 from dino_extend.data.image_set import Coverage, ImageSet
 
@@ -173,31 +173,21 @@ def describe(images: ImageSet, labels: PseudoLabels, classes: Sequence[str]) -> 
 
 
 def write_coco(path: Path, images: ImageSet, labels: PseudoLabels, classes: Sequence[str]) -> None:
-    """Category ids are class ids, and file names are whole paths, since the images may come from several folders."""
-    annotations = [
-        {
-            "image_id": index + 1,
-            "category_id": class_id,
-            "bbox": [round(value, 2) for value in box],
-            "area": round(box[2] * box[3], 2),
-            "iscrowd": 0,
-            "score": round(score, 4),
-            "model_labelled": True,
-            "doubtful": uncertain,
-        }
-        for uncertain, per_image in ((False, labels.confident), (True, labels.uncertain))
-        for index, found in enumerate(per_image)
-        for box, score, class_id in zip(
-            coco_boxes(found.boxes), found.scores.tolist(), found.labels.tolist(), strict=True
-        )
-    ]
-    coco = {
-        "info": {"description": "Model-labelled by the starting detector. No person has checked these boxes."},
-        "categories": [{"id": class_id, "name": classes[class_id]} for class_id in labels.thresholds],
-        "images": [
-            {"id": index + 1, "file_name": str(images.path(index)), "width": width, "height": height}
-            for index, (width, height) in enumerate(images.sizes.tolist())
-        ],
-        "annotations": [{"id": number, **annotation} for number, annotation in enumerate(annotations, 1)],
-    }
-    write_json(path, coco, indent=None)
+    """Category ids are class ids, and file names are full paths, since the images may come from several folders."""
+    description = "Model-labelled by the starting detector. No person has checked these boxes."
+    coco = CocoWriter({class_id: classes[class_id] for class_id in labels.thresholds}, description)
+    for index, (width, height) in enumerate(images.sizes.tolist()):
+        coco.add_image(index + 1, file_name=str(images.path(index)), width=width, height=height)
+    for uncertain, per_image in ((False, labels.confident), (True, labels.uncertain)):
+        for image_id, found in enumerate(per_image, 1):
+            for box, (_, score, class_id) in zip(coco_boxes(found.boxes), found.entries(), strict=True):
+                coco.add_box(
+                    image_id,
+                    class_id,
+                    [round(value, 2) for value in box],
+                    area=round(box[2] * box[3], 2),
+                    score=round(score, 4),
+                    model_labelled=True,
+                    doubtful=uncertain,
+                )
+    coco.write(path)

@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 
 from dino_extend.core.classes import short_list
+from dino_extend.core.coco import CocoWriter
+from dino_extend.core.detections import coco_boxes
 from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings
@@ -110,23 +111,18 @@ def listed_splits(tree: DatasetTree, source: Source) -> dict[str, list[int]]:
     return splits if all(splits.values()) else {}
 
 
-def as_coco(source: Source, images: list[int]) -> dict[str, Any]:
-    annotations, sizes = source.annotations, source.files.sizes.tolist()
+def as_coco(source: Source, images: list[int]) -> CocoWriter:
+    """The images at these indices. Image and category ids count from 1."""
+    annotations = source.annotations
+    coco = CocoWriter({number: category.name for number, category in enumerate(annotations.categories, 1)})
+    for index in images:
+        width, height = source.files.sizes[index].tolist()
+        coco.add_image(index + 1, file_name=annotations.images[index].file_name, width=width, height=height)
     boxes = annotations.boxes.select(np.isin(annotations.boxes.images, images))
-    columns = zip(boxes.images.tolist(), boxes.categories.tolist(), boxes.corners.tolist(), boxes.crowd, strict=True)
-    return {
-        "categories": [{"id": number, "name": kind.name} for number, kind in enumerate(annotations.categories, 1)],
-        "images": [
-            {"id": index + 1, "file_name": annotations.images[index].file_name}
-            | {"width": sizes[index][0], "height": sizes[index][1]}
-            for index in images
-        ],
-        "annotations": [
-            {"id": number, "image_id": image + 1, "category_id": category + 1, "iscrowd": int(crowd)}
-            | {"bbox": [left, top, right - left, bottom - top], "area": (right - left) * (bottom - top)}
-            for number, (image, category, (left, top, right, bottom), crowd) in enumerate(columns, 1)
-        ],
-    }
+    columns = zip(boxes.images.tolist(), boxes.categories.tolist(), coco_boxes(boxes.corners), boxes.crowd, strict=True)
+    for image, category, bbox, crowd in columns:
+        coco.add_box(image + 1, category + 1, bbox, iscrowd=crowd)
+    return coco
 
 
 def _read_list(path: Path) -> set[str]:

@@ -17,7 +17,7 @@ _ROLES = {
 }
 _LABEL_WORDS = {"annotation", "annotations", "label", "labels"}
 _FILLER_WORDS = {"obj", "data", "images"}
-_IMAGE_FOLDER = re.compile("image|img|image|photo|^data$", re.IGNORECASE)
+_IMAGE_FOLDER = re.compile("image|img|picture|photo|^data$", re.IGNORECASE)
 
 
 def words_in(path: str) -> list[str]:

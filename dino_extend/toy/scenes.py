@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 from random import Random
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from PIL import Image, ImageColor, ImageDraw, ImageFont, ImageOps
 
-from dino_extend.core.files import atomic_write, write_json
+from dino_extend.core.coco import CocoWriter
+from dino_extend.core.files import atomic_write
 from dino_extend.data.images import open_image
 from dino_extend.evaluation.comparison import Comparison
 from dino_extend.evaluation.drawing import draw_detections
@@ -41,24 +42,16 @@ def write_scenes(folder: Path, count: int, *, seed: int, labelled: Sequence[str]
     """Write `count` images, and boxes for the `labelled` shapes. Returns them as a spec's data source."""
     random = Random(seed)
     ids = {name: number for number, name in enumerate(labelled, 1)}  # from 1, as labelling tools count
-    images: list[dict[str, Any]] = []
-    boxes: list[dict[str, Any]] = []
+    coco = CocoWriter({number: name for name, number in ids.items()})
     for image_id in range(1, count + 1):
         placed, file_name = _arrange(random), f"{image_id:04}.jpg"
         with atomic_write(folder / "images" / file_name) as file:
             _draw(random, placed).save(file, "JPEG", quality=90)
-        images.append({"id": image_id, "file_name": file_name, "width": SCENE_SIDE, "height": SCENE_SIDE})
-        boxes += [
-            {"image_id": image_id, "category_id": ids[name], "bbox": [left, top, side, side], "area": side**2}
-            for name, left, top, side in placed
-            if name in ids
-        ]
-    coco = {
-        "categories": [{"id": number, "name": name} for name, number in ids.items()],
-        "images": images,
-        "annotations": [{"id": number, **box, "iscrowd": 0} for number, box in enumerate(boxes, 1)],
-    }
-    write_json(folder / "annotations.json", coco, indent=None)
+        coco.add_image(image_id, file_name=file_name, width=SCENE_SIDE, height=SCENE_SIDE)
+        for name, left, top, side in placed:
+            if name in ids:
+                coco.add_box(image_id, ids[name], [left, top, side, side])
+    coco.write(folder / "annotations.json")
     return {"image_dir": str(folder / "images"), "json_file": str(folder / "annotations.json")}
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -203,6 +204,8 @@ class Trial:
 
     cause: Cause
     gap: Gap
+
+    pictures = property(attrgetter("images"))  # the older name
 
     @property
     def images(self) -> int:
