@@ -69,12 +69,11 @@ def make_batch(seed=0, height=203, width=270):
 
 
 def padded_targets(images, num_classes):
-    """Real boxes as the loss takes them, from a dictionary of labels and boxes for each image."""
-    labels = [
-        Labels(image["boxes"], class_ids, torch.ones(len(class_ids)), torch.zeros(len(class_ids), dtype=torch.bool))
-        for image in images
-        for class_ids in [image["labels"]]
-    ]
+    """Ground truth as the loss takes them, from a dictionary of labels and boxes for each image."""
+    labels = []
+    for image in images:
+        unset = torch.zeros_like(image["labels"], dtype=torch.bool)
+        labels.append(Labels(image["boxes"], image["labels"], torch.ones(len(unset)), is_pseudo=unset, ignored=unset))
     return join_labels(labels, torch.ones(len(images), num_classes, dtype=torch.bool))
 
 
@@ -84,7 +83,7 @@ def tiny_architecture(num_classes=3):
 
 
 def tiny_checkpoint(path, classes=3, seed=0):
-    """Write a small random detector in TAO's layout. `classes` is a list of names, or a number of unnamed rows."""
+    """Write a small random detector in TAO's layout. `classes` is a list of names, or a number of unnamed classes."""
     names = (None,) * classes if isinstance(classes, int) else tuple(classes)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)

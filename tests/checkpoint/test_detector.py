@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import dino_extend
 from dino_extend import DinoExtendError
 from dino_extend.checkpoint.architecture import architecture_from_spec, contradictions, read_architecture
 from dino_extend.checkpoint.detector import build_detector, checkpoint_of, teacher_detector
@@ -12,6 +13,7 @@ from dino_extend.checkpoint.surgery import add_classes
 from dino_extend.models.dino.detector import Dino
 from dino_extend.spec import ModelSpec
 from tests.tao_cases import CASES, make_batch, tiny_architecture, tiny_checkpoint
+from tests.training.runs import write_experiment
 
 SMALL = {"enc_layers": 1, "dec_layers": 1, "num_queries": 5, "dim_feedforward": 32}
 
@@ -99,7 +101,7 @@ def test_nothing_is_silently_random_or_dropped(tiny, key, value, complaint):
         build_detector(replace(tiny, tensors=tensors))
 
 
-def test_the_old_detector_is_the_one_before_the_remap(tiny):
+def test_the_teacher_is_the_detector_before_the_remap(tiny):
     inputs = make_batch(height=64, width=96)[:2]
     old = teacher_detector(add_classes(tiny, ["new"]))
     assert all(map(torch.equal, old(*inputs), build_detector(tiny)(*inputs)))
@@ -109,3 +111,12 @@ def test_loading_leaves_the_random_state_alone(tiny):
     state = torch.get_rng_state()
     build_detector(tiny)
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.slow
+def test_a_run_with_fewer_queries_resumes_and_saves_that_many(tmp_path, capsys):
+    spec = write_experiment(tmp_path)
+    dino_extend.train(spec, ["model.max_queries=8"])
+    result = dino_extend.train(spec, ["model.max_queries=8", "train.num_epochs=2"])
+    assert "Resuming" in capsys.readouterr().err
+    assert dino_extend.load(result.checkpoint).architecture.num_queries == 8

@@ -8,6 +8,7 @@ import torch
 
 from dino_extend import DinoExtendError
 from dino_extend.checkpoint import files
+from dino_extend.checkpoint.files import save_contents
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import (
     file_contents,
@@ -15,7 +16,6 @@ from dino_extend.checkpoint.store import (
     new_checkpoint,
     open_checkpoint,
     save_checkpoint,
-    save_contents,
 )
 from dino_extend.checkpoint.surgery import add_classes
 from dino_extend.core.files import atomic_write

@@ -124,11 +124,11 @@ def test_dropping_rows_keeps_branches_consistent():
     ("edit", "message"),
     [
         (lambda c: add_classes(c, [" person "]), "already has 'Person' as row 1"),
-        (lambda c: add_classes(c, ["Bat", "bat"]), "row 4 and row 5"),
+        (lambda c: add_classes(c, ["Bat", "bat"]), "class ids 4 and 5"),
         (lambda c: add_classes(c, [" "]), "empty class name"),
         (lambda c: add_classes(c, ["a\nb"]), "control character"),
         (lambda c: add_classes(c, ["Bat"], "Bags"), "Did you mean 'Bag'"),
-        (lambda c: rename_class(c, "Face", "bag"), "row 2 and row 3"),
+        (lambda c: rename_class(c, "Face", "bag"), "class ids 2 and 3"),
         (lambda c: rename_class(c, "Face", ""), "empty class name"),
         (lambda c: drop_rows(c, range(4)), "every class"),
         (lambda c: drop_rows(c, [4]), "no row 4"),

@@ -34,7 +34,7 @@ def test_labels_file_as_people_save_it(tmp_path, text):
         ("BG\nCar".encode("utf-16-le"), "UTF-8"),
         ("BG\nCafé".encode("cp1252"), "UTF-8"),
         (b" \n", "empty"),
-        (b"BG\ncar\nCar\n", "row 1 and row 2"),
+        (b"BG\ncar\nCar\n", "class ids 1 and 2"),
     ],
 )
 def test_unusable_labels_file_is_named(tmp_path, data, message):
@@ -53,7 +53,7 @@ def test_lists_and_presets():
     assert classes.read_class_names("BG, Person,Baseball bat ,Café,") == classes.read_class_names(NAMES) == NAMES
     assert classes.read_class_names("PeopleNet") == ["BG", "Person", "Face", "Bag"]
     assert len(classes.read_class_names(",".join(f"class {class_id}" for class_id in range(2000)))) == 2000
-    with pytest.raises(DinoExtendError, match="empty class name for row 1"):
+    with pytest.raises(DinoExtendError, match="empty class name for class id 1"):
         classes.read_class_names("BG,,Car")
 
 
@@ -62,17 +62,17 @@ def test_a_mistyped_path_is_not_taken_for_a_name():
         classes.read_class_names("lables.txt")
 
 
-@pytest.mark.parametrize(("rows", "bat"), [(91, 39), (80, 34), (81, 35)])
-def test_coco_fits_heads_with_and_without_gaps(class_ids, bat):
-    names = classes.names_for_classes("coco", [None] * class_ids, 0, background_first=True)
-    assert len(set(names)) == class_ids
+@pytest.mark.parametrize(("count", "bat"), [(91, 39), (80, 34), (81, 35)])
+def test_coco_fits_heads_with_and_without_gaps(count, bat):
+    names = classes.names_for_classes("coco", [None] * count, 0, background_first=True)
+    assert len(set(names)) == count
     assert names[bat] == "baseball bat"
     assert sum(not classes.is_background(name) for name in names) == 80
 
 
-def test_taos_classmap_gets_its_background_row(capsys):
+def test_taos_classmap_gets_its_background_class(capsys):
     assert classes.names_for_classes("Person,Face", [None] * 3, 0, background_first=True) == ["BG", "Person", "Face"]
-    assert "row 0 is taken to be BG" in capsys.readouterr().err
+    assert "class 0 is taken to be BG" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("names", "background_first"), [("BG,Person", True), ("Person", True), ("a,b", False)])
@@ -82,7 +82,7 @@ def test_other_counts_are_refused(names, background_first):
 
 
 @pytest.mark.parametrize("names", ["BG,Person,Bat", "BG,Person", "Person,Bat", "Person"])
-def test_added_rows_may_be_left_out(names):
+def test_added_classes_may_be_left_out(names):
     assert classes.names_for_classes(names, [None, None, "Bat"], 1, background_first=True) == ["BG", "Person", "Bat"]
 
 
@@ -93,7 +93,7 @@ def test_names_match_whatever_their_case_spaces_and_unicode_form():
     assert classes.nearest("Zygxwv", NAMES) is None
 
 
-def test_a_row_is_found_by_name_before_number():
+def test_a_class_is_found_by_name_before_number():
     assert classes.require_class([None, "2", "1"], "1") == 2
     assert classes.require_class([None, None], "class_1") == classes.require_class([None, None], "1") == 1
     with pytest.raises(DinoExtendError, match="Did you mean 'Person'"):

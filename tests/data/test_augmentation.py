@@ -21,7 +21,8 @@ BOX = (20, 30, 70, 60)
 def painted_image():
     image = Image.new("RGB", (200, 120))
     image.paste("white", BOX)
-    return image, Labels(torch.tensor([BOX]).float(), torch.tensor([2]), torch.tensor([0.7]), torch.tensor([True]))
+    flags = {"is_pseudo": torch.tensor([True]), "ignored": torch.tensor([True])}
+    return image, Labels(torch.tensor([BOX]).float(), torch.tensor([2]), torch.tensor([0.7]), **flags)
 
 
 def augmented(own, shared, recipe=RECIPE):

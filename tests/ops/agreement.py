@@ -36,7 +36,7 @@ def assert_identical(results, others):
         assert torch.equal(result, other)
 
 
-def answers(operation, parts):
+def output_and_gradients(operation, parts):
     """The output, and the gradient of each input."""
     leaves = [part.detach().requires_grad_() for part in parts]
     output = operation(*leaves)

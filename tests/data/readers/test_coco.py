@@ -111,7 +111,7 @@ def test_a_file_over_the_limit_is_refused(tmp_path, contents, monkeypatch):
 
 
 def test_reading_needs_no_pytorch():
-    code = "import sys, dino_extend.data.readers, dino_extend.data.boxes; sys.exit('torch' in sys.modules)"
+    code = "import sys, dino_extend.data.readers, dino_extend.data.checks; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -103,7 +103,7 @@ def test_swin_is_channels_last_and_takes_any_size(detector_with):
     assert detector.backbone(PIXELS)[0].shape == (2, 9, 12, 12)
 
 
-def test_a_vit_takes_any_size_and_gets_its_own_mean_and_deviation(detector_with):
+def test_a_vit_takes_any_size_and_gets_its_own_mean_and_std(detector_with):
     backbone = detector_with("timm:test_vit").backbone
     assert backbone.shape.source == "timm:test_vit.r160_in1k" and backbone.body.pretrained_cfg["std"][0] == 0.5
     expected = [one.permute(0, 2, 3, 1) for one in backbone.body(normalised([0.5] * 3, [0.5] * 3))]
@@ -111,7 +111,7 @@ def test_a_vit_takes_any_size_and_gets_its_own_mean_and_deviation(detector_with)
 
 
 @pytest.mark.filterwarnings("ignore")  # the tracer's doubts about sizes
-def test_a_traced_vit_resizes_its_position_code_with_operators_that_onnx_has(detector_with):
+def test_a_traced_vit_resizes_its_positional_encoding_with_operators_that_onnx_has(detector_with):
     backbone, images = detector_with("timm:test_vit", backbone_args={"depth": 3}).backbone, torch.randn(1, 3, 64, 200)
     traced = torch.jit.trace(backbone, images, check_trace=False, strict=False)
     assert "aten::_upsample" not in str(traced.inlined_graph)

@@ -14,9 +14,9 @@ from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.models.architecture import BACKBONES, ResNetConfig
 from dino_extend.models.backbones.opening import pretrained_timm
 from dino_extend.models.layers import batch_norms
-from dino_extend.training.student import fresh_parts
-from tests.models.backbones import samples
+from dino_extend.prepare.student import fresh_parts
 from tests.datasets import BAT, BOX
+from tests.models.backbones import samples
 from tests.training.runs import NO_DETECTOR, NO_VALIDATION, changed, images, weights, write_experiment
 
 pytestmark = pytest.mark.slow
@@ -78,13 +78,15 @@ def test_it_exports(trained, tmp_path):
     assert (tmp_path / "model.onnx").stat().st_size
 
 
-def test_a_swap_keeps_the_transformer_and_the_old_model_as_the_baseline(spec, mine):
+def test_a_swap_keeps_the_transformer_and_the_teacher_as_the_baseline(spec, mine):
     plain, data = DinoDataModule(spec), DinoDataModule(spec, [f"model.backbone={mine}:Steps"])
     module, kept = DinoModule(data), DinoModule(plain).detector.state_dict()
     own = module.detector.state_dict()
     same = {name for name in own if name in kept and torch.equal(own[name], kept[name])}
     assert same >= {name for name in kept if not name.startswith(("backbone.", "pyramid.projections."))}
-    assert [found.scores.tolist() for found in data.baseline] == [found.scores.tolist() for found in plain.baseline]
+    assert [found.scores.tolist() for found in data.detect_baseline()] == [
+        found.scores.tolist() for found in plain.detect_baseline()
+    ]
     assert "pyramid.projections.0.conv.weight" in fresh_parts(module.detector, data.spec, data.experiment).parameters
     assert all(norm.training for norm in batch_norms(module.detector))
     module.detector.configure_training(dropout=0.0)

@@ -33,7 +33,7 @@ def test_every_condition_names_real_keys_and_choices():
         ("dataset.augmentation.scales=[64]", "dataset.augmentation.built_in=false", "train.num_epochs=3"),
     ],
 )
-def test_a_key_that_is_set_in_vain_gets_one_notice(setting, idle_under, used_under, capsys):
+def test_a_key_that_does_not_apply_gets_one_notice(setting, idle_under, used_under, capsys):
     key = setting.partition("=")[0]
     assert applies(load_spec(START, [setting, used_under], task="train"), key)
     load_spec(START, [idle_under], task="train")

@@ -129,7 +129,7 @@ def test_a_bad_yolo_line_is_named(tmp_path, line, cause):
 @pytest.mark.parametrize("names", ["names:\n  0:\n  1: Baseball bat", "names: [' ', Baseball bat]"])
 def test_an_empty_name_in_the_yaml_is_refused(tmp_path, names):
     (tmp_path / "data.yaml").write_text(names)
-    with pytest.raises(DinoExtendError, match=r"data\.yaml has an empty class name for row 0"):
+    with pytest.raises(DinoExtendError, match=r"data\.yaml has an empty class name for class id 0"):
         load(write_labels(tmp_path, {"a.txt": YOLO}))
 
 

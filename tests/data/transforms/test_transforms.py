@@ -17,9 +17,9 @@ from tests.data.transforms.factories import album, mine, vision
 pytestmark = pytest.mark.filterwarnings("error")
 
 CLASSES = {0: "BG", 1: "cat", 2: "dog"}
-# A real box, a model-labelled one and a crowd, each painted in a channel of its own.
+# A ground-truth box, a pseudo-label and a crowd, each painted in a channel of its own.
 BOXES = [(10, 10, 50, 40), (70, 30, 110, 80), (130, 60, 190, 110)]
-FACTS = [(1, 1.0, False), (2, 0.75, False), (2, 1.0, True)]
+FACTS = [(1, 1.0, False, False), (2, 0.75, True, False), (2, 1.0, False, True)]  # as in Labels, after the boxes
 LABELS = Labels(torch.tensor(BOXES).float(), *map(torch.tensor, zip(*FACTS, strict=True)))
 FLOAT = vision("ToDtype", dtype={"_target_": "torch.float32"}, scale=True)
 
@@ -103,14 +103,14 @@ def test_an_albumentations_compose_keeps_its_filters():
 def test_changing_only_boxes_and_labels_keeps_scores_and_crowds_right():
     _, labels = run(pipeline(mine("reverse_drop_and_add", label=2)))
     assert labels.boxes.tolist() == [list(BOXES[2]), list(BOXES[1]), [1, 2, 3, 4]]
-    assert facts(labels) == [FACTS[2], FACTS[1], (2, 1.0, False)]
+    assert facts(labels) == [FACTS[2], FACTS[1], (2, 1.0, False, False)]
 
 
 def test_every_label_has_a_class_name():
     assert facts(run(pipeline(mine("keep_class", name="dog")))[1]) == FACTS[1:]
 
 
-def test_labels_are_the_models_rows_even_for_a_branch():
+def test_labels_are_the_models_class_ids_even_for_a_branch():
     transforms = pipeline(mine("reverse_drop_and_add", label=7), classes={7: "a", 8: "b", 9: "c"})
     assert run(transforms)[1].class_ids.tolist() == [2, 2, 0]
 

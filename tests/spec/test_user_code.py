@@ -64,3 +64,9 @@ def test_a_failure_in_a_file_names_the_key_and_the_line(tmp_path, source, messag
     (tmp_path / "mine.py").write_text(source)
     with pytest.raises(DinoExtendError, match=f"the.key: .*{message}"):
         instantiate(Target({"_target_": f"{tmp_path / 'mine.py'}:make", "size": 3}), "the.key")
+
+
+def test_a_failure_inside_dino_extend_is_blamed_on_the_users_line(tmp_path):
+    (tmp_path / "mine.py").write_text("from dino_extend.core.classes import name_key\nname_key(5)")
+    with pytest.raises(DinoExtendError, match=r"TypeError: .*mine.py, line 2\)"):
+        resolve(f"{tmp_path / 'mine.py'}:make", "the.key")

@@ -7,18 +7,18 @@ from dino_extend.models.dino.decoder import Denoising
 BOX = [0.5, 0.5, 0.2, 0.1]
 
 
-def noisy(denoising, most_boxes):
+def noisy(denoising, max_boxes):
     torch.manual_seed(0)
-    labels = torch.ones(1, most_boxes, dtype=torch.long)
-    return denoising.queries(labels, torch.tensor(BOX).expand(1, most_boxes, 4), labels.bool(), num_classes=1000)
+    labels = torch.ones(1, max_boxes, dtype=torch.long)
+    return denoising.queries(labels, torch.tensor(BOX).expand(1, max_boxes, 4), labels.bool(), num_classes=1000)
 
 
 @pytest.mark.parametrize(
-    ("denoising", "most_boxes", "groups"),
-    [(Denoising(100), 3, 33), (Denoising(100), 150, 1), (Denoising(4), 3, 8), (Denoising(100, most_groups=5), 3, 5)],
+    ("denoising", "max_boxes", "groups"),
+    [(Denoising(100), 3, 33), (Denoising(100), 150, 1), (Denoising(4), 3, 8), (Denoising(100, max_groups=5), 3, 5)],
 )
-def test_number_of_groups(denoising, most_boxes, groups):
-    assert noisy(denoising, most_boxes).boxes.shape == (1, 2 * groups * most_boxes, 4)
+def test_number_of_groups(denoising, max_boxes, groups):
+    assert noisy(denoising, max_boxes).boxes.shape == (1, 2 * groups * max_boxes, 4)
 
 
 def test_nothing_to_denoise():
