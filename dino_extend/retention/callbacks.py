@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning import Callback, Trainer
 from torch import Tensor, nn
 
 from dino_extend.core.preprocessing import Preprocessing
@@ -16,14 +16,14 @@ RECENCY = 5  # step t counts in proportion to about t ** RECENCY, so the window 
 
 
 class WeightAveraging(Callback):
-    """Polynomial-decay averaging (Shamir and Zhang, 2013). Frozen weights are left out, so they keep their bits.
+    """Polynomial-decay averaging (Shamir and Zhang, 2013). Frozen weights are left out, so they stay bit-identical.
 
     The model holds the optimizer's weights during training steps, and their averages in validation and afterwards.
 
     Args:
         model: What is averaged.
         decay: Bounds the window, as in an exponential moving average. At 0, only the last step counts.
-        start_share: The share of the average that stays with the starting weights, which keeps what the new images
+        start_share: The starting weights' share in the average. This reduces forgetting of what the new images
             do not show (Wortsman et al., 2022).
         anchored: The parameters to which `start_share` applies.
     """
@@ -36,12 +36,8 @@ class WeightAveraging(Callback):
         self.steps = 0
         weights = self._weights().items()
         self._starts = {name: weight.clone() for name, weight in weights if start_share and name in anchored}
-        self._aside: dict[str, Tensor] = {}  # whichever of the two sets the model does not hold
+        self._aside: dict[str, Tensor] = {}  # the averages or the optimizer's weights: whichever the model lacks
         self._model_holds_averages = True
-
-    def on_train_start(self, trainer: Trainer, _: LightningModule) -> None:
-        # An optimizer's hook runs before any callback can save the step.
-        trainer.optimizers[0].register_step_post_hook(lambda *_: self.update())
 
     def on_train_batch_start(self, *_: Any) -> None:
         self.swap_out()
@@ -54,6 +50,7 @@ class WeightAveraging(Callback):
 
     @torch.no_grad()
     def update(self) -> None:
+        """Call after each optimizer step. Lightning has no callback hook there."""
         if self.min_rate == 1 and not (self._starts or self._aside):  # a copy would only repeat the weights
             return
         self.steps += 1
@@ -66,18 +63,23 @@ class WeightAveraging(Callback):
         torch._foreach_lerp_(list(self._aside.values()), list(weights.values()), rate)
 
     def swap_in(self) -> None:
-        """Give the model the averages."""
+        """Load the averages into the model."""
         if not self._model_holds_averages:
             self._swap()
 
     def swap_out(self) -> None:
-        """Give the model the optimizer's weights back."""
+        """Restore the optimizer's weights in the model."""
         if self._model_holds_averages:
             self._swap()
 
     def averaged_state(self) -> dict[str, Tensor]:
         """The model's state dict with the averages in it. The model itself is left as it is."""
-        return self.model.state_dict() | ({} if self._model_holds_averages else self._aside)
+        state = self.model.state_dict()
+        if not self._model_holds_averages:
+            averages = {self.model.get_parameter(name): average for name, average in self._aside.items()}
+            names = self.model.named_parameters(remove_duplicate=False)  # a tied weight has several
+            state |= {name: averages[weight] for name, weight in names if weight in averages}
+        return state
 
     def resume_state(self) -> dict[str, Any]:
         unaveraged = self._weights() if self._aside and not self._model_holds_averages else self._aside
@@ -104,7 +106,7 @@ class WeightAveraging(Callback):
 class HeadRefit(Callback):
     """Refits the averaged model's output layers when training ends, and undoes that if the run is made longer.
 
-    It must come before `averaging` among the callbacks, so that it undoes its change to the averages.
+    List it before `averaging`, so that the refit is undone before the averages are swapped out.
     """
 
     def __init__(

@@ -34,7 +34,7 @@ TOLERATED_SHARE = 0.01
 
 
 class DinoDataModule(LightningDataModule):
-    """The data of a spec, checked as `validate` checks it and completed by the teacher.
+    """The data of a spec, checked as `validate` checks it with the teacher's pseudo-labels added.
 
     Args:
         spec: A spec file, a mapping, or the result of `load_spec`.
@@ -87,12 +87,15 @@ class DinoDataModule(LightningDataModule):
             self._targets = self.retention.targets(self.experiment.train, self.teacher)
         return self._targets
 
+    def make_supervision(self) -> Supervision:
+        return self.make_targets().supervision
+
     def pin(self, values: Mapping[str, Any]) -> None:
         self.pinned |= left_open(self.spec, values)
         self.spec = pin(self.spec, values, "train")
 
     def first_batches(self, count: int) -> list[Batch]:
-        """Those that hold a run's first `count` samples, without running the teacher over all the images."""
+        """The batches with a run's first `count` samples, without running the teacher over all the images."""
         images = self.experiment.train
         shown = {*islice((index for plan in self._first_plans(images, count) for index in plan.indices), count)}
         supervision = self.retention.preview_targets(images, self.teacher, shown, self.seed).supervision
@@ -104,7 +107,7 @@ class DinoDataModule(LightningDataModule):
         return batches
 
     def train_dataloader(self) -> DataLoader:
-        supervision, (rank, ranks) = self.make_targets().supervision, rank_and_count()
+        supervision, (rank, ranks) = self.make_supervision(), rank_and_count()
         planner = BatchPlanner(supervision.images.sizes, self.spec.dataset.batch_size, self.seed, ranks, rank)
         planner.start_at(*self._start)
         batches, workers = self._batches(supervision), self._workers
@@ -121,7 +124,7 @@ class DinoDataModule(LightningDataModule):
             return []
         images = ValidationImages(self.experiment.val, self.experiment.preprocessing)
         rank, ranks = rank_and_count()
-        # On a CPU, they would be forked once the heap is full of activations, and hold a copy of it.
+        # On a CPU, workers would be forked once the heap is full of activations, and hold a copy of it.
         workers = 0 if self._device.type == "cpu" else self._workers
         return self._loader(images, DistributedSampler(images, ranks, rank, shuffle=False), workers)
 
@@ -158,7 +161,7 @@ class DinoDataModule(LightningDataModule):
         return TrainingBatches(supervision, recipe, preprocessing, self.retention.trained_classes, plain_share)
 
     def _first_plans(self, images: ImageSet, count: int) -> list[BatchPlan]:
-        """Into later epochs, if the first has too few images."""
+        """Continues into later epochs if the first has too few images."""
         planner = BatchPlanner(images.sizes, self.spec.dataset.batch_size, self.seed)
         plans: list[BatchPlan] = []
         while True:
@@ -202,7 +205,7 @@ def _exit_when_parent_asks() -> None:
 
 
 class UnreadableImages:
-    """A few are skipped, so that one bad file does not end a long run. Many mean that the data is gone."""
+    """Skips a few unreadable images, so that one bad file does not end a long run, and raises if there are many."""
 
     def __init__(self, images: int) -> None:
         self.limit = max(ALWAYS_TOLERATED, int(TOLERATED_SHARE * images))

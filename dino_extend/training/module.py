@@ -33,8 +33,8 @@ from dino_extend.training.optimizer import Schedule, build_optimizer, lr_factor
 class DinoModule(LightningModule):
     """Trains the detector that a data module's spec describes: `Trainer().fit(DinoModule(data), data)`.
 
-    It logs `train_loss`, `val_mAP`, `val_mAP50`, `val_AP/<class>` and `val_score`, which is new-class AP less
-    what the old classes lost. Any checkpoint that the trainer saves is one that `load` and TAO open.
+    It logs `train_loss`, `val_mAP`, `val_mAP50`, `val_AP/<class>` and `val_score`, which is new-class AP minus
+    the AP that the old classes lost. `load` and TAO can open any checkpoint that the trainer saves.
 
     Attributes:
         detector: The model, as `load` returns it.
@@ -48,10 +48,7 @@ class DinoModule(LightningModule):
         self.validation = Validation(data)
         self._fresh = fresh_parts(self.detector, self.spec, data.experiment)
         self._averaging, self._refit = data.retention.callbacks(
-            self.detector,
-            self._fresh.parameters,
-            lambda: data.make_targets().supervision,
-            data.experiment.preprocessing,
+            self.detector, self._fresh.parameters, data.make_supervision, data.experiment.preprocessing
         )
         self._loss_options = LossOptions()
         self._unreadable = UnreadableImages(len(data.experiment.train))
@@ -69,7 +66,7 @@ class DinoModule(LightningModule):
 
     @property
     def is_validated(self) -> bool:
-        """Whether `comparison` is of the present weights."""
+        """Whether `comparison` was measured with the current weights."""
         return self.validation.step == self.trainer.global_step
 
     @property
@@ -88,7 +85,7 @@ class DinoModule(LightningModule):
         return self.detector(images, padding_mask)
 
     def train(self, mode: bool = True) -> "DinoModule":
-        """Frozen parts stay as in use, and so do batch statistics that were learnt on far more images."""
+        """Frozen parts stay in eval mode, as do pretrained batch norms, whose statistics come from far more images."""
         super().train(mode)
         for part in self.detector.children():
             if _is_frozen(part):
@@ -100,11 +97,11 @@ class DinoModule(LightningModule):
         return self
 
     def finish(self) -> None:
-        """Give the detector its final weights: averaged and refitted. A further step takes that back."""
+        """Give the detector its final weights: averaged and refitted. A further training step undoes both."""
         self._refit.apply()
 
     def on_fit_start(self) -> None:
-        self._loss_options = self.data.retention.loss_options(self.data.make_targets().supervision)
+        self._loss_options = self.data.retention.loss_options(self.data.make_supervision())
         recompute = self.spec.train.activation_checkpoint
         if recompute is None:
             self.detector.configure_training(recompute=False)  # an earlier fit may have turned it on
@@ -120,7 +117,7 @@ class DinoModule(LightningModule):
         trainer = self.trainer
         optimizer = build_optimizer(self.detector, self.spec)
         steps = math.ceil(len(self.data.train_dataloader()) / trainer.accumulate_grad_batches)
-        # A user's own Trainer may run for another time than the spec says. Its -1 and None mean no limit.
+        # A user's own Trainer may run longer or shorter than the spec says. Its -1 and None mean no limit.
         limits = [limit for limit in (trainer.max_steps, steps * (trainer.max_epochs or -1)) if limit > 0]
         factor = lr_factor(self.spec, steps, min(limits, default=steps * self.spec.train.num_epochs))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": Schedule(optimizer, factor), "interval": "step"}}
@@ -135,7 +132,7 @@ class DinoModule(LightningModule):
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         limit = self.spec.train.clip_grad_norm if gradient_clip_val is None else gradient_clip_val
-        # Not `clip_gradients`, which refuses a fused optimizer, as it takes the gradients to be scaled.
+        # Not `clip_gradients`, which refuses a fused optimizer, as it assumes scaled gradients.
         plugin = self.trainer.precision_plugin
         clip = plugin.clip_grad_by_value if gradient_clip_algorithm == "value" else plugin.clip_grad_by_norm
         if limit > 0:
@@ -162,6 +159,11 @@ class DinoModule(LightningModule):
         )
         return losses.total
 
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        """An optimizer's own hook would miss the steps that fp16's loss scaler skips."""
+        super().optimizer_step(*args, **kwargs)
+        self._averaging.update()
+
     def on_train_epoch_end(self) -> None:
         self._unreadable.count_other_ranks()
 
@@ -176,7 +178,7 @@ class DinoModule(LightningModule):
             self.validation.add(image.number, Detections.empty())
             return
         size = tuple(self.data.experiment.val.sizes[image.number].tolist())
-        # In fp32 and with these strides, the bits are those of `evaluate` and of the baseline.
+        # In fp32 and with these strides, the outputs are bit-identical to `evaluate` and the baseline.
         try:
             with torch.autocast(self.device.type, enabled=False):
                 found = detect(self.detector, torch.stack([image.image]), [size], self.spec.model.num_select)[0]
@@ -238,13 +240,13 @@ class DinoModule(LightningModule):
 
 
 class Validation:
-    """The detections of the pass under way, and the metrics of those before it."""
+    """The detections of the current validation pass, and the metrics of earlier passes."""
 
     def __init__(self, data: DinoDataModule) -> None:
         self.data = data
         self.history: list[dict[str, Any]] = []
         self.comparison: Comparison | None = None
-        self.step: int | None = None  # the optimizer step whose weights `comparison` is of
+        self.step: int | None = None  # the optimizer step at which `comparison` was measured
         self._found: dict[int, Detections] = {}  # by image number: this rank's share
 
     def add(self, image: int, found: Detections) -> None:
@@ -265,7 +267,7 @@ class Validation:
         found, images, classes = gather(self._found), self.data.experiment.val, self.data.experiment.classes
         if not found or images is None:
             return {}
-        if len(found) < len(images):  # the trainer limits validation, so score the images that it got to
+        if len(found) < len(images):  # the trainer limits validation, so score only the images that it ran
             images = images.select(range(len(found)))
         baseline = self.data.detect_baseline()[: len(found)]
         comparison = compare_detections(images, classes, baseline, found, self.data.retention.old_ids)
