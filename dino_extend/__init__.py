@@ -1,4 +1,4 @@
-"""Teach a trained DINO detector a new class without losing the ones it has."""
+"""Class-incremental object detection: add classes to a trained DINO detector without catastrophic forgetting."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -52,7 +52,7 @@ __all__ = [
     "view",
 ]
 
-_HOMES = {
+_MODULES = {
     "DinoDataModule": "training.data_module",
     "DinoModule": "training.module",
     "fetch_open_images": "fiftyone_bridge.open_images",
@@ -69,7 +69,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'dino_extend' has no attribute {name!r}")
     tune_allocator()  # before Lightning is imported, which makes a tensor
-    return getattr(import_module(f"dino_extend.{_HOMES.get(name, f'commands.{name}')}"), name)
+    return getattr(import_module(f"dino_extend.{_MODULES.get(name, f'commands.{name}')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -29,7 +29,7 @@ Classes = Annotated[
     str | None,
     Option(
         metavar="NAMES",
-        help="The checkpoint's class names from row 0: a file, a comma list, 'peoplenet' or 'coco'. "
+        help="The checkpoint's class names from class id 0: a file, a comma list, 'peoplenet' or 'coco'. "
         "By default, those that it stores, or labels.txt beside it.",
     ),
 ]
@@ -54,7 +54,7 @@ def inspect(checkpoint: CheckpointPath, classes: Classes = None) -> None:
 def remap(
     checkpoint: CheckpointPath,
     add_class: Annotated[list[str] | None, Option(metavar="NAME", help="A class to add. Repeat for more.")] = None,
-    init_from: Annotated[str | None, Option(metavar="CLASS", help="Start the new rows from this class's.")] = None,
+    init_from: Annotated[str | None, Option(metavar="CLASS", help="Start the new classes from this one.")] = None,
     rename_class: Annotated[
         list[str] | None, Option(metavar="OLD=NEW", help="A class to rename. Repeat for more.")
     ] = None,
@@ -141,7 +141,7 @@ def validate(
     overrides: Overrides = None,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
     write_fixed: Annotated[
-        Path | None, Option(metavar="DIR", help="Write copies of the annotations whose ids are the model's rows.")
+        Path | None, Option(metavar="DIR", help="Write copies of the annotations with the model's class ids.")
     ] = None,
 ) -> None:
     """Check a spec, its data and its checkpoint; exit 1 on errors."""
@@ -152,12 +152,12 @@ def validate(
 
 
 def train(spec: SpecPath, overrides: Overrides = None) -> None:
-    """Train, or go on from the latest checkpoint."""
+    """Train, or resume from the latest checkpoint."""
     print(dino_extend.train(spec, overrides or ()))
 
 
 def tune(spec: SpecPath, overrides: Overrides = None) -> None:
-    """Search for the best training settings, or go on with a search."""
+    """Search for the best training settings, or resume a search."""
     result = dino_extend.tune(spec, overrides or ())
     print(result)
     raise Exit(0 if result.ok else 1)
@@ -316,7 +316,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Teach a trained DINO detector a new class without losing the ones it has."""
+    """Add classes to a trained DINO detector without catastrophic forgetting."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

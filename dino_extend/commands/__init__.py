@@ -1,1 +1,1 @@
-"""One module per command; each holds the documented function that the CLI calls."""
+"""The public function behind each command."""

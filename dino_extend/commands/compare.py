@@ -85,12 +85,12 @@ def _compare(old: tasks.Opened, new: tasks.Opened, spec: Spec) -> Comparison:
     old = _named_after(old, new)
     if None in old.metadata.classes:
         raise DinoExtendError(
-            f"{old.path} has no class names, and its rows cannot be matched to those of {new.path}. "
+            f"{old.path} has no class names, and its classes cannot be matched to those of {new.path}. "
             "List its names in a labels.txt beside it, or in model.classes."
         )
     old_names, new_names = display_names(old.metadata.classes), display_names(new.metadata.classes)
     removed = [name for name in old_names if not is_background(name) and find_class(new_names, name) is None]
-    # The added rows are never run. They let the data's boxes of removed classes count.
+    # The added classes are never run. They let the data's boxes of removed classes count.
     widened = add_classes(new, removed) if isinstance(new, Checkpoint) else new.named([*new_names, *removed])
     _, data = tasks.named_with_data(spec, widened)
     before, after = _run(old, new, data, spec), _run(new, old, data, spec)
@@ -100,20 +100,20 @@ def _compare(old: tasks.Opened, new: tasks.Opened, spec: Spec) -> Comparison:
 
 
 def _named_after(checkpoint: tasks.Opened, other: tasks.Opened) -> tasks.Opened:
-    """Classes are added as the last rows, so unnamed rows take the other file's names if those fit."""
+    """New classes are appended, so unnamed classes take the other file's names if those fit."""
     own, theirs = checkpoint.metadata.classes, dict(enumerate(other.metadata.classes))
     names = [name or theirs.get(class_id) for class_id, name in enumerate(own)]
     if None not in own or None in names:
         return checkpoint
     notice(
-        f"{checkpoint.path} lacks class names, so its rows are taken to be those of {other.path}: "
+        f"{checkpoint.path} lacks class names, so its classes are taken to be those of {other.path}: "
         f"{short_list(display_names(names))}. If they are not, list its names in a labels.txt beside it."
     )
     return tasks.renamed(checkpoint, names)
 
 
 def _run(checkpoint: tasks.Opened, other: tasks.Opened, data: LabelledImages, spec: Spec) -> list[Detections]:
-    """Detections in the rows of `data.classes`."""
+    """Detections whose labels index `data.classes`."""
     model = tasks.ready_model(checkpoint, spec, "evaluate")
     # TAO's files store no preprocessing, and its default size could put one of the two at a disadvantage.
     preprocessing = tasks.preprocessing(checkpoint, spec, "evaluate", other.metadata.preprocessing)
@@ -128,7 +128,7 @@ def _run(checkpoint: tasks.Opened, other: tasks.Opened, data: LabelledImages, sp
 
 
 def _check_measured(comparison: Comparison, max_drop: float | None) -> None:
-    """A pipeline must not read "passed" where nothing was looked at."""
+    """A pipeline must not report a pass when nothing was measured."""
     unseen = [change.name for change in comparison.old if change.drop is None]
     if max_drop is None or not unseen:
         return

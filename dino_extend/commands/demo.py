@@ -49,7 +49,7 @@ def demo(output_dir: str | Path = "demo-results") -> DemoResult:
         output_dir: A new or empty folder, or an earlier demo's. It ends up as a worked example to run by hand.
 
     Returns:
-        The before-and-after `.comparison`, and the paths `.pictures`, `.report`, `.checkpoint` and `.spec`.
+        The before-and-after `.comparison`, and the paths `.images`, `.report`, `.checkpoint` and `.spec`.
     """
     folder = Path(output_dir).expanduser().absolute()
     _claim(folder)

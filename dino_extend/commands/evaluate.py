@@ -32,7 +32,7 @@ class EvaluateResult(Displayed):
         return self.scores.mAP50
 
     def _paragraphs(self) -> list[object]:
-        return [self.scores, f"Figures: {self.results_file}\nDetections: {self.detections_file}"]
+        return [self.scores, f"Metrics: {self.results_file}\nDetections: {self.detections_file}"]
 
 
 def evaluate(spec: SpecSource, overrides: Sequence[str] = ()) -> EvaluateResult:
@@ -46,8 +46,8 @@ def evaluate(spec: SpecSource, overrides: Sequence[str] = ()) -> EvaluateResult:
         overrides: `key=value` changes, as on the command line.
 
     Returns:
-        `.mAP` and `.mAP50` from 0 to 1, `.scores.per_class` by row, and the two files' paths.
-        A figure is None where there are no boxes to measure it with.
+        `.mAP` and `.mAP50` from 0 to 1, `.scores.per_class` by class id, and the two files' paths.
+        A metric is None where there are no boxes to measure it with.
     """
     spec = load_spec(spec, overrides, task="evaluate")
     folder, path = spec.task_dir("evaluate"), tasks.checkpoint_path(spec, "evaluate")
@@ -73,7 +73,7 @@ def _coco_results(data: LabelledImages, found: list[Detections], class_ids: list
     """In the data set's own ids, so a class that it does not list is left out."""
     if len(set(data.image_ids)) < len(data.image_ids):
         warn(
-            "The sources share image ids, so detections.json cannot tell their images apart. The figures are "
+            "The sources share image ids, so detections.json cannot tell their images apart. The metrics are "
             "not affected. To pass that file to another tool, evaluate one source at a time."
         )
     class_ids = [class_id for class_id in class_ids if class_id in data.category_ids]

@@ -13,7 +13,7 @@ from dino_extend.core.classes import short_list
 from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.core.files import StatusLog, atomic_write
-from dino_extend.deploy import tasks as task
+from dino_extend.deploy import tasks
 from dino_extend.deploy.checked_export import Checks, checked_graph
 from dino_extend.deploy.graph import OPSETS
 from dino_extend.deploy.metadata import BACKGROUND, choose_input_size, describe
@@ -65,13 +65,13 @@ def export(
         images: A folder of images to check on, in place of the spec's.
         plugin: Replaces `export.plugin`: use TensorRT's deformable-attention plugin.
         fp16: Replaces `export.fp16`.
-        classes: The checkpoint's class names from row 0: a file, a list, a comma list or a preset.
+        classes: The checkpoint's class names from class id 0: a file, a list, a comma list or a preset.
 
     Returns:
         `.onnx_file`, all `.files`, the columns' `.classes`, `.input_size` as (width, height), and the `.checks`.
 
     Raises:
-        DinoExtendError: Among other causes, if the graph does not answer as the checkpoint does. Then no file is
+        DinoExtendError: Among other causes, if the outputs of the graph and the checkpoint differ. Then no file is
             written or replaced.
     """
     for module in ("onnx", "onnxruntime"):
@@ -82,15 +82,15 @@ def export(
     overrides = [overrides] if isinstance(overrides, str) else overrides
     loaded = load_spec({} if spec is None else spec, [*overrides, *given], task="export")
     loaded = loaded.model_copy(update={"export": _usable(loaded.export)})
-    path = task.checkpoint_path(loaded, "export")
+    path = tasks.checkpoint_path(loaded, "export")
     has_folder = spec is not None or loaded.export.results_dir or "results_dir" in loaded.model_fields_set
     folder = loaded.task_dir("export") if has_folder else path.parent
     files = _files(loaded.export, path, folder)
     name_files = [Path(each) for each in (classes, loaded.model.classes) if isinstance(each, str | Path)]
     name_files += filter(None, [loaded.dataset.infer_data_sources.classmap])
-    task.protect_inputs(astuple(files), loaded, path, *(each for each in name_files if each.suffix == ".txt"))
+    tasks.protect_inputs(astuple(files), loaded, path, *(each for each in name_files if each.suffix == ".txt"))
     with StatusLog(folder) if has_folder else nullcontext():
-        opened = task.open_named(path, loaded) if classes is None else open_checkpoint(path, classes)
+        opened = tasks.open_named(path, loaded) if classes is None else open_checkpoint(path, classes)
         samples, opened = find_samples(loaded, opened, None if images is None else Path(images).expanduser())
         return _export(loaded, opened, samples, files)
 
@@ -132,8 +132,8 @@ def _export(spec: Spec, checkpoint: Checkpoint, samples: Samples, files: ExportF
     metadata = describe(detector, replace(trained, stretch_to=size), checkpoint.fingerprint, fp16=spec.export.fp16)
     if metadata.added_background:
         notice(
-            f"Row 0 is {detector.classes[0]}, and DeepStream discards class 0. The export has a leading {BACKGROUND} "
-            "column, so its class numbers are one above the checkpoint's."
+            f"Class 0 is {detector.classes[0]}, and DeepStream discards class 0. The export has a leading {BACKGROUND} "
+            "column, so its class ids are one above the checkpoint's."
         )
     model, checks = checked_graph(detector, metadata, size, samples, spec)
     texts = sidecar_texts(files, metadata, size, spec)
@@ -148,9 +148,9 @@ def _detector(checkpoint: Checkpoint, spec: Spec) -> Detector:
         notice(contradiction)
     first, *others = names = checkpoint.metadata.classes
     if None in names:
-        warn(f"{checkpoint.path} lacks class names, so the labels show row numbers. Give the names with --classes.")
+        warn(f"{checkpoint.path} lacks class names, so the labels show class ids. Give the names with --classes.")
     if first is None and checkpoint.layout.background_first:
-        notice(f"Row 0 has no name, so it is taken to be {BACKGROUND}, as in TAO. DeepStream discards that class.")
+        notice(f"Class 0 has no name, so it is taken to be {BACKGROUND}, as in TAO. DeepStream discards that class.")
         checkpoint = with_names(checkpoint, [BACKGROUND, *others])
     detector = build_detector(checkpoint, spec.model)
     if untrained := [detector.classes[class_id] for class_id in checkpoint.metadata.untrained_rows]:
@@ -159,7 +159,7 @@ def _detector(checkpoint: Checkpoint, spec: Spec) -> Detector:
 
 
 def _write_together(contents: dict[Path, bytes]) -> None:
-    """No file takes its name until all are written, and the first does so last."""
+    """No file is renamed into place until all are written. The first is renamed last."""
     with ExitStack() as partial_files:
         for path, data in contents.items():
             file = partial_files.enter_context(atomic_write(path))

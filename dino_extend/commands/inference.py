@@ -65,11 +65,11 @@ def inference(
         images: Images and folders of them. Replaces `dataset.infer_data_sources.image_dir`.
         output: The folder to write to. Replaces `<results_dir>/inference`.
         threshold: The lowest score kept, from 0 to 1. Replaces `inference.conf_threshold`.
-        classes: The checkpoint's class names from row 0: a file, a list, a comma list or a preset.
+        classes: The checkpoint's class names from class id 0: a file, a list, a comma list or a preset.
         backbone: For a checkpoint with a backbone of your own, its factory or Keras file.
 
     Returns:
-        `.detections` by image (each with `.boxes`, `.scores` and `.rows`), `.classes`, the unreadable
+        `.detections` by image (each with `.boxes`, `.scores` and `.labels`), `.classes`, the unreadable
         images as `.skipped`, and `.folder`.
     """
     # As overrides, the arguments are checked as the keys are, and can fill a `???`.
@@ -82,14 +82,14 @@ def inference(
     overrides = [overrides] if isinstance(overrides, str) else overrides
     spec = load_spec({} if spec is None else spec, [*overrides, *given], task="inference")
     folder, path = spec.task_dir("inference"), tasks.checkpoint_path(spec, "inference")
-    pictures = inference_files.find_images(_inputs(spec, images), folder)
+    image_paths = inference_files.find_images(_inputs(spec, images), folder)
     inference_files.refuse_foreign_files(folder)
     with StatusLog(folder):
         opened = tasks.open_any(path, spec, "inference", classes)
         opened = _with_classmap(opened, spec) if classes is None else opened
         if None in opened.metadata.classes:
-            notice(f"{path} lacks class names, so its rows are shown by number. Give the names with --classes.")
-        return _annotate(spec, opened, pictures)
+            notice(f"{path} lacks class names, so its classes are shown by id. Give the names with --classes.")
+        return _annotate(spec, opened, image_paths)
 
 
 def _inputs(spec: Spec, images: str | Path | Sequence[str | Path] | None) -> list[Path]:
@@ -102,7 +102,7 @@ def _inputs(spec: Spec, images: str | Path | Sequence[str | Path] | None) -> lis
 
 
 def _with_classmap(checkpoint: tasks.Opened, spec: Spec) -> tasks.Opened:
-    """TAO's classmap starts at row 1. It names only the rows that have no name yet."""
+    """TAO's classmap starts at class id 1. It names only the classes that have no name yet."""
     classmap, known = spec.dataset.infer_data_sources.classmap, checkpoint.metadata.classes
     if classmap is None:
         return checkpoint
@@ -113,8 +113,8 @@ def _with_classmap(checkpoint: tasks.Opened, spec: Spec) -> tasks.Opened:
         return checkpoint
     if len(names) > len(known) and None in known:
         raise DinoExtendError(
-            f"{classmap} names rows 1 to {len(names) - 1}, but the last row of {checkpoint.path} is {len(known) - 1}. "
-            "A classmap starts at row 1. For names that start at row 0, use --classes or model.classes."
+            f"{classmap} names ids 1 to {len(names) - 1}, but the last id of {checkpoint.path} is {len(known) - 1}. "
+            "A classmap starts at class id 1. For names that start at 0, use --classes or model.classes."
         )
     return tasks.renamed(checkpoint, [own or name for own, name in zip_longest(known, names[: len(known)])])
 

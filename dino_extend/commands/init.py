@@ -1,4 +1,4 @@
-"""`dino-extend init`."""
+"""`dino-extend init` and `dino-extend spec`."""
 
 import json
 import os
@@ -52,7 +52,7 @@ def init(
         checkpoint: The detector to start from.
         data: The dataset's folder or, to choose among several, the training annotations in it.
         output: The spec to write. An existing file is never replaced.
-        classes: The checkpoint's class names from row 0: a file, a list, a comma list or a preset.
+        classes: The checkpoint's class names from class id 0: a file, a list, a comma list or a preset.
 
     Returns:
         The spec's `.path`, its `.sources` by split, and the `.new_classes` that `train` will add.
@@ -72,7 +72,7 @@ def init(
     sizes = size_keys(opened.metadata.preprocessing, trained.files.sizes)
     draft = Draft(_absolute(checkpoint), old, new, classes is not None, _backbone_code(opened), sources, sizes)
     write_text(path, draft.text(path.parent.resolve()))
-    _say_what_is_left(draft, findings)
+    _report_next_steps(draft, findings)
     return InitResult(path, sources, new)
 
 
@@ -90,8 +90,8 @@ def _class_names(checkpoint: Checkpoint) -> list[str]:
     known = checkpoint.metadata.classes
     if None in known:
         raise DinoExtendError(
-            f"{checkpoint.path} has no names for {known.count(None)} of its {len(known)} rows, so there is no telling "
-            "which classes are new. Give them from row 0 with --classes: a file, a comma list, peoplenet or coco."
+            f"{checkpoint.path} has no names for {known.count(None)} of its {len(known)} classes, so the new ones "
+            "cannot be identified. Give them from class id 0 with --classes: a file, a comma list, peoplenet or coco."
         )
     return display_names(known)
 
@@ -101,13 +101,13 @@ def _backbone_code(checkpoint: Checkpoint) -> str | None:
     return backbone.source if backbone and is_code(backbone.source) else None
 
 
-def _say_what_is_left(draft: Draft, findings: Findings) -> None:
+def _report_next_steps(draft: Draft, findings: Findings) -> None:
     if draft.backbone_code:
         notice(f"The checkpoint's backbone was made by {draft.backbone_code}. Set model.backbone to your copy of it.")
     if "val" not in draft.sources:
         notice("The spec has no validation set, so `train` cannot measure what is learnt or forgotten.")
     for problem in findings.at("error"):
-        warn(f"To mend before training: {problem}")
+        warn(f"To fix before training: {problem}")
 
 
 def _write_listed(source: Source, lists: Mapping[str, list[int]], spec: Path) -> dict[str, DataSource]:

@@ -1,4 +1,4 @@
-"""`dino-extend inspect`: what a checkpoint is, and what its rows mean."""
+"""`dino-extend inspect`, and `load`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,41 +19,41 @@ class InspectResult(Displayed):
     path: Path
     family: str
     architecture: dict[str, str]  # for people to read
-    classes: tuple[str | None, ...]  # one for each row; None where the name is not known
+    classes: tuple[str | None, ...]  # by class id; None where the name is not known
     untrained_rows: tuple[int, ...]
     fingerprint: str
     source_fingerprint: str | None
     why_not_trainable: str | None  # None if it trains here
 
     def _paragraphs(self) -> list[object]:
-        facts = {"family": self.family, **self.architecture, "class rows": str(len(self.classes))}
+        facts = {"family": self.family, **self.architecture, "classes": str(len(self.classes))}
         facts["fingerprint"] = self.fingerprint[:16]
         if self.source_fingerprint:
             facts["made from"] = self.source_fingerprint[:16]
         facts["trains here"] = "yes" if self.why_not_trainable is None else f"no. {self.why_not_trainable}"
-        rows = [(row, name, self._note(row)) for row, name in enumerate(display_names(self.classes))]
+        rows = [(class_id, name, self._note(class_id)) for class_id, name in enumerate(display_names(self.classes))]
         parts: list[object] = [
             "\n".join([str(self.path), *(f"  {label + ':':<16} {value}" for label, value in facts.items())]),
-            Table(("Row", "Class", "Note"), rows),
+            Table(("Id", "Class", "Note"), rows),
         ]
         if None in self.classes:
-            parts.append("Name the rows with --classes, or with a labels.txt beside the checkpoint.")
+            parts.append("Name the classes with --classes, or with a labels.txt beside the checkpoint.")
         return parts
 
-    def _note(self, row: int) -> str:
-        if row in self.untrained_rows:
+    def _note(self, class_id: int) -> str:
+        if class_id in self.untrained_rows:
             return "untrained"
-        if self.classes[row] is None:
+        if self.classes[class_id] is None:
             return "name not known"
-        return "not an object" if is_background(self.classes[row]) else ""
+        return "not an object" if is_background(self.classes[class_id]) else ""
 
 
 def inspect(checkpoint: str | Path, *, classes: str | Path | Sequence[str] | None = None) -> InspectResult:
-    """Show a checkpoint's family, architecture and row-to-name table.
+    """Show a checkpoint's family, architecture and classes.
 
     Args:
         checkpoint: A TAO, IDEA or MMDetection DINO checkpoint, or a transformers DETR folder.
-        classes: Names of its rows: a file, a comma list, a list, "peoplenet" or "coco".
+        classes: Its class names, from class id 0: a file, a comma list, a list, "peoplenet" or "coco".
     """
     opened = open_checkpoint(checkpoint, classes)
     architecture, obstacle = _architecture(opened)
@@ -88,7 +88,7 @@ def load(
     Args:
         path: One of our checkpoints, or TAO's or IDEA's. The architecture is read from its tensors.
         classes: Names for a file that stores none: a labels file, a list, a comma list or a preset. By default
-            they come from a `labels.txt` beside it; rows left without a name are called `class_0` and so on.
+            they come from a `labels.txt` beside it; classes left without a name are called `class_0` and so on.
         backbone: The factory (`mine.py:name`, `package.module:name`) or Keras file that the checkpoint was trained
             with. Such a backbone is never opened unless it is named here.
     """

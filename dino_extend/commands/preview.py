@@ -17,7 +17,7 @@ from dino_extend.evaluation.drawing import Kind, draw_sheet, unpack
 from dino_extend.spec import SpecSource, load_spec
 from dino_extend.training.data_module import DinoDataModule
 
-MOST_SAMPLES = 200
+MAX_SAMPLES = 200
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class PreviewResult:
 def preview(
     spec: SpecSource, overrides: Sequence[str] = (), *, output: str | Path | None = None, count: int = 12
 ) -> PreviewResult:
-    """Draw the first samples that `train` would see, with their boxes. Model-labelled boxes are dashed.
+    """Draw the first samples that `train` would see, with their boxes. Pseudo-labels are dashed.
 
     Args:
         spec: A spec file, or its contents.
@@ -51,11 +51,11 @@ def preview(
         count: How many samples to draw.
 
     Returns:
-        The sheet's `.path` and `.image`, the `.pictures` in it, and how many `.boxes` of each kind it has.
+        The sheet's `.path` and `.image`, the `.images` in it, and how many `.boxes` of each kind it has.
         Jupyter shows it as the image.
     """
-    if not 1 <= count <= MOST_SAMPLES:
-        raise DinoExtendError(f"count is {count}, but a sheet holds from 1 to {MOST_SAMPLES} samples.")
+    if not 1 <= count <= MAX_SAMPLES:
+        raise DinoExtendError(f"count is {count}, but a sheet holds from 1 to {MAX_SAMPLES} samples.")
     loaded = load_spec(spec, overrides, task="preview")
     path = Path(output).expanduser().absolute() if output else loaded.task_dir("preview") / "preview.png"
     if path.suffix.lower() != ".png":

@@ -16,14 +16,14 @@ from dino_extend.core.files import refuse_to_overwrite
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.spec.target import is_code
 
-MAX_ROWS_SHOWN = 20
+MAX_CLASSES_SHOWN = 20
 _OTHER_FORMATS = (".safetensors", ".onnx", ".tlt", ".etlt", ".txt", ".names", ".json", ".yaml")
 
 
 @dataclass(frozen=True)
 class RemapResult(Displayed):
     output: Path
-    classes: tuple[str | None, ...]  # one for each row; None where the name is not known
+    classes: tuple[str | None, ...]  # by class id; None where the name is not known
     _report: tuple[str | Table, ...] = field(repr=False)
 
     def _paragraphs(self) -> list[object]:
@@ -46,10 +46,10 @@ def remap(
 
     Args:
         checkpoint: A TAO, IDEA or MMDetection DINO checkpoint, or a transformers DETR folder.
-        add_class: Names of the new classes, which become the last rows.
+        add_class: Names of the new classes, which get the last class ids.
         output: Where to write. By default, a new file beside the input.
-        classes: Names of the present rows: a file, a comma list, a list, "peoplenet" or "coco".
-        init_from: The class that new rows start from. By default, the mean of the trained classes.
+        classes: The current class names: a file, a comma list, a list, "peoplenet" or "coco".
+        init_from: The class whose weights the new classes start from. By default, the mean of the trained classes.
         rename_class: Old name to new name.
         drop_class: Classes to remove. This can change which queries are picked.
     """
@@ -62,20 +62,20 @@ def remap(
         )
     source = open_checkpoint(checkpoint, classes)
     assert source.path is not None
-    dropped_rows = {require_class(source.metadata.classes, name) for name in dropped}
-    kept_rows = [row for row in range(source.num_classes) if row not in dropped_rows]
-    edited = _rename(drop_rows(source, dropped_rows), renamed)
+    dropped_ids = {require_class(source.metadata.classes, name) for name in dropped}
+    kept_ids = [class_id for class_id in range(source.num_classes) if class_id not in dropped_ids]
+    edited = _rename(drop_rows(source, dropped_ids), renamed)
     edited = _with_origin(add_classes(edited, added, init_from), source)
 
     label = _slug("add", added) or _slug("drop", dropped) or _slug("rename", list(renamed.values())) or "named"
     path = _output_path(source.path, label, output, edited)
     save_checkpoint(edited, path)
-    if dropped_rows:
+    if dropped_ids:
         warn(
             "Dropping a class can change which queries are picked, and so the other classes' detections. "
-            "Later rows have moved up: update any labels file."
+            "The later classes have new ids: update any labels file."
         )
-    report = (f"Wrote {path}", _row_changes(source, edited, kept_rows), _tensor_changes(source, edited))
+    report = (f"Wrote {path}", _class_changes(source, edited, kept_ids), _tensor_changes(source, edited))
     return RemapResult(path, edited.metadata.classes, (*report, _next_step(edited, path)))
 
 
@@ -138,21 +138,22 @@ def _holds(path: Path, checkpoint: Checkpoint) -> bool:
     return same_names and existing.fingerprint == checkpoint.fingerprint
 
 
-def _row_changes(source: Checkpoint, edited: Checkpoint, kept_rows: list[int]) -> Table:
+def _class_changes(source: Checkpoint, edited: Checkpoint, kept_ids: list[int]) -> Table:
     before, after = display_names(source.metadata.classes), display_names(edited.metadata.classes)
     rows: list[tuple[object, str, str]] = []
-    for row, name in enumerate(after):
-        if row >= len(kept_rows):
-            rows.append((row, name, "added, untrained"))
-        elif source.metadata.classes[kept_rows[row]] != edited.metadata.classes[row]:
-            rows.append((row, name, f"renamed from {before[kept_rows[row]]}"))
-        elif len(after) <= MAX_ROWS_SHOWN:
-            rows.append((row, name, "" if kept_rows[row] == row else f"was row {kept_rows[row]}"))
-    rows += [("-", before[row], f"dropped from row {row}") for row in sorted(set(range(len(before))) - set(kept_rows))]
+    for class_id, name in enumerate(after):
+        if class_id >= len(kept_ids):
+            rows.append((class_id, name, "added, untrained"))
+        elif source.metadata.classes[kept_ids[class_id]] != edited.metadata.classes[class_id]:
+            rows.append((class_id, name, f"renamed from {before[kept_ids[class_id]]}"))
+        elif len(after) <= MAX_CLASSES_SHOWN:
+            rows.append((class_id, name, "" if kept_ids[class_id] == class_id else f"was id {kept_ids[class_id]}"))
+    dropped_ids = sorted(set(range(len(before))) - set(kept_ids))
+    rows += [("-", before[class_id], f"dropped from id {class_id}") for class_id in dropped_ids]
     note = ""
     if unnamed := edited.metadata.classes.count(None):
-        note = f"{unnamed} rows have no name. Give --classes, or training will look for names in the dataset."
-    return Table(("Row", "Class", "Change"), rows, f"Class rows: {len(before)} -> {len(after)}", note)
+        note = f"{unnamed} classes have no name. Give --classes, or training will look for names in the dataset."
+    return Table(("Id", "Class", "Change"), rows, f"Classes: {len(before)} -> {len(after)}", note)
 
 
 def _tensor_changes(source: Checkpoint, edited: Checkpoint) -> str | Table:

@@ -53,14 +53,14 @@ class TuneResult(Displayed):
                 "There is no best spec. Raise that limit or tune.num_trials, or use train.retention.mode=exact."
             )
         failures = dict.fromkeys(trial.failure for trial in self.trials if trial.failure)
-        advice = f" Why trials failed: {' '.join(failures)} Search lower rates or smaller batches." if failures else ""
+        advice = f" Why trials failed: {' '.join(failures)} Lower the learning rate or batch size." if failures else ""
         return f"No trial has finished, so there is no best spec.{advice}"
 
 
 def tune(spec: SpecSource, overrides: Sequence[str] = ()) -> TuneResult:
     """Search `tune.space` for the best new-class AP that costs no old class more than `tune.max_drop` points.
 
-    Writes to `<results_dir>/tune/`. A rerun goes on with the study there, and several processes may share it.
+    Writes to `<results_dir>/tune/`. A rerun resumes the study there, and several processes may share it.
 
     Args:
         spec: A YAML file, a mapping with the same keys, or a loaded spec.

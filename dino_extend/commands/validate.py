@@ -12,14 +12,14 @@ from dino_extend.spec import SpecSource, load_spec
 
 
 def validate(spec: SpecSource, overrides: Sequence[str] = (), *, write_fixed: str | Path | None = None) -> Report:
-    """Match the data's categories to the model's rows, say what `train` would do, and list every problem.
+    """Match the data's categories to the model's classes, say what `train` would do, and list every problem.
 
     A spec with no training sources is checked as `evaluate` would see it.
 
     Args:
         spec: A spec file, or its contents.
         overrides: `key=value` changes to the spec.
-        write_fixed: A folder for COCO copies of the annotations whose category ids are the rows.
+        write_fixed: A folder for COCO copies of the annotations whose category ids are the model's class ids.
             Nothing is written if there are errors.
 
     Returns:

@@ -1,4 +1,4 @@
-"""`dino-extend verify`."""
+"""`dino-extend verify` and `dino-extend gen_trt_engine`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

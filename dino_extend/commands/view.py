@@ -1,4 +1,4 @@
-"""`dino-extend view`."""
+"""`dino-extend view` and `export_coco`, which both need FiftyOne."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -97,10 +97,10 @@ def _new_checkpoint(data: DinoDataModule, given: str | Path | None) -> Checkpoin
         return checkpoint
     if checkpoint.num_classes != len(classes):
         raise DinoExtendError(
-            f"{checkpoint.path} has no class names, and {checkpoint.num_classes} rows where this spec's model has "
+            f"{checkpoint.path} has no class names, and {checkpoint.num_classes} classes where this spec's model has "
             f"{len(classes)}. List its names in a labels.txt beside it."
         )
-    notice(f"{checkpoint.path} has no class names, so its rows are taken to be those of this spec's model.")
+    notice(f"{checkpoint.path} has no class names, so its classes are taken to be those of this spec's model.")
     return with_names(checkpoint, classes)
 
 
@@ -132,7 +132,7 @@ def _with_predictions(split: Split, data: DinoDataModule, new: Checkpoint | None
 def _run(
     model: Detector, preprocessing: Preprocessing, split: Split, data: DinoDataModule, age: str
 ) -> list[Detections]:
-    """Detections in the rows of the spec's model, without the background."""
+    """Detections with the class ids of the spec's model, without the background."""
     options = tasks.predict_options(data.spec, "evaluate", model)
     found = predict(model, split.images.paths(), preprocessing, progress=f"Running the {age} model", **options)
     places = (None if is_background(name) else find_class(data.experiment.classes, name) for name in model.classes)
@@ -148,7 +148,7 @@ def export_coco(
     checkpoint: str | Path | None = None,
     label_field: str | None = None,
 ) -> CocoFolder:
-    """Write a FiftyOne dataset or view as COCO, with each class's row as its category id, which is what TAO needs.
+    """Write a FiftyOne dataset or view as COCO, with the model's class ids as category ids, as TAO needs.
 
     Copies the images to `data/` and writes `labels.json`. Crowd flags are kept, and Open Images' verified classes
     become LVIS's fields. The folder appears whole or not at all.
@@ -156,41 +156,41 @@ def export_coco(
     Args:
         samples: A dataset, a view, or a dataset's name.
         output_dir: A new or empty folder.
-        classes: The names of the rows, from row 0: a list, a file, `peoplenet` or `coco`.
-        checkpoint: A checkpoint to take the rows from. If it has no names, give `classes` too.
+        classes: The class names, from class id 0: a list, a file, `peoplenet` or `coco`.
+        checkpoint: A checkpoint to take the classes from. If it has no names, give `classes` too.
         label_field: The field that holds the boxes. By default, the only one.
 
     Returns:
-        `.image_dir` and `.json_file`, both as `.source` for a spec, and the counts `.pictures` and `.boxes`.
+        `.image_dir` and `.json_file`, both as `.source` for a spec, and the counts `.images` and `.boxes`.
     """
     if not (is_collection(samples) or (samples and isinstance(samples, str))):
         raise DinoExtendError(f"samples is {samples!r:.80}. Give a FiftyOne dataset, a view, or a dataset's name.")
-    names, folder = _row_names(classes, checkpoint), Path(output_dir).expanduser().absolute()
+    names, folder = _class_names(classes, checkpoint), Path(output_dir).expanduser().absolute()
     require_unused(folder)
     keys = {"fiftyone": samples} if isinstance(samples, str) else source_keys(samples)
     source = checked_source(DataSource.model_validate({**keys, "label_field": label_field}))
-    _require_rows(source, names)
+    _require_classes(source, names)
     return write_coco_folder(source, names, folder, f"{source.annotations.origin} with the rows as category ids")
 
 
-def _row_names(classes: ClassesSource | None, checkpoint: str | Path | None) -> list[str]:
+def _class_names(classes: ClassesSource | None, checkpoint: str | Path | None) -> list[str]:
     if checkpoint is not None:
         known = open_checkpoint(checkpoint, classes).metadata.classes
         if None in known:
-            raise DinoExtendError(f"{checkpoint} has no class names. Give them too, from row 0, as `classes`.")
+            raise DinoExtendError(f"{checkpoint} has no class names. Give them too, from class id 0, as `classes`.")
         return display_names(known)
     if not classes:
-        raise DinoExtendError("The category ids are a model's rows. Give `checkpoint`, or their names as `classes`.")
+        raise DinoExtendError("The category ids are a model's class ids. Give `checkpoint`, or names as `classes`.")
     names = read_class_names(classes)
     if not is_background(names[0]):
-        notice(f'"{names[0]}" gets id 0. If the model has a background row, as TAO\'s do, start the classes with BG.')
+        notice(f'"{names[0]}" gets id 0. If the model has a background class, as TAO\'s do, start with BG.')
     return names
 
 
-def _require_rows(source: Source, classes: Sequence[str]) -> None:
+def _require_classes(source: Source, classes: Sequence[str]) -> None:
     if lacking := Vocabulary({}, ()).lacking([source], classes):
         raise DinoExtendError(
-            f"{source.annotations.origin} has boxes of {quoted(lacking)}, but the rows are {short_list(classes)}. "
+            f"{source.annotations.origin} has boxes of {quoted(lacking)}, but the classes are {short_list(classes)}. "
             "For a new class, give the checkpoint that `remap` wrote, or add its name to `classes`. "
             "To rename boxes or leave them out, export a view from `map_labels` or `filter_labels`."
         )

@@ -1,4 +1,4 @@
-"""Makes the ONNX graph, and returns it only if it answers as the detector does."""
+"""Builds the ONNX graph, and returns it only if its outputs match the detector's."""
 
 from dataclasses import dataclass
 from operator import attrgetter
@@ -28,11 +28,11 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 CHECK_BATCH = 2  # the graph is traced at 1
-MOST_BATCHES = 4
+MAX_BATCHES = 4
 HALF_TOLERANCE = 0.05  # where there are no detections to judge by
 
-LEAST_AGREEMENT = 0.95
-MOST_AP_LOSS = 0.01
+MIN_AGREEMENT = 0.95
+MAX_AP_LOSS = 0.01
 
 
 @dataclass(frozen=True)
@@ -42,21 +42,21 @@ class HalfCheck:
     agreeing: int  # those of them that the other makes too
     torch_mAP: float | None  # None without labels
     onnx_mAP: float | None
-    harmed: tuple[str, ...]  # classes that lose much, which the totals can hide
+    harmed: tuple[str, ...]  # classes with a large loss, which the totals can hide
 
     pictures = property(attrgetter("images"))  # the older name
 
     @property
     def ok(self) -> bool:
         loss = (self.torch_mAP or 0) - (self.onnx_mAP or 0)
-        return self.agreeing >= LEAST_AGREEMENT * self.confident and loss <= MOST_AP_LOSS and not self.harmed
+        return self.agreeing >= MIN_AGREEMENT * self.confident and loss <= MAX_AP_LOSS and not self.harmed
 
     def __str__(self) -> str:
         parts = [f"{self.agreeing} of {self.confident} confident detections agree on {self.images} images"]
         if self.torch_mAP is not None:
             parts.append(f"mAP is {points(self.onnx_mAP)}, and {points(self.torch_mAP)} in PyTorch")
         if self.harmed:
-            parts.append(f"much is lost in {short_list(self.harmed)}")
+            parts.append(f"the loss is large in {short_list(self.harmed)}")
         return "; ".join(parts)
 
 
@@ -81,7 +81,7 @@ def checked_graph(
     settings = spec.export
     if not samples.paths:
         notice("There are no images, so the export is checked on generated ones. Give real ones with --images.")
-    count = min(max(len(samples.paths), 1), MOST_BATCHES * CHECK_BATCH)
+    count = min(max(len(samples.paths), 1), MAX_BATCHES * CHECK_BATCH)
     images = samples.tensors(metadata.preprocessing, count + -count % CHECK_BATCH)
     batches = images.split(1 if settings.batch_size == 1 else CHECK_BATCH)
     model = trace(detector, metadata, size, settings.opset_version)
@@ -92,7 +92,7 @@ def checked_graph(
     if settings.fp16:
         to_half(model)
         half = _judged_by_detections(detector, model, metadata, samples, spec)
-        half = half or _judged_by_numbers(check_parity(detector, model, batches, HALF_TOLERANCE))
+        half = half or _judged_by_outputs(check_parity(detector, model, batches, HALF_TOLERANCE))
     if settings.batch_size > 0:
         fix_batch(model, settings.batch_size)
     return model if settings.plugin else runnable(model), Checks(min(len(samples.paths), count), parity, half)
@@ -101,21 +101,21 @@ def checked_graph(
 def _judged_by_detections(
     detector: Detector, model: "ModelProto", metadata: ExportMetadata, samples: Samples, spec: Spec
 ) -> HalfCheck | None:
-    """None if nothing is found to judge by."""
+    """None if there are no confident detections to compare."""
     if not samples.paths:
         return None
     check = check_half(detector, model, metadata, samples, spec.model.num_select)
     if not check.ok:
-        limits = f"{LEAST_AGREEMENT:.0%} must agree, and mAP may fall by {100 * MOST_AP_LOSS:g} point"
+        limits = f"{MIN_AGREEMENT:.0%} must agree, and mAP may fall by {100 * MAX_AP_LOSS:g} point"
         raise _half_mismatch(f"{check} ({limits})")
     return check if check.confident else None
 
 
-def _judged_by_numbers(parity: Parity) -> Parity:
+def _judged_by_outputs(parity: Parity) -> Parity:
     if not parity.ok(HALF_TOLERANCE):
         raise _half_mismatch(f"{parity}, and the limit is {HALF_TOLERANCE:g}")
     warn(
-        "There were no confident detections to judge FP16 by, so only its numbers were compared. "
+        "There were no confident detections to judge FP16 by, so only its raw outputs were compared. "
         "Export with a spec that has labelled images, or run `dino-extend verify`."
     )
     return parity
@@ -123,20 +123,20 @@ def _judged_by_numbers(parity: Parity) -> Parity:
 
 def _mismatch(parity: Parity) -> DinoExtendError:
     return DinoExtendError(
-        f"The ONNX graph does not answer as PyTorch does: {parity}, and the limit is {TOLERANCE:g}. "
+        f"The outputs of the ONNX graph and PyTorch differ: {parity}, and the limit is {TOLERANCE:g}. "
         "No model was written. With a backbone of your own, look for code that depends on the batch size or on a "
         "tensor's values, which tracing freezes. Otherwise try other versions of torch and onnxruntime."
     )
 
 
 def _half_mismatch(problem: str) -> DinoExtendError:
-    return DinoExtendError(f"FP16 changes this model's answers: {problem}. No model was written. Export it in FP32.")
+    return DinoExtendError(f"FP16 changes this model's outputs: {problem}. No model was written. Export it in FP32.")
 
 
 def check_half(
     detector: Detector, model: "ModelProto", metadata: ExportMetadata, samples: Samples, count: int
 ) -> HalfCheck:
-    """Both see the same tensors, so any difference is the precision's. `count` detections an image are kept."""
+    """Both see the same tensors, so any difference is the precision's. `count` detections per image are kept."""
     in_onnx = _InOnnx(detector, Session(model), metadata.added_background)
     full, half = (
         predict(each, samples.paths, metadata.preprocessing, count=count, progress=title)  # type: ignore[arg-type]
@@ -161,5 +161,5 @@ class _InOnnx(nn.Module):
     def forward(self, images: Tensor) -> DetectorOutput:
         outputs = self.session(images)
         logits, boxes = (outputs[name] for name in OUTPUTS)
-        # After an overflow there are NaNs, which count as finding nothing.
+        # After an overflow there are NaNs, which count as no detection.
         return DetectorOutput(logits[..., self.first_column :].nan_to_num(FILLER_LOGIT), boxes.nan_to_num())

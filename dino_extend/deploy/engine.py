@@ -1,4 +1,4 @@
-"""An engine has no place for the ONNX file's metadata, so that is kept in a file beside it."""
+"""Building and running TensorRT engines."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -20,13 +20,15 @@ from dino_extend.deploy.onnx_runtime import OnnxRuntime
 from dino_extend.deploy.precision import has_half_tensors
 from dino_extend.spec.tasks import EngineSpec
 
-OLDEST_TENSORRT = 10
+MIN_TENSORRT = 10
 
 MEBIBYTE = 2**20
 
 
 @dataclass(frozen=True)
 class EngineRecord:
+    """An engine cannot hold the ONNX file's metadata, so that is kept in a file beside it."""
+
     format_version: Literal[1]
     engine_sha256: str  # trtexec and DeepStream replace an engine without knowing of this file
     precision: Precision
@@ -67,8 +69,8 @@ def require_tensorrt(gpu_ids: Sequence[int]) -> tuple[Any, torch.device]:
             f"Engines need NVIDIA's tensorrt package and a GPU, and the package cannot be imported ({error}). Run "
             "`pip install tensorrt` in the version that you deploy with. Without a GPU, use the ONNX file."
         ) from None
-    if int(trt.__version__.partition(".")[0]) < OLDEST_TENSORRT:
-        raise DinoExtendError(f"This is TensorRT {trt.__version__}. Install version {OLDEST_TENSORRT} or later.")
+    if int(trt.__version__.partition(".")[0]) < MIN_TENSORRT:
+        raise DinoExtendError(f"This is TensorRT {trt.__version__}. Install version {MIN_TENSORRT} or later.")
     device = pick_device(gpu_ids)
     if device.type != "cuda":
         raise DinoExtendError(

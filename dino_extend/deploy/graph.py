@@ -74,7 +74,7 @@ def fix_batch(model: "ModelProto", size: int) -> None:
 
 @contextmanager
 def _fixed_grid(detector: Detector, example: Tensor) -> Iterator[None]:
-    """Position codes and anchors depend on the size alone. As constants, no runtime can round them differently."""
+    """Makes positional encodings and anchors constants, so that no runtime can round them differently."""
     _, position, grid = detector.pyramid(detector.backbone(example), None)
     with detector.pyramid.register_forward_hook(lambda module, inputs, output: (output[0], position, grid)):
         yield
@@ -84,7 +84,7 @@ def _fixed_grid(detector: Detector, example: Tensor) -> Iterator[None]:
 def _explained(size: tuple[int, int]) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the tracer's doubts about every size; the parity check settles them
+            warnings.simplefilter("ignore")  # the tracer warns about every shape; the parity check covers those
             yield
     except Exception as error:  # a backbone from elsewhere may raise anything when it is traced
         cause = str(error).strip().partition("\n")[0][:300]

@@ -1,4 +1,4 @@
-"""What our ONNX files record beside the graph."""
+"""An exported model's inputs and outputs, its metadata, and the choice of its input size."""
 
 import json
 import math
@@ -71,8 +71,8 @@ def check_interface(path: Path, inputs: Mapping[str, Shape], outputs: Sequence[s
 class ExportMetadata:
     classes: tuple[str, ...]  # one for each column
     preprocessing: Preprocessing  # `stretch_to` is the input's size; the two sides are those of training
-    added_background: bool  # column 0 is ours, so column i is the checkpoint's row i - 1
-    query_sets: tuple[QuerySet, ...]  # in order; several in exact mode. None answers for an added background
+    added_background: bool  # column 0 is ours, so column i is the checkpoint's class i - 1
+    query_sets: tuple[QuerySet, ...]  # in order; several in exact mode. No set predicts an added background
     fingerprint: str  # of the checkpoint's weights
     fp16: bool = False
 
@@ -121,7 +121,7 @@ def _damaged(source: object) -> DinoExtendError:
 
 
 def choose_input_size(settings: ExportSpec, trained: Preprocessing, image: Size | None) -> Size:
-    """The spec's size, else TAO's, unless the model is used to a very different one. `image` is the data's size."""
+    """The spec's size, else TAO's, unless the model was trained at a very different one. `image` is the data's size."""
     seen = trained.input_size(*(image or TAO_SIZE))
     default = seen if trained.stretch_to or _ratio(min(seen), min(TAO_SIZE)) > FAR_SCALE else TAO_SIZE
     size = (settings.input_width or default[0], settings.input_height or default[1])

@@ -1,4 +1,4 @@
-"""Whether an ONNX graph answers as a detector does, whatever the order of the queries."""
+"""Whether an ONNX graph's outputs match a detector's, whatever the order of the queries."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,7 +26,7 @@ TOLERANCE = 1e-3
 
 class Expected(NamedTuple):
     logits: Tensor  # (B, Q, C)
-    other_logits: Tensor  # the same, but with every close call of the duplicate rule reversed
+    other_logits: Tensor  # the same, but with every borderline NMS decision reversed
     boxes: Tensor  # (B, Q, 4)
     same_ranking_used: bool  # a graph's ranking replaced a different one
 
@@ -76,7 +76,7 @@ def _following(
 
 
 def _is_sound(ranking: Ranking, scores: Tensor, count: int, tolerance: float) -> bool:
-    """Whether it saw our scores, and has in every place a token that we score as the right one."""
+    """Whether its scores match ours, and each of its tokens has the score that we expect at that rank."""
     best = scores.topk(min(count, scores.shape[1])).values
     if ranking.scores.shape != scores.shape or ranking.chosen.shape != best.shape:
         return False
@@ -85,13 +85,13 @@ def _is_sound(ranking: Ranking, scores: Tensor, count: int, tolerance: float) ->
 
 
 def _reversal(stages: Sequence[Tensor], margin: float) -> Tensor:
-    """(B, Q, C) what a branch's logits gain if the duplicate rule goes the other way wherever it is in doubt."""
+    """(B, Q, C) the change in a branch's logits if every NMS decision within `margin` is reversed."""
     logits, boxes = (each[-1] for each in stages)
     overlap = iou(boxes[:, :, None], boxes[:, None]).mul(1 - torch.eye(boxes.shape[1]).to(boxes))[..., None]
     lead = logits[:, None] - logits[:, :, None]  # (B, Q, Q, C), of the other query
     surely, possibly = (((overlap > NMS_IOU + slack) & (lead > slack)).any(2) for slack in (margin, -margin))
-    lowered = soft_nms(logits, boxes) < logits
-    return torch.where(lowered, PENALTY, -PENALTY) * (possibly & ~surely)
+    suppressed = soft_nms(logits, boxes) < logits
+    return torch.where(suppressed, PENALTY, -PENALTY) * (possibly & ~surely)
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def session_parity(
 
 
 def _errors(logits: Tensor, boxes: Tensor, expected: Expected, added_columns: int) -> list[tuple[float, float]]:
-    """The score error and the box error of each image. An added background must score nothing."""
+    """The score error and the box error of each image. An added background must score 0."""
     allowed = F.pad(torch.stack([expected.logits, expected.other_logits], 1).sigmoid(), (added_columns, 0))
     fits = logits.shape == allowed[:, 0].shape and boxes.shape == expected.boxes.shape
     if not fits or any(part.isnan().any() for part in (logits, boxes, allowed, expected.boxes)):

@@ -21,7 +21,7 @@ _HEAVY = {"Conv": 3, "Gemm": 3, "MatMul": 2}
 _FOLLOWERS = {"Add": 2, "Relu": 1, "MaxPool": 1, "Reshape": 1, "Transpose": 1}  # half only after a half node
 # Half precision cannot place a box or a sample to the pixel, or rank close scores. A node is named for its module.
 _EXACT_MODULES = re.compile(r"/(sampling_offsets|position|proposals|box_head|class_head)(_\d+)?/")
-_LARGEST = float(np.finfo(np.float16).max)
+_MAX_F16 = float(np.finfo(np.float16).max)
 
 
 def precision_of(model: "ModelProto") -> Precision:
@@ -102,7 +102,7 @@ class _Converter:
         """How many inputs become half: none for a node that stays as it is."""
         count = (_HEAVY | _FOLLOWERS).get(node.op_type, 0)
         data = node.input[:count]
-        too_large = any(np.abs(self._weights[name]).max(initial=0) > _LARGEST for name in data if name in self._weights)
+        too_large = any(np.abs(self._weights[name]).max(initial=0) > _MAX_F16 for name in data if name in self._weights)
         if too_large or _EXACT_MODULES.search(node.name):
             return 0
         computed = {name for name in data if name not in self._weights}

@@ -19,7 +19,7 @@ from dino_extend.data.images import list_images, open_image, probe_image
 from dino_extend.deploy import tasks
 from dino_extend.spec import Spec
 
-MOST_IMAGES = 100
+MAX_IMAGES = 100
 _PATCHES = (12, 8)  # of a generated image: sharp edges give the proposals something to differ on
 
 
@@ -41,7 +41,7 @@ class Samples:
 
 
 def find_samples(spec: Spec, checkpoint: Checkpoint, given: Path | None) -> tuple[Samples, Checkpoint]:
-    """`given`, else what `evaluate` measures on, else any folder of the spec. Labels may name the checkpoint's rows."""
+    """`given`, else what `evaluate` measures on, else any folder of the spec. Labels may name its classes."""
     if given is not None:
         if not (paths := list_images([given])):
             raise DinoExtendError(f"There are no images in {given}. Check the path.")
@@ -53,7 +53,7 @@ def find_samples(spec: Spec, checkpoint: Checkpoint, given: Path | None) -> tupl
         except DinoExtendError as error:  # an export needs no data, and is often made on another machine
             notice(f"The export is checked without the spec's labelled data, which cannot be used. {error}")
         else:
-            chosen = data.images.select(spread(len(data.images), MOST_IMAGES))
+            chosen = data.images.select(spread(len(data.images), MAX_IMAGES))
             return Samples(chosen.paths(), chosen), data.checkpoint
     sources = (*dataset.test_data_sources, *dataset.val_data_sources, *dataset.train_data_sources)
     folders = [*(source.image_dir for source in sources), *dataset.infer_data_sources.image_dir]
@@ -74,12 +74,12 @@ def without_labels(paths: Sequence[Path], classes: int) -> ImageSet:
 
 
 def _unlabelled(paths: list[Path]) -> Samples:
-    return Samples([paths[index] for index in spread(len(paths), MOST_IMAGES)])
+    return Samples([paths[index] for index in spread(len(paths), MAX_IMAGES)])
 
 
-def spread(total: int, most: int) -> list[int]:
-    """Evenly spaced, since neighbours are often of one scene."""
-    count = min(total, most)
+def spread(total: int, limit: int) -> list[int]:
+    """Evenly spaced indices, since consecutive images often show one scene."""
+    count = min(total, limit)
     return [index * total // count for index in range(count)]
 
 

@@ -13,7 +13,7 @@ from dino_extend.spec import Spec
 from dino_extend.spec.tasks import ExportSpec
 
 PARSER_LIBRARY = "/opt/nvidia/deepstream/deepstream/lib/libnvds_infercustomparser_tao.so"
-PARSER_LIMIT = 200  # detections that it keeps of a frame
+PARSER_LIMIT = 200  # detections that it keeps per frame
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _nvinfer(files: ExportFiles, metadata: ExportMetadata, size: tuple[int, int]
         f"infer-dims=3;{size[1]};{size[0]}",
         "model-color-format=0",
         f"offsets={';'.join(f'{255 * mean:.6g}' for mean in metadata.preprocessing.mean)}",
-        f"net-scale-factor={1 / (255 * _one_deviation(metadata.preprocessing.std)):.10g}",
+        f"net-scale-factor={1 / (255 * _single_std(metadata.preprocessing.std)):.10g}",
         "# Stretch, bilinearly. The model has no mask, so it would take padding for part of the image.",
         "maintain-aspect-ratio=0",
         "scaling-filter=1",
@@ -91,13 +91,13 @@ def _nvinfer(files: ExportFiles, metadata: ExportMetadata, size: tuple[int, int]
     ]
 
 
-def _one_deviation(deviations: tuple[float, ...]) -> float:
-    mean = fmean(deviations)
-    if len(set(deviations)) > 1:
-        error = max(abs(deviation / mean - 1) for deviation in deviations)
+def _single_std(stds: tuple[float, ...]) -> float:
+    mean = fmean(stds)
+    if len(set(stds)) > 1:
+        error = max(abs(std / mean - 1) for std in stds)
         notice(
             f"nvinfer has one scale for all colours, so its config divides by {mean:.3g} where training used "
-            f"{', '.join(f'{each:g}' for each in deviations)}: up to {error:.1%} off. "
+            f"{', '.join(f'{each:g}' for each in stds)}: up to {error:.1%} off. "
             "`dino-extend verify --deepstream-config` measures what that costs."
         )
     return mean

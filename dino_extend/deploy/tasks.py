@@ -96,7 +96,7 @@ def renamed(opened: Opened, names: Sequence[str | None]) -> Opened:
 
 
 def preprocessing(opened: Opened, spec: Spec, task: str, fallback: Preprocessing | None = None) -> Preprocessing:
-    """`fallback` is for a file that stores none. A deployed model has the last word on its size."""
+    """`fallback` is for a file that stores none. A deployed model's fixed input size overrides the spec's."""
     chosen = spec.preprocessing(opened.metadata.preprocessing or fallback, task)
     if isinstance(opened, Checkpoint) or (size := opened.input_size) is None:
         return chosen
@@ -126,7 +126,7 @@ def predict_options(spec: Spec, task: str, model: Detector | DeployedModel) -> d
     return {
         "count": spec.model.num_select,
         "batch_size": own_batch_size if own_batch_size > 0 else spec.dataset.batch_size,
-        # On a CPU, loading is a sliver of the work, and workers would only take cores from the model.
+        # On a CPU, loading is a small part of the work, and workers would only take cores from the model.
         "workers": 0 if on_cpu else min(spec.dataset.workers, os.cpu_count() or 1),
     }
 

@@ -1,1 +1,1 @@
-"""Running a detector over images, and scoring what it finds."""
+"""Prediction, metrics and the before-and-after report."""

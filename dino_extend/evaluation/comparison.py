@@ -22,7 +22,7 @@ from dino_extend.evaluation.metrics import (
 )
 
 CONFIDENT = 0.4
-SURVIVING = 0.3  # lower, so that a score that only wavers around CONFIDENT is not counted as a loss
+SURVIVING = 0.3  # lower, so that a small change in a score near CONFIDENT does not count as a loss
 MISTAKEN_IOU = 0.7
 
 FORMAT_VERSION = 1
@@ -50,7 +50,7 @@ def agreement(
     class_ids: Sequence[int],
     new_ids: Sequence[int],
 ) -> dict[int, Agreement]:
-    """For each of `rows` in which the old model has a confident detection."""
+    """For each of `class_ids` that the old model detects confidently."""
     confident, survived = np.zeros((2, images.coverage.shape[1]), dtype=np.int64)
     for index in range(len(images) if class_ids else 0):
         old = confident_detections(images, index, before[index].of_classes(class_ids), new_ids)
@@ -64,7 +64,7 @@ def agreement(
 
 
 def confident_detections(images: ImageSet, index: int, found: Detections, new_ids: Sequence[int]) -> Detections:
-    """Leaves out labelled objects of a new class that the old model took for an old one: losing those is right."""
+    """Leaves out detections on ground truth of a new class: those are the old model's false positives."""
     span = images.span(index)
     new_objects = images.boxes[span][np.isin(images.class_ids[span], new_ids) & ~images.crowd[span]]
     confident = found.above(CONFIDENT)
@@ -72,7 +72,7 @@ def confident_detections(images: ImageSet, index: int, found: Detections, new_id
 
 
 def survivors(old: Detections, new: Detections) -> np.ndarray:
-    """Which of `old` are still found, in the same place and class."""
+    """Which of `old` are still detected, in the same place and with the same class."""
     return match(new.above(SURVIVING), old.boxes, old.labels) >= 0
 
 
@@ -80,7 +80,7 @@ def survivors(old: Detections, new: Detections) -> np.ndarray:
 class ClassChange:
     class_id: int
     status: Literal["old", "new", "removed"]
-    before: ClassScore  # a new class has no figures here
+    before: ClassScore  # a new class has no metrics here
     after: ClassScore
     agreement: Agreement | None  # only where AP cannot be measured
 
@@ -92,7 +92,7 @@ class ClassChange:
 
     @property
     def drop(self) -> float | None:
-        """Points lost, of AP or else of agreement; negative for a gain; None if there is no telling."""
+        """Points lost, of AP or else of agreement; negative for a gain; None if neither can be measured."""
         if self.before.ap is not None and self.after.ap is not None:
             return 100 * (self.before.ap - self.after.ap)
         if self.status == "removed":
@@ -112,7 +112,7 @@ class ClassChange:
         return None if self.after.best_f1 is None else int(self.after.best_f1.threshold * 1000) / 1000
 
     def cells(self) -> list[str]:
-        """Its line of the table."""
+        """Its row of the table."""
         change = "" if self.drop is None or self.after.ap is None else signed(-self.drop)
         threshold = "" if self.threshold is None else f"{self.threshold:.3f}"
         before = "" if self.status == "new" else points(self.before.ap)
@@ -134,7 +134,7 @@ class ClassChange:
 
 @dataclass(frozen=True)
 class Comparison(Displayed):
-    changes: list[ClassChange]  # in row order, without background rows
+    changes: list[ClassChange]  # in class id order, without background classes
     classes: list[str] = field(repr=False)
     images: ImageSet = field(repr=False)
     before: Sequence[Detections] = field(repr=False)
@@ -164,7 +164,7 @@ class Comparison(Displayed):
     def selection_score(self) -> float:
         """Mean AP of the new classes, less the mean loss of the old ones, on AP's scale of 0 to 1.
 
-        A gain in one old class does not excuse a loss in another. If no new class is measured, mAP stands in.
+        A gain in one old class does not offset a loss in another. If no new class is measured, mAP is used instead.
         """
         learnt = mean_of_measured(change.after.ap for change in self.new)
         if learnt is None:
@@ -228,9 +228,9 @@ def compare_detections(
     history: Sequence[dict[str, Any]] = (),
     removed_ids: Sequence[int] = (),
 ) -> Comparison:
-    """Compare two models' detections, both in the rows of `classes`.
+    """Compare two models' detections, both labelled with indices into `classes`.
 
-    `old_rows` are the classes that the first model knew, and `removed_rows` those of them that the second lacks.
+    `old_ids` are the classes that the first model knew, and `removed_ids` those of them that the second lacks.
     `history` holds {"epoch": number, "ap": {name: AP from 0 to 1, or None}} for the report to draw.
     """
     then = score(images, before, classes).per_class if len(old_ids) else []

@@ -1,4 +1,4 @@
-"""Draw detections on an image."""
+"""Drawing detections on an image, and `preview`'s sheet of training samples."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,7 +30,7 @@ SHADE = (128, 128, 128, 110)
 
 
 def class_color(class_id: int) -> str:
-    """Hues a golden angle apart, so that neighbouring rows never look alike."""
+    """Hues a golden angle apart, so that neighbouring class ids never look alike."""
     return f"hsl({(75 + class_id * 137.5) % 360:.0f}, 85%, 45%)"
 
 
@@ -42,7 +42,7 @@ def draw_detections(
     colors: Mapping[int, str] | None = None,
     outline_width: int = 3,
 ) -> Image.Image:
-    """A copy of `image` with each box, its class and its score. `colors` is by row, in any form that Pillow reads."""
+    """A copy of `image` with each box, its class and its score. `colors` maps class ids to Pillow colours."""
     drawn = image.convert("RGB")
     pen, font = ImageDraw.Draw(drawn), label_font(max(11, max(drawn.size) // 48))
     entries = [
@@ -77,10 +77,10 @@ def label_font(size: int) -> Font:
 
 
 class Kind(StrEnum):
-    """In the order of drawing."""
+    """In the order of drawing. The values are the legend's text and the keys of `PreviewResult.boxes`."""
 
     CROWD = "ignored: crowd"
-    DOUBTFUL = "ignored: model in doubt"
+    UNCERTAIN = "ignored: model in doubt"
     MODEL_LABELLED = "model-labelled"
     REAL = "from the annotations"
 
@@ -154,9 +154,9 @@ def _tile(sample: ShownSample, classes: Sequence[str]) -> Image.Image:
 
 
 def _draw_box(pen: ImageDraw.ImageDraw, kind: Kind, box: Sequence[float], color: str) -> None:
-    """What the model made is dashed, and what is ignored is shaded grey."""
+    """The teacher's boxes are dashed, and ignore regions are shaded grey."""
     line_width = 2
-    if kind in (Kind.CROWD, Kind.DOUBTFUL):
+    if kind in (Kind.CROWD, Kind.UNCERTAIN):
         pen.rectangle(box, fill=SHADE)
         color, line_width = IGNORED_COLOR, 1
     if kind in (Kind.REAL, Kind.CROWD):

@@ -24,7 +24,7 @@ NOT_MEASURED = "not measured"
 
 
 def overlaps(first: np.ndarray, second: np.ndarray, *, crowd: bool = False) -> np.ndarray:
-    """(first, second) IoU of corner boxes. Against a `crowd`, it is the share of the first box that lies inside."""
+    """(first, second) IoU of corner boxes. With `crowd`, the intersection over the first box's area."""
     if not len(first) or not len(second):
         return np.zeros((len(first), len(second)))
     return iou(coco_boxes(first), coco_boxes(second), [crowd] * len(second))
@@ -36,9 +36,9 @@ def best_overlap(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def match(found: Detections, boxes: np.ndarray, class_ids: np.ndarray | None = None) -> np.ndarray:
-    """For each box, the index of its detection or -1. With `rows`, the classes must agree.
+    """For each box, the index of its detection or -1. With `class_ids`, the classes must agree.
 
-    As in COCO, each detection in turn, best first, takes the free box that it overlaps most.
+    As in COCO, each detection in turn, best first, takes the unmatched box that it overlaps most.
     """
     overlap = overlaps(found.boxes, boxes)
     if class_ids is not None:
@@ -62,19 +62,19 @@ class OperatingPoint:
 
 @dataclass(frozen=True)
 class ClassScore:
-    """Figures run from 0 to 1. They are None for a class without boxes, which cannot be measured."""
+    """Metrics run from 0 to 1. They are None for a class without boxes, which cannot be measured."""
 
     name: str
     boxes: int
     ap: float | None = None
     ap50: float | None = None
     curve: tuple[float, ...] = field(default=(), repr=False)  # precision at IoU 0.5, for recalls 0, 0.01, ... 1
-    best_f1: OperatingPoint | None = None  # None also when nothing was found
+    best_f1: OperatingPoint | None = None  # also None if there is no true positive
 
 
 @dataclass(frozen=True)
 class Scores(Displayed):
-    per_class: list[ClassScore]  # by row
+    per_class: list[ClassScore]  # by class id
 
     @property
     def mAP(self) -> float | None:
@@ -85,7 +85,7 @@ class Scores(Displayed):
         return mean_of_measured(entry.ap50 for entry in self.per_class)
 
     def listed(self) -> dict[int, ClassScore]:
-        """By row, without the background rows that have no boxes."""
+        """By class id, without the background classes that have no boxes."""
         return {
             class_id: entry
             for class_id, entry in enumerate(self.per_class)
@@ -106,7 +106,7 @@ class Scores(Displayed):
 
 
 def points(fraction: float | None) -> str:
-    """A figure from 0 to 1 as tables show it."""
+    """A metric from 0 to 1 as tables show it."""
     return NOT_MEASURED if fraction is None else f"{100 * fraction:.1f}"
 
 
@@ -168,11 +168,11 @@ def _best_f1(images: list[dict[str, Any]], boxes: int) -> OperatingPoint | None:
     """From pycocotools' matches at IoU 0.5."""
     counted = ~np.concatenate([image["dtIgnore"][0] for image in images]).astype(bool)
     scores = np.concatenate([image["dtScores"] for image in images])[counted]
-    right = np.concatenate([image["dtMatches"][0] > 0 for image in images])[counted]
-    if not right.any():
+    true_positive = np.concatenate([image["dtMatches"][0] > 0 for image in images])[counted]
+    if not true_positive.any():
         return None
-    thresholds = np.unique(scores[right])
+    thresholds = np.unique(scores[true_positive])
     kept = len(scores) - np.searchsorted(np.sort(scores), thresholds)
-    hits = right.sum() - np.searchsorted(np.sort(scores[right]), thresholds)
+    hits = true_positive.sum() - np.searchsorted(np.sort(scores[true_positive]), thresholds)
     best = np.argmax(hits / (kept + boxes))  # half of F1
     return OperatingPoint(float(thresholds[best]), float(hits[best] / kept[best]), float(hits[best] / boxes))

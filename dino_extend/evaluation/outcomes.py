@@ -1,4 +1,4 @@
-"""What became of each object under two models."""
+"""Confusion counts for two models, and the objects that only one of them detects."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,17 +12,17 @@ from dino_extend.evaluation.comparison import CONFIDENT, SURVIVING, Comparison, 
 from dino_extend.evaluation.metrics import SAME_OBJECT_IOU, ClassScore, best_overlap, match, overlaps
 
 NOTHING = -1
-Confusion = Counter[tuple[int, int]]  # (labelled row, detected row) -> objects; either row may be NOTHING
+Confusion = Counter[tuple[int, int]]  # (ground-truth class id, detected class id) -> objects; either may be NOTHING
 
 
 @dataclass(frozen=True)
 class Difference:
-    """Objects in one image that only one of the two models finds."""
+    """Objects in one image that only one of the two models detects."""
 
     image: int
     boxes: np.ndarray  # (objects, 4)
     class_ids: np.ndarray  # (objects,)
-    before: Detections  # what each model sees at those places
+    before: Detections  # each model's detections at those places
     after: Detections
 
 
@@ -41,7 +41,7 @@ def find_outcomes(comparison: Comparison) -> Outcomes:
     old_ids, new_ids = ([change.class_id for change in changes] for changes in (comparison.old, comparison.new))
     before = [found.of_classes(old_ids) for found in comparison.before]
     forgotten = forgotten_objects(images, before, comparison.after, new_ids)
-    # An old class gains an object by the rule that loses one. A new one may be right at low scores.
+    # Old classes use the same thresholds for gains as for losses. A new class may be correct at low scores.
     gaining, shown = new_thresholds.copy(), new_thresholds.copy()
     gaining[old_ids], shown[old_ids] = CONFIDENT, SURVIVING
     outcomes = Outcomes(Counter(), Counter(), [], [])
@@ -57,7 +57,7 @@ def find_outcomes(comparison: Comparison) -> Outcomes:
 
 
 def _thresholds(scores: dict[int, ClassScore], class_count: int) -> np.ndarray:
-    """By row. Rows that are not listed, such as background, let nothing through."""
+    """By class id. A class that is not listed, such as the background, gets an infinite threshold."""
     thresholds = np.full(class_count, np.inf, dtype=np.float32)
     for class_id, entry in scores.items():
         thresholds[class_id] = entry.best_f1.threshold if entry.best_f1 else CONFIDENT
@@ -65,7 +65,7 @@ def _thresholds(scores: dict[int, ClassScore], class_count: int) -> np.ndarray:
 
 
 def _objects(images: ImageSet, index: int) -> tuple[np.ndarray, np.ndarray]:
-    """The boxes and rows that count towards AP."""
+    """The boxes and class ids that count towards AP."""
     span = images.span(index)
     counted = ~images.crowd[span] & (images.coverage[index, images.class_ids[span]] != Coverage.UNLABELLED)
     return images.boxes[span][counted], images.class_ids[span][counted]
@@ -90,7 +90,7 @@ def _without(found: Detections, partners: np.ndarray) -> Detections:
 
 
 def _false_positives(images: ImageSet, index: int, unpaired: Detections) -> Sequence[int]:
-    """An unpaired detection is no mistake in a crowd of its class, or where nobody labelled that class."""
+    """An unmatched detection is no false positive in a crowd of its class, or where that class is unlabelled."""
     span = images.span(index)
     crowd = images.crowd[span]
     inside = overlaps(unpaired.boxes, images.boxes[span][crowd], crowd=True) >= SAME_OBJECT_IOU
@@ -110,7 +110,7 @@ def _difference(
 def forgotten_objects(
     images: ImageSet, before: Sequence[Detections], after: Sequence[Detections], new_ids: Sequence[int]
 ) -> list[Detections]:
-    """For each image, with the old model's scores. `before` must hold no background rows."""
+    """For each image, with the old model's scores. `before` must hold no background detections."""
     covered = (images.coverage == Coverage.COMPLETE) & (images.box_counts() > 0)  # (images, classes)
     return [
         _forgotten(images, index, confident_detections(images, index, old, new_ids), new, covered[index])
@@ -124,7 +124,7 @@ def _forgotten(images: ImageSet, index: int, confident: Detections, new: Detecti
     partners = match(confident, boxes, class_ids)
     lost = (partners >= 0) & (match(new.above(SURVIVING), boxes, class_ids) < 0)
 
-    # Where the labels do not cover a class, there is only the old model's word for its objects.
+    # Where the labels do not cover a class, the old model's detections serve as its ground truth.
     uncovered = confident[~covered[confident.labels]]
     unboxed = uncovered[best_overlap(uncovered.boxes, boxes) < SAME_OBJECT_IOU]
     gone = unboxed[~survivors(unboxed, new)]

@@ -1,4 +1,4 @@
-"""Run a detector over images. Nothing is padded, so an image's result does not depend on its neighbours."""
+"""Run a detector over images. Nothing is padded, so an image's result does not depend on its batch."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -110,7 +110,7 @@ class _Inputs(Dataset):
 
 
 def _batches(items: Iterable[_Input | DinoExtendError], limit: int) -> Iterator[list[_Input] | DinoExtendError]:
-    """Runs of neighbours of one input size, in order."""
+    """Batches of consecutive images that have the same input size."""
     batch: list[_Input] = []
     for item in items:
         if batch and (

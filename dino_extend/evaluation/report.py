@@ -1,4 +1,4 @@
-"""Write a comparison as JSON, and as one HTML page that needs nothing else."""
+"""Write a comparison as JSON, and as a self-contained HTML page."""
 
 import base64
 import io
@@ -104,7 +104,7 @@ def _history_lines(comparison: Comparison, changes: list[ClassChange]) -> list[t
 
 
 def _most_confused(comparison: Comparison, outcomes: Outcomes) -> list[ClassChange]:
-    """The classes of the confusion matrices, in row order: the new ones, then those most often mixed up."""
+    """The classes of the confusion matrices, in class id order: the new ones and the most confused."""
     mixed_up: Counter[int] = Counter()
     for (labelled, detected), count in (outcomes.before + outcomes.after).items():
         if labelled != detected and NOTHING not in (labelled, detected):
@@ -145,7 +145,7 @@ def image_pairs(comparison: Comparison, differences: Sequence[Difference]) -> li
     for difference in sorted(differences, key=lambda entry: -weights[entry.class_ids].sum())[:PAIRS]:
         try:
             pairs.append(draw_pair(comparison.images, comparison.classes, difference))
-        except DinoExtendError as error:  # an image that has gone must not cost a training run its report
+        except DinoExtendError as error:  # a deleted image must not fail a training run's report
             warn(f"The report leaves out an image. {error}")
     return pairs
 

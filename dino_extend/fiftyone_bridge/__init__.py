@@ -1,1 +1,1 @@
-"""FiftyOne as a data source and as a viewer. It is imported only inside the functions that use it."""
+"""FiftyOne's App, COCO exports and zoo. FiftyOne is imported only inside the functions that use it."""

@@ -38,7 +38,7 @@ class CocoFolder(Displayed):
     def _paragraphs(self) -> list[object]:
         lines = [(class_id, name, boxes) for class_id, (name, boxes) in enumerate(self.boxes.items())]
         table = Table(("id", "category", "boxes"), lines)
-        return [table, f"Labels: {self.json_file}\nPictures: {self.image_dir} ({counted(self.images, 'file')})"]
+        return [table, f"Labels: {self.json_file}\nImages: {self.image_dir} ({counted(self.images, 'file')})"]
 
 
 def checked_source(spec: DataSource) -> Source:

@@ -51,7 +51,7 @@ def fetch_open_images(
     max_images: int | None = None,
     max_pictures: int | None = None,
 ) -> OpenImagesSubset:
-    """Write the Open Images images that show any of `classes` to `train/` and `validation/` in `output_dir`.
+    """Write the images in Open Images that show any of `classes` to `train/` and `validation/` in `output_dir`.
 
     Man, Woman, Boy and Girl become Person. The classes verified in each image are kept, as LVIS's fields.
 
@@ -59,7 +59,7 @@ def fetch_open_images(
         classes: Open Images' names of the classes to find images of.
         output_dir: Its `train` and `validation` must be new or empty.
         keep: Further classes whose boxes in those images are kept.
-        max_images: The most images in each split, always the same ones. By default, all.
+        max_images: The maximum number of images per split, always the same ones. By default, all.
         max_pictures: The older name of `max_images`.
 
     Returns:

@@ -1,4 +1,4 @@
-"""Labels and predictions as a FiftyOne dataset of its own."""
+"""Labels and predictions as a temporary FiftyOne dataset, and the App that shows it."""
 
 import secrets
 import socket
@@ -34,7 +34,7 @@ class Split:
     """Images, and whatever is known of them."""
 
     images: ImageSet
-    tags: Sequence[str]  # one an image
+    tags: Sequence[str]  # one per image
     old_model: Sequence[Detections] | None = None
     new_model: Sequence[Detections] | None = None
     forgotten: Sequence[Detections] | None = None
@@ -101,9 +101,9 @@ def _boxes_by_field(split: Split, index: int, make: _BoxMaker) -> dict[str, list
             boxes[name] = make.scored(found[index].above(MIN_SCORE))
     if split.forgotten is not None:
         boxes["forgotten"] = make.scored(split.forgotten[index])
-    if made := split.pseudo_labels:
-        doubtful = make.scored(made.uncertain[index], MODEL_LABELLED, "doubtful")
-        boxes["model_labelled"] = make.scored(made.confident[index], MODEL_LABELLED) + doubtful
+    if pseudo := split.pseudo_labels:
+        uncertain = make.scored(pseudo.uncertain[index], MODEL_LABELLED, "doubtful")
+        boxes["model_labelled"] = make.scored(pseudo.confident[index], MODEL_LABELLED) + uncertain
     return boxes
 
 

@@ -1,4 +1,4 @@
-"""The one step at which categories become rows: by name, source by source."""
+"""The one step at which categories become class ids: by name, source by source."""
 
 import os
 from collections import Counter
@@ -85,7 +85,7 @@ def coverage_of(
     labelled: Sequence[int] | None,
     incomplete: Sequence[int],
 ) -> np.ndarray:
-    """(images, classes) Coverage. `rows` has one entry a category; the last two are the rows that the spec names."""
+    """(images, classes) Coverage. `class_ids` has one entry per category; the last two hold the spec's classes."""
     annotations = source.annotations
     with_boxes = [
         class_id
@@ -95,7 +95,7 @@ def coverage_of(
     by_source = _levels(len(classes), with_boxes if labelled is None else labelled, incomplete)
     coverage = np.tile(by_source, (len(annotations.images), 1))
 
-    # Where an image lists the classes found absent, as in LVIS, nobody looked for those that it does not mention.
+    # Where an image lists the classes found absent, as in LVIS, those that it does not mention are unlabelled.
     itemised = np.array([image.absent is not None for image in annotations.images], dtype=bool)
     coverage[itemised] = _levels(len(classes), labelled or [], incomplete)
 
@@ -116,7 +116,7 @@ def coverage_of(
 
 
 def class_id_array(class_ids: Sequence[int | None]) -> np.ndarray:
-    """-1 stands for no row."""
+    """-1 stands for None."""
     return np.array([-1 if class_id is None else class_id for class_id in class_ids], dtype=np.int64)
 
 
@@ -181,6 +181,6 @@ def join_images(parts: Sequence[Aligned], num_classes: int) -> ImageSet:
 
 def note_names_from_data(start: Start, findings: Findings) -> None:
     if start.named_by_data:
-        table = text_table(("row", "name"), enumerate(start.classes)).replace("\n", "\n    ")
-        message = "The unnamed rows take their names from the data, in id order. model.classes overrides this."
+        table = text_table(("class id", "name"), enumerate(start.classes)).replace("\n", "\n    ")
+        message = "The unnamed classes take their names from the data, in id order. model.classes overrides this."
         findings.note("names_from_data", f"{message}\n    {table}")

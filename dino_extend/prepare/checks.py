@@ -1,4 +1,4 @@
-"""Checks that need the model's size or more than one source."""
+"""Checks of the data against the model, across sources and through the user's transforms."""
 
 import filecmp
 from collections.abc import Iterator, Sequence
@@ -31,7 +31,7 @@ TRIALS = 8  # enough to meet most transforms that apply only by chance
 
 
 def check_ids(aligned: Aligned, num_classes: int, findings: Findings) -> None:
-    """Explain what TAO, which takes a category's id as its row, would make of a COCO file."""
+    """Explain what TAO, which takes a category's id as its class id, would make of a COCO file."""
     annotations = aligned.source.annotations
     class_id_of = dict(zip(annotations.categories, aligned.class_ids, strict=True))
     used = [category for category, boxes in in_id_order(aligned.source) if boxes and class_id_of[category] is not None]
@@ -40,16 +40,16 @@ def check_ids(aligned: Aligned, num_classes: int, findings: Findings) -> None:
         return
     last = moved[-1]
     if last.position is not None and 0 <= last.position < num_classes:
-        harm = f'learn "{last.name}" as row {last.id} instead of row {class_id_of[last]}'
+        harm = f'learn "{last.name}" as class {last.id} instead of class {class_id_of[last]}'
     else:
         harm = (
-            f'crash on id {last.id} ("{last.name}"), as a {num_classes}-row head has only rows 0 to {num_classes - 1} '
+            f'crash on id {last.id} ("{last.name}"), as the model has only class ids 0 to {num_classes - 1} '
             "(on a GPU, with a device-side assert)"
         )
     findings.note(
         "ids_remapped",
-        f"{annotations.origin}: the category ids are not the model's rows, and are remapped here by name. "
-        f"TAO takes the id as the row, so it would {harm}. `validate --write-fixed DIR` writes a copy for TAO.",
+        f"{annotations.origin}: the category ids are not the model's class ids, and are remapped here by name. "
+        f"TAO uses them as they are, so it would {harm}. `validate --write-fixed DIR` writes a copy for TAO.",
     )
 
 
@@ -70,7 +70,7 @@ def check_box_counts(aligned: Aligned, num_queries: int, findings: Findings) -> 
         findings.warn(
             "more_boxes_than_queries",
             f"{annotations.origin}: {counted(len(crowded), 'image')} with more boxes than the model's {num_queries} "
-            "queries, so it cannot find them all. Cut such images into tiles.",
+            "queries, so it cannot detect them all. Cut such images into tiles.",
             (f"{annotations.images[index].file_name}: {counts[index]} boxes" for index in crowded),
         )
 
@@ -88,7 +88,7 @@ def check_leaks(sources: Sequence[Source], findings: Findings) -> None:
         if source.role == "val" and (leaks := list(_copies(source, trained))):
             message = (
                 f"{source.annotations.origin}: {counted(len(leaks), 'image')} in both training and validation, "
-                "which flatters the validation figures. Keep each in one of the two."
+                "which inflates the validation metrics. Keep each in one of the two."
             )
             findings.warn("train_val_overlap", message, leaks)
 
@@ -108,18 +108,18 @@ def try_transforms(entries: Sequence[Target], images: ImageSet, classes: Sequenc
         if not transforms.steps or not len(images):
             return
         supervision = Supervision.plain(images)
-        for seed, index in enumerate(_awkward_images(images)):
+        for seed, index in enumerate(_extreme_images(images)):
             if not _repeats(transforms, supervision, index, seed):
                 findings.warn(
                     "transforms_not_repeatable",
                     f"{KEY} gave two results for one image and seed, so the run cannot be repeated, and workers "
-                    "may draw alike. Draw from random, numpy.random or torch, or seed your own generator in each "
-                    "call with random.getrandbits(32).",
+                    "may draw the same numbers. Draw from random, numpy.random or torch, or seed your own generator "
+                    "in each call with random.getrandbits(32).",
                 )
 
 
-def _awkward_images(images: ImageSet) -> list[int]:
-    """The narrowest, the lowest, those with the fewest and the most boxes, and then others."""
+def _extreme_images(images: ImageSet) -> list[int]:
+    """The narrowest, the shortest, those with the fewest and the most boxes, and then others."""
     counts = np.diff(images.starts)
     extremes = [*images.sizes.argmin(0), counts.argmin(), counts.argmax()]
     return [int(index) for index in (*extremes, *np.linspace(0, len(images) - 1, TRIALS - len(extremes)))]
@@ -137,7 +137,7 @@ def _repeats(transforms: UserTransforms, supervision: Supervision, index: int, s
 
 @dataclass(frozen=True)
 class ClassSummary:
-    """One row of the model, and what the training images hold for it."""
+    """One class of the model, and what the training images hold for it."""
 
     class_id: int
     name: str

@@ -24,7 +24,7 @@ class Vocabulary:
         return not self._ignored.isdisjoint(map(name_key, (name, self.meaning(name))))
 
     def class_ids(self, names: Iterable[str], classes: Sequence[str]) -> list[int | None]:
-        """The row of each of the data's names; None if it is ignored or the model lacks it."""
+        """The class id of each of the data's names; None if it is ignored or the model lacks it."""
         class_id_at = {name_key(name): class_id for class_id, name in reversed(list(enumerate(classes)))}
         return [None if self.is_ignored(name) else class_id_at.get(name_key(self.meaning(name))) for name in names]
 
@@ -49,7 +49,7 @@ def in_id_order(source: Source) -> list[tuple[Category, int]]:
 def names_from_data(known: Sequence[str | None], sources: Sequence[Source], vocabulary: Vocabulary) -> list[str] | None:
     """`known` with its gaps filled, or None if no source fits or those that fit disagree.
 
-    A source fits if it lists one category a row, and in id order has the known names where they are in `known`.
+    A source fits if it lists one category per class, and in id order has the known names where they are in `known`.
     """
     fits = [names for source in sources if (names := _fit(known, source, vocabulary))]
     return fits[0] if len({tuple(map(name_key, names)) for names in fits}) == 1 else None
@@ -58,7 +58,7 @@ def names_from_data(known: Sequence[str | None], sources: Sequence[Source], voca
 def _fit(known: Sequence[str | None], source: Source, vocabulary: Vocabulary) -> list[str] | None:
     if any(category.position is None for category in source.annotations.categories):
         return None
-    # A Roboflow parent or an ignored class may or may not have been a row; only the count can tell.
+    # A Roboflow parent or an ignored class may or may not be in the model; only the count can tell.
     for keep_parents, keep_ignored in ((False, False), (True, False), (False, True), (True, True)):
         listed = listed_classes(source, vocabulary, keep_parents, keep_ignored)
         if len(listed) != len(known):

@@ -24,7 +24,7 @@ class LabelledImages:
     classes: list[str]
     images: ImageSet
     image_ids: list[Identifier]  # the data set's own
-    category_ids: dict[int, Identifier]  # by row, for the rows that the data set lists
+    category_ids: dict[int, Identifier]  # by class id, for the classes that the data set lists
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _joined(
 
 
 def _category_ids(aligned: Sequence[Aligned], vocabulary: Vocabulary) -> dict[int, Identifier]:
-    """Where categories share a row, one with boxes goes first, and then one that is no alias."""
+    """Where categories share a class, one with boxes goes first, and then one that is no alias."""
     ids: dict[int, Identifier] = {}
     for part in aligned:
         annotations = part.source.annotations

@@ -1,4 +1,4 @@
-"""Holding the labels against what the old model sees in a few of the images."""
+"""Checking the labels against the teacher's detections on a sample of the images."""
 
 import os
 from collections import Counter, defaultdict
@@ -24,22 +24,22 @@ from dino_extend.prepare.alignment import Aligned
 from dino_extend.prepare.start import ASK_FOR_NAMES, Start
 from dino_extend.spec import Spec, TrainSpec
 
-DETECTED = 0.3  # the score from which a detection says what a box holds
-CONFIDENT = 0.5  # the score from which a detection with no box counts against the labels
+DETECTED = 0.3  # the minimum score at which a detection votes on a box's class
+CONFIDENT = 0.5  # the minimum score at which a detection with no box counts as a missing label
 SAME_OBJECT = 0.5  # IoU
 UNRELATED = 0.3  # IoU
-FEWEST_CONFUSED = 3
-SCATTER = 5  # detections of a row for each box that it hits; beyond that, the hits are luck
-FEWEST_UNBOXED = 5
+MIN_CONFUSED = 3
+MAX_DETECTIONS_PER_MATCH = 5  # a class with more detections per matched box matches by chance
+MIN_UNBOXED = 5
 UNBOXED_SHARE = 0.2
 
 SAMPLE_SIZE = 16
-_VALIDATION_SHARE = 3  # images a category, which leaves most of the sample to the training sources
+_VALIDATION_SHARE = 3  # images per category, which leaves most of the sample to the training sources
 
 
 @dataclass(frozen=True)
 class TeacherView:
-    """One image of a source, and the old model's detections in it."""
+    """One image of a source, and the teacher's detections in it."""
 
     image: int
     detections: Detections
@@ -76,81 +76,80 @@ def check_by_evidence(
     trains = any(aligned.source.is_trained_on for aligned in sources)
     device = training_device(spec.train) if trains else pick_device(spec.evaluate.gpu_ids)
     detections = detect_old_classes(start.checkpoint, spec, paths, preprocessing, device)
-    sightings = defaultdict(list)
+    views = defaultdict(list)
     for (source, image), found in zip(sample, detections, strict=True):
         images, found = sources[source].images, found.above(DETECTED)
         overlaps = box_iou(torch.tensor(images.boxes[images.span(image)]), torch.tensor(found.boxes).float())
-        sightings[source].append(TeacherView(image, found, overlaps.numpy()))
-    for source, seen in sightings.items():
+        views[source].append(TeacherView(image, found, overlaps.numpy()))
+    for source, seen in views.items():
         confused = _report_confusion(start, sources[source], seen, findings)
         if sources[source].source.is_trained_on and not confused:
             _report_unboxed(start, sources[source], seen, findings)
 
 
-def _votes(aligned: Aligned, sightings: Sequence[TeacherView]) -> dict[int, Counter[int | None]]:
-    """For each category, how often its boxes were detected as each row, or as none."""
+def _votes(aligned: Aligned, views: Sequence[TeacherView]) -> dict[int, Counter[int | None]]:
+    """For each category, how often its boxes were detected as each class, or as none."""
     votes: dict[int, Counter[int | None]] = defaultdict(Counter)
-    for sighting in sightings:
-        boxes = aligned.boxes.select(np.r_[aligned.images.span(sighting.image)])
-        for category, overlaps in zip(boxes.categories[~boxes.crowd], sighting.overlaps[~boxes.crowd], strict=True):
-            class_ids = sighting.detections.labels[overlaps >= SAME_OBJECT]  # best first
+    for view in views:
+        boxes = aligned.boxes.select(np.r_[aligned.images.span(view.image)])
+        for category, overlaps in zip(boxes.categories[~boxes.crowd], view.overlaps[~boxes.crowd], strict=True):
+            class_ids = view.detections.labels[overlaps >= SAME_OBJECT]  # best first
             votes[int(category)][int(class_ids[0]) if len(class_ids) else None] += 1
     return votes
 
 
-def _detections_of(class_id: int, category: int, aligned: Aligned, sightings: Sequence[TeacherView]) -> int:
-    """How many detections of `row` there are in the images that have a box of `category`."""
+def _detections_of(class_id: int, category: int, aligned: Aligned, views: Sequence[TeacherView]) -> int:
+    """How many detections of `class_id` there are in the images that have a box of `category`."""
     return sum(
-        int((sighting.detections.labels == class_id).sum())
-        for sighting in sightings
-        if category in aligned.boxes.categories[aligned.images.span(sighting.image)]
+        int((view.detections.labels == class_id).sum())
+        for view in views
+        if category in aligned.boxes.categories[aligned.images.span(view.image)]
     )
 
 
-def _report_confusion(start: Start, aligned: Aligned, sightings: Sequence[TeacherView], findings: Findings) -> bool:
+def _report_confusion(start: Start, aligned: Aligned, views: Sequence[TeacherView], findings: Findings) -> bool:
     """Returns whether an old class was taken for another."""
     annotations, confused = aligned.source.annotations, False
-    for category, votes in sorted(_votes(aligned, sightings).items()):
+    for category, votes in sorted(_votes(aligned, views).items()):
         class_id, name = aligned.class_ids[category], annotations.categories[category].name
         other, count = votes.most_common(1)[0]
-        if other is None or other == class_id or count < FEWEST_CONFUSED or count <= votes.total() / 2:
+        if other is None or other == class_id or count < MIN_CONFUSED or count <= votes.total() / 2:
             continue
-        if _detections_of(other, category, aligned, sightings) > SCATTER * count:
+        if _detections_of(other, category, aligned, views) > MAX_DETECTIONS_PER_MATCH * count:
             continue
         seen = (
-            f'{annotations.origin}: the old model detects {count} of {votes.total()} sampled boxes of "{name}" '
-            f'as row {other} ("{start.classes[other]}")'
+            f'{annotations.origin}: the teacher detects {count} of {votes.total()} sampled boxes of "{name}" '
+            f'as class {other} ("{start.classes[other]}")'
         )
         if class_id in start.new_ids:
             findings.note("new_class_resembles_old", f"{seen}. Training has to teach it the difference.")
             continue
         confused = True
         if start.named_by_data:
-            message = f"{seen}, not row {class_id}, so the data's order cannot be that of the rows. {ASK_FOR_NAMES}"
+            message = f"{seen}, not class {class_id}, so the data's order cannot be the model's. {ASK_FOR_NAMES}"
             findings.error("evidence", message)
         else:
             findings.warn(
-                "evidence", f"{seen}, not row {class_id}. Check the category's name and the checkpoint's names."
+                "evidence", f"{seen}, not class {class_id}. Check the category's name and the checkpoint's names."
             )
     return confused
 
 
-def _report_unboxed(start: Start, aligned: Aligned, sightings: Sequence[TeacherView], findings: Findings) -> None:
+def _report_unboxed(start: Start, aligned: Aligned, views: Sequence[TeacherView], findings: Findings) -> None:
     confident: Counter[int] = Counter()
     unboxed: Counter[int] = Counter()
-    for sighting in sightings:
-        images, found = aligned.images, sighting.detections
-        span = images.span(sighting.image)
-        counts = (found.scores >= CONFIDENT) & (images.coverage[sighting.image, found.labels] == Coverage.COMPLETE)
+    for view in views:
+        images, found = aligned.images, view.detections
+        span = images.span(view.image)
+        counts = (found.scores >= CONFIDENT) & (images.coverage[view.image, found.labels] == Coverage.COMPLETE)
         centres, crowds = (found.boxes[:, :2] + found.boxes[:, 2:]) / 2, images.boxes[span][images.crowd[span], None]
         in_crowd = ((crowds[..., :2] <= centres) & (centres <= crowds[..., 2:])).all(-1).any(0)
         confident.update(found.labels[counts].tolist())
-        unboxed.update(found.labels[counts & ~in_crowd & (sighting.overlaps < UNRELATED).all(0)].tolist())
+        unboxed.update(found.labels[counts & ~in_crowd & (view.overlaps < UNRELATED).all(0)].tolist())
     class_ids = [
         class_id
         for class_id, count in sorted(unboxed.items())
-        if count >= max(FEWEST_UNBOXED, UNBOXED_SHARE * confident[class_id])
-        and not is_background(start.classes[class_id])
+        if count >= max(MIN_UNBOXED, UNBOXED_SHARE * confident[class_id]) and not is_background(start.classes[class_id])
     ]
     if class_ids:
         names = [start.classes[class_id] for class_id in class_ids]
@@ -159,7 +158,7 @@ def _report_unboxed(start: Start, aligned: Aligned, sightings: Sequence[TeacherV
         )
         findings.warn(
             "incomplete_labels",
-            f"{aligned.source.annotations.origin}: in a sample, many of the old model's confident detections have no "
+            f"{aligned.source.annotations.origin}: in a sample, many of the teacher's confident detections have no "
             f"box ({tallies}). If those objects are real, they would be taught as background. "
             "Add this line to that source:",
             [f"incomplete_classes: [{quoted([*aligned.source.spec.incomplete_classes, *names])}]"],
@@ -187,7 +186,7 @@ def choose_sample(sources: Sequence[Aligned], new_ids: Sequence[int]) -> list[tu
 
 
 def _images_by_category(aligned: Aligned) -> Iterator[tuple[int, list[int]]]:
-    """Readable images of each of the commonest categories, shuffled since neighbours are often of one scene."""
+    """Readable images of each of the commonest categories, shuffled since consecutive ones often show one scene."""
     readable = aligned.source.files.signatures[aligned.boxes.images] > 0
     boxes = aligned.boxes.select(readable & ~aligned.boxes.crowd)
     counts = np.bincount(boxes.categories)

@@ -1,4 +1,4 @@
-"""Writing sources again as COCO files whose category ids are the rows, which is what TAO needs."""
+"""Writing sources again as COCO files whose category ids are the model's class ids, as TAO needs."""
 
 import os
 import re

@@ -58,7 +58,7 @@ class SourceSummary:
         cells = [category.cells(classes) for category in self.categories]
         lacking = ", ".join(self.classes_without_boxes)
         note = f"The model has, and this source lacks: {lacking}" if lacking else ""
-        return Table(("id", "category", "row", "class", "boxes"), cells, title, note) if cells else title
+        return Table(("id", "category", "class id", "class", "boxes"), cells, title, note) if cells else title
 
 
 def summarise_source(aligned: Aligned, start: Start, vocabulary: Vocabulary) -> SourceSummary:

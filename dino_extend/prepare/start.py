@@ -14,7 +14,7 @@ from dino_extend.data.source import Source
 from dino_extend.prepare.class_names import BACKGROUND, Vocabulary, listed_classes, names_from_data
 
 ASK_FOR_NAMES = (
-    "Give the names of the rows, from row 0: set model.classes (a file, a list, peoplenet or coco), "
+    "Give the class names, from class id 0: set model.classes (a file, a list, peoplenet or coco), "
     "pass --classes to remap, or put a labels.txt beside the checkpoint."
 )
 
@@ -24,7 +24,7 @@ class Start:
     checkpoint: Checkpoint | None
     classes: list[str]
     named_by_data: bool = False
-    settled: bool = True  # False if the rows' names are unknown, so that nothing can be matched to them
+    settled: bool = True  # False if the class names are unknown, so that nothing can be matched to them
 
     @property
     def new_ids(self) -> list[int]:
@@ -53,14 +53,14 @@ class StartChooser:
         boxed, listed = self._further_classes([BACKGROUND])
         classes = [BACKGROUND, *(boxed if self.num_classes == 1 + len(boxed) else listed)]
         check_names(classes, "The data")
-        self.findings.note("start", "With no starting detector, the classes come from the data, with BG as row 0.")
+        self.findings.note("start", "With no starting detector, the classes come from the data, with BG as class 0.")
         return Start(None, classes)
 
     def for_training(self, base: Checkpoint) -> Start:
         named = self._named(base)
         if named and not named.named_by_data and not self._lacking(named.classes):
             return named
-        # A remap or num_classes outranks naming the bare file: data that leaves out BG would fit it, one row off.
+        # A remap or num_classes comes before naming the bare file, which data without BG would fit, off by one.
         remaps = find_remaps(base)
         matching = self._matching(remaps, base)
         if len(matching) == 1:
@@ -73,7 +73,7 @@ class StartChooser:
             self.findings.warn("several_remaps", message, (remap.path for remap in matching))
         if grown := self._grown(base):
             added = quoted(grown.classes[base.num_classes :])
-            asked = f"as dataset.num_classes asks for {self.num_classes} rows"
+            asked = f"as dataset.num_classes asks for {self.num_classes} classes"
             self.findings.note("start", f"Adding {added} to {base.path} in memory, {asked}. The file is unchanged.")
             return grown
         if named is None or (named.named_by_data and self._expects_new_class(base, remaps)):
@@ -81,7 +81,7 @@ class StartChooser:
         return self._requiring_every_class(named)
 
     def for_evaluation(self, checkpoint: Checkpoint) -> Start:
-        """The checkpoint itself, named as training would name its rows."""
+        """The checkpoint itself, named as training would name its classes."""
         named = self._named(checkpoint)
         if named and not named.named_by_data:
             return named
@@ -110,7 +110,7 @@ class StartChooser:
         return Start(with_names(checkpoint, names), names, named_by_data=True) if names else None
 
     def _matching(self, remaps: Sequence[Checkpoint], base: Checkpoint) -> list[Start]:
-        """The distinct remaps that have a row for every class with boxes."""
+        """The distinct remaps that have every class with boxes."""
         starts: dict[tuple[str, ...], Start] = {}
         for remap in remaps:
             start = self._named(_inherit_names(remap, base))
@@ -196,7 +196,7 @@ def unnamed_classes(
     added = quoted(known[class_id] or "" for class_id in checkpoint.metadata.untrained_rows)
     needed = f"exactly {max(len(known), num_classes or 0)} categories" + (f", with {added} last" if added else "")
     lines = [
-        f"{checkpoint.path} has no names for {known.count(None)} of its {len(known)} rows. {ASK_FOR_NAMES}",
+        f"{checkpoint.path} has no names for {known.count(None)} of its {len(known)} classes. {ASK_FOR_NAMES}",
         f"The data can supply them only if, in id order, it lists {needed}, and its sources agree.",
     ]
     lines += [f"{source.annotations.origin} lists {len(names)}: {short_list(names)}" for source, names in listings]

@@ -114,8 +114,8 @@ def _check_against_model(
     spec = retention.spec
     note_names_from_data(start, findings)
     if spec.dataset.num_classes not in (None, len(start.classes)):
-        message = f"dataset.num_classes is {spec.dataset.num_classes}, but the model has {len(start.classes)} rows."
-        findings.note("spec_contradiction", f"{message} The model's number counts.")
+        message = f"dataset.num_classes is {spec.dataset.num_classes}, but the model has {len(start.classes)} classes."
+        findings.note("spec_contradiction", f"{message} The model's number is used.")
     _check_thresholds(spec, start.classes, findings)
     for part in aligned:
         checks.check_ids(part, len(start.classes), findings)

@@ -19,15 +19,15 @@ _HEADER = """\
 # `dino-extend spec -e` on this file shows every key.
 """
 _COMMENTS = {
-    "model.classes": "the checkpoint's, from row 0",
+    "model.classes": "the checkpoint's, from class id 0",
     "dataset.augmentation.test_random_resize": "suits the images; better, the size that the model was trained at",
-    "train.optim.lr_steps": "the rates drop to a tenth after this epoch",
+    "train.optim.lr_steps": "the learning rates drop to a tenth after this epoch",
     "train.retention.mode": "keeps the old classes; exact leaves their outputs unchanged; off is plain fine-tuning",
 }
 
 _TAO = Preprocessing()
 _SCALES = (13 / 15, 14 / 15, 1, 16 / 15)  # close to the size in use, as fine-tuning is short
-_SMALLEST_CROP = 5 / 6
+_MIN_CROP = 5 / 6
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Draft:
     checkpoint: Path
     old_classes: list[str]
     new_classes: list[str]
-    states_classes: bool  # whether the spec has to name the checkpoint's rows
+    states_classes: bool  # whether the spec has to name the checkpoint's classes
     backbone_code: str | None  # the factory or Keras file that the checkpoint names
     sources: Mapping[str, DataSource]  # by role
     sizes: Mapping[str, Any]
@@ -56,7 +56,7 @@ class Draft:
             "inference": {"checkpoint": Reference("${evaluate.checkpoint}")},
         }
         comments = _COMMENTS | {
-            "dataset.num_classes": f"the checkpoint's {len(self.old_classes)} rows, then {quoted(self.new_classes)}",
+            "dataset.num_classes": f"the checkpoint's {len(self.old_classes)} classes, then {quoted(self.new_classes)}",
             "model.backbone": f"the checkpoint was made with {self.backbone_code}; naming it here lets its code run",
         }
         return _HEADER + "\n".join(dump_commented({name: part}, comments) for name, part in values.items() if part)
@@ -90,7 +90,7 @@ def _relative(path: Path, folder: Path) -> str:
 
 
 def size_keys(stored: Preprocessing | None, image_sizes: np.ndarray) -> dict[str, Any]:
-    """Keys of `dataset.augmentation`; none where TAO's defaults fit. `picture_sizes` is (images, 2)."""
+    """Keys of `dataset.augmentation`; none where TAO's defaults fit. `image_sizes` is (images, 2)."""
     chosen = stored or _suiting(image_sizes)
     short = min(chosen.stretch_to) if chosen.stretch_to else chosen.short_side
     if short == _TAO.short_side:
@@ -98,7 +98,7 @@ def size_keys(stored: Preprocessing | None, image_sizes: np.ndarray) -> dict[str
     training = {
         "scales": sorted({round(short * scale) for scale in _SCALES}),
         "train_random_resize": [short],
-        "train_random_crop_min": round(short * _SMALLEST_CROP),
+        "train_random_crop_min": round(short * _MIN_CROP),
         "train_random_crop_max": short,
     }
     return training if stored else training | {"test_random_resize": short, "random_resize_max_size": chosen.max_side}

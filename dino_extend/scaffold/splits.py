@@ -1,4 +1,4 @@
-"""Which annotations are for training, validation and test. Where that is in doubt, nothing is guessed."""
+"""Which annotations are for training, validation and test. Nothing ambiguous is guessed."""
 
 import json
 import re

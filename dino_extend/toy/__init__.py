@@ -35,7 +35,7 @@ train:
   num_epochs: 6
   keep_checkpoints: 0
   precision: fp32  # a tiny model gains nothing from half precision
-  optim:  # a tiny model takes higher rates than a real one
+  optim:  # a tiny model takes higher learning rates than a real one
     lr: 0.0005
     lr_backbone: 0.0005
 """

@@ -1,4 +1,4 @@
-"""Generated images of coloured shapes, with COCO annotations."""
+"""Generated images of coloured shapes, with COCO annotations, and the demo's before-and-after sheet."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,11 +17,11 @@ SHAPES = ("circle", "square", "triangle")
 SCENE_SIDE = 256
 SHAPE_SIDES = (52, 96)
 PLACES_TRIED = 12
-MOST_SHAPES = 4
-GAP = 8  # least distance between two shapes, and from a shape to the edge
+MAX_SHAPES = 4
+GAP = 8  # minimum distance between two shapes, and from a shape to the edge
 
 SCENES_SHOWN = 5
-LOWEST_SCORE = 0.4
+MIN_SCORE = 0.4
 MARGIN = 8
 TITLE_HEIGHT = 36
 
@@ -63,7 +63,7 @@ def _arrange(random: Random) -> list[Shape]:
         shape = Shape(random.choice(SHAPES), left, top, side)
         if all(shape.is_clear_of(other) for other in placed):
             placed.append(shape)
-    return placed[:MOST_SHAPES]
+    return placed[:MAX_SHAPES]
 
 
 def _draw(random: Random, shapes: Sequence[Shape]) -> Image.Image:
@@ -87,16 +87,16 @@ def _color(random: Random, darkest: int, lightest: int) -> tuple[int, ...]:
 
 def write_sheet(comparison: Comparison, path: Path) -> Path:
     """The first validation scenes, in a row before training and a row after."""
-    class_ids = {"Before": comparison.before, "After": comparison.after}
+    rows = {"Before": comparison.before, "After": comparison.after}
     step_x, step_y = SCENE_SIDE + MARGIN, TITLE_HEIGHT + SCENE_SIDE
-    sheet = Image.new("RGB", (SCENES_SHOWN * step_x + MARGIN, len(class_ids) * step_y + MARGIN), "white")
+    sheet = Image.new("RGB", (SCENES_SHOWN * step_x + MARGIN, len(rows) * step_y + MARGIN), "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(20)
-    for class_id, (title, detections) in enumerate(class_ids.items()):
-        pen.text((MARGIN, class_id * step_y + MARGIN), f"{title} (scores of {LOWEST_SCORE} or more)", "black", font)
+    for row, (title, detections) in enumerate(rows.items()):
+        pen.text((MARGIN, row * step_y + MARGIN), f"{title} (scores of {MIN_SCORE} or more)", "black", font)
         for column, found in enumerate(detections[:SCENES_SHOWN]):
             scene = open_image(comparison.images.path(column))
-            drawn = draw_detections(scene, found.above(LOWEST_SCORE), comparison.classes, outline_width=2)
-            sheet.paste(drawn, (MARGIN + column * step_x, class_id * step_y + TITLE_HEIGHT))
+            drawn = draw_detections(scene, found.above(MIN_SCORE), comparison.classes, outline_width=2)
+            sheet.paste(drawn, (MARGIN + column * step_x, row * step_y + TITLE_HEIGHT))
     with atomic_write(path) as file:
         sheet.save(file, "PNG")
     return path

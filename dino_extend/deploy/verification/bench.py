@@ -1,4 +1,4 @@
-"""Runs models on chosen images, and never the same experiment twice."""
+"""Runs models on chosen images under a given preprocessing, and caches their detections."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ from dino_extend.models.dino.detector import FILLER_LOGIT
 
 SAMPLE = 32  # images on which one factor is scored
 
-Columns = tuple[int | None, ...]  # for each of the reference's rows, the column that is taken for it
+Columns = tuple[int | None, ...]  # by the reference's class id, the column that is read as that class
 
 
 class Layout(NamedTuple):
@@ -34,7 +34,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Pipeline:
-    preprocessing: Preprocessing  # its mean and deviations are for red, green and blue, even with `bgr`
+    preprocessing: Preprocessing  # its mean and std are for red, green and blue, even with `bgr`
     bgr: bool = False
     padding: Literal["corner", "centre"] | None = None  # keep the shape within `stretch_to`, on black
     area_like: "Pipeline | None" = None  # scale to as many pixels as that one keeps, to tell size from shape
@@ -49,8 +49,8 @@ class Pipeline:
     def layout(self, size: Size) -> Layout:
         image = canvas = self.preprocessing.input_size(*size)
         if self.padding:
-            (width, height), (most_width, most_height) = size, canvas
-            fitted = min(most_width, most_height * width // height), min(most_height, most_width * height // width)
+            (width, height), (max_width, max_height) = size, canvas
+            fitted = min(max_width, max_height * width // height), min(max_height, max_width * height // width)
             image = _scaled(fitted, 1)
         if self.area_like is None:
             return Layout(image, canvas)
@@ -78,7 +78,7 @@ class Pipeline:
 
 
 def numbers(values: tuple[float, ...]) -> str:
-    """A mean or deviations as messages show them."""
+    """A mean or std as messages show them."""
     return ", ".join(f"{value:.3g}" for value in values)
 
 
@@ -102,8 +102,8 @@ class Output(NamedTuple):
     boxes: Tensor  # (queries, 4) centres and sides in 0..1 of the image
     size: Size  # of the original
 
-    def in_rows(self, columns: Columns) -> Tensor:
-        """(queries, rows) logits. NaN counts as no detection."""
+    def by_class(self, columns: Columns) -> Tensor:
+        """(queries, classes) logits. NaN counts as no detection."""
         logits = torch.nn.functional.pad(self.logits.nan_to_num(FILLER_LOGIT), (0, 1), value=FILLER_LOGIT)
         return logits[:, [-1 if column is None else column for column in columns]]
 
@@ -113,7 +113,7 @@ class Bench:
     images: ImageSet
     classes: list[str]
     reference: Setup
-    query_sets: tuple[QuerySet, ...]  # the reference's, in its rows
+    query_sets: tuple[QuerySet, ...]  # the reference's, with its class ids
     count: int  # detections kept for each set
     _found: dict[Setup, dict[int, Detections]] = field(default_factory=dict)
 
@@ -127,7 +127,7 @@ class Bench:
 
     @property
     def sizes(self) -> list[Size]:
-        """Those that the images come in."""
+        """The distinct image sizes."""
         return sorted({(width, height) for width, height in self.images.sizes.tolist()})
 
     def sized_as(self, pipeline: Pipeline) -> "Bench":
@@ -160,7 +160,7 @@ class Bench:
         limit = batch_size or getattr(setup.model, "batch_size", 1)
         chunks = [images[start : start + limit] for start in range(0, len(images), limit)]
         for chunk in with_progress(chunks, progress):
-            opened = [open_image(self.images.path(picture)) for picture in chunk]
+            opened = [open_image(self.images.path(index)) for index in chunk]
             for _, group in groupby(opened, lambda image: setup.pipeline.layout(image.size).canvas):
                 alike = list(group)
                 with torch.no_grad():
@@ -173,7 +173,7 @@ class Bench:
         queries = len(output.boxes)
         fits = sum(each.size for each in self.query_sets) == queries
         sets = self.query_sets if fits else one_set(queries, len(self.classes))
-        batch = DetectorOutput(output.in_rows(columns)[None], output.boxes[None])
+        batch = DetectorOutput(output.by_class(columns)[None], output.boxes[None])
         scores, class_ids, boxes = (part[0] for part in select_top(batch, sets, self.count))
         pixels = boxes.nan_to_num().clamp(0, 1) * torch.tensor(output.size * 2)
         return Detections(pixels.numpy(), scores.numpy(), class_ids.numpy())

@@ -114,7 +114,7 @@ def _labels(config: NvinferConfig, classes: Sequence[str], columns: dict[int, in
     if renamed:
         notice(f"{config.labels_file} shows {short_list(renamed)}. These are taken to be the same classes.")
     if mistakes:
-        fix = "List one name a line from column 0, with the background; TAO's classmap starts at 1 and does not fit."
+        fix = "List one name per line from column 0, with the background; TAO's classmap starts at 1 and does not fit."
         cause = Cause("class order", "labels", f"By {config.labels_file}, {short_list(mistakes, 6)}.", fix, fatal=True)
         yield Effect(cause, partial(Detections.renumbered, mapping=shown))
 
@@ -174,7 +174,7 @@ def _colours(trained: Pipeline, deployed: Pipeline) -> Suspects:
         fix = f"Use training's in dataset.augmentation.input_mean; for nvinfer that is offsets={offsets}."
         yield Cause("preprocessing", "mean", problem, fix), trained.normalising(given.mean, wanted.std)
     if not np.allclose(given.std, wanted.std, atol=1e-4):
-        problem = f"The deviations are {numbers(given.std)}, and training's were {numbers(wanted.std)}."
+        problem = f"The std is {numbers(given.std)}, and training's was {numbers(wanted.std)}."
         nearest = f"net-scale-factor={1 / (255 * np.mean(wanted.std)):.6g}"
         fix = f"Use training's in dataset.augmentation.input_std; the nearest for nvinfer is {nearest}."
         yield Cause("preprocessing", "deviation", problem, fix), trained.normalising(wanted.mean, given.std)

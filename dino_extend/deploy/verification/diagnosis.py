@@ -67,7 +67,7 @@ class Diagnosis:
         return all(each.ok for each in (*self.sizes, *self.outcomes)) and not any(each.fatal for each in self.causes)
 
     def add(self, causes: Sequence[Cause | None], trials: Sequence[Trial] = ()) -> None:
-        """Two routes can share a fault."""
+        """Drops duplicates, since two routes can share a cause."""
         self.causes = list(dict.fromkeys([*self.causes, *filter(None, causes)]))
         self.trials = list({trial.cause: trial for trial in [*self.trials, *trials]}.values())
 

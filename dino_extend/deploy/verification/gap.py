@@ -1,4 +1,4 @@
-"""How far two sets of detections are apart, in AP and one by one."""
+"""How two sets of detections differ, in AP and detection by detection, and which causes to blame."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from dino_extend.evaluation.outcomes import Difference
 DEFAULT_TOLERANCE = 1.0  # points of AP
 SAME_IOU = 0.7
 SAME_SCORE = 0.1
-FEWEST_COMPARED = 10  # where fewer detections are confident, the best this many are compared
+MIN_COMPARED = 10  # where fewer detections are confident, the best this many are compared
 SHARE_PER_POINT = 0.05  # of the detections, that may disagree for each point of tolerance
 FEW_BOXES = 20  # with fewer, one box that crosses two of AP's ten IoU thresholds moves it by over a point
 ROUGH_ALLOWANCE = 5  # times the tolerance
@@ -48,7 +48,7 @@ class ClassGap:
         return self.agreeing / self.compared if self.compared else None
 
     def agrees(self, tolerance: float) -> bool:
-        """One detection may always differ, so that a rare class does not fail on a single wavering score."""
+        """One detection may always differ, so that a rare class does not fail on a single borderline score."""
         return self.compared - self.agreeing <= max(1, SHARE_PER_POINT * self._allowed(tolerance) * self.compared)
 
     def keeps_ap(self, tolerance: float) -> bool:
@@ -144,12 +144,12 @@ def measure_gap(
 
 
 def _threshold(expected: Sequence[Detections]) -> float:
-    best = np.sort(np.concatenate([each.scores[:FEWEST_COMPARED] for each in expected]))[-FEWEST_COMPARED:]
+    best = np.sort(np.concatenate([each.scores[:MIN_COMPARED] for each in expected]))[-MIN_COMPARED:]
     return float(best.min(initial=CONFIDENT))
 
 
 def _paired(image: int, one: Detections, other: Detections, threshold: float) -> tuple[np.ndarray, Difference]:
-    """Pairs the confident detections of either with any of the other's. Gives the pairs' rows, and what is left."""
+    """Pairs the confident detections of either with any of the other's. Gives their labels, and the rest."""
     one, other = one.above(threshold - SAME_SCORE), other.above(threshold - SAME_SCORE)
     lone_one, lone_other = one.scores >= threshold, other.scores >= threshold
     within_a_pixel = np.abs(one.boxes[:, None] - other.boxes).max(axis=2) < 1  # a box with no area has no IoU
@@ -169,7 +169,7 @@ def _paired(image: int, one: Detections, other: Detections, threshold: float) ->
 
 
 def _still_found(image: int, one: Detections, other: Detections) -> tuple[np.ndarray, Difference]:
-    """The rows of the confident detections that `other` still makes, and the rest."""
+    """The labels of the confident detections that `other` still makes, and the rest."""
     confident = one.above(CONFIDENT)
     kept = survivors(confident, other)
     lost = confident[~kept]
@@ -200,7 +200,7 @@ class Cause:
 
 @dataclass(frozen=True)
 class Trial:
-    """What one suspect costs, with everything else right."""
+    """The cost of one suspected cause, with everything else correct."""
 
     cause: Cause
     gap: Gap
@@ -213,7 +213,7 @@ class Trial:
 
 
 def blame(trials: Sequence[Trial], tolerance: float, *, at_least_one: bool) -> list[Cause]:
-    """The suspects that pass the tolerance alone, worst first. If none does, they did it together."""
+    """The causes that exceed the tolerance alone, worst first. If none does, `at_least_one` blames them together."""
     ranked = sorted(trials, key=lambda trial: -trial.gap.harm)
     notable = [trial for trial in ranked if trial.gap.harm >= min(PLAIN_HARM, MINOR_SHARE * ranked[0].gap.harm)]
     guilty = [trial for trial in notable if not trial.gap.within(tolerance)]

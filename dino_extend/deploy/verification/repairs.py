@@ -1,4 +1,4 @@
-"""Looks for the input and the order of columns under which a deployed model answers as it should."""
+"""Looks for the input and the order of columns under which a deployed model's outputs match the reference's."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from dino_extend.deploy.verification.bench import Bench, Columns, Output, Pipeli
 from dino_extend.deploy.verification.gap import Cause, Trial
 from dino_extend.evaluation.comparison import CONFIDENT
 
-FEWEST_QUERIES = 3  # of each image, confident or not
+MIN_QUERIES = 3  # per image, confident or not
 LOGIT_LIMIT = 15.0  # beyond it, all logits mean the same
 CLEAR_COLUMN_GAIN = 0.5  # another column must halve the error, or noise would reorder the classes that are never seen
 
@@ -27,7 +27,7 @@ _COMMON_INPUTS = {
     ((0.0,) * 3, (1.0,) * 3): "pixels from 0 to 1",
     ((0.5,) * 3, (0.5,) * 3): "pixels from -1 to 1",
     (_IMAGENET.mean, (1 / 255,) * 3): "pixels from 0 to 255 less ImageNet's mean",
-    (_IMAGENET.mean, (0.224,) * 3): "ImageNet's mean and one deviation",
+    (_IMAGENET.mean, (0.224,) * 3): "ImageNet's mean and a single std",
     (_IMAGENET.mean, _IMAGENET.std): "ImageNet's normalisation",
 }
 _FEED = "Feed it that, or export the checkpoint again, which gives a graph that takes what training gave."
@@ -50,15 +50,15 @@ def positional_columns(model: DeployedModel, classes: Sequence[str]) -> Columns:
 
 
 def fitted_columns(expected: Sequence[Output], found: Sequence[Output], claimed: Columns) -> Columns:
-    """The columns that fit the reference's rows best, for queries with the same boxes. `claimed` wins a close call."""
+    """The columns that fit the reference's classes best, for queries with the same boxes. `claimed` wins near-ties."""
     wanted, given = [], []
     for one, other in zip(expected, found, strict=True):
-        queries = _telling_queries(one)
+        queries = _top_queries(one)
         partners = torch.cdist(one.boxes[queries], other.boxes.nan_to_num(), p=1).argmin(1)
         wanted.append(one.logits[queries])
         given.append(other.logits[partners].nan_to_num())
-    class_ids, columns = (torch.cat(parts).clamp(-LOGIT_LIMIT, LOGIT_LIMIT).T for parts in (wanted, given))
-    costs = torch.cdist(class_ids, columns, p=1) + 1e-3  # (rows, columns); never 0, so that the discount always counts
+    by_class, by_column = (torch.cat(parts).clamp(-LOGIT_LIMIT, LOGIT_LIMIT).T for parts in (wanted, given))
+    costs = torch.cdist(by_class, by_column, p=1) + 1e-3  # never 0, so that the discount below always counts
     for class_id, column in enumerate(claimed):
         if column is not None:
             costs[class_id, column] *= CLEAR_COLUMN_GAIN
@@ -67,13 +67,13 @@ def fitted_columns(expected: Sequence[Output], found: Sequence[Output], claimed:
 
 
 def typical_error(expected: Sequence[Output], found: Sequence[Output], columns: Columns) -> float:
-    """The median distance of a telling query from its nearest match, in scores and in boxes."""
+    """The median distance of a top query from its nearest match, in scores and in boxes."""
     errors, class_ids = [], [class_id for class_id, column in enumerate(columns) if column is not None]
     for one, other in zip(expected, found, strict=True):
         if other.logits.isnan().any() or not other.boxes.isfinite().all():
             return torch.inf
-        wanted = torch.cat([one.logits[:, class_ids].sigmoid(), one.boxes], 1)[_telling_queries(one)]
-        given = torch.cat([other.in_rows(columns)[:, class_ids].sigmoid(), other.boxes], 1)
+        wanted = torch.cat([one.logits[:, class_ids].sigmoid(), one.boxes], 1)[_top_queries(one)]
+        given = torch.cat([other.by_class(columns)[:, class_ids].sigmoid(), other.boxes], 1)
         errors.append(torch.cdist(wanted, given, p=torch.inf).amin(1))
     return torch.cat(errors).median().item()
 
@@ -103,10 +103,10 @@ def lacking(classes: Sequence[str], columns: Columns) -> Cause | None:
     return Cause("class order", "missing class", problem, "Export this checkpoint, not an earlier one.", fatal=True)
 
 
-def _telling_queries(output: Output) -> torch.Tensor:
-    """Weak queries are left out, since a swap of tied proposals changes them freely."""
+def _top_queries(output: Output) -> torch.Tensor:
+    """Low-scoring queries are left out, since a swap of tied proposals changes them freely."""
     scores = output.logits.amax(1).sigmoid()
-    return scores.topk(min(len(scores), max(FEWEST_QUERIES, int((scores >= CONFIDENT).sum())))).indices
+    return scores.topk(min(len(scores), max(MIN_QUERIES, int((scores >= CONFIDENT).sum())))).indices
 
 
 def find_repair(
@@ -125,7 +125,7 @@ def find_repair(
 
 
 def score_repair(bench: Bench, deployed: Setup, repaired: Setup) -> list[Trial]:
-    """What each part of the repair is worth: it alone is undone."""
+    """Measures each part of the repair by undoing it alone."""
     given, wanted = deployed.pipeline.preprocessing, repaired.pipeline.preprocessing
     undone = []
     if repaired.pipeline.bgr != deployed.pipeline.bgr:
@@ -134,7 +134,7 @@ def score_repair(bench: Bench, deployed: Setup, repaired: Setup) -> list[Trial]:
         undone.append((Cause("preprocessing", "BGR", problem, _FEED, fatal=True), replace(repaired, pipeline=as_rgb)))
     if wanted != given:
         problem = (
-            f"The graph expects {_COMMON_INPUTS[wanted.mean, wanted.std]} (mean {numbers(wanted.mean)}; deviations "
+            f"The graph expects {_COMMON_INPUTS[wanted.mean, wanted.std]} (mean {numbers(wanted.mean)}; std "
             f"{numbers(wanted.std)}): fed those, it agrees with the checkpoint."
         )
         as_given = replace(repaired, pipeline=repaired.pipeline.normalising(given.mean, given.std))

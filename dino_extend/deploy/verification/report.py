@@ -1,4 +1,4 @@
-"""A diagnosis as text, as JSON, and as one HTML page that needs nothing else."""
+"""Running a verification, and reporting it as text, as JSON and as a self-contained HTML page."""
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -77,8 +77,8 @@ def paragraphs(diagnosis: Diagnosis, reference: str) -> list[object]:
     parts: list[object] = [_class_table(outcome, reference, diagnosis.tolerance) for outcome in outcomes]
     parts.append(fill(f"On the same input, {diagnosis.same_input}.", WIDTH))
     if diagnosis.trials:
-        lines = [(trial.cause.title, trial.images, *_figures(trial.gap.total)) for trial in diagnosis.trials]
-        parts.append(Table(["One factor at a time", "Pictures", "AP without", "AP with", "Change", "Agree"], lines))
+        lines = [(trial.cause.title, trial.images, *_metric_cells(trial.gap.total)) for trial in diagnosis.trials]
+        parts.append(Table(["One factor at a time", "Images", "AP without", "AP with", "Change", "Agree"], lines))
     heading = "Within the tolerance" if diagnosis.ok else "Cause"
     wrapping = {"subsequent_indent": "  ", "break_long_words": False, "break_on_hyphens": False}
     parts += [fill(f"{heading}, {cause}", WIDTH, **wrapping) for cause in diagnosis.causes]  # type: ignore[arg-type]
@@ -146,12 +146,12 @@ def _ranked(outcome: Outcome, tolerance: float) -> list[ClassGap]:
 def _class_table(outcome: Outcome, reference: str, tolerance: float) -> Table:
     ranked = _ranked(outcome, tolerance)
     shown = ranked[:SHOWN_CLASSES] + [entry for entry in ranked[SHOWN_CLASSES:] if entry.boxes or entry.compared]
-    lines = [(entry.name, entry.boxes, *_figures(entry)) for entry in (*shown, outcome.gap.total)]
+    lines = [(entry.name, entry.boxes, *_metric_cells(entry)) for entry in (*shown, outcome.gap.total)]
     sides = (f"{name}, AP" for name in (outcome.against or reference, outcome.name))
     return Table(["Class", "Boxes", *sides, "Change", "Still found" if outcome.gap.total.rough else "Agree"], lines)
 
 
-def _figures(entry: ClassGap) -> tuple[str, ...]:
+def _metric_cells(entry: ClassGap) -> tuple[str, ...]:
     change = "" if entry.change is None else signed(entry.change)
     agreement = "" if entry.agreement is None else f"{entry.agreement:.1%} of {entry.compared}"
     return points(entry.expected_ap), points(entry.found_ap), change, agreement

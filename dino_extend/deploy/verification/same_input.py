@@ -1,4 +1,4 @@
-"""Gives both models the very same tensors, which leaves the graph, its precision and its columns to differ."""
+"""Gives both models identical tensors, so that only the graph, its precision and its columns can differ."""
 
 import math
 from collections.abc import Sequence
@@ -86,7 +86,7 @@ class SameInput:
         return GraphCheck(summary, [self._graph(summary)])
 
     def parity(self, model: DeployedModel | None = None, tie_width: float = TOLERANCE) -> Parity | None:
-        """None where it cannot be had: it needs the graph's ranking of proposals, and the checkpoint's columns."""
+        """None where it cannot be measured: it needs the graph's ranking of proposals, and the checkpoint's columns."""
         model, detector = model or self.model, self.bench.reference.model
         if not (isinstance(model.runtime, OnnxRuntime) and isinstance(detector, Detector)):
             return None
