@@ -33,7 +33,8 @@ LINES = [
     (f"inference distill.pth data/val/images --threshold 0.2 {NAMES} -o out", None, "out/detections.json"),
     ("inference factory.pth data/val/images/1.png --backbone backbone.py:Backbone -o out", None, "out/labels/1.txt"),
     (
-        "inference -e train.yaml inference.checkpoint=distill.pth dataset.infer_data_sources.image_dir=[data/val/images]",
+        "inference -e train.yaml inference.checkpoint=distill.pth "
+        "dataset.infer_data_sources.image_dir=[data/val/images]",
         None,
         "results/inference/detections.json",
     ),
@@ -73,6 +74,8 @@ def test_validate_prints_only_json_and_exits_1_on_errors(files):
     assert (status, json.loads(printed)["ok"]) == (1, False)
 
 
-@pytest.mark.parametrize("line", ["view -e absent.yaml --checkpoint a.pth --port 5152", "gen_trt_engine -e absent.yaml"])
+@pytest.mark.parametrize(
+    "line", ["view -e absent.yaml --checkpoint a.pth --port 5152", "gen_trt_engine -e absent.yaml"]
+)
 def test_a_command_that_needs_a_browser_or_a_gpu_gets_as_far_as_its_spec(line):
     assert run_cli(*line.split())[0] == 1

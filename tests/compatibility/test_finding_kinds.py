@@ -47,7 +47,10 @@ CASES = {
     "box_far_outside": ("warnings", {"annotations": [box([90, 90, 50, 50])]}),
     "repeated_image": ("warnings", {"images": [image("1.png")]}),
     "background_boxes": ("warnings", ["dataset.class_aliases.circle=BG"]),
-    "train_val_overlap": ("warnings", [f"{SOURCE}.image_dir=data/val/images", f"{SOURCE}.json_file=data/val/annotations.json"]),
+    "train_val_overlap": (
+        "warnings",
+        [f"{SOURCE}.image_dir=data/val/images", f"{SOURCE}.json_file=data/val/annotations.json"],
+    ),
     "more_boxes_than_queries": ("warnings", ["model.max_queries=1"]),
     "new_class_without_boxes": ("warnings", ["dataset.ignore_classes=[triangle]"]),
     "evidence": ("warnings", ["dataset.class_aliases.circle=square"]),
@@ -55,15 +58,25 @@ CASES = {
     "empty_box": ("notes", {"annotations": [box([10, 10, 0, 5])]}),
     "box_clipped": ("notes", {"annotations": [box([60, 60, 38, 38])]}),
     "rotated_boxes": ("notes", {"annotations": [box([30, 30, 20, 10]) | {"attributes": {"rotation": 30}}]}),
-    "no_label_file": ("notes", ["dataset.train_data_sources=[{image_dir: data/val/images, label_dir: yolo, class_names: [triangle]}]"]),
+    "no_label_file": (
+        "notes",
+        ["dataset.train_data_sources=[{image_dir: data/val/images, label_dir: yolo, class_names: [triangle]}]"],
+    ),
     "start": ("notes", ["train.pretrained_model_path=null"]),
     "ids_remapped": ("notes", []),
     "forgetting": ("notes", []),
     "spec_contradiction": ("notes", ["model.enc_layers=4"]),
-    "new_class_resembles_old": ("notes", ["dataset.class_aliases.circle=triangle", "dataset.ignore_classes=[triangle]"]),
+    "new_class_resembles_old": ("notes", ["dataset.class_aliases.circle=triangle"]),
     "not_written": ("notes", {"images": [image("absent.png")]}),
     "unnamed_rows": ("errors", ["train.pretrained_model_path=unnamed.pth", "dataset.class_aliases.circle=triangle"]),
-    "names_from_data": ("notes", ["train.pretrained_model_path=unnamed.pth", f"{SOURCE}.image_dir=data/val/images", f"{SOURCE}.json_file=data/val/annotations.json"]),
+    "names_from_data": (
+        "notes",
+        [
+            "train.pretrained_model_path=unnamed.pth",
+            f"{SOURCE}.image_dir=data/val/images",
+            f"{SOURCE}.json_file=every_class.json",
+        ],
+    ),
 }
 
 
@@ -76,6 +89,9 @@ def write_faulty_files(files):
     coco = read_json(files / "data/train/annotations.json")
     (files / "empty.json").write_text(json.dumps(coco | {"images": [], "annotations": []}))
     (files / "fractions.json").write_text(json.dumps(coco | {"annotations": [box([0.1, 0.1, 0.5, 0.5])]}))
+    val = read_json(files / "data/val/annotations.json")
+    val["categories"].append({"id": 0, "name": "BG"})
+    (files / "every_class.json").write_text(json.dumps(val))
     (files / "yolo").mkdir()
     for number in (1, 2, 3):
         (files / f"yolo/{number}.txt").write_text("0 0.5 0.5 0.2 0.2\n")

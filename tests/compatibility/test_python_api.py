@@ -18,7 +18,6 @@ SIGNATURES = read_json(FILES / "expected/signatures.json")
 KEYS = read_json(FILES / "expected/keys.json")
 
 
-
 def assert_files(result, names):
     for name in names.split():
         assert operator.attrgetter(name)(result).is_file(), name
@@ -88,7 +87,10 @@ def test_load():
 
 
 def test_init(files):
-    result = dino_extend.init(checkpoint=files / "remap.pth", data=files / "data", output=files / "a.yaml", classes=CLASSES)
+    names = ["BG", "circle", "square", "wedge"]
+    result = dino_extend.init(
+        checkpoint=files / "remap.pth", data=files / "data", output=files / "a.yaml", classes=names
+    )
     assert result.path == files / "a.yaml"
     assert result.sources["train"].json_file == files / "data/train/annotations.json"
     assert result.sources["val"].image_dir == files / "data/val/images"
@@ -106,7 +108,9 @@ def test_load_spec_and_spec_text(files):
 def test_validate(program):
     report = program.validated.to_json()
     assert program.validated.ok is report["ok"] is True
-    assert [(each["row"], each["status"]) for each in report["classes"]] == list(enumerate(["background", "old", "old", "new"]))
+    assert [(each["row"], each["status"]) for each in report["classes"]] == list(
+        enumerate(["background", "old", "old", "new"])
+    )
     assert [(each["role"], each["pictures"]) for each in report["sources"]] == [("train", 8), ("val", 4)]
 
 
@@ -127,7 +131,9 @@ def test_a_transform_gets_boxes_labels_and_class_names(files):
         "    return apply\n"
     )
     transforms = f"dataset.augmentation.transforms=[{{_target_: '{files / 'mine.py'}:make', name: triangle}}]"
-    result = dino_extend.preview(files / "train.yaml", [DISTILL, transforms, "dataset.augmentation.built_in=false"], count=2)
+    result = dino_extend.preview(
+        files / "train.yaml", [DISTILL, transforms, "dataset.augmentation.built_in=false"], count=2
+    )
     assert sum(result.boxes.values()) == 2
 
 
@@ -178,7 +184,9 @@ def test_inference(program):
 
 def test_inference_with_a_factory_backbone(files):
     options = {"images": files / "data/val/images", "output": files / "found", "threshold": 0}
-    result = dino_extend.inference(checkpoint=files / "factory.pth", backbone=f"{files}/backbone.py:Backbone", **options)
+    result = dino_extend.inference(
+        checkpoint=files / "factory.pth", backbone=f"{files}/backbone.py:Backbone", **options
+    )
     assert len(result.detections) == 4
 
 
@@ -211,7 +219,10 @@ def test_verify(program):
     (cause,) = (cause for cause in result.causes if (cause.kind, cause.factor) == ("preprocessing", "BGR"))
     assert cause.problem
     assert cause.fix
-    assert [route["name"] for route in read_json(result.report_file.with_suffix(".json"))["routes"]] == ["Deployed", "DeepStream"]
+    assert [route["name"] for route in read_json(result.report_file.with_suffix(".json"))["routes"]] == [
+        "Deployed",
+        "DeepStream",
+    ]
 
 
 def test_gen_trt_engine_takes_its_arguments(files):

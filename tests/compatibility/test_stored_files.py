@@ -85,11 +85,11 @@ def test_an_exact_model_takes_another_branch_and_keeps_its_outputs(files):
 
 
 def test_the_stored_runs_hold_the_state_that_these_tests_are_about():
-    stopped, finished = (torch.load(FILES / name / LATEST) for name in ("stopped", "finished"))
+    stopped, refitted = (torch.load(FILES / name / LATEST) for name in ("stopped", "refitted"))
     assert stopped["dino_extend_optimizer"]["epochs_done"] == 1.5
     assert stopped["dino_extend_optimizer"]["average"]
     assert stopped["callbacks"]["EarlyStop"]["figures"]
-    assert finished["dino_extend_optimizer"]["before_refit"]
+    assert refitted["dino_extend_optimizer"]["before_refit"]
     for spec in ("train.yaml", "stopped/train/experiment.yaml", "study/best.yaml"):
         assert "train.retention.mode" not in SPECS[spec]
 
@@ -147,6 +147,14 @@ def test_a_finished_run_can_be_made_longer(files, warned):
 
 
 @pytest.mark.slow
+def test_a_refitted_run_undoes_its_refit_when_made_longer(files, warned):
+    result = dino_extend.train(files / "refitted/train/experiment.yaml", ["train.num_epochs=21"])
+    assert warned == []
+    expected = load_file(FILES / "expected/refitted_longer.safetensors")
+    torch.testing.assert_close(outputs_of(result.checkpoint), expected, rtol=0, atol=AFTER_TRAINING)
+
+
+@pytest.mark.slow
 def test_an_onnx_file_needs_only_its_metadata_to_score_as_its_checkpoint(files):
     pytest.importorskip("onnxruntime")
     alone = shutil.copy(files / "export/distill.onnx", files / "alone.onnx")
@@ -191,5 +199,7 @@ def test_a_spec_loads_to_the_same_values(files, name):
 
 def test_a_key_that_a_spec_leaves_out_has_the_same_default():
     """But for the retention mode, whose default may change for new runs."""
-    expected = {key: value for key, value in SPECS["defaults"].items() if key not in ("results_dir", "train.retention.mode")}
+    expected = {
+        key: value for key, value in SPECS["defaults"].items() if key not in ("results_dir", "train.retention.mode")
+    }
     assert values_of({}, expected) == expected
