@@ -77,10 +77,10 @@ def _write_tables(folder, images):
         "metadata/classes.csv": [[code, name] for name, code in CODES.items()],
         "metadata/image_ids.csv": [["ImageID", "Subset"], *([image, folder.name] for image in images)],
     }
-    for name, class_ids in tables.items():
+    for name, rows in tables.items():
         (folder / name).parent.mkdir(exist_ok=True)
         with (folder / name).open("w", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerows(class_ids)
+            csv.writer(file, lineterminator="\n").writerows(rows)
     kinds = [{"LabelName": name} for name in ("Man", "Woman", "Boy", "Girl")]
     hierarchy = {"LabelName": "Entity", "Subcategory": [{"LabelName": "Person", "Subcategory": kinds}]}
     (folder / "metadata/hierarchy.json").write_text(json.dumps(hierarchy))

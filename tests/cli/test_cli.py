@@ -1,5 +1,6 @@
 """The command line's own part: arguments in, text and an exit status out. The API is replaced."""
 
+import io
 import json
 import shlex
 import subprocess
@@ -130,7 +131,7 @@ def test_wrong_usage_runs_nothing(api, capsys, line, message):
 def test_help_imports_nothing_heavy(command):
     line = [sys.executable, "-X", "importtime", "-m", "dino_extend", *command.split(), "--help"]
     done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, check=True)
-    imported = {class_id.rpartition("|")[2].strip() for class_id in done.stderr.splitlines()}
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.stdout.startswith(f"Usage: dino-extend {command}")
     assert "typer" in imported
     assert not imported & {"torch", "numpy", "dino_extend.spec"}  # recent Typer imports pydantic for itself
@@ -140,3 +141,12 @@ def test_version(capsys, monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", {"dino-extend": "1.2.3"}.get)
     assert run("--version") == 0
     assert capsys.readouterr().out == "dino-extend 1.2.3\n"
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    monkeypatch.setattr(sys, "stdout", terminal)
+    monkeypatch.setattr(dino_extend, "__getattr__", lambda _: lambda *args, **kwargs: "Café")
+    with pytest.raises(SystemExit):
+        main(["inspect", "a.pth"])
+    assert terminal.buffer.getvalue() == b"Caf\\xe9\n"

@@ -29,7 +29,7 @@ def saved(checkpoint, name, **metadata):
     return path
 
 
-def figures(result, side):
+def metrics(result, side):
     return {change.name: getattr(change, side).ap for change in result.comparison.old}
 
 
@@ -52,7 +52,7 @@ def test_classes_are_matched_by_name_and_max_drop_is_in_points(spec, old):
     new = saved(with_names(open_checkpoint(old), ["BG", "Dog", "Cat"]), "swapped.pth")
     result = compare(old, new, spec)
     before, after = evaluated(spec, old), evaluated(spec, new)
-    assert (figures(result, "before"), figures(result, "after")) == (before, after)
+    assert (metrics(result, "before"), metrics(result, "after")) == (before, after)
     drop = 100 * max(before[name] - after[name] for name in before)
     assert drop > 0.1
     assert [result.ok, *(compare(old, new, spec, max_drop=drop + margin).ok for margin in (0.1, -0.1))] == [
@@ -70,16 +70,16 @@ def test_a_class_that_the_new_model_lacks_has_lost_everything(spec, old):
     assert "Failed" in str(result)
 
 
-def test_a_nameless_old_model_takes_the_names_of_its_rows_from_the_new(spec, old, tmp_path, capsys):
+def test_a_nameless_old_model_takes_the_names_of_its_classes_from_the_new(spec, old, tmp_path, capsys):
     new = saved(add_classes(open_checkpoint(old), ["Fox"]), "new.pth")
     result = compare(tiny_checkpoint(tmp_path / "nameless.pth", 3), new, spec)
-    assert figures(result, "before") == evaluated(spec, old)
+    assert metrics(result, "before") == evaluated(spec, old)
     assert "nameless.pth lacks class names" in capsys.readouterr().err
     with pytest.raises(DinoExtendError, match=r"wide\.pth has no class names"):
         compare(tiny_checkpoint(tmp_path / "wide.pth", 9), new, spec)
 
 
-def test_untrained_rows_are_not_old_classes(spec, old):
+def test_untrained_classes_are_not_old(spec, old):
     remapped = saved(add_classes(open_checkpoint(old), ["Fox"]), "remapped.pth")
     assert [change.name for change in compare(remapped, remapped, spec).comparison.new] == ["Fox"]
 
@@ -95,8 +95,8 @@ def test_each_model_has_its_own_preprocessing_unless_the_spec_sets_it(spec, old)
     new = saved(open_checkpoint(old), "other_mean.pth", preprocessing=Preprocessing(mean=(0.9, 0.1, 0.9)))
     old = saved(open_checkpoint(old), "usual_mean.pth", preprocessing=Preprocessing())
     own, shared = compare(old, new, spec), compare(old, new, spec, ["dataset.augmentation.input_mean=[0.5,0.5,0.5]"])
-    assert figures(own, "before") != figures(own, "after") == evaluated(spec, new)
-    assert figures(shared, "before") == figures(shared, "after")
+    assert metrics(own, "before") != metrics(own, "after") == evaluated(spec, new)
+    assert metrics(shared, "before") == metrics(shared, "after")
 
 
 def test_max_drop_does_not_pass_when_nothing_could_be_checked(old, tmp_path):

@@ -12,7 +12,7 @@ from tests.tao_cases import tiny_checkpoint
 
 @pytest.fixture
 def spec(tmp_path):
-    """The checkpoint is where training leaves it. The data's ids are neither the rows nor in their order."""
+    """The checkpoint is where training leaves it. The data's ids are not the class ids, nor in their order."""
     checkpoint = tiny_checkpoint(tmp_path / "results/train/dino_model_latest.pth", ["BG", "Cat", "Dog", "Owl"])
     return labelled_project(tmp_path, checkpoint, {"Cat": 2_900_000, "Dog": 0})
 
@@ -21,7 +21,7 @@ def read(path):
     return json.loads(path.read_bytes())
 
 
-def test_figures_equal_pycocotools_on_the_files(spec, tmp_path):
+def test_metrics_equal_pycocotools_on_the_files(spec, tmp_path):
     result = evaluate(spec)
     truth = COCO(tmp_path / "labels.json")
     oracle = COCOeval(truth, truth.loadRes(str(tmp_path / "results/evaluate/detections.json")), "bbox")

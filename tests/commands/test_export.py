@@ -131,7 +131,7 @@ def test_an_fp16_graph_that_loses_detections_is_refused(spec, tmp_path, monkeypa
 def test_an_fp16_graph_that_loses_one_class_names_it(spec, monkeypatch):
     fault = np.float32([0, 0, -4])
     monkeypatch.setattr(checked_export, "to_half", lambda m: m.CopyFrom(altered(m, "pred_logits", "Add", fault)))
-    with pytest.raises(DinoExtendError, match=r"much is lost in .?square"):
+    with pytest.raises(DinoExtendError, match=r"the loss is large in .?square"):
         export(spec, fp16=True)
 
 
@@ -146,7 +146,7 @@ def test_a_mismatch_leaves_an_earlier_export_as_it_was(spec, tmp_path, monkeypat
 
 
 @pytest.mark.slow
-def test_a_checkpoint_alone_whose_row_0_is_a_class(tmp_path, monkeypatch, capsys):
+def test_a_checkpoint_alone_whose_class_0_is_not_background(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     checkpoint = tiny_checkpoint(tmp_path / "it's ${x}.pth", ["cat", "dog"])
     result = export(None, SMALL, checkpoint=checkpoint, fp16=True)
@@ -156,11 +156,11 @@ def test_a_checkpoint_alone_whose_row_0_is_a_class(tmp_path, monkeypatch, capsys
     assert metadata.added_background and metadata.query_sets == (QuerySet(20, (1, 2)),)
     assert (result.files.labels.read_text(), result.files.classmap.read_text()) == ("BG\ncat\ndog\n", "cat\ndog\n")
     said = capsys.readouterr().err
-    assert "leading BG column" in said and "only its numbers were compared" in said
+    assert "leading BG column" in said and "only its raw outputs were compared" in said
 
 
 @pytest.mark.slow
-def test_an_unnamed_row_0_is_taos_background(tmp_path, scenes, capsys):
+def test_an_unnamed_class_0_is_taos_background(tmp_path, scenes, capsys):
     one_image = f"{scenes['image_dir']}/0001.jpg"
     result = export(None, SMALL, checkpoint=tiny_checkpoint(tmp_path / "m.pth", 3), images=one_image)
     assert result.classes == ("BG", "class_1", "class_2") and "on 1 image:" in str(result)

@@ -55,7 +55,7 @@ def test_a_spec_gives_the_images_the_classmap_and_the_colours():
     assert result.classes == ["BG", "cat", "dog"]
     assert (1, 2, 3) in [color for _, color in Image.open(result.folder / "images_annotated/a.png").getcolors(10_000)]
     Path("classmap.txt").write_text("cat\ndog\nfox\n")
-    with pytest.raises(DinoExtendError, match="A classmap starts at row 1"):
+    with pytest.raises(DinoExtendError, match="A classmap starts at class id 1"):
         inference(spec, SMALL)
 
 

@@ -7,7 +7,7 @@ def words(result):
     return [line.split() for line in str(result).splitlines()]
 
 
-def test_family_architecture_and_rows(tmp_path):
+def test_family_architecture_and_classes(tmp_path):
     source = tiny_checkpoint(tmp_path / "a.pth", 2)
     assert "labels.txt" in str(inspect(source))
     result = inspect(remap(source, "[red]Bat").output, classes="BG,Person")

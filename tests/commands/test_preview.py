@@ -5,12 +5,12 @@ import pytest
 import torch
 from PIL import Image
 
-from dino_extend import DinoDataModule, load_spec, preview
+from dino_extend import DinoDataModule, preview
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.data.images import open_image
 from dino_extend.evaluation.drawing import Kind, Mark, ShownSample, draw_sheet, unpack
-from dino_extend.training import first_samples
-from dino_extend.training.first_samples import FirstSamples
+from dino_extend.retention import strategy
+from dino_extend.retention.teacher import Teacher
 from tests.datasets import BAT
 from tests.training.runs import write_experiment
 
@@ -30,29 +30,29 @@ def spec(tmp_path_factory):
 
 @pytest.fixture
 def asked(monkeypatch):
-    """The images that a preview gives to the old model."""
-    seen, original = [], DinoDataModule._ask_old_model
+    """The images that a preview gives to the teacher."""
+    seen, original = [], Teacher.detect
 
-    def recording(data, paths, *options):
+    def recording(teacher, paths, *options):
         seen.extend(paths)
-        return original(data, paths, *options)
+        return original(teacher, paths, *options)
 
-    monkeypatch.setattr(FirstSamples, "_ask_old_model", recording)
+    monkeypatch.setattr(Teacher, "detect", recording)
     return seen
 
 
-@pytest.mark.parametrize(("overrides", "pictures_asked"), [([CROP], 6), ([CROP, FIXED], 2)])
+@pytest.mark.parametrize(("overrides", "images_asked"), [([CROP], 6), ([CROP, FIXED], 2)])
 def test_the_samples_are_those_of_training(spec, asked, overrides, images_asked):
-    (shown,), _ = FirstSamples(load_spec(spec, overrides), 2).batches()
-    trained = next(iter(DinoDataModule(spec, overrides).train_dataloader()))
+    (shown,) = DinoDataModule(spec, overrides).first_batches(2)
     assert len(asked) == images_asked
-    assert torch.equal(shown.images, trained.images) and not shown.targets.objects.real.all()
+    trained = next(iter(DinoDataModule(spec, overrides).train_dataloader()))
+    assert torch.equal(shown.images, trained.images) and shown.targets.objects.is_pseudo.any()
     for kind in ("objects", "ignored"):
         assert all(map(torch.equal, getattr(shown.targets, kind), getattr(trained.targets, kind)))
 
 
 def test_estimated_thresholds_are_mentioned(spec, asked, monkeypatch, capsys):
-    monkeypatch.setattr(first_samples, "IMAGES_FOR_THRESHOLDS", 3)
+    monkeypatch.setattr(strategy, "PREVIEW_THRESHOLD_IMAGES", 3)
     result = preview(spec, count=1)
     assert len(asked) == 3 and result.images[0] in asked
     assert "runs on 3 of 6 images" in capsys.readouterr().err
@@ -69,16 +69,17 @@ def test_the_sheet_is_written_and_shown(spec):
 
 def test_unpacking_gives_the_image_and_its_boxes_back(spec):
     overrides = ["built_in=false", "test_random_resize=80", "random_resize_max_size=100"]
-    data = FirstSamples(load_spec(spec, [f"dataset.augmentation.{key}" for key in overrides]), 6)
-    samples = [sample for batch in data.batches()[0] for sample in unpack(batch, data.experiment.preprocessing)]
+    data = DinoDataModule(spec, [f"dataset.augmentation.{key}" for key in overrides])
+    samples = [sample for batch in data.first_batches(6) for sample in unpack(batch, data.experiment.preprocessing)]
     assert all(sample.image.tobytes() == open_image(sample.path).tobytes() for sample in samples)
     (crowd,) = [mark for sample in samples for mark in sample.marks if mark.kind is Kind.CROWD]
     assert crowd.box == pytest.approx([0, 10 / 80, 30 / 100, 50 / 80], abs=1e-6)
 
 
 def test_exact_mode_names_the_branchs_classes(spec, asked):
-    _, classes = FirstSamples(load_spec(spec, ["train.retention.mode=exact"]), 2).batches()
-    assert classes == [BAT] and not asked
+    data = DinoDataModule(spec, ["train.retention.mode=exact"])
+    data.first_batches(2)
+    assert list(data.retention.trained_classes.values()) == [BAT] and not asked
 
 
 def test_each_kind_of_box_looks_different(spec):

@@ -36,7 +36,7 @@ def test_the_bare_command(source):
     assert metadata.classes == result.classes == (None, None, None, None, "Baseball bat")
     assert (metadata.untrained_rows, metadata.preprocessing) == ((4,), Preprocessing())
     assert metadata.source_fingerprint == inspect(source).fingerprint
-    for fact in ("4 -> 5", "Baseball bat", "label_enc.weight", "optimizer_states", "4 rows have no name"):
+    for fact in ("4 -> 5", "Baseball bat", "label_enc.weight", "optimizer_states", "4 classes have no name"):
         assert fact in str(result)
 
 
@@ -45,7 +45,7 @@ def test_all_edits_at_once(source, capsys):
     result = remap(source, ["Face"], classes="peoplenet", drop_class=["face"], rename_class=swap)
     assert result.classes == ("BG", "Bag", "Person", "Face")
     assert "which queries are picked" in capsys.readouterr().err
-    for fact in ("renamed from Person", "dropped from row 2", "added, untrained"):
+    for fact in ("renamed from Person", "dropped from id 2", "added, untrained"):
         assert fact in str(result)
 
 

@@ -55,7 +55,7 @@ def test_a_spec_with_no_data_is_not_valid():
     assert list(found(validate({}), "error")) == ["no_sources"]
 
 
-def test_fixed_annotations_have_the_rows_as_ids(checkpoint, tmp_path, bats):
+def test_fixed_annotations_have_class_ids_as_category_ids(checkpoint, tmp_path, bats):
     contents = coco([BAT, "Bag"], one_box_each("Bag"), "v")
     contents["images"][0] |= {"neg_category_ids": [1], "not_exhaustive_category_ids": [2]}
     val = write_coco(tmp_path / "val", contents)

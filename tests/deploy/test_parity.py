@@ -17,7 +17,7 @@ TOKENS = 128
 
 @pytest.fixture(scope="module")
 def detector():
-    """In exact mode, with a real class in row 0, and with proposals that are all but tied."""
+    """In exact mode, with a real class at id 0, and with proposals that are all but tied."""
     detector = random_detector(("a", "b", "c"), branches=(BranchConfig((1,), 30, 1),))
     with torch.no_grad():
         for head in (detector.head, *detector.branches):

@@ -56,9 +56,7 @@ def test_inference_and_compare_take_an_onnx_file(toy, tmp_path):
     )
     assert ours.classes == ["BG", *theirs.classes] and sum(map(len, ours.detections.values())) > 3
     for one, other in zip(ours.detections.values(), theirs.detections.values(), strict=True):
-        assert one.class_ids.tolist() == (other.class_ids + 1).tolist() and one.boxes == pytest.approx(
-            other.boxes, abs=0.1
-        )
+        assert one.labels.tolist() == (other.labels + 1).tolist() and one.boxes == pytest.approx(other.boxes, abs=0.1)
     compared = dino_extend.compare(DETECTOR, toy.onnx, toy.spec, max_drop=0.1)
     assert compared.ok and [change.name for change in compared.comparison.old] == ["circle", "square"]
 

@@ -14,7 +14,7 @@ LEFT, MIDDLE, RIGHT = (0, 0, 20, 20), (30, 10, 50, 30), (60, 20, 80, 40)
 
 
 def image_set(images, class_count, paths=None):
-    """Each image is a list of (row, box) or (row, box, "crowd")."""
+    """Each image is a list of (class id, box) or (class id, box, "crowd")."""
     objects = [entry for image in images for entry in image]
     return ImageSet(
         encoded_paths=np.array([os.fsencode(path) for path in paths or ["absent.png"] * len(images)]),
@@ -28,7 +28,7 @@ def image_set(images, class_count, paths=None):
 
 
 def found(*entries):
-    """Each entry is (row, box, score)."""
+    """Each entry is (class id, box, score)."""
     entries = sorted(entries, key=lambda entry: -entry[2])
     return Detections(
         np.array([entry[1] for entry in entries], dtype=np.float32).reshape(-1, 4),

@@ -52,16 +52,16 @@ def test_the_best_threshold_gives_up_a_hit_that_costs_too_many_mistakes():
 
 
 @given(st.integers(0, 10_000))
-def test_figures_equal_pycocotools_with_its_own_settings(seed):
+def test_metrics_equal_pycocotools_with_its_own_settings(seed):
     random = np.random.default_rng(seed)
-    pictures, detections, truth, results = [], [], [], []
+    objects, detections, truth, results = [], [], [], []
     for image in range(3):
-        pictures.append([])
+        objects.append([])
         guesses = []
         for number in range(4):
             class_id, crowd = int(random.integers(1, 3)), bool(number and random.random() < 0.2)
             x, y, width, height = random.integers(10, 40, 4).tolist()
-            pictures[-1].append((class_id, (x, y, x + width, y + height), *["crowd"] * crowd))
+            objects[-1].append((class_id, (x, y, x + width, y + height), *["crowd"] * crowd))
             entry = {"image_id": image, "category_id": class_id, "bbox": [x, y, width, height], "area": width * height}
             truth.append({**entry, "id": len(truth) + 1, "iscrowd": int(crowd)})
             for shift in random.integers(0, 9, random.integers(1, 40)).tolist():
@@ -75,5 +75,5 @@ def test_figures_equal_pycocotools_with_its_own_settings(seed):
     coco.createIndex()
     oracle = COCOeval(coco, coco.loadRes(results), "bbox")
     oracle.evaluate(), oracle.accumulate(), oracle.summarize()
-    scores = score(image_set(pictures, 3), detections, CLASSES)
+    scores = score(image_set(objects, 3), detections, CLASSES)
     assert [scores.mAP, scores.mAP50] == pytest.approx(oracle.stats[:2], abs=1e-12)

@@ -7,12 +7,15 @@ import pytest
 
 from dino_extend import validate
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.fiftyone_bridge.open_images import fetch_open_images
+from dino_extend.data.annotations import Annotations, BoxList, Category, ImageRecord
+from dino_extend.fiftyone_bridge.open_images import fetch_open_images, merge_people
 from tests.datasets import BAT, load
 from tests.fiftyone_bridge.samples import states
 from tests.open_images import write_open_images
 from tests.tao_cases import tiny_checkpoint
 
+NAMES = ["Person", "Man", "Woman", "Boy", "Girl", "Bat"]
+HERE, NEARLY, THERE = (0, 0, 10, 20), (0, 1, 10, 20), (30, 0, 40, 20)
 ROOT = Path(__file__).parents[2]
 
 
@@ -75,7 +78,7 @@ def test_the_peoplenet_spec_takes_the_result(fetched):
 
 def test_the_script(zoo, tmp_path, monkeypatch, capsys):
     script = str(ROOT / "scripts/fetch_open_images.py")
-    monkeypatch.setattr(sys, "argv", [script, BAT, "--max-pictures", "2", "-o", str(tmp_path)])
+    monkeypatch.setattr(sys, "argv", [script, BAT, "--max-images", "2", "-o", str(tmp_path)])
     runpy.run_path(script, run_name="__main__")
     assert len(list(tmp_path.glob("*/data/*.jpg"))) == 4
     assert str(tmp_path / "validation/labels.json") in capsys.readouterr().out
@@ -90,6 +93,19 @@ def test_a_class_that_is_not_there(zoo, tmp_path, name, message):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize(
+    ("limits", "message"),
+    [
+        ({"max_images": 0}, "max_images is 0"),
+        ({"max_pictures": 0}, "max_pictures is 0"),
+        ({"max_images": 1, "max_pictures": 2}, "Give only max_images"),
+    ],
+)
+def test_a_bad_limit_is_refused_under_either_name(tmp_path, limits, message):
+    with pytest.raises(DinoExtendError, match=message):
+        fetch_open_images(BAT, tmp_path, **limits)
+
+
 def test_a_failed_download_writes_nothing(zoo, tmp_path, monkeypatch):
     def fail(*arguments, **options):
         raise OSError("connection lost")
@@ -98,3 +114,45 @@ def test_a_failed_download_writes_nothing(zoo, tmp_path, monkeypatch):
     with pytest.raises(DinoExtendError, match=r"connection lost.*run this again"):
         fetch_open_images(BAT, tmp_path)
     assert list(tmp_path.iterdir()) == []
+
+
+def merged(*boxes, absent=(), partial=()):
+    listed = BoxList()
+    for name, *rest in boxes:
+        listed.add(0, NAMES.index(name), *rest)
+    image = ImageRecord(1, "a.jpg", None, tuple(map(NAMES.index, absent)), tuple(map(NAMES.index, partial)))
+    categories = [Category(number, name) for number, name in enumerate(NAMES)]
+    return merge_people(Annotations("a", "fiftyone", categories, [image], listed.finish()))
+
+
+@pytest.mark.parametrize(
+    ("boxes", "kept"),
+    [
+        ([("Man", NEARLY), ("Person", HERE), ("Boy", NEARLY)], [HERE]),
+        ([("Man", HERE), ("Woman", THERE)], [HERE, THERE]),
+        ([("Man", HERE), ("Man", NEARLY)], [HERE, NEARLY]),
+        ([("Person", HERE), ("Man", HERE), ("Man", NEARLY)], [HERE, NEARLY]),
+        ([("Person", HERE, True), ("Man", NEARLY)], [HERE, NEARLY]),
+    ],
+)
+def test_each_person_keeps_one_box(boxes, kept):
+    result = merged(*boxes, ("Bat", HERE)).boxes
+    assert list(map(tuple, result.corners)) == [*kept, HERE]
+    assert [NAMES[category] for category in result.categories] == ["Person"] * len(kept) + ["Bat"]
+
+
+@pytest.mark.parametrize(
+    ("boxed", "absent", "partial", "expected"),
+    [
+        (["Person", "Man"], [], [], ([], [])),
+        (["Man"], ["Woman", "Boy", "Girl"], [], ([], ["Person"])),
+        (["Man"], [], ["Person"], ([], ["Person"])),
+        (["Man"], ["Person"], [], ([], ["Person"])),
+        ([], [], ["Girl"], ([], ["Person"])),
+        ([], ["Man", "Bat"], [], (["Bat"], [])),
+        ([], ["Person"], ["Bat"], (["Person"], ["Bat"])),
+    ],
+)
+def test_only_person_itself_verifies_person(boxed, absent, partial, expected):
+    image = merged(*((name, HERE) for name in boxed), absent=absent, partial=partial).images[0]
+    assert tuple([NAMES[index] for index in part] for part in (image.absent, image.not_exhaustive)) == expected

@@ -28,23 +28,23 @@ def nameless(originals, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def old_model_sees(monkeypatch):
-    """{file name: [(row, corners, score)]} that stands in for the old model. Each run adds its images to `runs`."""
+def teacher_sees(monkeypatch):
+    """{file name: [(class id, corners, score)]} that stands in for the teacher. Each run adds its images to `runs`."""
 
-    class Sightings(dict):
+    class Detected(dict):
         def __init__(self):
             self.runs = []
 
-    sightings = Sightings()
+    detected = Detected()
 
     def detect(checkpoint, spec, paths, preprocessing, device):
-        sightings.runs.append([path.name for path in paths])
+        detected.runs.append([path.name for path in paths])
         tables = [
-            np.array([[class_id, *box, score] for class_id, box, score in sightings.get(path.name, [])])
+            np.array([[class_id, *box, score] for class_id, box, score in detected.get(path.name, [])])
             for path in paths
         ]
         tables = [table.reshape(-1, 6).astype(np.float32) for table in tables]
         return [Detections(table[:, 1:5], table[:, 5], table[:, 0].astype(np.int64)) for table in tables]
 
     monkeypatch.setattr(evidence, "detect_old_classes", detect)
-    return sightings
+    return detected

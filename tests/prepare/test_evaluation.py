@@ -32,10 +32,10 @@ def test_annotation_id_zero_and_missing_fields_cost_no_ap(named, tmp_path):
     assert score(data.images, [perfect], data.classes).mAP == pytest.approx(1)
 
 
-def test_unnamed_rows_are_named_as_for_training(nameless, tmp_path):
+def test_unnamed_classes_are_named_as_for_training(nameless, tmp_path):
     assert prepare(nameless, write_coco(tmp_path, coco(OLD, one_box_each("Bag")))).classes == OLD
     source = write_coco(tmp_path, coco([*OLD, BAT], one_box_each("Bag", BAT)))
-    with pytest.raises(DinoExtendError, match="no names for 4 of its 4 rows"):
+    with pytest.raises(DinoExtendError, match="no names for 4 of its 4 classes"):
         prepare(nameless, source)
     assert prepare(nameless, source, num_classes=5).classes == OLD
     write_remap(nameless, BAT)

@@ -27,51 +27,51 @@ def real_model(monkeypatch):
 
 
 @pytest.mark.parametrize("seen", [[(1, CORNERS, 0.9), (3, CORNERS, 0.4)], [(3, CORNERS, 0.1)], []])
-def test_agreement_or_silence_is_no_objection(nameless, bats, old_model_sees, seen):
-    old_model_sees.update(dict.fromkeys(PEOPLE, seen))
+def test_agreement_or_silence_is_no_objection(nameless, bats, teacher_sees, seen):
+    teacher_sees.update(dict.fromkeys(PEOPLE, seen))
     report = prepare(nameless, bats, num_classes=5).report
     assert report.ok and not found(report, "warning")
 
 
 @pytest.mark.parametrize(("kind", "level"), [("named", "warning"), ("nameless", "error")])
-def test_an_old_category_detected_as_another_row(request, bats, old_model_sees, kind, level):
-    old_model_sees.update({name: [(3, CORNERS, 0.9)] for name in PEOPLE[:5]})
+def test_an_old_category_detected_as_another_class(request, bats, teacher_sees, kind, level):
+    teacher_sees.update({name: [(3, CORNERS, 0.9)] for name in PEOPLE[:5]})
     report = prepare(request.getfixturevalue(kind), bats, num_classes=5).report
-    assert '5 of 6 sampled boxes of "Person" as row 3' in found(report, level)["evidence"]
+    assert '5 of 6 sampled boxes of "Person" as class 3' in found(report, level)["evidence"]
     assert report.ok == (kind == "named")
 
 
-def test_lucky_hits_among_scattered_detections_are_no_objection(nameless, bats, old_model_sees):
-    old_model_sees.update({name: [(3, CORNERS, 0.9), *[(3, ELSEWHERE, 0.8)] * 10] for name in PEOPLE})
+def test_lucky_hits_among_scattered_detections_are_no_objection(nameless, bats, teacher_sees):
+    teacher_sees.update({name: [(3, CORNERS, 0.9), *[(3, ELSEWHERE, 0.8)] * 10] for name in PEOPLE})
     assert prepare(nameless, bats, num_classes=5).report.ok
 
 
-def test_a_new_class_taken_for_an_old_one_is_a_note(nameless, bats, old_model_sees):
-    old_model_sees.update({name: [(3, CORNERS, 0.9)] for name in BATS})
+def test_a_new_class_taken_for_an_old_one_is_a_note(nameless, bats, teacher_sees):
+    teacher_sees.update({name: [(3, CORNERS, 0.9)] for name in BATS})
     report = prepare(nameless, bats, num_classes=5).report
     assert report.ok and not found(report, "warning")
     assert BAT in found(report, "note")["new_class_resembles_old"]
 
 
-def test_the_printed_line_declares_the_class_incomplete(named, bats, old_model_sees):
-    old_model_sees.update({name: [(1, ELSEWHERE, 0.9), (2, ELSEWHERE, 0.9)] for name in BATS})
+def test_the_printed_line_declares_the_class_incomplete(named, bats, teacher_sees):
+    teacher_sees.update({name: [(1, ELSEWHERE, 0.9), (2, ELSEWHERE, 0.9)] for name in BATS})
     line = found(prepare(named, bats, num_classes=5).report, "warning")["incomplete_labels"].splitlines()[-1]
     assert yaml.safe_load(line) == {"incomplete_classes": ["Person"]}
     assert not found(prepare(named, bats | yaml.safe_load(line), num_classes=5).report, "warning")
 
 
-def test_detections_inside_a_crowd_need_no_box(named, tmp_path, contents, old_model_sees):
+def test_detections_inside_a_crowd_need_no_box(named, tmp_path, contents, teacher_sees):
     crowd = {"category_id": 2, "bbox": [0, 0, 100, 80], "iscrowd": 1}
     contents["annotations"] += [crowd | {"image_id": image["id"]} for image in contents["images"]]
-    old_model_sees.update({name: [(1, ELSEWHERE, 0.9)] for name in BATS})
+    teacher_sees.update({name: [(1, ELSEWHERE, 0.9)] for name in BATS})
     assert not found(prepare(named, write_coco(tmp_path, contents), num_classes=5).report, "warning")
 
 
-def test_the_sample_is_small_repeatable_and_has_the_rare_class(named, tmp_path, old_model_sees):
+def test_the_sample_is_small_repeatable_and_has_the_rare_class(named, tmp_path, teacher_sees):
     source = write_coco(tmp_path, coco(OLD, one_box_each(*["Person"] * 40, "Bag")))
     for _ in range(2):
         prepare(named, source)
-    first, second = old_model_sees.runs
+    first, second = teacher_sees.runs
     assert first == second
     assert len(set(first)) == 16 and "p41.jpg" in first
 

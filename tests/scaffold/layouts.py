@@ -41,6 +41,12 @@ LAYOUTS = {
         also=coco_split("annotations/captions_train2017.json", "train2017")
         | coco_split("annotations/instances_val2014.json", "val2014"),
     ),
+    "pictures": both(
+        coco_split,
+        ("train/labels.json", "train/pictures"),
+        ("val/labels.json", "val/pictures"),
+        also={"train/masks/p1.png": None, "train/masks/p2.png": None},
+    ),
     "cvat": both(
         coco_split,
         ("annotations/instances_Train.json", "images/Train"),

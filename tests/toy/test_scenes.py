@@ -27,12 +27,12 @@ def test_each_box_fits_a_shape_of_its_class(tmp_path):
     assert {names[box["category_id"]] for box in coco["annotations"]} == set(SHARE_OF_BOX)
     for box in coco["annotations"]:
         left, top, width, height = box["bbox"]
-        with Image.open(files[box["image_id"]]) as picture:
-            around = np.asarray(picture.convert("L").crop((left - 4, top - 4, left + width + 4, top + height + 4)), int)
+        with Image.open(files[box["image_id"]]) as scene:
+            around = np.asarray(scene.convert("L").crop((left - 4, top - 4, left + width + 4, top + height + 4)), int)
         is_shape = abs(around - around[height // 2, width // 2 + 4]) < 8
         assert is_shape.sum() / box["area"] == pytest.approx(SHARE_OF_BOX[names[box["category_id"]]], abs=0.08)
-        class_ids, columns = is_shape.nonzero()
-        edges = [columns.min(), class_ids.min(), columns.max(), class_ids.max()]
+        rows, columns = is_shape.nonzero()
+        edges = [columns.min(), rows.min(), columns.max(), rows.max()]
         assert edges == pytest.approx([4, 4, width + 3, height + 3], abs=2)
 
 

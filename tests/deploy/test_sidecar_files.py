@@ -35,7 +35,7 @@ def trtexec_call(path, *overrides, **changes):
     return subprocess.check_output(["sh", files.trtexec, "--verbose"], env=search_path, text=True).splitlines()
 
 
-def test_labels_start_at_row_0_and_the_classmap_at_row_1(tmp_path, capsys):
+def test_labels_start_at_class_0_and_the_classmap_at_class_1(tmp_path, capsys):
     files, texts = texts_of(tmp_path / "m.onnx")
     assert texts[files.labels] == 'BG\nBaseball bat\nnut, "M6"\n'
     assert texts[files.classmap] == 'Baseball bat\nnut; "M6"\n'
