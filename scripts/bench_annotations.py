@@ -33,7 +33,7 @@ OWN_MEMORY = Path("/proc/self/smaps_rollup")
 
 def write_annotations(path: Path, images: int, boxes: int) -> None:
     random = np.random.default_rng(0)
-    pictures = random.integers(images, size=boxes).tolist()
+    image_ids = random.integers(images, size=boxes).tolist()
     categories = random.integers(1, CLASSES + 1, size=boxes).tolist()
     bboxes = random.uniform(1, min(SIZE) / 2, size=(boxes, 4)).round(2).tolist()
     contents = {
@@ -51,7 +51,7 @@ def write_annotations(path: Path, images: int, boxes: int) -> None:
                 "area": bbox[2] * bbox[3],
                 "iscrowd": 0,
             }
-            for number, (image, category, bbox) in enumerate(zip(pictures, categories, bboxes, strict=True))
+            for number, (image, category, bbox) in enumerate(zip(image_ids, categories, bboxes, strict=True))
         ],
     }
     path.write_text(json.dumps(contents))
@@ -82,8 +82,8 @@ def worker_growth(images: ImageSet) -> float:
     readings = fork.SimpleQueue()
 
     def read_all() -> None:
-        for pictures in (range(1), range(len(images))):
-            for index in pictures:
+        for indices in (range(1), range(len(images))):
+            for index in indices:
                 supervision.labels(index), images.path(index)
             readings.put(int(re.findall(r"Private_Dirty: +(\d+)", OWN_MEMORY.read_text())[0]))
 
@@ -99,16 +99,16 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=120_000)
     parser.add_argument("--boxes", type=int, default=900_000)
     options = parser.parse_args()
-    class_ids = []
+    rows = []
     for divisor in (10, 1):
         images, boxes = options.images // divisor, options.boxes // divisor
         wall, processor, loaded = measure(images, boxes)
         growth = f"{worker_growth(loaded):.1f}" if OWN_MEMORY.exists() else ""
-        class_ids.append(
+        rows.append(
             (f"{images:,}", f"{boxes:,}", f"{wall:.2f}", f"{processor:.2f}", f"{wall / boxes * 1e6:.1f}", growth)
         )
     print(
-        text_table(("images", "boxes", "seconds", "processor seconds", "microseconds a box", "MB a worker"), class_ids)
+        text_table(("images", "boxes", "seconds", "processor seconds", "microseconds per box", "MB per worker"), rows)
     )
 
 

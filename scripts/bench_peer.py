@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dino_extend.ops.reference import LevelShapes
 
-IMAGES_A_LAUNCH = 64  # TAO's im2col_step
+IMAGES_PER_LAUNCH = 64  # TAO's im2col_step
 
 
 def cuda_op_loads(peer: Path) -> bool:
@@ -47,7 +47,7 @@ def original_op(peer: Path, level_shapes: LevelShapes, device: torch.device) -> 
     def attend(value: Tensor, _: LevelShapes, offsets: Tensor, logits: Tensor, anchors: Tensor) -> Tensor:
         centres, scales = anchors[:, :, None, :, None].chunk(2, dim=-1)
         weights = logits.flatten(3).float().softmax(-1).view(logits.shape)
-        return op.apply(value.float(), shapes, starts, centres + offsets * scales, weights, IMAGES_A_LAUNCH).to(value)
+        return op.apply(value.float(), shapes, starts, centres + offsets * scales, weights, IMAGES_PER_LAUNCH).to(value)
 
     return attend
 

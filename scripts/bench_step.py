@@ -6,7 +6,7 @@ A step is denoising, matching, backward, clipping and AdamW at batch 2; inferenc
 `--peer` is a module whose `activate`, `build_model` and `build_loss` wrap TAO, which always runs in fp32. Each side has
 a process of its own, for its peak memory and its own allocator settings, and they take turns. Without a peer, only
 our side runs.
-The floor is the time that the model's products and convolutions would take at the speed of one large product.
+The floor is the time that the model's matmuls and convolutions would take at the speed of one large matmul.
 """
 
 import argparse
@@ -32,9 +32,8 @@ from dino_extend.core.allocator import tune_allocator
 from dino_extend.core.batch import Labels, Sample, collate
 from dino_extend.core.display import text_table
 from dino_extend.models.architecture import BACKBONES, Architecture
-from dino_extend.models.dino.decoder import Denoising
 from dino_extend.models.dino.detector import Dino
-from dino_extend.models.dino.loss import DinoLoss, Objective
+from dino_extend.models.protocol import LossOptions
 from dino_extend.ops import linear
 from dino_extend.spec import Spec
 from dino_extend.training.hardware import FIRST_LOSS_SCALE
@@ -42,12 +41,12 @@ from dino_extend.training.optimizer import build_optimizer
 
 PEOPLENET = Architecture(BACKBONES["fan_small"], num_classes=4, num_labels=5, num_queries=100)
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-BOXES_A_IMAGE = 8
+BOXES_PER_IMAGE = 8
 CLIP = 0.1
 SQUARE_SIDE = 2048
 STEP, MEMORY = "training step, s", "peak memory, GB"
 FIRST, LATER = "inference in a new process, s", "inference after training, s"
-FORWARDS_A_STEP = 2 * 3  # two images, and a backward pass has two products for each of the forward pass
+FORWARDS_PER_STEP = 2 * 3  # two images, and a backward pass has two matmuls for each of the forward pass
 
 
 @dataclass(frozen=True)
@@ -61,11 +60,11 @@ class Workload:
 
     def samples(self) -> list[Sample]:
         torch.manual_seed(0)
-        count, exhaustive = BOXES_A_IMAGE, torch.ones(self.architecture.num_classes, dtype=torch.bool)
+        count, exhaustive = BOXES_PER_IMAGE, torch.ones(self.architecture.num_classes, dtype=torch.bool)
         samples = []
         for _ in range(2):
             boxes = torch.cat([0.2 + 0.6 * torch.rand(count, 2), 0.05 + 0.25 * torch.rand(count, 2)], dim=1)
-            labels = Labels(boxes, torch.randint(1, 4, (count,)), torch.ones(count), torch.zeros(count).bool())
+            labels = Labels(boxes, torch.randint(1, 4, (count,)), torch.ones(count), *torch.zeros(2, count).bool())
             samples.append(Sample(torch.randn(3, *self.size[::-1]), labels, exhaustive, "noise"))
         return samples
 
@@ -80,12 +79,12 @@ class Ours:
         self.autocast = lambda: torch.autocast(device, dtype, enabled=dtype != torch.float32, cache_enabled=False)
         self.scaler = torch.amp.GradScaler(device, FIRST_LOSS_SCALE, enabled=dtype == torch.float16)
         self.optimizer = build_optimizer(self.model, Spec())
-        self.objective = Objective(DinoLoss(), Denoising())
+        self.settings = Spec().model
 
     def step(self) -> torch.Tensor:
         self.model.train().zero_grad()
         with self.autocast():
-            loss = self.objective(self.model, self.batch).total
+            loss = self.model.loss(self.batch, self.settings, LossOptions()).total
         self.scaler.scale(loss).backward()
         self.scaler.unscale_(self.optimizer)
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), CLIP)
@@ -148,8 +147,8 @@ def _peak_gigabytes(device: str) -> float:
 
 
 def forward_gigaflop(workload: Workload) -> float:
-    """The products and convolutions of one image's forward pass."""
-    # Only the math form of self-attention shows its products on a CPU. Fake tensors have shapes and no contents.
+    """The matmuls and convolutions of one image's forward pass."""
+    # Only the math form of self-attention shows its matmuls on a CPU. Fake tensors have shapes and no contents.
     detector = Dino(workload.architecture, []).eval()
     with (
         FakeTensorMode(allow_non_fake_inputs=True),
@@ -160,8 +159,8 @@ def forward_gigaflop(workload: Workload) -> float:
     return counter.get_total_flops() / 1e9
 
 
-def product_rate(workload: Workload) -> float:
-    """The best GFLOP/s of a large product."""
+def matmul_throughput(workload: Workload) -> float:
+    """The best GFLOP/s of a large matmul."""
     square = torch.randn(SQUARE_SIDE, SQUARE_SIDE, device=workload.device, dtype=DTYPES[workload.precision])
     seconds = min(timeit.repeat(lambda: linear(square, square, None)[0, 0].item(), number=1, repeat=5))
     return 2 * SQUARE_SIDE**3 / seconds / 1e9
@@ -170,22 +169,22 @@ def product_rate(workload: Workload) -> float:
 @dataclass(frozen=True)
 class Benchmark:
     workload: Workload
-    figures: dict[str, list[float]]  # ours, and then TAO's if it ran
-    work: float  # GFLOP an image
-    rate: float  # GFLOP/s
+    metrics: dict[str, list[float]]  # ours, and then TAO's if it ran
+    work: float  # GFLOP per image
+    throughput: float  # GFLOP/s
 
     def __str__(self) -> str:
-        workload, beside = self.workload, len(self.figures[STEP]) > 1
+        workload, beside = self.workload, len(self.metrics[STEP]) > 1
         lines = [
             [title, *(f"{value:.3g}" for value in values), *([f"{values[1] / values[0]:.2f}x"] if beside else [])]
-            for title, values in self.figures.items()
+            for title, values in self.metrics.items()
         ]
-        floor = self.work / self.rate
+        floor = self.work / self.throughput
         return (
             f"{workload.device}, {workload.precision}, {workload.size}, activation checkpointing {workload.recompute}\n"
             f"{text_table(['', 'dino-extend', *(['TAO', 'TAO / ours'] if beside else [])], lines)}\n"
-            f"Floor: {FORWARDS_A_STEP * floor:.3g} s a step, {floor:.3g} s for inference "
-            f"({self.work:.0f} GFLOP an image, at {self.rate:.0f} GFLOP/s)"
+            f"Floor: {FORWARDS_PER_STEP * floor:.3g} s per step, {floor:.3g} s for inference "
+            f"({self.work:.0f} GFLOP per image, at {self.throughput:.0f} GFLOP/s)"
         )
 
 
@@ -198,19 +197,19 @@ def benchmark(workload: Workload, peer: Path | None = None, repeats: int = 3) ->
     def each(function: Callable[..., float], *arguments: str) -> list[float]:
         return [side.submit(function, *arguments, workload.device).result() for side in sides]
 
-    figures, rates = {}, []
+    metrics, throughputs = {}, []
     # Once training has grown its heap, TAO's inference maps far fewer pages, so both states are timed.
     for task, title, count in (("infer", FIRST, repeats), ("step", STEP, repeats), ("infer", LATER, 4 * repeats)):
         rounds = []
         for number in range(count + 1):
             rounds.append(each(_seconds, task))
-            rates.append(product_rate(workload))
+            throughputs.append(matmul_throughput(workload))
             print(f"{title}, round {number}:", *(f"{value:.3g}" for value in rounds[-1]), file=sys.stderr)
-        figures[title] = [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
-    figures[MEMORY] = each(_peak_gigabytes)
+        metrics[title] = [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+    metrics[MEMORY] = each(_peak_gigabytes)
     for side in sides:
         side.shutdown()
-    return Benchmark(workload, figures, forward_gigaflop(workload), statistics.median(rates))
+    return Benchmark(workload, metrics, forward_gigaflop(workload), statistics.median(throughputs))
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Fetch the Open Images images that show some classes, as train and validation folders in COCO's format."""
+"""Fetch the images that show some classes from Open Images, as train and validation folders in COCO's format."""
 
 import argparse
 import sys
@@ -14,7 +14,9 @@ def main() -> None:
     parser.add_argument(
         "--keep", nargs="*", default=["Person"], metavar="CLASS", help="further classes to keep; default: Person"
     )
-    parser.add_argument("--max-pictures", type=int, metavar="N", help="in each split; default: all")
+    parser.add_argument(
+        "--max-images", "--max-pictures", dest="max_pictures", type=int, metavar="N", help="in each split; default: all"
+    )
     try:
         print(fetch_open_images(**vars(parser.parse_args())))
     except DinoExtendError as error:

@@ -1,4 +1,4 @@
-"""For gpu_check.py: the speed and memory that a GPU should show. A check returns its figures, or raises with them."""
+"""The speed and memory targets of gpu_check.py. A check returns its measurements, or raises with them."""
 
 import gc
 import json
@@ -23,7 +23,7 @@ from dino_extend.models.dino import loss
 from dino_extend.models.dino.detector import Dino
 
 OVER_ORIGINAL_OP, OVER_GRID_SAMPLE, OVER_TAO = 1.3, 4.0, 2.0
-MOST_GIGABYTES = 7.0  # leaves an 8 GB card room for its driver and a desktop
+MAX_GIGABYTES = 7.0  # leaves an 8 GB card room for its driver and a desktop
 LARGEST_IMAGE = (1333, 800)
 CLASSES = ["BG", "Person", "Face", "Bag", "Baseball bat"]
 STEPS = 9  # the tenth would be logged, which reads the losses
@@ -31,21 +31,21 @@ WARM_UP_STEPS = 2
 WAIT_WARNING = "called a synchronizing CUDA operation"
 
 
-def judged(figures: str, *, met: bool, target: str) -> str:
+def judged(summary: str, *, met: bool, target: str) -> str:
     if not met:
-        raise AssertionError(f"{figures}\nMissed: {target}")
-    return f"{figures}\nMet: {target}"
+        raise AssertionError(f"{summary}\nMissed: {target}")
+    return f"{summary}\nMet: {target}"
 
 
 def check_attention(peer: Path | None) -> str:
     peer = peer if peer and cuda_op_loads(peer) else None
-    result, least = bench_attention.benchmark("cuda", peer=peer), OVER_ORIGINAL_OP if peer else OVER_GRID_SAMPLE
-    return judged(str(result), met=result.speedup >= least, target=f"{least}x {result.their_name}")
+    result, minimum = bench_attention.benchmark("cuda", peer=peer), OVER_ORIGINAL_OP if peer else OVER_GRID_SAMPLE
+    return judged(str(result), met=result.speedup >= minimum, target=f"{minimum}x {result.their_name}")
 
 
 def check_step(workload: Workload, peer: Path) -> str:
     result = bench_step.benchmark(workload, peer)
-    ours, theirs = result.figures[bench_step.STEP]
+    ours, theirs = result.metrics[bench_step.STEP]
     form = "its CUDA op" if cuda_op_loads(peer) else "grid_sample, as its CUDA op does not load"
     return judged(str(result), met=theirs / ours >= OVER_TAO, target=f"{OVER_TAO}x TAO's step in fp32, on {form}")
 
@@ -59,11 +59,11 @@ def check_small_card(workload: Workload) -> str:
         train_on_noise(replace(workload, size=LARGEST_IMAGE))
     waits = {(wait.filename, wait.lineno) for wait in caught if WAIT_WARNING in str(wait.message)}
     gigabytes = torch.cuda.max_memory_reserved() / 1e9
-    figures = "\n".join(
+    summary = "\n".join(
         [f"Peak memory: {gigabytes:.2f} GB", *(f"Waits at {file}:{line}" for file, line in sorted(waits))]
     )
-    met = gigabytes <= MOST_GIGABYTES and {file for file, _ in waits} == {loss.__file__}
-    return judged(figures, met=met, target=f"batch 2 at {LARGEST_IMAGE} in {MOST_GIGABYTES} GB, and no other wait")
+    met = gigabytes <= MAX_GIGABYTES and {file for file, _ in waits} == {loss.__file__}
+    return judged(summary, met=met, target=f"batch 2 at {LARGEST_IMAGE} in {MAX_GIGABYTES} GB, and no other wait")
 
 
 class WaitWatch(Callback):
@@ -109,9 +109,9 @@ def write_noise(folder: Path, size: tuple[int, int]) -> dict[str, Path]:
         image = {"id": number, "file_name": f"{number}.png", "width": width, "height": height - number % 3}
         Image.effect_noise((width, image["height"]), 64).save(folder / image["file_name"])
         images.append(image)
-        for row in range(1, len(CLASSES)):
-            box = [row * width // 6, height // 4, width // 8, height // 2]
-            boxes.append({"id": len(boxes), "image_id": number, "category_id": row, "bbox": box})
-    categories = [{"id": row, "name": name} for row, name in enumerate(CLASSES) if row]
+        for class_id in range(1, len(CLASSES)):
+            box = [class_id * width // 6, height // 4, width // 8, height // 2]
+            boxes.append({"id": len(boxes), "image_id": number, "category_id": class_id, "bbox": box})
+    categories = [{"id": class_id, "name": name} for class_id, name in enumerate(CLASSES) if class_id]
     (folder / "labels.json").write_text(json.dumps({"images": images, "annotations": boxes, "categories": categories}))
     return {"image_dir": folder, "json_file": folder / "labels.json"}

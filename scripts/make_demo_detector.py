@@ -1,4 +1,4 @@
-"""Train the demo's detector of circles and squares from nothing, and store it in half precision.
+"""Train the demo's detector of circles and squares from scratch, and store it in half precision.
 
 python scripts/make_demo_detector.py [OUTPUT]
 """

@@ -29,7 +29,7 @@ def build_student(spec: Spec, experiment: Experiment, seed: int) -> Detector:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         checkpoint = experiment.checkpoint
-        detector = _from_checkpoint(spec, checkpoint, experiment) if checkpoint else _from_nothing(spec, experiment)
+        detector = _from_checkpoint(spec, checkpoint, experiment) if checkpoint else _from_scratch(spec, experiment)
         if is_swap(spec, experiment):
             detector = with_new_backbone(detector, spec, experiment)
     if not spec.model.train_backbone:
@@ -50,7 +50,7 @@ def _from_checkpoint(spec: Spec, checkpoint: Checkpoint, experiment: Experiment)
     return cast(Dino, experiment.retention.prepare_model(build_detector(checkpoint, spec.model)))
 
 
-def _from_nothing(spec: Spec, experiment: Experiment) -> Dino:
+def _from_scratch(spec: Spec, experiment: Experiment) -> Dino:
     classes = experiment.classes
     detector = Dino(architecture_from_spec(spec.model, len(classes), experiment.preprocessing), classes)
     if not start_backbone(detector, spec.model, "the transformer and the heads"):
@@ -72,9 +72,9 @@ def _freeze(detector: Dino, module: str) -> None:
 
 @dataclass(frozen=True)
 class FreshParts:
-    """What a swap brought into a trained detector, by name."""
+    """The names of the parts that a backbone swap added to a trained detector."""
 
-    parameters: frozenset[str] = frozenset()  # their starting values hold nothing of the teacher
+    parameters: frozenset[str] = frozenset()  # not initialised from the teacher
     norms: frozenset[str] = frozenset()  # batch norms that have no statistics yet, and must learn them
 
 
@@ -83,7 +83,7 @@ def is_swap(spec: Spec, experiment: Experiment) -> bool:
 
 
 def fresh_parts(student: Detector, spec: Spec, experiment: Experiment) -> FreshParts:
-    """Ask before the student trains or resumes."""
+    """Call before the student trains or resumes."""
     if not is_swap(spec, experiment):
         return FreshParts()
     blank = {norm for norm in batch_norms(student) if norm.running_mean is None or not norm.running_mean.any()}
@@ -118,7 +118,7 @@ def with_new_backbone(trained: Dino, spec: Spec, experiment: Experiment) -> Dino
 
 
 def start_backbone(detector: Dino, model_spec: ModelSpec, other_random_parts: str) -> bool:
-    """Give a new backbone its starting weights, and say so. False if there are none."""
+    """Give a new backbone its starting weights, and report them. False if there are none."""
     backbone, path = detector.backbone, model_spec.pretrained_backbone_path
     if isinstance(backbone, ForeignBackbone):
         _describe(backbone, model_spec)
@@ -135,7 +135,7 @@ def start_backbone(detector: Dino, model_spec: ModelSpec, other_random_parts: st
 
 
 def _take_own_weights(backbone: ForeignBackbone) -> bool:
-    """A factory or a Keras file has given them already."""
+    """Load timm's pretrained weights. A factory or a Keras file brings its own. False if there are none."""
     source, arguments = backbone.shape.source, backbone.shape.arguments
     if is_code(source):
         return True

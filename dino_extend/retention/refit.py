@@ -1,6 +1,6 @@
-"""A last, exact fit of the output layers to the new classes.
+"""A final regression that fits the output layers to the new classes.
 
-Gradient steps leave those layers far from their best after a short run.
+Gradient steps leave those layers far from their optimum after a short run.
 """
 
 from collections.abc import Sequence
@@ -26,14 +26,14 @@ from dino_extend.models.layers import evaluating, inverse_sigmoid
 from dino_extend.models.protocol import OutputLayers
 
 MAX_IMAGES = 256
-BEST_QUERIES = 50  # per image: as many by their score for a new class, and by that for any class
+BEST_QUERIES = 50  # per image: the top queries by new-class score, plus the top by any score
 
 MATCH_IOU = 0.5
 MIN_OBJECTS = 5
 SCORE_RIDGE = 50.0  # holds the weights near the trained ones
 FREE_RIDGE = 0.3  # for the offset and the scale, which the focal loss leaves far from a probability's
 NEWTON_STEPS = 12
-STEP_SHARE = 0.6  # a full step overshoots from so far
+STEP_SHARE = 0.6  # a full Newton step overshoots this far from the optimum
 
 NEAR_IOU = 0.3
 NEW_SCORE_SHARE = 0.5  # of a query's best score; below it, the query is on an old object that overlaps a new one
@@ -49,11 +49,11 @@ class QueryFeatures(NamedTuple):
     class_inputs: Tensor  # (K, width + 1)
     box_inputs: Tensor  # (layers, K, width + 1): for each reference box that is refined, then for the final box
     labels: Labels  # with boxes as above
-    exhaustive: Tensor  # (C,) whether what has no box is background
+    exhaustive: Tensor  # (C,) whether unlabelled regions are background
 
 
 def choose_images(supervision: Supervision, class_ids: Sequence[int]) -> list[int]:
-    """Images that are labelled for any of the classes, which take turns to pick one that shows them."""
+    """Images that are labelled for any of the classes, picked round-robin so that rare classes get their share."""
     images = supervision.images
     order = np.random.default_rng(0).permutation(np.flatnonzero(supervision.exhaustive[:, list(class_ids)].any(1)))
     owners = np.arange(len(images)).repeat(np.diff(images.starts))
@@ -95,7 +95,7 @@ def score_correction(features: Sequence[QueryFeatures], class_id: int) -> Tensor
 
 
 def _examples(queries: QueryFeatures, class_id: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Inputs, logits, and whether each is the best query on an object, for the queries of which that is known."""
+    """Inputs, logits and targets (1 for the best query on an object), for the queries whose target is known."""
     labels, logits = queries.labels.where(queries.labels.class_ids == class_id), queries.logits[:, class_id]
     pairs = queries.boxes[:, None], labels.boxes
     on_object = (iou(*pairs) > MATCH_IOU) & ~labels.ignored  # (K, objects)
@@ -107,7 +107,7 @@ def _examples(queries: QueryFeatures, class_id: int) -> tuple[Tensor, Tensor, Te
 
 
 def _logistic_regression(inputs: Tensor, offsets: Tensor, wanted: Tensor) -> Tensor:
-    """The last two columns of `inputs` are all but free."""
+    """The last two columns of `inputs` are barely regularised."""
     ridge = torch.full_like(inputs[0], SCORE_RIDGE)
     ridge[-2:] = FREE_RIDGE
     weights = torch.zeros_like(ridge)
@@ -127,7 +127,7 @@ class Equations(NamedTuple):
 
 
 def box_correction(features: Sequence[QueryFeatures], class_ids: Sequence[int]) -> Tensor:
-    """(4, width + 1) to add to the layer and its bias: as much of the fit as holds on images that it did not see."""
+    """(4, width + 1) to add to the layer's weights and bias. The fit is scaled by two-fold cross-validation."""
     images = [_equations(queries, class_ids) for queries in features]
     if min(sum(bool(image.changes.any()) for image in images[start::2]) for start in (0, 1)) == 0:
         return torch.zeros(4, features[0].box_inputs.shape[-1])
@@ -142,7 +142,7 @@ def box_correction(features: Sequence[QueryFeatures], class_ids: Sequence[int]) 
 
 
 def _equations(queries: QueryFeatures, class_ids: Sequence[int]) -> Equations:
-    """The layer also refines every reference box, which must stay, or the later decoder layers would see others."""
+    """The layer also refines the reference boxes. Those must not move, as later decoder layers depend on them."""
     labels, boxes, scores = queries.labels, queries.boxes, queries.logits.sigmoid()
     objects = labels.where(torch.isin(labels.class_ids, torch.tensor(class_ids)) & ~labels.ignored)
     changes, weights = torch.zeros(len(queries.box_inputs), len(boxes), 4), scores.amax(1)
@@ -177,7 +177,7 @@ def refit(detector: Detector, supervision: Supervision, preprocessing: Preproces
     def extract(images: Sequence[int]) -> list[QueryFeatures | None]:
         features: list[QueryFeatures | None] = [None] * len(images)
         for place, index in enumerate(with_progress(images, "Refitting the new classes")):
-            with suppress(DinoExtendError):  # training has already named an unreadable image
+            with suppress(DinoExtendError):  # training has already reported an unreadable image
                 features[place] = query_features(detector, supervision, index, preprocessing, class_ids)
         return features
 

@@ -1,4 +1,4 @@
-"""One strategy per `train.retention.mode`. It owns all that differs between the modes, so nothing else asks."""
+"""One strategy per `train.retention.mode`. It owns everything that differs between the modes."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,9 +29,9 @@ from dino_extend.spec.values import keeps_old_classes, value_of
 if TYPE_CHECKING:
     from dino_extend.retention.callbacks import HeadRefit, WeightAveraging
 
-TEACHER_DETECTIONS = 300  # per image; generous, since all else is taught as background
+TEACHER_DETECTIONS = 300  # per image; generous, since everything else is trained as background
 PREVIEW_THRESHOLD_IMAGES = 64
-NEW_CLASS_SHARE = 1 / 6  # of the targets' total weight, which the new classes are raised towards
+NEW_CLASS_SHARE = 1 / 6  # new classes are weighted up towards this share of the targets' total weight
 MAX_NEW_CLASS_WEIGHT = 4.0
 BRANCH_DENOISING_GROUPS = 10
 
@@ -43,7 +43,7 @@ class TrainingTargets(NamedTuple):
 
 @dataclass(frozen=True)
 class Retention:
-    """Plain fine-tuning, which is mode `off` and what the other strategies depart from."""
+    """Plain fine-tuning: mode `off`, and the base class of the other strategies."""
 
     trains_old_weights: ClassVar[bool] = True
 
@@ -69,10 +69,10 @@ class Retention:
         """Report the keys that this mode cannot honour."""
 
     def check_backbone_swap(self, old_backbone: str) -> None:
-        """Raise if this mode cannot put `model.backbone` in its place."""
+        """Raise if this mode cannot replace `old_backbone` with `model.backbone`."""
 
     def check_data(self, label_gaps: Mapping[str, str], findings: Findings) -> None:
-        """Say what becomes of the old classes. `label_gaps` describes, by name, those not labelled in every image."""
+        """Report the risk of forgetting. `label_gaps` describes, by name, the old classes that lack labels."""
         if label_gaps:
             message = (
                 f"{quoted(label_gaps)} will be forgotten: with train.retention.mode off, objects with no box are "
@@ -95,7 +95,7 @@ class Retention:
         return TrainingTargets(Supervision.plain(images))
 
     def preview_targets(self, images: ImageSet, teacher: Teacher, shown: Collection[int], seed: int) -> TrainingTargets:
-        """As `targets`, but quick, and right only for the images `shown`."""
+        """Like `targets`, but faster, and valid only for the images in `shown`."""
         return self.targets(images, teacher)
 
     def loss_options(self, supervision: Supervision) -> LossOptions:
@@ -103,7 +103,7 @@ class Retention:
 
     @property
     def start_weight_share(self) -> float:
-        """How much of the weight average stays with the starting weights."""
+        """The starting weights' share in the weight average."""
         return 0.0
 
     def callbacks(
@@ -113,8 +113,8 @@ class Retention:
         supervision: Callable[[], Supervision],
         preprocessing: Preprocessing,
     ) -> tuple["WeightAveraging", "HeadRefit"]:
-        """The parameters in `fresh` and the class heads start from nothing worth keeping."""
-        # Not at the top, as `validate` would then wait for Lightning to load.
+        """The class heads and the parameters in `fresh` are not averaged with their starting values."""
+        # Imported here so that `validate` does not load Lightning.
         from dino_extend.retention.callbacks import HeadRefit, WeightAveraging
 
         train = self.spec.train
@@ -179,7 +179,7 @@ class Distill(Retention):
         return np.flatnonzero((images.coverage[:, self.old_ids] != Coverage.COMPLETE).any(1)).tolist()
 
     def _pseudo_labelled(self, images: ImageSet, teacher: Teacher, indices: Sequence[int]) -> TrainingTargets:
-        """The other images get no pseudo-labels, and have no say in the thresholds."""
+        """The other images get no pseudo-labels, and do not affect the thresholds."""
         if not self.old_ids:
             return TrainingTargets(pseudo_labels.as_labelled(images))
         paths = [images.path(index) for index in indices]
@@ -253,7 +253,7 @@ def strategy_of(spec: Spec) -> type[Retention]:
 
 
 def _restore_bias(detector: Detector, class_ids: Sequence[int]) -> Detector:
-    """Undo the low bias with which `remap` silenced new classes. It would not climb back within a short run."""
+    """Undo the low bias with which `remap` silenced new classes. It would not recover within a short run."""
     detector.shift_class_bias(class_ids, BIAS_DROP[Role.HEAD], BIAS_DROP[Role.PROPOSAL_HEAD])
     return detector
 

@@ -18,7 +18,7 @@ from dino_extend.spec import Spec
 
 
 class DetectionCache:
-    """Each image's detections, by all that decides them. Runs that share one never repeat the teacher's work."""
+    """Detections keyed by image and teacher settings. Runs that share a cache run the teacher once per image."""
 
     def __init__(self) -> None:
         self._entries: dict[tuple[Hashable, Path], Detections] = {}
@@ -42,7 +42,7 @@ class Teacher:
     def detect(self, paths: Sequence[Path], count: int, min_score: float, progress: str) -> list[Detections]:
         """Each image's top `count` detections. The ranks share the work, so all must call this together.
 
-        An unreadable image has none here: training names it, and counts it.
+        An unreadable image gets no detections. Training reports it later.
         """
         checkpoint = self.checkpoint
         if checkpoint is None or not paths:

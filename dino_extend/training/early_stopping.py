@@ -1,4 +1,4 @@
-"""Ends a run whose validations have stopped gaining."""
+"""Ends a run whose validation metric has stopped improving."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ MONITORS = get_args(EarlyStoppingSpec.model_fields["monitor"].annotation)
 
 
 class EarlyStop(Callback):
-    """Checkpoints hold the metrics and not a verdict, so a rerun judges them by its own spec.
+    """Checkpoints store the metrics rather than the decision, so a rerun applies its own patience.
 
     Lightning's EarlyStopping would restore the old patience, and train a stopped run for another epoch.
     """
@@ -55,7 +55,7 @@ class EarlyStop(Callback):
         if trainer.should_stop and has_stalled(self.metrics, self.spec):
             self.module.validation.expire()  # the last validation came before the refit
             notice(
-                f"Stopping early: {self.spec.monitor} has not gained, and train.early_stopping.patience "
+                f"Stopping early: {self.spec.monitor} has not improved, and train.early_stopping.patience "
                 f"({self.spec.patience}) is used up. Raise it to train on."
             )
 
@@ -73,5 +73,5 @@ def stays_stopped(checkpoint: Mapping[str, Any], run: Mapping[str, Any], spec: E
 
 
 def _stored_metrics(state: Mapping[str, Any], run: Mapping[str, Any]) -> list[dict[str, float]]:
-    """Those measured on other images do not count."""
+    """Metrics measured on other validation data are ignored."""
     return state["figures"] if state and state["validation"] == run["validation"] else []

@@ -51,7 +51,7 @@ def device_arguments(train: TrainSpec) -> dict[str, Any]:
 
 
 def _launched() -> tuple[int, int] | None:
-    """The processes on each machine and the machines, if torchrun or SLURM started them. These outrank the spec."""
+    """The processes on each machine and the machines, if torchrun or SLURM started them. These override the spec."""
     if local := int(os.environ.get("LOCAL_WORLD_SIZE", 0)):
         return local, int(os.environ.get("WORLD_SIZE", local)) // local
     if SLURMEnvironment.detect():
@@ -84,20 +84,20 @@ def precision_plugins(precision: str, device: torch.device) -> list[Any]:
 
 def needs_recompute(detector: Detector, spec: Spec, device: torch.device, precision: str) -> bool:
     share = HALF_PRECISION_SHARE if "16" in precision else 1
-    activations = _most_pixels(spec.dataset) * _bytes_per_pixel(detector, device) * share
+    activations = _max_pixels(spec.dataset) * _bytes_per_pixel(detector, device) * share
     weights = sum(parameter.nbytes for parameter in detector.parameters() if parameter.requires_grad)
     return activations + COPIES_OF_WEIGHTS * weights > USABLE_SHARE * _memory_of(device)
 
 
-def _most_pixels(dataset: DatasetSpec) -> int:
-    """In a batch. A wide image and a tall one are padded to a square, and a crop can make any image either."""
+def _max_pixels(dataset: DatasetSpec) -> int:
+    """Per batch. A wide image and a tall one are padded to a square, and a crop can make any image either."""
     recipe = dataset.augmentation
     longest = recipe.random_resize_max_size
     return dataset.batch_size * longest * (longest if dataset.batch_size > 1 else max(recipe.scales))
 
 
 def _bytes_per_pixel(detector: Detector, device: torch.device) -> float:
-    """What autograd keeps of a small image. It is measured, so it holds for any backbone and frozen parts."""
+    """Activation memory, measured on a small image so that it holds for any backbone and frozen parts."""
     weights = {parameter.untyped_storage().data_ptr() for parameter in detector.parameters()}
     kept: dict[int, torch.UntypedStorage] = {}
 
@@ -121,11 +121,11 @@ def _memory_of(device: torch.device) -> float:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError):  # with no limit, the file is absent or says "max"
         memory = min(memory, int(CONTAINER_LIMIT.read_bytes()))
-    return memory / 2  # a CPU's memory has other users
+    return memory / 2  # other programs share the RAM
 
 
 class SyncedNorms(TorchSyncBatchNorm):
-    """Lightning's own makes a plain batch norm of every subclass, and so drops whatever else it or its hooks do."""
+    """Lightning's version converts every batch norm subclass, which drops its extra behaviour and its hooks."""
 
     def __init__(self) -> None:
         self._originals: dict[str, nn.Module] = {}

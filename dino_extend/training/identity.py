@@ -48,9 +48,9 @@ def describe_run(data: DinoDataModule, processes: int) -> Run:
 
 
 def stored_run(contents: Mapping[str, Any]) -> Run:
-    """A checkpoint's record of its run, migrated to today's form. Empty if it has none.
+    """A checkpoint's record of its run, migrated to the current format. Empty if it has none.
 
-    Its "pinned" values stand in wherever the spec leaves their keys open.
+    Its "pinned" values apply to keys that the spec leaves unset.
     """
     stored = contents.get(RUN_KEY)
     if not stored:
@@ -62,7 +62,7 @@ def stored_run(contents: Mapping[str, Any]) -> Run:
 
 
 def changed_settings(stored: Run, spec: Spec) -> list[str]:
-    """The changes that have an effect, as writing out an implied value has none. A newer key was at its default."""
+    """The changes in effective values. A key that the stored run predates counts as its default."""
     train = spec.train
     fixed = {"train.pretrained_model_path": train.pretrained_model_path, "train.retention.mode": train.retention.mode}
     then = _settings(Spec()) | stored["settings"] | fixed
@@ -115,7 +115,7 @@ def _digest(images: ImageSet) -> str:
 
 
 def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Keyed as overrides are."""
+    """With dotted keys, as in overrides."""
     flat: dict[str, Any] = {}
     for key, value in section.items():
         flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}

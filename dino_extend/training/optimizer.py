@@ -56,7 +56,7 @@ def lr_factor(spec: Spec, steps_per_epoch: int, steps: float) -> Callable[[int],
 
 
 class Schedule(LambdaLR):
-    """A checkpoint gives it and its optimizer their progress, but not their settings.
+    """Restores its own and its optimizer's progress from a checkpoint, but keeps the current settings.
 
     Otherwise a learning rate that was lowered after a divergence would be overwritten by the one that caused it.
     """

@@ -1,4 +1,4 @@
-"""Reports progress: a bar and a line an epoch for people, and TAO's status file for programs."""
+"""Reports progress: a bar and a line per epoch for people, and TAO's status file for programs."""
 
 import sys
 import time
@@ -13,11 +13,11 @@ from dino_extend.core.files import StatusLog
 from dino_extend.evaluation.metrics import points
 from dino_extend.training.module import DinoModule
 
-CLASSES_IN_A_LINE = 8
+CLASSES_PER_LINE = 8
 
 
 class EpochBar(TQDMProgressBar):
-    """Counts epochs from 1, and makes way for the epoch's line."""
+    """Counts epochs from 1, and clears itself before the epoch's summary line."""
 
     def on_train_start(self, *args: Any) -> None:
         super().on_train_start(*args)
@@ -63,6 +63,6 @@ class EpochReporter(Callback):
 
         parts = [f"loss {kpi['train_loss']:.2f}"] if "train_loss" in kpi else []
         if module.is_validated and module.comparison:
-            shown = [*module.comparison.new, *module.comparison.old][:CLASSES_IN_A_LINE]
+            shown = [*module.comparison.new, *module.comparison.old][:CLASSES_PER_LINE]
             parts.append("AP: " + ", ".join(f"{change.name} {points(change.after.ap)}" for change in shown))
         logger.info("Epoch %d of %d (%s)  %s", epoch, trainer.max_epochs, taken, "  ".join(parts))

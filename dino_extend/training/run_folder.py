@@ -57,11 +57,11 @@ class RunFolder:
             yield
 
     def checkpoints(self) -> list[Path]:
-        """The most advanced first."""
+        """The newest first."""
         return [path for path in (self.latest, *self._numbered()[::-1], self.best) if path.exists()]
 
     def resume_point(self, run: Run, spec: Spec) -> Path | None:
-        """The checkpoint to go on from, if any. Raises rather than mix two experiments in one folder."""
+        """The checkpoint to resume from, if any. Raises rather than mix two experiments in one folder."""
         path, stored = self._own_state(run)
         asked = spec.train.resume_training_checkpoint_path
         # A rerun must not go back to the file that its run began from.
@@ -72,20 +72,20 @@ class RunFolder:
         return path
 
     def best_score(self, run: Run) -> float:
-        """Kept in the file itself, so that no kill can part the two. Scores on other images do not count."""
+        """Stored in the best checkpoint, so the two always match. Scores on other validation data are ignored."""
         stored = _run_in(self.best) if self.best.exists() else {}
         return stored.get("score", -math.inf) if stored.get("validation") == run["validation"] else -math.inf
 
-    def keep_numbered(self, name: str, most: int) -> None:
-        """Copy the latest checkpoint under `name`, and remove the oldest copies beyond `most`."""
-        if most:
+    def keep_numbered(self, name: str, limit: int) -> None:
+        """Copy the latest checkpoint under `name`, and remove the oldest copies beyond `limit`."""
+        if limit:
             with self.latest.open("rb") as source, atomic_write(self.path / name) as copy:
                 shutil.copyfileobj(source, copy)
-        for stale in self._numbered()[::-1][most:]:
+        for stale in self._numbered()[::-1][limit:]:
             stale.unlink()
 
     def remove_partial_files(self) -> None:
-        """What a killed run was writing."""
+        """Delete the half-written files of a killed run."""
         for partial in self.path.glob(".*.partial"):
             partial.unlink()
 
@@ -144,7 +144,7 @@ def _difference(stored: Run, run: Run) -> str | None:
 
 
 class SafeCheckpointIO(CheckpointIO):
-    """Writes atomically what a machine with no GPU can open, and reads without running code from the file."""
+    """Saves atomically with all tensors on the CPU, and loads without running code from the file."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         save_contents(move_data_to_device(checkpoint, "cpu"), path)
@@ -157,7 +157,7 @@ class SafeCheckpointIO(CheckpointIO):
 
 
 class Saver(Callback):
-    """The latest checkpoint after every epoch and before a stop, numbered copies at intervals, and the best."""
+    """Saves the latest checkpoint after every epoch and before a stop, numbered copies at intervals, and the best."""
 
     def __init__(self, folder: RunFolder, spec: TrainSpec, stop: StopRequest) -> None:
         self.folder, self.spec, self.stop = folder, spec, stop

@@ -33,7 +33,7 @@ _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 # Lightning is published under both names, and a Trainer takes only the classes of its own.
 THEIR_PACKAGE, OUR_PACKAGE = "lightning.pytorch.", "pytorch_lightning."
-_HOMES = {"train.loggers": Logger, "train.callbacks": Callback}
+_BASE_CLASSES = {"train.loggers": Logger, "train.callbacks": Callback}
 
 
 def build_trainer(module: DinoModule, folder: Path, callbacks: Sequence[Callback], *, saves: bool = True) -> Trainer:
@@ -71,13 +71,13 @@ def build_trainer(module: DinoModule, folder: Path, callbacks: Sequence[Callback
 
 
 def _all_callbacks(module: DinoModule, ours: Sequence[Callback], saves: bool) -> list[Callback]:
-    """A stop comes before its epoch is saved. The spec's callbacks come last, and replace our bar or LR monitor."""
+    """Early stopping runs before the save. The spec's callbacks come last, and may replace our bar or LR monitor."""
     train = module.spec.train
     stoppers = [EarlyStop(module)] if train.early_stopping.patience else []
     theirs = [callback for callback in user_callbacks(train) if saves or not isinstance(callback, Checkpoint)]
     watched = sys.stdout.isatty() or "ipykernel" in sys.modules  # in a log file, a bar is only noise
     bars = [EpochBar()] if watched else []
-    if train.is_dry_run:  # theirs were built to check them, but might write
+    if train.is_dry_run:  # the spec's callbacks are checked but not run, as they might write files
         return [*bars, *ours]
     monitors = [] if _has(theirs, LearningRateMonitor) else [LearningRateMonitor()]
     return [*([] if _has(theirs, ProgressBar) else bars), *stoppers, *ours, *monitors, *theirs]
@@ -88,7 +88,7 @@ def _has(callbacks: Sequence[Callback], kind: type) -> bool:
 
 
 def _strategy(module: DinoModule, devices: dict[str, Any]) -> str:
-    """DDP must be told if some weights get no gradient, as the end of a backbone does when it is not read."""
+    """DDP must be told if some weights get no gradient, such as a backbone's unused last stage."""
     local = devices["devices"]
     alone = devices["num_nodes"] * (local if isinstance(local, int) else len(local)) == 1
     if alone or not module.detector.may_skip_weights:
@@ -121,7 +121,7 @@ def quiet_lightning() -> Iterator[None]:
 
 @contextmanager
 def handle_oom(spec: Spec) -> Iterator[None]:
-    """Says what to do when memory runs out, or when the logs are the first to find the disk full."""
+    """Turns out-of-memory and full-disk errors into messages that say what to do."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -151,7 +151,7 @@ def user_callbacks(train: TrainSpec) -> list[Callback]:
 
 @contextmanager
 def explained_extensions(train: TrainSpec) -> Iterator[None]:
-    """Passes on Lightning's objection to a user's entry, such as a monitor that is never logged."""
+    """Reports Lightning's error about a user's callback or logger, such as a monitor that is never logged."""
     try:
         yield
     except MisconfigurationException as error:
@@ -164,10 +164,10 @@ def _build(entries: Sequence[Target], key: str) -> list[Any]:
     built = []
     for index, entry in enumerate(entries):
         made = instantiate(Target.model_construct(_in_our_package(entry.root)), f"{key}.{index}")
-        if not isinstance(made, _HOMES[key]):
+        if not isinstance(made, _BASE_CLASSES[key]):
             raise DinoExtendError(
                 f"{key}.{index}: {entry.target} gives a {type(made).__name__}, which is not a "
-                f"{_HOMES[key].__name__} of pytorch_lightning. {_advice(made)}"
+                f"{_BASE_CLASSES[key].__name__} of pytorch_lightning. {_advice(made)}"
             )
         built.append(made)
     return built
@@ -183,8 +183,8 @@ def _in_our_package(value: Any) -> Any:
 
 
 def _advice(made: object) -> str:
-    if home := next((key for key, kind in _HOMES.items() if isinstance(made, kind)), None):
-        return f"Move it to {home}."
+    if right_key := next((key for key, kind in _BASE_CLASSES.items() if isinstance(made, kind)), None):
+        return f"Move it to {right_key}."
     if any(parent.__module__.startswith(THEIR_PACKAGE) for parent in type(made).__mro__):
         return "It is built on lightning.pytorch: import its base class from pytorch_lightning instead."
     return "Name a subclass of that, or a function that returns one."

@@ -31,17 +31,17 @@ class TrialRecord:
     number: int
     status: Status
     values: dict[str, Any]  # the searched keys that applied
-    figures: TrialMetrics | None = None  # of its last validation
+    figures: TrialMetrics | None = None  # the metrics of its last validation
     failure: str = ""
 
     @property
     def counts(self) -> bool:
-        """Towards `tune.num_trials`. One that does not is run again."""
+        """Whether it counts towards `tune.num_trials`. A trial that does not is run again."""
         return self.status not in ("interrupted", "killed")
 
 
 def ranked(records: Sequence[TrialRecord], max_drop: float) -> list[TrialRecord]:
-    """Finished trials from best to worst, then the others. Of equals, the one that forgot less, then the earlier."""
+    """Finished trials from best to worst, then the others. Ties go to less forgetting, then to the earlier."""
 
     def rank(record: TrialRecord) -> tuple[float, ...]:
         if record.status != "finished" or record.figures is None:
@@ -61,7 +61,7 @@ def as_table(records: Sequence[TrialRecord], max_drop: float) -> Table:
     headers = [name if names.count(name) == 1 else key for name, key in zip(names, searched, strict=True)]
     rows = [
         [
-            *(record.number, _verdict(record, max_drop), *_figure_cells(record, 1)),
+            *(record.number, _verdict(record, max_drop), *_metric_cells(record, 1)),
             *(_short(record.values[key]) if key in record.values else "" for key in searched),
         ]
         for record in records
@@ -75,7 +75,7 @@ def as_csv(records: Sequence[TrialRecord], max_drop: float) -> str:
     writer.writerow(["trial", "status", "epochs", "new_ap", "worst_drop", *searched, "failure"])
     for record in records:
         values = (label(record.values[key]) if key in record.values else "" for key in searched)
-        writer.writerow([record.number, _verdict(record, max_drop), *_figure_cells(record, 3), *values, record.failure])
+        writer.writerow([record.number, _verdict(record, max_drop), *_metric_cells(record, 3), *values, record.failure])
     return page.getvalue()
 
 
@@ -88,10 +88,10 @@ def _verdict(record: TrialRecord, max_drop: float) -> str:
     return "forgot too much" if forgot else record.status
 
 
-def _figure_cells(record: TrialRecord, decimals: int) -> list[str]:
-    if (figures := record.figures) is None:
+def _metric_cells(record: TrialRecord, decimals: int) -> list[str]:
+    if (metrics := record.figures) is None:
         return ["", "", ""]
-    return [str(figures.epochs), f"{figures.new_ap:.{decimals}f}", f"{figures.drop:.{decimals}f}"]
+    return [str(metrics.epochs), f"{metrics.new_ap:.{decimals}f}", f"{metrics.drop:.{decimals}f}"]
 
 
 def _short(value: Any) -> str:

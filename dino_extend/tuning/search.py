@@ -34,7 +34,7 @@ STOPPED = "Stopped. The same command goes on with the study, and runs an unfinis
 
 
 def search(spec: Spec) -> list[TrialRecord]:
-    """Every trial of the study, once no more are to be begun."""
+    """Run trials until the study is full, and return all its trials."""
     folder = spec.task_dir("tune")
     check_spec(spec)
     refuse_to_overwrite(folder / BEST_SPEC, filter(None, [spec.path]))
@@ -66,19 +66,19 @@ def _run(study: SharedStudy, trial: optuna.Trial, cache: DetectionCache) -> None
     folder = study.path.with_name(f"trial_{trial.number:03}")
     spec = with_values(study.space.spec, values | {"train.results_dir": folder})
     try:
-        figures, pruned = run_trial(spec, cache, partial(study.is_weak, trial))
+        metrics, pruned = run_trial(spec, cache, partial(study.is_weak, trial))
     except (DivergenceError, OutOfMemoryError, SetupError) as error:
         reason = _why_it_failed(study, error)
         study.fail(trial, reason)
         warn(f"Trial {trial.number} failed. {reason}")
         return
-    study.finish(trial, figures, pruned)
+    study.finish(trial, metrics, pruned)
     ending = "was pruned" if pruned else "finished"
-    logger.info("Trial %d %s: new-class AP %.1f, worst drop %.1f.", trial.number, ending, figures.new_ap, figures.drop)
+    logger.info("Trial %d %s: new-class AP %.1f, worst drop %.1f.", trial.number, ending, metrics.new_ap, metrics.drop)
 
 
 def _why_it_failed(study: SharedStudy, error: DinoExtendError) -> str:
-    """Raises unless the trial's own values are to blame. Were those tried again, no rerun could get past them."""
+    """Raises unless the trial's own values caused the error. Retrying those would block every rerun."""
     if not isinstance(error, SetupError):
         return "It diverged." if isinstance(error, DivergenceError) else "It ran out of memory."
     if not any(record.figures for record in study.records()):
@@ -141,8 +141,9 @@ def check_data(data: DinoDataModule) -> None:
             "Add one with `dino-extend remap CKPT --add-class NAME`, and start from the result."
         )
     if not validation or not validation.box_counts()[class_ids].any():
+        names = ", ".join(classes[class_id] for class_id in class_ids)
         raise DinoExtendError(
-            f"tune scores the AP of {', '.join(classes[class_id] for class_id in class_ids)}, of which dataset.val_data_sources "
+            f"tune scores the AP of {names}, of which dataset.val_data_sources "
             "has no boxes. Add validation images that are labelled with some."
         )
 
@@ -158,14 +159,14 @@ class Pruner(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         assert isinstance(module, DinoModule)
-        # A trial that has got to its end anyway is kept.
+        # A trial that has finished anyway is not pruned.
         has_ended = trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs
-        if module.is_validated and self.is_weak(_figures(module)) and not has_ended:
+        if module.is_validated and self.is_weak(_metrics(module)) and not has_ended:
             self.has_pruned = trainer.should_stop = True
 
 
 def run_trial(spec: Spec, cache: DetectionCache, is_weak: Callable[[TrialMetrics], bool]) -> tuple[TrialMetrics, bool]:
-    """The figures of the last weights, and whether the trial was pruned."""
+    """The metrics of the last weights, and whether the trial was pruned."""
     folder = spec.task_dir("train")
     write_text(folder / "experiment.yaml", spec.to_yaml())
     status, pruner = StatusLog(folder), Pruner(is_weak)
@@ -182,10 +183,10 @@ def run_trial(spec: Spec, cache: DetectionCache, is_weak: Callable[[TrialMetrics
             trainer.validate(module, data, verbose=False)
         assert module.comparison is not None
         write_json(folder / "report.json", module.comparison.to_json())
-    return _figures(module), pruner.has_pruned
+    return _metrics(module), pruner.has_pruned
 
 
-def _figures(module: DinoModule) -> TrialMetrics:
+def _metrics(module: DinoModule) -> TrialMetrics:
     comparison = module.comparison
     assert comparison is not None
     new_ap = 100 * (comparison.means()["new_mAP"] or 0.0)

@@ -75,7 +75,7 @@ def with_values(spec: Spec, values: Mapping[str, Any]) -> Spec:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Holds back what was already said of the study's own spec."""
+    """Suppresses the notices and warnings already shown for the study's own spec."""
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:

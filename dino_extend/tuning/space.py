@@ -24,7 +24,7 @@ _SHOWN_BY_TENSORS = (
     *("model.enc_layers", "model.dec_layers", "model.enc_n_points", "model.dec_n_points"),
 )
 
-RATE_SPREAD = 5  # the default space tries rates this many times above and below the spec's
+LR_SPREAD = 5  # the default space tries learning rates this many times above and below the spec's
 _DECIDING = {condition.key for conditions in CONDITIONS.values() for condition in conditions}
 
 Point = dict[str, Any]  # Optuna's parameters, by key
@@ -52,7 +52,7 @@ class Dimension:
         return float(f"{parameter:.{DIGITS}g}") if isinstance(parameter, float) else parameter
 
     def parameter(self, value: Any) -> Any:
-        """What stands for `value`, or None if the search cannot give it."""
+        """The parameter for `value`, or None if the search cannot give it."""
         span = self.distribution
         if isinstance(span, CategoricalDistribution):
             return label(value) if label(value) in self.choices else None
@@ -173,8 +173,8 @@ class Space:
 
 def default_entries(spec: Spec) -> dict[str, Entry]:
     entries: dict[str, Entry] = {
-        f"train.optim.{name}": Range(low=rate / RATE_SPREAD, high=rate * RATE_SPREAD, log=True)
-        for name, rate in _free_rates(spec).items()
+        f"train.optim.{name}": Range(low=lr / LR_SPREAD, high=lr * LR_SPREAD, log=True)
+        for name, lr in _free_lrs(spec).items()
     }
     entries["train.optim.weight_decay"] = Range(low=1e-5, high=1e-1, log=True)
     entries["train.optim.lr_scheduler"] = [
@@ -185,14 +185,14 @@ def default_entries(spec: Spec) -> dict[str, Entry]:
     return {key: entry for key, entry in entries.items() if applies(spec, key)}
 
 
-def _free_rates(spec: Spec) -> dict[str, float]:
-    """Those that decide how fast some weights learn. One that is unset follows `lr`."""
-    rates = spec.train.optim.model_dump(include={"lr", "lr_backbone", "lr_class_heads", "lr_branch"})
+def _free_lrs(spec: Spec) -> dict[str, float]:
+    """The learning rates that apply to some trainable weights. An unset one follows `lr`."""
+    lrs = spec.train.optim.model_dump(include={"lr", "lr_backbone", "lr_class_heads", "lr_branch"})
     if "backbone" in spec.train.freeze:
-        del rates["lr_backbone"]
-    if not strategy_of(spec).trains_old_weights and None not in (rates["lr_class_heads"], rates["lr_branch"]):
-        del rates["lr"]
-    return {name: rate for name, rate in rates.items() if rate}
+        del lrs["lr_backbone"]
+    if not strategy_of(spec).trains_old_weights and None not in (lrs["lr_class_heads"], lrs["lr_branch"]):
+        del lrs["lr"]
+    return {name: lr for name, lr in lrs.items() if lr}
 
 
 def _build(spec: Spec, entries: Mapping[str, Entry]) -> list[Dimension]:

@@ -27,7 +27,7 @@ from dino_extend.tuning.space import Point, Space
 FORMAT_VERSION = 1
 
 RANDOM_TRIALS = 6  # before the sampler learns from results
-DRAWS = 1000  # with nothing new in so many, the space counts as used up
+DRAWS = 1000  # after this many draws with no new point, the space is exhausted
 
 NAME = "dino_extend"  # of the study, and of the user attribute that describes it
 HEARTBEAT_SECONDS = 20
@@ -74,14 +74,14 @@ def difference(stored: dict[str, Any] | None, ours: dict[str, Any]) -> str | Non
 def propose(space: Space, history: Sequence[tuple[FrozenTrial, TrialRecord]]) -> Point | None:
     """A point that the spec accepts and no trial has had, or None if there is none. The first is the spec's own.
 
-    Draws are made in a study in memory, so that those which are rejected leave no trace. Its scores follow today's
+    Draws are made in a study in memory, so that those which are rejected leave no trace. Its scores follow the current
     `tune.max_drop`, and its seed the number of trials, so neither another worker nor a rerun repeats a sequence.
     """
     spec = space.spec
     seed = None if spec.train.seed < 0 else (spec.train.seed + len(history)) % 2**32
     sampler = TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS, constant_liar=True)
     draws = optuna.create_study(direction="maximize", sampler=sampler)
-    draws.add_trials([_lesson(trial, record, spec.tune.max_drop) for trial, record in history if record.counts])
+    draws.add_trials([_for_sampler(trial, record, spec.tune.max_drop) for trial, record in history if record.counts])
     if not history:
         draws.enqueue_trial(space.own_point())
     taken, at_random = [record.values for _, record in history if record.counts], RandomSampler(seed)
@@ -95,7 +95,7 @@ def propose(space: Space, history: Sequence[tuple[FrozenTrial, TrialRecord]]) ->
     return None
 
 
-def _lesson(trial: FrozenTrial, record: TrialRecord, max_drop: float) -> FrozenTrial:
+def _for_sampler(trial: FrozenTrial, record: TrialRecord, max_drop: float) -> FrozenTrial:
     """The sampler keeps away from points that are running, and from those that failed."""
     if record.status == "running":
         return create_trial(state=TrialState.RUNNING, params=trial.params, distributions=trial.distributions)
@@ -104,7 +104,7 @@ def _lesson(trial: FrozenTrial, record: TrialRecord, max_drop: float) -> FrozenT
 
 
 def _is_accepted(space: Space, values: dict[str, object]) -> bool:
-    """Values that are each allowed may not be so together, as a crop's least side above its greatest."""
+    """Valid values may conflict, such as a minimum crop size above the maximum."""
     try:
         with_values(space.spec, values)
     except DinoExtendError:
@@ -128,7 +128,7 @@ class SharedStudy:
             self._study = self._load()
 
     def begin_trial(self) -> optuna.Trial | None:
-        """The next trial, with its point sampled. None if the study is full, or its space used up."""
+        """The next trial, with its point sampled. None if the study is full, or its space exhausted."""
         with self.turn:
             self._join()
             trials = self._study.trials
@@ -166,14 +166,14 @@ class SharedStudy:
             ended.set()
             heart.join()
 
-    def is_weak(self, trial: optuna.Trial, figures: TrialMetrics) -> bool:
+    def is_weak(self, trial: optuna.Trial, metrics: TrialMetrics) -> bool:
         """Record a validation, and say whether the trial is behind the others."""
-        trial.report(figures.score(self.space.spec.tune.max_drop), figures.epochs)
+        trial.report(metrics.score(self.space.spec.tune.max_drop), metrics.epochs)
         return self.space.spec.tune.prune and trial.should_prune()
 
-    def finish(self, trial: optuna.Trial, figures: TrialMetrics, pruned: bool) -> None:
-        score = None if pruned else figures.score(self.space.spec.tune.max_drop)
-        self._end(trial, TrialState.PRUNED if pruned else TrialState.COMPLETE, score, figures=asdict(figures))
+    def finish(self, trial: optuna.Trial, metrics: TrialMetrics, pruned: bool) -> None:
+        score = None if pruned else metrics.score(self.space.spec.tune.max_drop)
+        self._end(trial, TrialState.PRUNED if pruned else TrialState.COMPLETE, score, figures=asdict(metrics))
 
     def fail(self, trial: optuna.Trial, reason: str) -> None:
         self._end(trial, TrialState.FAIL, failure=reason)
@@ -182,11 +182,11 @@ class SharedStudy:
         return [self._record(trial) for trial in self._study.trials]
 
     def pinned_values(self) -> dict[str, Any]:
-        """What its results were measured with, for keys that the study is older than."""
+        """The values that its trials ran with, for keys that the study predates."""
         return self._stored()["pinned"] if NAME in self._study.user_attrs and self._has_results() else {}
 
     def _stored(self) -> dict[str, Any]:
-        """Its description, migrated to today's form."""
+        """Its description, migrated to the current format."""
         stored = self._study.user_attrs[NAME]
         former = former_values(stored.get("settings", {}) | stored.get("space", {}))
         settings = stored.get("settings", {}) | {key: label(value) for key, value in former.items()}
@@ -218,7 +218,7 @@ class SharedStudy:
         self._study.set_user_attr(NAME, self.description)
 
     def _enqueue(self, history: list[tuple[FrozenTrial, TrialRecord]]) -> bool:
-        """The point of a trial that was cut short, else a new one."""
+        """Enqueue an interrupted trial's point, or else a new one."""
         for index, (trial, record) in enumerate(history):
             repeated = any(trial.params.items() <= later.params.items() for later, _ in history[index + 1 :])
             if not record.counts and not repeated:
@@ -239,13 +239,13 @@ class SharedStudy:
 
     def _record(self, trial: FrozenTrial) -> TrialRecord:
         notes, status = trial.user_attrs, _status(trial)
-        figures = TrialMetrics(**notes["figures"]) if "figures" in notes else None
+        metrics = TrialMetrics(**notes["figures"]) if "figures" in notes else None
         failure = notes.get("failure", "Its worker was killed twice.") if status == "failed" else ""
-        return TrialRecord(trial.number, status, self.space.values(trial.params), figures, failure)
+        return TrialRecord(trial.number, status, self.space.values(trial.params), metrics, failure)
 
 
 def _status(trial: FrozenTrial) -> Status:
-    """A point that was running in two kills may be their cause, as when the system runs out of memory."""
+    """A trial that was killed twice counts as failed: its values may be the cause, such as by exhausting memory."""
     notes = trial.user_attrs
     if trial.state in _STATUSES:
         return _STATUSES[trial.state]

@@ -91,11 +91,11 @@ def test_all_of_the_network_learns_but_its_batch_statistics(finished):
     assert statistics and not set(statistics) & set(learnt)
 
 
-def test_the_logs_hold_losses_rates_and_each_class(finished):
+def test_the_logs_hold_losses_learning_rates_and_each_class(finished):
     logs = output(finished[0]) / "logs" / "version_0"
     expected = {"train_loss", "loss/giou", "val_mAP", "val_mAP50", f"val_AP/{BAT}", "lr-AdamW/backbone"}
-    class_ids = list(csv.DictReader((logs / "metrics.csv").read_text().splitlines()))
-    assert expected <= set(class_ids[0]) and sum(bool(class_id["train_loss"]) for class_id in class_ids) == 4
+    rows = list(csv.DictReader((logs / "metrics.csv").read_text().splitlines()))
+    assert expected <= set(rows[0]) and sum(bool(row["train_loss"]) for row in rows) == 4
     assert expected <= set(EventAccumulator(str(logs)).Reload().Tags()["scalars"])
 
 

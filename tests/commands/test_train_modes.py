@@ -63,7 +63,7 @@ def test_exact_under_bf16_from_weights_stored_in_fp16(spec):
     result = train(spec, [EXACT, "train.precision=bf16", "model.dropout_ratio=0.1"])
     assert_old_outputs_are_identical(base, result.checkpoint)
     for before, after in zip(result.comparison.before, result.comparison.after, strict=True):
-        assert after.scores[after.class_ids < len(OLD)].tolist() == before.scores.tolist()
+        assert after.scores[after.labels < len(OLD)].tolist() == before.scores.tolist()
 
 
 def test_exact_trains_its_branch_and_nothing_else(extended, spec):
@@ -76,9 +76,9 @@ def test_the_other_commands_take_an_exact_file(extended):
     spec, result = extended["exact"]
     assert dino_extend.compare(spec.with_name("base.pth"), result.checkpoint, spec, max_drop=0).ok
     assert dino_extend.evaluate(spec).mAP == result.comparison.means()["mAP"]
-    pictures, seen = spec.parent / "val" / "images", spec.parent / "seen"
-    found = dino_extend.inference(checkpoint=result.checkpoint, images=pictures, output=seen, threshold=0)
-    assert all({2, 4} <= set(detections.class_ids) for detections in found.detections.values())
+    folder, seen = spec.parent / "val" / "images", spec.parent / "seen"
+    found = dino_extend.inference(checkpoint=result.checkpoint, images=folder, output=seen, threshold=0)
+    assert all({2, 4} <= set(detections.labels) for detections in found.detections.values())
 
 
 def test_tao_refuses_an_exact_file(spec, shared):
@@ -114,7 +114,7 @@ def test_a_class_can_be_added_again(extended, spec, tmp_path, first, second):
         assert_old_outputs_are_identical(start, result.checkpoint)
 
 
-def test_off_warns_and_makes_no_labels(extended, spec, capsys):
+def test_off_warns_and_makes_no_pseudo_labels(extended, spec, capsys):
     spec.write_text(spec.read_text().replace("retention: {}", "retention: {mode: off, write_labels: true}"))
     result = train(spec)
     assert '"Face", "Bag" will be forgotten' in capsys.readouterr().err

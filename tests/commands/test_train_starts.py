@@ -46,7 +46,7 @@ def fan_classifier(spec):
     return spec.with_name("fan"), kept
 
 
-def test_from_nothing(spec, small_fan, capsys):
+def test_from_scratch(spec, small_fan, capsys):
     result = train(spec, small_fan)
     assert "all weights start random" in capsys.readouterr().err
     assert load(result.checkpoint).classes == CLASSES and not result.comparison.old

@@ -5,8 +5,9 @@ import signal
 import pytest
 import torch
 
-from dino_extend import DinoDataModule, DinoExtendError, DinoModule, load_spec, train, tune
+from dino_extend import DinoExtendError, DinoModule, load_spec, train, tune
 from dino_extend.evaluation.comparison import Comparison
+from dino_extend.retention import teacher
 from dino_extend.tuning.settings import SETTINGS
 from tests.datasets import coco, one_box_each, write_coco
 from tests.training.runs import CLASSES, NO_VALIDATION, processes, validation_scores, write_experiment
@@ -27,18 +28,18 @@ def spec(tmp_path):
 
 @pytest.fixture(scope="module")
 def searched(tmp_path_factory):
-    """The spec, the result, the old model's passes, and each trial's validation scores."""
+    """The spec, the result, the teacher's passes, and each trial's validation scores."""
     spec, passes, scores = write_experiment(tmp_path_factory.mktemp("tune") / "50% done?"), [], []
-    ask = DinoDataModule._ask_old_model
+    predict = teacher.predict_each
     checkpoints = "train.callbacks=[{_target_: pytorch_lightning.callbacks.ModelCheckpoint}]"
     overrides = [*SEARCH, checkpoints, f"train.results_dir={spec.parent / 'own'}", "train.optim.momentum=0.5"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(DinoDataModule, "_ask_old_model", lambda *given: passes.append(given[-1]) or ask(*given))
+        patch.setattr(teacher, "predict_each", lambda *a, **k: passes.append(k["progress"]) or predict(*a, **k))
         patch.setattr(DinoModule, "on_fit_end", lambda module: scores.append(validation_scores(module.comparison)))
         return spec, overrides, tune(spec, overrides), passes, scores
 
 
-def test_trials_leave_figures_and_a_table_but_no_weights(searched):
+def test_trials_leave_metrics_and_a_table_but_no_weights(searched):
     spec, _, result, _, scores = searched
     rows = list(csv.DictReader(result.table.read_text().splitlines()))
     assert [(row["status"], row[LR]) for row in rows] == [("finished", "0.0002"), ("finished", "0.001")]
@@ -51,7 +52,7 @@ def test_trials_leave_figures_and_a_table_but_no_weights(searched):
     assert [file.name for file in spec.parent.rglob("*") if file.suffix in (".pth", ".ckpt")] == ["base.pth"]
 
 
-def test_the_old_model_makes_each_pass_once(searched):
+def test_the_teacher_makes_each_pass_once(searched):
     assert sorted(searched[3]) == ["Labelling old classes", "Measuring the starting model"]
 
 
@@ -109,7 +110,7 @@ def test_values_that_cannot_be_built_fail_one_trial_unless_the_spec_may_be_at_fa
     search = [*ONE_STEP, "tune.space.train.freeze=[[],[bakbone]]"]
     with pytest.raises(DinoExtendError, match="no part of the model"):
         tune(spec, [*search, "train.freeze=[bakbone]"])
-    result = tune(spec, [*search, f"tune.results_dir={spec.parent / 'mended'}"])
+    result = tune(spec, [*search, f"tune.results_dir={spec.parent / 'fixed'}"])
     assert [trial.status for trial in result.trials] == ["finished", "failed"]
     assert "names 'bakbone'" in result.trials[1].failure
 
@@ -149,8 +150,8 @@ def test_two_processes_share_a_new_study(spec):
     folder = spec.parent / "results" / "tune"
     rows = list(csv.DictReader((folder / "trials.csv").read_text().splitlines()))
     assert [row["status"] for row in rows] == ["finished"] * 4 and len({row[LR] for row in rows}) == 4
-    rates = [load_spec(file).train.optim.lr for file in sorted(folder.glob("trial_*/experiment.yaml"))]
-    assert rates == [float(row[LR]) for row in rows]
+    lrs = [load_spec(file).train.optim.lr for file in sorted(folder.glob("trial_*/experiment.yaml"))]
+    assert lrs == [float(row[LR]) for row in rows]
 
 
 def test_what_cannot_be_scored_is_refused_before_anything_is_written(spec, monkeypatch):

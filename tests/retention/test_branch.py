@@ -5,16 +5,15 @@ from dino_extend.checkpoint.detector import build_detector, checkpoint_of
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.checkpoint.surgery import add_classes, drop_rows
-from dino_extend.retention.branch import with_new_branch, without_branches
 from tests.tao_cases import make_batch, tiny_checkpoint
 
 INPUTS = make_batch(height=64, width=96)[:2]
 
 
 def extend(checkpoint, name):
-    """Add a class on a branch whose weights have moved far, and which is sure of everything."""
+    """Add a class on a branch whose weights have moved far, and which scores everything high."""
     remapped = add_classes(checkpoint, [name])
-    detector = with_new_branch(build_detector(remapped), remapped.metadata.untrained_rows)
+    detector = build_detector(remapped).with_branch(remapped.metadata.untrained_rows)
     with torch.no_grad():
         for parameter in filter(lambda parameter: parameter.requires_grad, detector.parameters()):
             parameter += 0.1 * torch.randn_like(parameter)
@@ -52,8 +51,8 @@ def test_dropping_a_branchs_class_gives_the_earlier_model_back(generations):
     assert all(map(torch.equal, earlier(*INPUTS), dropped(*INPUTS)))
 
 
-def test_folding_gives_an_ordinary_checkpoint_with_every_row(generations):
+def test_removing_the_branches_gives_an_ordinary_checkpoint_with_every_class(generations):
     first, _, last = generations
-    folded = checkpoint_of(without_branches(build_detector(last)), last, last.metadata)
+    folded = checkpoint_of(build_detector(last).without_branches(), last, last.metadata)
     assert list(folded.tensors) == list(first.tensors)
     assert (folded.metadata.branches, folded.num_classes) == ((), 5)

@@ -1,4 +1,4 @@
-"""The refit mends faults that are planted in the demo's detector, whose squares stand for a new class."""
+"""The refit corrects faults that are planted in the demo's detector, whose squares stand for a new class."""
 
 import copy
 from dataclasses import replace
@@ -11,7 +11,7 @@ from dino_extend import DinoDataModule, load, train
 from dino_extend.evaluation.metrics import score
 from dino_extend.evaluation.predict import predict
 from dino_extend.retention.pseudo_labels import as_labelled
-from dino_extend.retention.refit import choose_images, query_features, refit
+from dino_extend.retention.refit import choose_images, refit
 from dino_extend.toy import DETECTOR, INPUT_SIDE, OLD_CLASSES
 from dino_extend.toy.scenes import write_scenes
 from tests.training.runs import changed
@@ -42,12 +42,7 @@ def experiment(tmp_path_factory):
 
 def refitted(detector, experiment):
     detector, supervision = copy.deepcopy(detector), as_labelled(experiment.train)
-    images = choose_images(supervision, [SQUARE])
-    refit(
-        detector.head,
-        [query_features(detector, supervision, n, experiment.preprocessing, [SQUARE]) for n in images],
-        [SQUARE],
-    )
+    refit(detector, supervision, experiment.preprocessing, [SQUARE])
     return detector
 
 
@@ -57,15 +52,15 @@ def ap_on_other_images(detector, experiment):
 
 
 @torch.no_grad()
-def test_a_row_that_confuses_two_classes_is_mended_and_the_other_row_stays(experiment):
+def test_a_confused_class_is_corrected_and_the_other_class_is_unchanged(experiment):
     detector = load(DETECTOR)
     for tensor in detector.head.class_head.parameters():
         tensor[SQUARE] = tensor.mean(0)
-    mended = refitted(detector, experiment)
-    before, after = (ap_on_other_images(one, experiment) for one in (detector, mended))
+    corrected = refitted(detector, experiment)
+    before, after = (ap_on_other_images(one, experiment) for one in (detector, corrected))
     assert after[SQUARE] > before[SQUARE] + 0.15
     assert after[CIRCLE] > before[CIRCLE] - 0.02
-    assert torch.equal(mended.head.class_head.weight[CIRCLE], detector.head.class_head.weight[CIRCLE])
+    assert torch.equal(corrected.head.class_head.weight[CIRCLE], detector.head.class_head.weight[CIRCLE])
 
 
 @torch.no_grad()
@@ -73,14 +68,14 @@ def test_shifted_boxes_come_back(experiment):
     detector = load(DETECTOR)
     detector.head.decoder.box_head.layers[-1].bias[0] += 0.1
     detector.head.class_head.requires_grad_(False)
-    mended = refitted(detector, experiment)
-    before, after = (ap_on_other_images(one, experiment) for one in (detector, mended))
+    corrected = refitted(detector, experiment)
+    before, after = (ap_on_other_images(one, experiment) for one in (detector, corrected))
     assert after[SQUARE] > before[SQUARE] + 0.03
-    assert torch.equal(mended.head.class_head.weight, detector.head.class_head.weight)
+    assert torch.equal(corrected.head.class_head.weight, detector.head.class_head.weight)
 
 
 def test_a_rare_class_gets_its_share_of_the_images(experiment, monkeypatch):
-    monkeypatch.setattr("dino_extend.retention.refit.MOST_IMAGES", 4)
+    monkeypatch.setattr("dino_extend.retention.refit.MAX_IMAGES", 4)
     images, rare = experiment.train, [7, 21]
     class_ids = np.full_like(images.class_ids, CIRCLE)
     class_ids[images.starts[rare]] = SQUARE
@@ -89,7 +84,7 @@ def test_a_rare_class_gets_its_share_of_the_images(experiment, monkeypatch):
 
 
 @pytest.mark.parametrize("mode", ["distill", "exact"])
-def test_a_run_ends_with_it_and_a_longer_run_takes_it_back(tmp_path, mode):
+def test_a_run_ends_with_it_and_a_longer_run_undoes_it(tmp_path, mode):
     spec = toy_spec(tmp_path, 16, [*OLD_CLASSES, "triangle"])
 
     def run(folder, *overrides):

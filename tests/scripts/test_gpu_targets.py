@@ -26,7 +26,7 @@ def test_attention_is_held_to_the_peer_that_loads(monkeypatch, op_loads, speedup
 
 @pytest.mark.parametrize(("theirs", "expected"), [(2.1, "Met"), (1.9, "Missed")])
 def test_the_step_says_what_tao_ran_on(monkeypatch, theirs, expected):
-    measured = Benchmark(Workload(), {STEP: [1, theirs]}, work=1, rate=1)
+    measured = Benchmark(Workload(), {STEP: [1, theirs]}, work=1, throughput=1)
     monkeypatch.setattr(gpu_targets, "cuda_op_loads", lambda _: False)
     monkeypatch.setattr(gpu_targets.bench_step, "benchmark", lambda *_: measured)
     line = verdict(gpu_targets.check_step, Workload(), "peer.py")

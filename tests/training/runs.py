@@ -32,7 +32,7 @@ NO_VALIDATION = "dataset.val_data_sources=[]"
 
 
 def face_detector(path):
-    """A tiny checkpoint that is sure of faces everywhere, so that distillation has labels to add."""
+    """A tiny checkpoint that detects faces everywhere, so that distill has pseudo-labels to add."""
     contents = torch.load(tiny_checkpoint(path, OLD))
     for key, bias in contents["state_dict"].items():
         if "class_embed" in key and key.endswith("bias"):

@@ -69,7 +69,7 @@ def test_without_the_recipe_images_are_as_in_evaluation(spec):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "fewest", "most"),
+    ("overrides", "minimum", "maximum"),
     [
         ([], 10, 30),
         (["train.retention.mode=exact"], 10, 30),
@@ -78,7 +78,7 @@ def test_without_the_recipe_images_are_as_in_evaluation(spec):
         ([OFF, "dataset.augmentation.plain_share=1"], 40, 40),
     ],
 )
-def test_a_share_of_whole_batches_is_as_in_evaluation(spec, overrides, fewest, most):
+def test_a_share_of_whole_batches_is_as_in_evaluation(spec, overrides, minimum, maximum):
     data = DinoDataModule(with_transforms(spec, overrides=overrides, horizontal_flip_prob=1))
     batches, in_use = data.train_dataloader().dataset, data.experiment.preprocessing
     plain = [
@@ -86,7 +86,7 @@ def test_a_share_of_whole_batches_is_as_in_evaluation(spec, overrides, fewest, m
         for batch in (batches[BatchPlan([0, 1], seed)] for seed in range(40))
     ]
     assert {True, False} not in plain
-    assert fewest <= plain.count({True}) <= most
+    assert minimum <= plain.count({True}) <= maximum
 
 
 def test_a_mistake_is_found_before_training(spec):

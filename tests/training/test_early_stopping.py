@@ -7,7 +7,7 @@ from dino_extend import DinoExtendError, spec_text, train
 from dino_extend.spec.train import EarlyStoppingSpec
 from dino_extend.training.early_stopping import has_stalled
 from dino_extend.training.identity import RUN_KEY
-from dino_extend.training.validation import ValidationRecord
+from dino_extend.training.module import Validation
 from tests.training.runs import NO_VALIDATION, latest, output, saved_step, statuses, validation_scores, write_experiment
 
 SCORES = [0.1, 0.3, 0.2, 0.3, 0.1, 0.1]  # by validation; the last gain is the second
@@ -18,14 +18,14 @@ RUN = ["dataset.batch_size=6", "train.keep_checkpoints=0", "train.early_stopping
 def stopped(tmp_path_factory):
     """One step an epoch, with a resume in the middle of its patience."""
     spec = write_experiment(tmp_path_factory.mktemp("stopped"))
-    score_pass = ValidationRecord.score_pass
+    score_pass = Validation.score_pass
 
     def scripted(record, epochs_done, step):
         return score_pass(record, epochs_done, step) | {"val_score": SCORES[epochs_done - 1]}
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ValidationRecord, "score_pass", scripted)
-        patch.setattr("dino_extend.training.finishing.refit", lambda head, *_: head.class_head.bias.data.add_(1))
+        patch.setattr(Validation, "score_pass", scripted)
+        patch.setattr("dino_extend.retention.callbacks.refit", lambda net, *_: net.head.class_head.bias.data.add_(1))
         train(spec, [*RUN, "train.num_epochs=3"])
         yield spec, train(spec, RUN)
 
@@ -49,8 +49,8 @@ def rerun(stopped, spec):
     ],
 )
 def test_what_counts_as_a_gain(values, keys, stalled):
-    figures = [{"val_score": value, "val_mAP": 0} for value in values]
-    assert has_stalled(figures, EarlyStoppingSpec(**keys)) == stalled
+    metrics = [{"val_score": value, "val_mAP": 0} for value in values]
+    assert has_stalled(metrics, EarlyStoppingSpec(**keys)) == stalled
 
 
 @pytest.mark.slow

@@ -103,9 +103,9 @@ def test_three_images_on_two_ranks_are_each_validated_once(ranks, folder, mode):
 
 
 def test_the_ranks_share_the_labelling(ranks, folder):
-    alone = dino_extend.DinoDataModule(folder / "distill" / "spec.yaml").pseudo_labels
+    alone = dino_extend.DinoDataModule(folder / "distill" / "spec.yaml").make_targets().pseudo_labels
     written = json.loads((output(folder / "distill" / "spec.yaml") / "model_labels.json").read_text())
-    assert len(written["annotations"]) == sum(map(len, alone.confident + alone.doubtful)) > 0
+    assert len(written["annotations"]) == sum(map(len, alone.confident + alone.uncertain)) > 0
 
 
 @pytest.mark.parametrize("name", ["distill", "unseeded"])

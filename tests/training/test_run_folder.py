@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from dino_extend import DinoExtendError, train
+from dino_extend.training.identity import FORMAT_VERSION, RUN_KEY
 from tests.training.runs import changed, latest, output, saved_step, write_experiment
 
 pytestmark = pytest.mark.slow
@@ -73,18 +74,28 @@ def test_the_folder_of_another_tool_is_refused(spec):
         train(spec)
 
 
+def test_a_run_stored_by_a_later_format_version_is_refused(finished):
+    contents = torch.load(latest(finished), weights_only=True)
+    contents[RUN_KEY]["format_version"] = FORMAT_VERSION + 1
+    torch.save(contents, latest(finished))
+    before = checkpoint_bytes(finished)
+    with pytest.raises(DinoExtendError, match="stored by a later version of dino-extend"):
+        train(finished, ["train.num_epochs=3"])
+    assert checkpoint_bytes(finished) == before
+
+
 def test_the_starting_checkpoint_is_never_overwritten(finished):
     with pytest.raises(DinoExtendError, match="is an input"):
         train(finished, [f"train.pretrained_model_path={latest(finished)}"])
 
 
-def test_a_changed_rate_takes_effect_and_is_announced(finished, capsys):
+def test_a_changed_learning_rate_takes_effect_and_is_announced(finished, capsys):
     train(finished, ["train.num_epochs=3", "train.optim.lr_backbone=1e-6", "train.optim.lr_steps=[2]"])
     assert "train.optim.lr_backbone was 2e-05 and is now 1e-06" in capsys.readouterr().err
     groups = torch.load(latest(finished), weights_only=True)["optimizer_states"][0]["param_groups"]
-    rates = {group["name"]: group["lr"] / group["initial_lr"] for group in groups}
+    factors = {group["name"]: group["lr"] / group["initial_lr"] for group in groups}
     assert next(group["initial_lr"] for group in groups if group["name"] == "backbone") == 1e-6
-    assert 0 < rates["backbone"] <= 0.1
+    assert 0 < factors["backbone"] <= 0.1
 
 
 @pytest.mark.parametrize("left", [["model_epoch_000.pth", "dino_model_best.pth"], ["dino_model_best.pth"]])

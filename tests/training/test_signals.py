@@ -47,7 +47,7 @@ def test_a_signal_saves_first(spec, unbroken, once, mode, number, hook, step, sa
 
     resumed = train(spec, overrides)
     assert not changed(resumed.checkpoint, expected.checkpoint)
-    # A validation that was cut short leaves no figures.
+    # A validation that was cut short leaves no metrics.
     assert resumed.comparison.history == expected.comparison.history[saved == 3 :]
 
 
@@ -73,7 +73,7 @@ def test_a_second_ctrl_c_stops_at_once_unless_it_is_an_echo(spec, once, monkeypa
 
 
 def test_before_training_there_is_nothing_to_wait_for(spec, monkeypatch):
-    monkeypatch.setattr(DinoDataModule, "baseline", property(send(signal.SIGINT)))
+    monkeypatch.setattr(DinoDataModule, "detect_baseline", send(signal.SIGINT))
     train_until_stopped(spec, [], signal.SIGINT)
     assert "Stopped at once" in statuses(spec)[-1]["message"] and not latest(spec).exists()
 

@@ -39,7 +39,7 @@ def test_a_key_is_sampled_only_where_it_applies_whatever_the_order():
         assert {(key in values, values[deciding] == needed) for values in drawn} == {(True, True), (False, False)}
 
 
-def test_a_fixed_optimiser_decides_too(capsys):
+def test_a_fixed_optimizer_decides_too(capsys):
     entries = {f"{OPTIM}momentum": [0.8, 0.9], f"{OPTIM}lr": [0.1, 0.2]}
     assert list(space_of(entries).dimensions) == [f"{OPTIM}lr"]
     assert (
@@ -99,7 +99,7 @@ def test_the_default_space_holds_the_specs_own_values(mode, count, capsys):
     ("mode", "searched"),
     [("distill", {"lr", "lr_backbone", "lr_class_heads"}), ("exact", {"lr_branch", "lr_class_heads"})],
 )
-def test_the_default_space_searches_the_rates_that_do_not_follow_lr(mode, searched):
+def test_the_default_space_searches_the_learning_rates_that_do_not_follow_lr(mode, searched):
     space = space_of({}, f"train.retention.mode={mode}", f"{OPTIM}lr_branch=0.1", f"{OPTIM}lr_class_heads=0.1")
     assert {key.removeprefix(OPTIM) for key in space.dimensions if ".lr" in key} == searched | {"lr_scheduler"}
 

@@ -1,4 +1,4 @@
-"""The study's bookkeeping, with made-up figures in place of training."""
+"""The study's bookkeeping, with made-up metrics in place of training."""
 
 import sqlite3
 import threading
@@ -17,18 +17,18 @@ from dino_extend.tuning.study import SharedStudy, difference, explained_storage
 pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning", "ignore:Heartbeat of")
 
 LR = "train.optim.lr"
-RATES = {LR: {"low": 1e-5, "high": 1e-1, "log": True}}
+LR_SPACE = {LR: {"low": 1e-5, "high": 1e-1, "log": True}}
 DESCRIPTION = {"format_version": 1, "inputs": {"classes": "a"}, "space": {LR: [1, 2]}, "settings": {"train.seed": "1"}}
 GOOD = TrialMetrics(1, 30.0, 0.0)
 
 
-def worker(folder, entries=RATES, description=DESCRIPTION, **tune):
+def worker(folder, entries=LR_SPACE, description=DESCRIPTION, **tune):
     return SharedStudy(folder, Space(load_spec({"tune": {"space": entries, **tune}})), description)
 
 
-def run_all(study, figures=lambda _: GOOD):
+def run_all(study, metrics=lambda _: GOOD):
     while trial := study.begin_trial():
-        study.finish(trial, figures(trial.params), pruned=False)
+        study.finish(trial, metrics(trial.params), pruned=False)
     return study.records()
 
 
@@ -53,10 +53,10 @@ def test_a_small_space_is_tried_once_without_what_the_spec_refuses(tmp_path):
 
 
 def test_the_search_learns_to_keep_within_the_limit(tmp_path):
-    def figures(point):  # the more it learns, the more it forgets; a fifth of the range is within the limit
+    def metrics(point):  # the more it learns, the more it forgets; a fifth of the range is within the limit
         return TrialMetrics(1, 100 * point[LR], 10 * point[LR])
 
-    records = run_all(worker(tmp_path, {LR: {"low": 0, "high": 1}}, num_trials=24), figures)
+    records = run_all(worker(tmp_path, {LR: {"low": 0, "high": 1}}, num_trials=24), metrics)
     assert sum(record.figures.drop <= 2 for record in records[12:]) > 6
     assert 15 < winner(records, 2).figures.new_ap <= 20
 
@@ -75,7 +75,7 @@ def test_a_trial_is_weak_if_it_learns_less_or_forgets_too_much(tmp_path, prune):
         assert not any(study.is_weak(trial, TrialMetrics(epoch, 30, 0)) for epoch in (1, 2))
         study.finish(trial, GOOD, pruned=False)
     cases = [TrialMetrics(2, 20, 0), TrialMetrics(2, 50, 3), TrialMetrics(2, 40, 1), TrialMetrics(1, 0, 0)]
-    assert [study.is_weak(study.begin_trial(), figures) for figures in cases] == [prune, prune, False, False]
+    assert [study.is_weak(study.begin_trial(), metrics) for metrics in cases] == [prune, prune, False, False]
 
 
 def test_a_killed_trial_is_run_again_but_only_once(tmp_path):

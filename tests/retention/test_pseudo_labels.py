@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from dino_extend.core.detections import Detections
+from dino_extend.data.dataset import Supervision
 from dino_extend.data.image_set import Coverage, ImageSet
 from dino_extend.retention import pseudo_labels
 from dino_extend.retention.pseudo_labels import derive_threshold, make_pseudo_labels
@@ -16,7 +17,7 @@ A, B, C = [0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 50, 10]
 
 
 def image_set(*images, coverage=None):
-    """Each image is a list of (box, row)."""
+    """Each image is a list of (box, class id)."""
     entries, count = [entry for image in images for entry in image], len(images)
     return ImageSet(
         np.array([f"{index}.jpg".encode() for index in range(count)]),
@@ -41,23 +42,23 @@ def made(images, *detections, thresholds=None):
 
 
 def listed(detections):
-    return list(zip(detections.boxes.tolist(), detections.class_ids.tolist(), strict=True))
+    return list(zip(detections.boxes.tolist(), detections.labels.tolist(), strict=True))
 
 
-def test_confident_boxes_are_targets_and_doubtful_ones_are_kept_apart():
+def test_confident_boxes_are_targets_and_uncertain_ones_are_ignore_regions():
     labels = made(image_set([]), found((A, FACE, 0.8), (B, FACE, 0.25), (C, FACE, 0.12)))
-    assert (listed(labels.confident[0]), listed(labels.doubtful[0])) == ([(A, FACE)], [(B, FACE)])
+    assert (listed(labels.confident[0]), listed(labels.uncertain[0])) == ([(A, FACE)], [(B, FACE)])
 
 
-def test_a_new_object_that_the_old_model_takes_for_an_old_class_is_not_labelled_so():
+def test_a_new_object_that_the_teacher_takes_for_an_old_class_is_not_labelled_so():
     labels = made(image_set([(A, BAT)]), found(([0, 1, 10, 10], BAG, 0.9), ([0, 0, 3, 3], FACE, 0.9)))
-    assert (listed(labels.confident[0]), listed(labels.doubtful[0])) == ([([0, 0, 3, 3], FACE)], [])
+    assert (listed(labels.confident[0]), listed(labels.uncertain[0])) == ([([0, 0, 3, 3], FACE)], [])
 
 
-def test_a_loose_box_on_a_new_object_is_doubtful_and_one_beside_an_old_object_is_not():
+def test_a_loose_box_on_a_new_object_is_ignored_and_one_beside_an_old_object_is_not():
     loose = [0, 0, 10, 22]
     labels = made(image_set([(A, BAT)], [(A, PERSON)]), *[found((loose, BAG, 0.9))] * 2)
-    assert list(map(listed, labels.doubtful)) == [[(loose, BAG)], []]
+    assert list(map(listed, labels.uncertain)) == [[(loose, BAG)], []]
     assert list(map(listed, labels.confident)) == [[], [(loose, BAG)]]
 
 
@@ -69,7 +70,7 @@ def test_a_labelled_class_is_completed_only_where_it_is_incomplete():
 
 def test_one_object_gets_one_target():
     labels = made(image_set([]), found((A, FACE, 0.8), (A, BAG, 0.7), ([0, 0, 10, 9], FACE, 0.6)))
-    assert (listed(labels.confident[0]), listed(labels.doubtful[0])) == ([(A, FACE)], [(A, BAG)])
+    assert (listed(labels.confident[0]), listed(labels.uncertain[0])) == ([(A, FACE)], [(A, BAG)])
 
 
 def test_thresholds_follow_each_classs_scores_unless_the_spec_sets_them():
@@ -79,34 +80,31 @@ def test_thresholds_follow_each_classs_scores_unless_the_spec_sets_them():
     assert (labels.counts(FACE), labels.counts(BAG)) == ((1, 0), (0, 1))
 
 
-def test_model_labels_join_each_images_own():
+def test_pseudo_labels_join_each_images_own():
     images = image_set([(A, BAT)], [], [(C, PERSON)], coverage=[AS_EXPORTED, [ALL, NO, NO, NO, NO], AS_EXPORTED])
     labels = made(images, found((B, FACE, 1.0), (C, BAG, 0.2)), found((A, PERSON, 0.7)), found())
-    told = pseudo_labels.with_pseudo_labels(images, labels)
-    pictures = [told.labels(index) for index in range(3)]
-    assert [image.class_ids.tolist() for image in pictures] == [[BAT, FACE, BAG], [PERSON], [PERSON]]
-    assert pictures[0].boxes.tolist() == [A, B, C]
-    assert pictures[0].ignored.tolist() == [False, False, True]
-    assert (pictures[0].scores == 1).tolist() == [True, False, False]
-    assert told.exhaustive.tolist() == [[True] * 5, [True] * 4 + [False], [True] * 5]  # nobody looked for bats
+    supervision = pseudo_labels.with_pseudo_labels(images, labels)
+    per_image = [supervision.labels(index) for index in range(3)]
+    assert [image.class_ids.tolist() for image in per_image] == [[BAT, FACE, BAG], [PERSON], [PERSON]]
+    assert per_image[0].boxes.tolist() == [A, B, C]
+    assert per_image[0].ignored.tolist() == [False, False, True]
+    assert per_image[0].is_pseudo.tolist() == [False, True, True]
+    assert supervision.exhaustive.tolist() == [[True] * 5, [True] * 4 + [False], [True] * 5]  # bats are unlabelled
 
 
 def test_a_class_that_is_complete_nowhere_still_gets_background():
     images = image_set([], [], coverage=[[ALL, ALL, SOME, NO, NO], [ALL, SOME, NO, NO, NO]])
     assert pseudo_labels.as_labelled(images).exhaustive[:, 1:4].tolist() == [[True, True, False], [False] * 3]
-    assert pseudo_labels.plain(images).exhaustive.all()
+    assert Supervision.plain(images).exhaustive.all()
 
 
 def test_a_branch_sees_only_its_own_classes_and_images():
     unlabelled = [ALL, ALL, NO, NO, NO]
     images = image_set([(A, PERSON)], [(A, PERSON), (B, BAT)], [], coverage=[unlabelled, AS_EXPORTED, AS_EXPORTED])
-    told = pseudo_labels.only_classes(images, [BAT])
-    assert [path.name for path in told.images.paths()] == ["1.jpg", "2.jpg"]
-    assert (told.labels(0).boxes.tolist(), told.labels(0).class_ids.tolist(), len(told.labels(1).class_ids)) == (
-        [B],
-        [0],
-        0,
-    )
+    supervision = pseudo_labels.only_classes(images, [BAT])
+    assert [path.name for path in supervision.images.paths()] == ["1.jpg", "2.jpg"]
+    first, second = supervision.labels(0), supervision.labels(1)
+    assert (first.boxes.tolist(), first.class_ids.tolist(), len(second.class_ids)) == ([B], [0], 0)
 
 
 def test_an_old_class_that_never_appears_is_named(capsys):

@@ -1,0 +1,52 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from dino_extend import DinoDataModule, DinoModule
+from dino_extend.checkpoint.store import open_checkpoint
+from dino_extend.checkpoint.surgery import add_classes
+from dino_extend.retention.strategy import Distill
+from dino_extend.spec import Spec
+from tests.datasets import BAT, OLD, coco, make_spec, one_box_each, write_coco
+from tests.tao_cases import tiny_checkpoint
+
+
+def student_module(folder, mode):
+    source = write_coco(folder, coco([BAT], one_box_each(BAT)))
+    spec = make_spec(tiny_checkpoint(folder / "base.pth", OLD), source, num_classes=5, retention={"mode": mode})
+    return DinoModule(DinoDataModule(spec))
+
+
+@pytest.mark.parametrize(("new_boxes", "weight"), [(500, 1), (100, 2), (5, 4), (0, 4)])
+def test_a_rare_new_class_gets_more_weight(tmp_path, new_boxes, weight):
+    checkpoint = add_classes(open_checkpoint(tiny_checkpoint(tmp_path / "base.pth", OLD[:3])), [BAT])
+    supervision = SimpleNamespace(object_counts=lambda: np.array([0, 600, 400, new_boxes]))
+    options = Distill(Spec(), checkpoint, checkpoint.metadata.classes).loss_options(supervision)
+    assert options.class_weights == pytest.approx((1, 1, 1, weight))
+    assert options.iou_targets == (True, True, True, False)
+
+
+@pytest.mark.parametrize("mode", ["distill", "exact", "off"])
+def test_a_new_class_starts_with_the_mean_bias_of_the_old_ones(tmp_path, mode):
+    detector = student_module(tmp_path, mode).detector
+    learning = detector.branches[0] if mode == "exact" else detector.head
+    torch.testing.assert_close(learning.class_head.bias[-1], detector.head.class_head.bias[1:4].mean())
+
+
+def test_in_distill_all_but_the_class_heads_keep_a_share_of_their_start(tmp_path):
+    module = student_module(tmp_path, "distill")
+    _, averaging = module.own_callbacks
+    weights = {name: weight for name, weight in module.detector.named_parameters() if weight.requires_grad}
+    start = {name: weight.detach().clone() for name, weight in weights.items()}
+    averaging.swap_out()
+    for weight in weights.values():
+        torch.nn.init.zeros_(weight)
+    averaging.update()
+    averaging.swap_in()
+    share = module.spec.train.retention.old_weight_share
+    assert share > 0
+    torch.testing.assert_close(
+        weights, {name: (0 if "class_head." in name else share) * value for name, value in start.items()}
+    )
