@@ -10,6 +10,7 @@ import numpy as np
 
 from dino_extend.core.detections import Detections
 from dino_extend.core.display import Displayed, Table
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.image_set import ImageSet
 from dino_extend.evaluation.metrics import (
     NOT_MEASURED,
@@ -140,6 +141,7 @@ class Comparison(Displayed):
     before: Sequence[Detections] = field(repr=False)
     after: Sequence[Detections] = field(repr=False)
     history: Sequence[dict[str, Any]] = field(repr=False)
+    input_sizes: tuple[Preprocessing, Preprocessing] | None = None  # before and after
 
     @property
     def old(self) -> list[ClassChange]:
