@@ -2,29 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from operator import attrgetter
 from textwrap import fill
 from typing import Any, Literal
-
-import numpy as np
 
 from dino_extend.core.detections import Detections
 from dino_extend.core.display import Displayed, Table
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.image_set import ImageSet
-from dino_extend.evaluation.metrics import (
-    NOT_MEASURED,
-    ClassScore,
-    best_overlap,
-    match,
-    mean_of_measured,
-    points,
-    score,
-)
-
-CONFIDENT = 0.4
-SURVIVING = 0.3  # lower, so that a small change in a score near CONFIDENT does not count as a loss
-MISTAKEN_IOU = 0.7
+from dino_extend.evaluation.agreement import CONFIDENT, SURVIVING, Agreement, agreement
+from dino_extend.evaluation.agreement import survivors as survivors
+from dino_extend.evaluation.bootstrap import CONFIDENCE, RESAMPLES, SEED, Interval, Intervals, bootstrap
+from dino_extend.evaluation.held_out import HeldOut
+from dino_extend.evaluation.metrics import NOT_MEASURED, ClassScore, mean_of_measured, points, score
+from dino_extend.evaluation.verdict import Verdict, judge
 
 FORMAT_VERSION = 1
 SHOWN_CLASSES = 12  # longer lists are cut short or folded away
@@ -32,49 +24,7 @@ AGREEMENT_NOTE = (
     "Agreement is not accuracy. Where an old class has no boxes, it counts how many of the old model's detections "
     f"that score {CONFIDENT} or more the new model still makes, at {SURVIVING} or more. Label some to measure AP."
 )
-
-
-@dataclass(frozen=True)
-class Agreement:
-    confident: int
-    survived: int
-
-    @property
-    def share(self) -> float:
-        return self.survived / self.confident
-
-
-def agreement(
-    images: ImageSet,
-    before: Sequence[Detections],
-    after: Sequence[Detections],
-    class_ids: Sequence[int],
-    new_ids: Sequence[int],
-) -> dict[int, Agreement]:
-    """For each of `class_ids` that the old model detects confidently."""
-    confident, survived = np.zeros((2, images.coverage.shape[1]), dtype=np.int64)
-    for index in range(len(images) if class_ids else 0):
-        old = confident_detections(images, index, before[index].of_classes(class_ids), new_ids)
-        np.add.at(confident, old.labels, 1)
-        np.add.at(survived, old.labels, survivors(old, after[index]))
-    return {
-        class_id: Agreement(int(confident[class_id]), int(survived[class_id]))
-        for class_id in class_ids
-        if confident[class_id]
-    }
-
-
-def confident_detections(images: ImageSet, index: int, found: Detections, new_ids: Sequence[int]) -> Detections:
-    """Leaves out detections on ground truth of a new class: those are the old model's false positives."""
-    span = images.span(index)
-    new_objects = images.boxes[span][np.isin(images.class_ids[span], new_ids) & ~images.crowd[span]]
-    confident = found.above(CONFIDENT)
-    return confident[best_overlap(confident.boxes, new_objects) < MISTAKEN_IOU]
-
-
-def survivors(old: Detections, new: Detections) -> np.ndarray:
-    """Which of `old` are still detected, in the same place and with the same class."""
-    return match(new.above(SURVIVING), old.boxes, old.labels) >= 0
+INTERVAL_TITLE = f"{CONFIDENCE:.0%} interval"
 
 
 @dataclass(frozen=True)
@@ -112,12 +62,13 @@ class ClassChange:
         """The score with the best F1, rounded down so that it keeps the detection that set it."""
         return None if self.after.best_f1 is None else int(self.after.best_f1.threshold * 1000) / 1000
 
-    def cells(self) -> list[str]:
+    def cells(self, interval: Interval | None = None) -> list[str]:
         """Its row of the table."""
         change = "" if self.drop is None or self.after.ap is None else signed(-self.drop)
         threshold = "" if self.threshold is None else f"{self.threshold:.3f}"
         before = "" if self.status == "new" else points(self.before.ap)
-        return [self.name, self.status, str(self.after.boxes), before, points(self.after.ap), change, threshold]
+        after, spread = points(self.after.ap), interval_text(interval, is_change=self.status != "new")
+        return [self.name, self.status, str(self.after.boxes), before, after, change, spread, threshold]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -127,7 +78,7 @@ class ClassChange:
             "boxes": self.after.boxes,
             "before": {"AP": self.before.ap, "AP50": self.before.ap50},
             "after": {"AP": self.after.ap, "AP50": self.after.ap50},
-            "agreement": self.agreement and {**asdict(self.agreement), "share": self.agreement.share},
+            "agreement": self.agreement and self.agreement.to_json(),
             "drop_points": self.drop,
             "suggested_threshold": self.threshold,
         }
@@ -142,6 +93,32 @@ class Comparison(Displayed):
     after: Sequence[Detections] = field(repr=False)
     history: Sequence[dict[str, Any]] = field(repr=False)
     input_sizes: tuple[Preprocessing, Preprocessing] | None = None  # before and after
+    same_old_weights: bool = False  # from `has_same_old_weights`: on one input, the old outputs cannot differ
+    held_out: HeldOut | None = field(default=None, repr=False)
+
+    @cached_property
+    def intervals(self) -> Intervals:
+        """Computed on first use, as training makes a comparison at every validation and needs none of these."""
+        before = {change.class_id: change.before.matches for change in self.old if change.before.matches}
+        after = {change.class_id: change.after.matches for change in self.changes if change.after.matches}
+        return bootstrap(len(self.images), before, after)
+
+    @cached_property
+    def verdict(self) -> Verdict | None:
+        """Whether the old classes were kept; None if there are none."""
+        return judge(self) if self.old else None
+
+    @property
+    def old_outputs_identical(self) -> bool:
+        return self.same_old_weights and self.input_sizes is not None and self.input_sizes[0] == self.input_sizes[1]
+
+    @property
+    def sizes_differ(self) -> bool:
+        return len({side.size_text for side in self.input_sizes or ()}) > 1
+
+    @property
+    def size_note(self) -> str:
+        return size_note(*self.input_sizes) if self.input_sizes else ""
 
     @property
     def old(self) -> list[ClassChange]:
@@ -183,28 +160,55 @@ class Comparison(Displayed):
         }
 
     def to_json(self) -> dict[str, Any]:
+        intervals, verdict = self.intervals, self.verdict
+        per_class = [
+            change.to_json() | {"change_interval_points": _bounds(intervals.per_class.get(change.class_id))}
+            for change in self.changes
+        ]
         return {
             "format_version": FORMAT_VERSION,
+            "verdict": verdict and verdict.to_json(),
             "images": len(self.images),
             **self.means(),
+            "old_mAP_change_interval_points": _bounds(intervals.old_mean),
+            "new_mAP_interval_points": _bounds(intervals.new_mean),
+            "bootstrap": {"confidence": CONFIDENCE, "resamples": RESAMPLES, "seed": SEED},
+            "input_sizes": self._sizes_json(),
+            "old_outputs_identical": self.old_outputs_identical,
+            "held_out": self.held_out and self.held_out.to_json(),
             "worst_drop_points": self.worst_drop,
             "selection_score": self.selection_score,
-            "per_class": [change.to_json() for change in self.changes],
+            "per_class": per_class,
             "history": list(self.history),
         }
 
+    def _sizes_json(self) -> dict[str, Any] | None:
+        if self.input_sizes is None:
+            return None
+        before, after = (asdict(side) | {"text": side.size_text} for side in self.input_sizes)
+        return {"before": before, "after": after, "differ": self.sizes_differ}
+
     def _paragraphs(self) -> list[object]:
-        headers = ["Class", "Status", "Boxes", "AP before", "AP after", "Change", "Threshold"]
+        return [self.verdict, self._accuracy(), fill(self.size_note, 100), *self._agreement(), self.held_out]
+
+    def _accuracy(self) -> Table:
+        headers = ["Class", "Status", "Boxes", "AP before", "AP after", "Change", INTERVAL_TITLE, "Threshold"]
+        intervals = self.intervals
         unmeasured = [change for change in self.changes if change.status == "old" and change.after.ap is None]
         left_out = {change.class_id for change in unmeasured[SHOWN_CLASSES:]}
-        lines = [change.cells() for change in self.changes if change.class_id not in left_out]
+        shown = [change for change in self.changes if change.class_id not in left_out]
+        lines = [change.cells(intervals.per_class.get(change.class_id)) for change in shown]
         if left_out:
-            lines.append([f"{len(left_out)} more", "old", "0", NOT_MEASURED, NOT_MEASURED, "", ""])
+            lines.append([f"{len(left_out)} more", "old", "0", NOT_MEASURED, NOT_MEASURED, "", "", ""])
         means = self.means()
         before, after = means["old_mAP_before"], means["old_mAP_after"]
         if before is not None and after is not None:
-            lines.append(["Mean of old", "", "", points(before), points(after), signed(100 * (after - before)), ""])
-        return [Table(headers, lines), *self._agreement()]
+            difference, spread = signed(100 * (after - before)), interval_text(intervals.old_mean)
+            lines.append(["Mean of old", "", "", points(before), points(after), difference, spread, ""])
+        if (learnt := means["new_mAP"]) is not None:
+            spread = interval_text(intervals.new_mean, is_change=False)
+            lines.append(["Mean of new", "", "", "", points(learnt), "", spread, ""])
+        return Table(headers, lines)
 
     def _agreement(self) -> list[object]:
         lines = [
@@ -219,6 +223,27 @@ class Comparison(Displayed):
 def signed(change: float) -> str:
     """A change in points as tables show it."""
     return f"{change:+z.1f}"
+
+
+def interval_text(interval: Interval | None, is_change: bool = True) -> str:
+    """A new class's interval is of its AP, so it has no signs."""
+    if interval is None:
+        return ""
+    return str(interval) if is_change else f"{interval.low:.1f} to {interval.high:.1f}"
+
+
+def _bounds(interval: Interval | None) -> list[float] | None:
+    return list(interval) if interval else None
+
+
+def size_note(before: Preprocessing, after: Preprocessing) -> str:
+    if before.size_text != after.size_text:
+        return (
+            f"The input sizes differ. Before: {before.size_text}. After: {after.size_text}. "
+            "The changes include the effect of the size."
+        )
+    normalisation = " The mean or std differs between the two models, and the changes include the effect of that."
+    return f"Input size: {after.size_text}." + normalisation * ((before.mean, before.std) != (after.mean, after.std))
 
 
 def compare_detections(

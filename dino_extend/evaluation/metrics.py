@@ -61,6 +61,17 @@ class OperatingPoint:
 
 
 @dataclass(frozen=True)
+class Matches:
+    """COCO's matching of one class, with the detections of all images ranked best first."""
+
+    scores: np.ndarray  # (detections,)
+    owners: np.ndarray  # (detections,) image indices
+    hits: np.ndarray  # (10 IoU thresholds, detections) bool: true positives
+    ignored: np.ndarray  # the same shape: inside a crowd, so neither true nor false
+    box_owners: np.ndarray  # (boxes,) image indices, without crowds
+
+
+@dataclass(frozen=True)
 class ClassScore:
     """Metrics run from 0 to 1. They are None for a class without boxes, which cannot be measured."""
 
@@ -70,6 +81,7 @@ class ClassScore:
     ap50: float | None = None
     curve: tuple[float, ...] = field(default=(), repr=False)  # precision at IoU 0.5, for recalls 0, 0.01, ... 1
     best_f1: OperatingPoint | None = None  # also None if there is no true positive
+    matches: Matches | None = field(default=None, repr=False, compare=False)  # for the bootstrap
 
 
 @dataclass(frozen=True)
@@ -159,16 +171,28 @@ def _indexed(contents: CocoWriter) -> COCO:
 
 def _class_score(name: str, boxes: int, evaluation: COCOeval) -> ClassScore:
     precision = evaluation.eval["precision"][:, :, 0, 0, 0]  # (10 IoU thresholds, 101 recalls)
-    at_half = precision[0]
-    best = _best_f1([image for image in evaluation.evalImgs if image], boxes)
-    return ClassScore(name, boxes, float(precision.mean()), float(at_half.mean()), tuple(at_half.tolist()), best)
+    at_half, matches = precision[0], _matches([image for image in evaluation.evalImgs if image])
+    curve, best = tuple(at_half.tolist()), _best_f1(matches, boxes)
+    return ClassScore(name, boxes, float(precision.mean()), float(at_half.mean()), curve, best, matches)
 
 
-def _best_f1(images: list[dict[str, Any]], boxes: int) -> OperatingPoint | None:
-    """From pycocotools' matches at IoU 0.5."""
-    counted = ~np.concatenate([image["dtIgnore"][0] for image in images]).astype(bool)
-    scores = np.concatenate([image["dtScores"] for image in images])[counted]
-    true_positive = np.concatenate([image["dtMatches"][0] > 0 for image in images])[counted]
+def _matches(images: list[dict[str, Any]]) -> Matches:
+    def joined(key: str) -> np.ndarray:
+        return np.concatenate([image[key] for image in images], axis=-1)
+
+    def owners(key: str) -> np.ndarray:
+        return np.repeat([image["image_id"] for image in images], [len(image[key]) for image in images])
+
+    scores, ignored = joined("dtScores"), joined("dtIgnore").astype(bool)
+    hits, order = (joined("dtMatches") > 0) & ~ignored, np.argsort(-scores, kind="stable")  # ties rank as in COCO
+    box_owners = owners("gtIgnore")[joined("gtIgnore") == 0]
+    return Matches(scores[order], owners("dtScores")[order], hits[:, order], ignored[:, order], box_owners)
+
+
+def _best_f1(matches: Matches, boxes: int) -> OperatingPoint | None:
+    """At IoU 0.5."""
+    counted = ~matches.ignored[0]
+    scores, true_positive = matches.scores[counted], matches.hits[0, counted]
     if not true_positive.any():
         return None
     thresholds = np.unique(scores[true_positive])

@@ -8,7 +8,8 @@ import numpy as np
 
 from dino_extend.core.detections import Detections
 from dino_extend.data.image_set import Coverage, ImageSet
-from dino_extend.evaluation.comparison import CONFIDENT, SURVIVING, Comparison, confident_detections, survivors
+from dino_extend.evaluation.agreement import CONFIDENT, SURVIVING, confident_detections, survivors
+from dino_extend.evaluation.comparison import Comparison
 from dino_extend.evaluation.metrics import SAME_OBJECT_IOU, ClassScore, best_overlap, match, overlaps
 
 NOTHING = -1

@@ -19,7 +19,15 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import printable, write_json, write_text
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.images import open_image
-from dino_extend.evaluation.comparison import AGREEMENT_NOTE, SHOWN_CLASSES, ClassChange, Comparison, signed
+from dino_extend.evaluation.comparison import (
+    AGREEMENT_NOTE,
+    INTERVAL_TITLE,
+    SHOWN_CLASSES,
+    ClassChange,
+    Comparison,
+    interval_text,
+    signed,
+)
 from dino_extend.evaluation.drawing import class_color, draw_detections
 from dino_extend.evaluation.metrics import points
 from dino_extend.evaluation.outcomes import NOTHING, Confusion, Difference, Outcomes, find_outcomes
@@ -63,8 +71,10 @@ def templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(points=points, signed=signed, class_color=class_color)
-    environment.globals.update(SHOWN_CLASSES=SHOWN_CLASSES, NOTHING=NOTHING, AGREEMENT_NOTE=AGREEMENT_NOTE)
+    environment.filters.update(points=points, signed=signed, class_color=class_color, interval=interval_text)
+    environment.globals.update(
+        SHOWN_CLASSES=SHOWN_CLASSES, NOTHING=NOTHING, AGREEMENT_NOTE=AGREEMENT_NOTE, INTERVAL_TITLE=INTERVAL_TITLE
+    )
     return environment
 
 

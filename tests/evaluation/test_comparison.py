@@ -1,5 +1,8 @@
+from dataclasses import replace
+
 import pytest
 
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.evaluation.comparison import compare_detections
 from dino_extend.evaluation.metrics import score
 from tests.evaluation.scenes import LEFT, MIDDLE, RIGHT, found, image_set
@@ -69,14 +72,27 @@ def test_a_removed_class_has_lost_everything_even_if_no_image_shows_it():
 
 
 def test_the_table_shows_points_and_a_threshold_that_keeps_the_hit():
-    lines = [line.split() for line in str(compared(ALL_LABELLED, [CAT, DOG], [CAT, (3, RIGHT, 0.4567)])).splitlines()]
-    assert lines[3] == ["Dog", "old", "1", "100.0", "0.0", "-100.0"]
-    assert lines[4] == ["Fox", "new", "1", "100.0", "0.456"]
-    assert lines[5] == ["Mean", "of", "old", "100.0", "50.0", "-50.0"]
+    table = str(compared(ALL_LABELLED, [CAT, DOG], [CAT, (3, RIGHT, 0.4567)])).split("\n\n")[1]
+    lines = [line.split() for line in table.splitlines()]
+    assert lines[3] == ["Dog", "old", "1", "100.0", "0.0", "-100.0", "-100.0", "to", "-100.0"]
+    assert lines[4] == ["Fox", "new", "1", "100.0", "100.0", "to", "100.0", "0.456"]
+    assert lines[5] == ["Mean", "of", "old", "100.0", "50.0", "-50.0", "-50.0", "to", "-50.0"]
+    assert lines[6] == ["Mean", "of", "new", "100.0", "100.0", "to", "100.0"]
+
+
+def test_the_input_size_is_printed_and_a_difference_is_named():
+    comparison, small, large = compared(ALL_LABELLED, [CAT], [CAT]), *(Preprocessing(short_side=n) for n in (256, 378))
+    assert comparison.to_json()["input_sizes"] is None
+    same, resized = (replace(comparison, input_sizes=(small, after)) for after in (small, large))
+    assert f"Input size: {small.size_text}." in str(same) and "differ" not in str(same)
+    assert "The input sizes differ. Before: short side 256" in str(resized)
+    sizes = resized.to_json()["input_sizes"]
+    assert (sizes["before"]["short_side"], sizes["after"]["text"], sizes["differ"]) == (256, large.size_text, True)
+    assert "mean or std differs" in str(replace(comparison, input_sizes=(small, replace(small, mean=(0, 0, 0)))))
 
 
 def test_the_table_cuts_a_long_list_of_unmeasured_classes_short():
     classes = [f"kind {class_id}" for class_id in range(91)]
     comparison = compare_detections(image_set([[(90, LEFT)]], 91), classes, [found()], [found()], range(90))
-    assert [line[:7] for line in str(comparison).splitlines()[-3:]] == ["kind 11", "kind 90", "78 more"]
+    assert [line[:7] for line in str(comparison).splitlines()[-4:-1]] == ["kind 11", "kind 90", "78 more"]
     assert len(comparison.to_json()["per_class"]) == 91

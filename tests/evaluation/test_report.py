@@ -1,13 +1,16 @@
 import base64
 import io
 import json
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
 from PIL import Image
 
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.image_set import Coverage
 from dino_extend.evaluation.comparison import compare_detections
+from dino_extend.evaluation.held_out import check_held_out
 from dino_extend.evaluation.report import write_report
 from tests.evaluation.scenes import LEFT, MIDDLE, RIGHT, found, image_set, noise_image
 
@@ -92,6 +95,37 @@ def test_names_stay_text(tmp_path):
     assert name in page.text
     assert "<video>.png" in page.text
     assert not page.all("script") + page.all("video")
+
+
+def test_the_verdict_leads_and_the_intervals_are_shown(tmp_path, image):
+    page, report = written(tmp_path, *fox_learnt_and_dog_lost(image))
+    above, _, table = page.text.partition("Accuracy by class")
+    assert above.index("Old classes: lost") < above.index("New class, AP")
+    assert "-50.0 to -50.0" in table and "95% interval -25.0 to -25.0" in above
+    assert report["verdict"]["status"] == "lost"
+    assert report["per_class"][1]["change_interval_points"] == pytest.approx([-50, -50])
+    assert report["old_mAP_change_interval_points"] == pytest.approx([-25, -25])
+    assert report["new_mAP_interval_points"] == pytest.approx([50, 50])
+
+
+def test_without_validation_images_the_page_has_the_verdict_the_sizes_and_the_held_out_images(tmp_path):
+    classes = ["BG", "<video>", "<audio>", "<script>"]
+    before, after = [found((1, LEFT, 0.9))], [found((3, LEFT, 0.9))]
+    comparison = replace(
+        compare_detections(image_set([], 4), classes, [], [], [1, 2]),
+        held_out=check_held_out(image_set([[]], 4), classes, before, after, [1, 2], {3: None}),
+        input_sizes=(Preprocessing(short_side=256), Preprocessing(short_side=378)),
+    )
+    page = Page(write_report(comparison, tmp_path))
+    for text in (
+        "Old classes: not verified",
+        "The input sizes differ",
+        "Held-out replay images: 1",
+        "0.500 (fallback)",
+    ):
+        assert text in page.text
+    assert all(name in page.text and not page.all(name[1:-1]) for name in classes[1:])
+    assert "Accuracy by class" not in page.text and "Gained" not in page.text
 
 
 def test_history_is_drawn_for_the_epochs_that_were_measured(tmp_path, image):

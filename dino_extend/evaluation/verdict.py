@@ -1,0 +1,231 @@
+"""The verdict on the old classes: kept, lost or not verified. docs/evaluation.md gives the rule and its reasons."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from textwrap import fill
+from typing import TYPE_CHECKING, Any, Literal
+
+from dino_extend.core.classes import short_list
+from dino_extend.core.display import Displayed
+from dino_extend.evaluation.agreement import Agreement
+from dino_extend.evaluation.bootstrap import CONFIDENCE, Interval
+from dino_extend.evaluation.held_out import OldClass
+from dino_extend.evaluation.metrics import points
+
+if TYPE_CHECKING:
+    from dino_extend.evaluation.comparison import ClassChange, Comparison
+
+# In points of AP. With about 50 boxes, a class moves by 2 or 3 from seed to seed, and a mean by less.
+CLASS_TOLERANCE = 5.0
+MEAN_TOLERANCE = 2.0
+MAX_DOUBT = 15.0  # an interval that reaches down to such a loss verifies nothing
+
+MIN_OBJECTS = 5  # boxes, or confident detections
+WIPED_OUT_SHARE = 0.1  # of a class's AP; this is a loss however few the boxes are
+KEPT_AGREEMENT = 0.9
+LOST_AGREEMENT = 0.7
+MAX_ADDED_SHARE = 0.5  # a model that fires everywhere would reproduce every detection
+SHOWN_REASONS = 6
+
+HOW_TO_VERIFY = (
+    "To verify them, add labelled images of {names} to dataset.val_data_sources, or train with more images that show "
+    "them, labelled or not, as train.retention.replay_sources."
+)
+HOW_TO_SETTLE = "To settle this, add more labelled images of {names} to dataset.val_data_sources."
+HOW_TO_KEEP = (
+    "To keep them, train with train.retention.mode exact, or with distill and images that show them, labelled or "
+    "not, as train.retention.replay_sources."
+)
+HOW_TO_RESIZE = "The input size changed, which alone can cause this: try the old size first."
+
+Basis = Literal["identical outputs", "AP", "held-out agreement", "validation agreement", "removed", "none"]
+
+
+class Status(StrEnum):
+    """The worst comes first."""
+
+    LOST = "lost"
+    NOT_VERIFIED = "not verified"
+    KEPT = "kept"
+
+
+@dataclass(frozen=True)
+class ClassVerdict:
+    name: str
+    status: Status
+    basis: Basis
+    detail: str  # classes that have the same one share a line
+
+
+@dataclass(frozen=True)
+class Verdict(Displayed):
+    status: Status
+    reasons: list[str]
+    advice: str  # what to supply or change; empty if the classes were kept
+    per_class: dict[int, ClassVerdict]  # the old classes, by class id
+
+    @property
+    def headline(self) -> str:
+        return f"Old classes: {self.status}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "status": self.status.value,
+            "reasons": self.reasons,
+            "advice": self.advice or None,
+            "tolerance_points": {"class": CLASS_TOLERANCE, "mean": MEAN_TOLERANCE},
+            "per_class": [
+                {"row": row, "name": one.name, "status": one.status.value, "basis": one.basis, "detail": one.detail}
+                for row, one in self.per_class.items()
+            ],
+        }
+
+    def _paragraphs(self) -> list[object]:
+        lines = (
+            fill(text, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
+            for text in (*self.reasons, self.advice)
+            if text
+        )
+        return ["\n".join([self.headline, *lines])]
+
+
+def judge(comparison: "Comparison") -> Verdict:
+    """The worst of the old classes and their mean decides."""
+    if comparison.old_outputs_identical:
+        detail = "identical to the starting model's, as the weights and the preprocessing are the same"
+        per_class = {
+            one.class_id: ClassVerdict(one.name, Status.KEPT, "identical outputs", detail) for one in comparison.old
+        }
+        return Verdict(Status.KEPT, [f"Their outputs are {detail}."], "", per_class)
+
+    per_class = {change.class_id: _judge_class(change, comparison) for change in comparison.old}
+    worst_first = sorted(comparison.old, key=lambda change: -(change.drop or 0))
+    classes, mean = [per_class[change.class_id] for change in worst_first], _judge_mean(comparison)
+    entries = [mean, *classes] if mean else classes
+    status = next(status for status in Status if any(entry.status is status for entry in entries))
+    if status is Status.KEPT:
+        return Verdict(status, _why_kept(classes, mean), "", per_class)
+    lost, unsure = ([one for one in entries if one.status is kind] for kind in (Status.LOST, Status.NOT_VERIFIED))
+    reasons = _lines(lost) + _lines(unsure, "Not verified: " if lost else "")
+    return Verdict(status, reasons, _advice(status, classes, comparison.sizes_differ), per_class)
+
+
+def _judge_class(change: "ClassChange", comparison: "Comparison") -> ClassVerdict:
+    """Labels come first, then held-out replay images, and last the validation images that lack labels."""
+    name, boxes = change.name, change.after.boxes
+    if change.status == "removed":
+        return ClassVerdict(name, Status.LOST, "removed", "not in the new model")
+
+    before, after, gap = change.before.ap, change.after.ap, "no validation boxes"
+    if before is not None and after is not None:
+        interval = comparison.intervals.per_class[change.class_id]
+        if 100 * (before - after) > CLASS_TOLERANCE and after <= WIPED_OUT_SHARE * before:
+            return ClassVerdict(name, Status.LOST, "AP", _ap_text(before, after, interval))
+        if boxes < MIN_OBJECTS:
+            gap = f"fewer than {MIN_OBJECTS} validation boxes"
+        elif 100 * before <= CLASS_TOLERANCE:
+            gap = f"at most {CLASS_TOLERANCE:g} AP to begin with, so a loss could not show"
+        else:
+            return _by_ap(name, before, after, interval, CLASS_TOLERANCE)
+
+    if comparison.held_out:
+        held_out = comparison.held_out.old[change.class_id]
+        if held_out.agreement and held_out.agreement.confident >= MIN_OBJECTS:
+            verdict = _by_held_out(held_out, held_out.agreement)
+            if verdict.status is Status.KEPT and (drop := change.drop or 0) > MAX_DOUBT and before is not None:
+                return ClassVerdict(name, Status.NOT_VERIFIED, "AP", f"{drop:.1f} AP lost, but on {gap}")
+            return verdict
+        gap += f", and fewer than {MIN_OBJECTS} detections in the held-out replay images"
+
+    # These images may be of another domain, where the old model's detections are false positives that training
+    # turned into targets. Agreeing with those verifies nothing.
+    if change.agreement and _is_lost(change.agreement):
+        detail = f"{_agreement_text(change.agreement, 'validation')}, though with no labels some may be its mistakes"
+        return ClassVerdict(name, Status.LOST, "validation agreement", detail)
+    return ClassVerdict(name, Status.NOT_VERIFIED, "none", gap)
+
+
+def _judge_mean(comparison: "Comparison") -> ClassVerdict | None:
+    """Catches a small loss in every class. The mean of one class is as noisy as that class, so it is not judged."""
+    means, interval = comparison.means(), comparison.intervals.old_mean
+    before, after = means["old_mAP_before"], means["old_mAP_after"]
+    measured = sum(change.after.boxes >= MIN_OBJECTS for change in comparison.old)
+    if before is None or after is None or interval is None or measured < 2:
+        return None
+    return _by_ap("Mean of old", before, after, interval, MEAN_TOLERANCE)
+
+
+def _by_ap(name: str, before: float, after: float, interval: Interval, tolerance: float) -> ClassVerdict:
+    detail, status = _ap_text(before, after, interval), Status.NOT_VERIFIED
+    if 100 * (before - after) <= tolerance:
+        if interval.low >= -MAX_DOUBT:
+            return ClassVerdict(name, Status.KEPT, "AP", detail)
+        detail += ", which leaves room for a large loss"
+    elif interval.high < 0:
+        detail, status = f"{detail}, over the tolerance of {tolerance:g}", Status.LOST
+    else:
+        detail += f", which is over the tolerance of {tolerance:g} but may be noise"
+    return ClassVerdict(name, status, "AP", detail)
+
+
+def _by_held_out(entry: OldClass, found: Agreement) -> ClassVerdict:
+    detail, status = _agreement_text(found, "held-out replay"), Status.NOT_VERIFIED
+    if _is_lost(found):
+        status = Status.LOST
+    elif found.share < KEPT_AGREEMENT:
+        detail += f", where {KEPT_AGREEMENT:.0%} is needed"
+    elif entry.added > MAX_ADDED_SHARE * found.confident:
+        detail += f", but adds {entry.added} more"
+    else:
+        status = Status.KEPT
+    return ClassVerdict(entry.name, status, "held-out agreement", detail)
+
+
+def _is_lost(found: Agreement) -> bool:
+    return found.share < LOST_AGREEMENT and found.confident - found.survived >= MIN_OBJECTS
+
+
+def _ap_text(before: float, after: float, interval: Interval) -> str:
+    change = f"{100 * (after - before):+z.1f}"
+    return f"AP {points(before)} to {points(after)} ({change}; {CONFIDENCE:.0%} interval {interval})"
+
+
+def _agreement_text(found: Agreement, kind: str) -> str:
+    return f"the new model makes {found.survived} of the old one's {found.confident} detections in the {kind} images"
+
+
+def _lines(entries: Sequence[ClassVerdict], prefix: str = "") -> list[str]:
+    by_detail: dict[str, list[str]] = {}
+    for entry in entries:
+        by_detail.setdefault(entry.detail, []).append(entry.name)
+    groups = list(by_detail.items())
+    lines = [f"{prefix}{short_list(names)}: {detail}." for detail, names in groups[:SHOWN_REASONS]]
+    if rest := [name for _, names in groups[SHOWN_REASONS:] for name in names]:
+        lines.append(f"{prefix}{short_list(rest)}: see report.json.")
+    return lines
+
+
+def _why_kept(classes: Sequence[ClassVerdict], mean: ClassVerdict | None) -> list[str]:
+    """`classes` has the largest loss first."""
+    reasons = _lines([mean] if mean else [])
+    if measured := [entry for entry in classes if entry.basis == "AP"]:
+        worst = measured[0]
+        reasons.append(
+            f"No class with labels lost over {CLASS_TOLERANCE:g} points. The worst is {worst.name}: {worst.detail}."
+        )
+    if agreeing := [entry.name for entry in classes if entry.basis != "AP"]:
+        reasons.append(
+            f"{short_list(agreeing)}: the new model makes at least {KEPT_AGREEMENT:.0%} of the old one's detections "
+            "in the held-out replay images. That is agreement with a model, not with ground truth."
+        )
+    return reasons
+
+
+def _advice(status: Status, classes: Sequence[ClassVerdict], sizes_differ: bool) -> str:
+    if status is Status.LOST:
+        return f"{HOW_TO_RESIZE} {HOW_TO_KEEP}" if sizes_differ else HOW_TO_KEEP
+    unsure = [entry for entry in classes if entry.status is Status.NOT_VERIFIED]
+    # Replay images do not help where AP is measured but in doubt, since labels come first.
+    advice = HOW_TO_VERIFY if any(entry.basis != "AP" for entry in unsure) else HOW_TO_SETTLE
+    return advice.format(names=short_list([entry.name for entry in unsure or classes]))
