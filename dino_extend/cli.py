@@ -33,6 +33,14 @@ Classes = Annotated[
         "By default, those that it stores, or labels.txt beside it.",
     ),
 ]
+InputSize = Annotated[
+    str | None,
+    Option(
+        metavar="SIZE",
+        help="The size that the model was trained at: a short side (256), with a cap on the long side (256,448), "
+        "or a width and height (960x544). By default, the one that the checkpoint stores.",
+    ),
+]
 OutputFolder = Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="Where to write.")]
 OutputFile = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Where to write.")]
 
@@ -47,7 +55,7 @@ app = typer.Typer(
 
 
 def inspect(checkpoint: CheckpointPath, classes: Classes = None) -> None:
-    """Show a checkpoint's family, architecture and classes."""
+    """Show a checkpoint's family, architecture, input size and classes."""
     print(dino_extend.inspect(checkpoint, classes=classes))
 
 
@@ -63,6 +71,7 @@ def remap(
     output: Annotated[
         Path | None, Option("--output", "-o", help="Where to write. By default, a new file beside CKPT.")
     ] = None,
+    input_size: InputSize = None,
 ) -> None:
     """Add, rename or drop classes, in a copy of a checkpoint."""
     result = dino_extend.remap(
@@ -73,6 +82,7 @@ def remap(
         init_from=init_from,
         rename_class=_renames(rename_class or []) or None,
         drop_class=drop_class or (),
+        input_size=input_size,
     )
     print(result)
 
@@ -93,9 +103,10 @@ def init(
     data: Annotated[Path, Argument(metavar="DATA", help="A dataset's folder, or its training annotations.")],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write.")] = Path("train.yaml"),
     classes: Classes = None,
+    input_size: InputSize = None,
 ) -> None:
     """Write a working spec for a checkpoint and a dataset."""
-    print(dino_extend.init(checkpoint, data, output=output, classes=classes))
+    print(dino_extend.init(checkpoint, data, output=output, classes=classes, input_size=input_size))
 
 
 def spec(

@@ -1,7 +1,7 @@
 """`dino-extend compare`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dino_extend.checkpoint.store import Checkpoint
@@ -11,11 +11,17 @@ from dino_extend.core.detections import Detections
 from dino_extend.core.display import Displayed, Figure, notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import StatusLog, printable
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.deploy import tasks
+from dino_extend.deploy.runtime import DeployedModel
 from dino_extend.evaluation.comparison import Comparison, compare_detections
+from dino_extend.evaluation.old_weights import has_same_old_weights
 from dino_extend.evaluation.predict import predict
 from dino_extend.evaluation.report import gains_and_losses, write_report
+from dino_extend.models import Detector
 from dino_extend.prepare.evaluation import LabelledImages
+from dino_extend.prepare.input_size import SIZE_KEYS, STORE_ADVICE, spec_sets_size
+from dino_extend.prepare.size_probe import probe_size
 from dino_extend.spec import Spec, SpecSource, load_spec
 
 
@@ -50,7 +56,8 @@ def compare(
     """Show what each class gained or lost between two checkpoints. Classes are matched by name.
 
     Runs both on `dataset.test_data_sources` (else the validation sources), and writes `report.html` and
-    `report.json` in `<results_dir>/compare/`.
+    `report.json` in `<results_dir>/compare/`. Each runs at the input size that it stores, unless `overrides` or
+    `evaluate.input_width` give one. For a file that stores none, a probe checks that the size does not hurt it.
 
     Args:
         old: The checkpoint from before. Like `new`, it may be an ONNX file or an engine.
@@ -66,18 +73,20 @@ def compare(
     if max_drop is not None and not max_drop >= 0:
         raise DinoExtendError(f"max_drop is {max_drop}. Give the points of AP that a class may lose, 0 or more.")
     spec = load_spec(spec, overrides, task="compare")
+    # The spec's own size describes the training of the new model, and would hide what that size cost the old one.
+    is_forced = spec.evaluate.input_width is not None or any(key in str(overrides) for key in SIZE_KEYS)
     folder = spec.task_dir("compare")
     tasks.protect_inputs([folder / "report.json", folder / "report.html"], spec, Path(old), Path(new))
     with StatusLog(folder) as status:
         before, after = (tasks.open_any(Path(path), spec, "evaluate") for path in (old, new))
-        comparison = _compare(before, after, spec)
+        comparison = _compare(before, after, spec, is_forced)
         _check_measured(comparison, max_drop)
         report_file = write_report(comparison, folder, f"From {printable(old)} to {printable(new)}.")
         status.write(kpi={"test_mAP": comparison.means()["mAP"], "worst_drop_points": comparison.worst_drop})
     return CompareResult(comparison, report_file, max_drop)
 
 
-def _compare(old: tasks.Opened, new: tasks.Opened, spec: Spec) -> Comparison:
+def _compare(old: tasks.Opened, new: tasks.Opened, spec: Spec, is_forced: bool) -> Comparison:
     if isinstance(old, Checkpoint) and (untrained := old.metadata.untrained_rows):
         old = drop_rows(old, untrained)
     if None in new.metadata.classes:
@@ -93,10 +102,17 @@ def _compare(old: tasks.Opened, new: tasks.Opened, spec: Spec) -> Comparison:
     # The added classes are never run. They let the data's boxes of removed classes count.
     widened = add_classes(new, removed) if isinstance(new, Checkpoint) else new.named([*new_names, *removed])
     _, data = tasks.named_with_data(spec, widened)
-    before, after = _run(old, new, data, spec), _run(new, old, data, spec)
+    runner = _Runner.of(old, data, spec)
+    old_size = _size_of(runner, new, tasks.own_size(new), is_forced=is_forced, is_baseline=True)
+    before = runner.detect_all(old_size)
+    runner = _Runner.of(new, data, spec)
+    new_size = _size_of(runner, old, old_size, is_forced=is_forced, is_baseline=False)
+    after = runner.detect_all(new_size)
     old_ids = [class_id for name in old_names if (class_id := find_class(data.classes, name)) is not None]
     removed_ids = range(len(new_names), len(data.classes))
-    return compare_detections(data.images, data.classes, before, after, old_ids, removed_ids=removed_ids)
+    comparison = compare_detections(data.images, data.classes, before, after, old_ids, removed_ids=removed_ids)
+    is_same = isinstance(old, Checkpoint) and isinstance(new, Checkpoint) and has_same_old_weights(old, new, spec.model)
+    return replace(comparison, input_sizes=(old_size, new_size), same_old_weights=is_same)
 
 
 def _named_after(checkpoint: tasks.Opened, other: tasks.Opened) -> tasks.Opened:
@@ -112,19 +128,61 @@ def _named_after(checkpoint: tasks.Opened, other: tasks.Opened) -> tasks.Opened:
     return tasks.renamed(checkpoint, names)
 
 
-def _run(checkpoint: tasks.Opened, other: tasks.Opened, data: LabelledImages, spec: Spec) -> list[Detections]:
-    """Detections whose labels index `data.classes`."""
-    model = tasks.ready_model(checkpoint, spec, "evaluate")
-    # TAO's files store no preprocessing, and its default size could put one of the two at a disadvantage.
-    preprocessing = tasks.preprocessing(checkpoint, spec, "evaluate", other.metadata.preprocessing)
-    options = tasks.predict_options(spec, "evaluate", model)
-    found = predict(model, data.images.paths(), preprocessing, progress=f"Running {checkpoint.path}", **options)
-    class_ids = {
-        own: class_id
-        for own, name in enumerate(model.classes)
-        if (class_id := find_class(data.classes, name)) is not None
-    }
-    return [detections.above(spec.evaluate.conf_threshold).renumbered(class_ids) for detections in found]
+@dataclass(frozen=True)
+class _Runner:
+    opened: tasks.Opened
+    model: Detector | DeployedModel
+    data: LabelledImages
+    spec: Spec
+    class_ids: dict[int, int]  # from the model's to the data's
+
+    @staticmethod
+    def of(opened: tasks.Opened, data: LabelledImages, spec: Spec) -> "_Runner":
+        model = tasks.ready_model(opened, spec, "evaluate")
+        found = {own: find_class(data.classes, name) for own, name in enumerate(model.classes)}
+        return _Runner(opened, model, data, spec, {own: theirs for own, theirs in found.items() if theirs is not None})
+
+    def detect(self, paths: Sequence[Path], size: Preprocessing, progress: str | None = None) -> list[Detections]:
+        """Detections whose labels index `data.classes`."""
+        options = tasks.predict_options(self.spec, "evaluate", self.model)
+        found = predict(self.model, paths, size, progress=progress, **options)
+        return [each.above(self.spec.evaluate.conf_threshold).renumbered(self.class_ids) for each in found]
+
+    def detect_all(self, size: Preprocessing) -> list[Detections]:
+        return self.detect(self.data.images.paths(), size, f"Running {self.opened.path}")
+
+
+def _size_of(
+    runner: _Runner, other: tasks.Opened, other_size: Preprocessing | None, *, is_forced: bool, is_baseline: bool
+) -> Preprocessing:
+    """The model's own size. Failing that, the spec's or the other model's, unless a probe shows that it hurts."""
+    opened, spec, own = runner.opened, runner.spec, tasks.own_size(runner.opened)
+    is_from_spec = spec_sets_size(spec, "evaluate")
+    size = tasks.preprocessing(opened, spec, "evaluate", other.metadata.preprocessing)
+    if own and own.size_text == size.size_text:
+        return size
+    if own and is_forced:
+        warn(f"{opened.path} runs at {size.size_text}, as asked. Its own size is {own.size_text}, so it may score low.")
+        return size
+    if own:
+        notice(f"{opened.path} runs at its own input size ({own.size_text}), not the spec's ({size.size_text}).")
+        return size.sized_as(own)
+    if is_from_spec and not is_baseline:
+        return size
+    origin = "the spec's" if is_from_spec else "TAO's default, a guess"
+    if other_size and not is_from_spec:
+        size, origin = size.sized_as(other_size), f"that of {other.path}"
+    probe = probe_size(runner.detect, [runner.data.images], runner.data.classes, list(runner.class_ids.values()), size)
+    unknown = f"{opened.path} stores no input size"
+    if probe is None or probe.best == size:
+        result = "finds no clearly better one" if probe else "cannot tell on these images whether that suits it"
+        notice(f"{unknown}, and runs at {size.size_text} ({origin}). A probe {result}. {STORE_ADVICE}")
+        return size
+    if is_forced:
+        warn(f"{unknown}, and runs at {size.size_text}, as asked. That hurts it: {probe}.")
+        return size
+    warn(f"{unknown}, and {size.size_text} ({origin}) hurts it: {probe}. It runs at the better size. {STORE_ADVICE}")
+    return probe.best
 
 
 def _check_measured(comparison: Comparison, max_drop: float | None) -> None:

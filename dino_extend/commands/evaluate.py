@@ -8,6 +8,7 @@ from typing import Any
 from dino_extend.core.detections import Detections, coco_boxes
 from dino_extend.core.display import Displayed, warn
 from dino_extend.core.files import StatusLog, write_json
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.deploy import tasks
 from dino_extend.evaluation.metrics import Scores, score
 from dino_extend.evaluation.predict import predict
@@ -22,6 +23,7 @@ class EvaluateResult(Displayed):
     scores: Scores
     results_file: Path
     detections_file: Path
+    preprocessing: Preprocessing | None = None  # as the model saw the images
 
     @property
     def mAP(self) -> float | None:
@@ -32,7 +34,8 @@ class EvaluateResult(Displayed):
         return self.scores.mAP50
 
     def _paragraphs(self) -> list[object]:
-        return [self.scores, f"Metrics: {self.results_file}\nDetections: {self.detections_file}"]
+        size = f"Input size: {self.preprocessing.size_text}\n" if self.preprocessing else ""
+        return [self.scores, f"{size}Metrics: {self.results_file}\nDetections: {self.detections_file}"]
 
 
 def evaluate(spec: SpecSource, overrides: Sequence[str] = ()) -> EvaluateResult:
@@ -59,14 +62,16 @@ def evaluate(spec: SpecSource, overrides: Sequence[str] = ()) -> EvaluateResult:
             tasks.ready_model(opened, spec, "evaluate"),
             tasks.preprocessing(opened, spec, "evaluate"),
         )
+        tasks.mention_size(opened, spec, "evaluate", preprocessing)
         options = tasks.predict_options(spec, "evaluate", model)
         found = predict(model, data.images.paths(), preprocessing, progress="Evaluating", **options)
         found = [detections.above(spec.evaluate.conf_threshold) for detections in found]
         scores = score(data.images, found, data.classes)
         write_json(detections_file, _coco_results(data, found, list(scores.listed())), indent=None)
-        write_json(results_file, {"format_version": FORMAT_VERSION, "images": len(found), **scores.to_json()})
+        heading = {"format_version": FORMAT_VERSION, "images": len(found), "input_size": preprocessing.size_json()}
+        write_json(results_file, heading | scores.to_json())
         status.write(kpi={"test_mAP": scores.mAP, "test_mAP50": scores.mAP50})
-    return EvaluateResult(scores, results_file, detections_file)
+    return EvaluateResult(scores, results_file, detections_file, preprocessing)
 
 
 def _coco_results(data: LabelledImages, found: list[Detections], class_ids: list[int]) -> list[dict[str, Any]]:

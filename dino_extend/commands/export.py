@@ -13,13 +13,16 @@ from dino_extend.core.classes import short_list
 from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.core.files import StatusLog, atomic_write
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.deploy import tasks
 from dino_extend.deploy.checked_export import Checks, checked_graph
 from dino_extend.deploy.graph import OPSETS
-from dino_extend.deploy.metadata import BACKGROUND, choose_input_size, describe
+from dino_extend.deploy.metadata import BACKGROUND, TAO_SIZE, Size, choose_input_size, describe
 from dino_extend.deploy.samples import Samples, find_samples
 from dino_extend.deploy.sidecar_files import ExportFiles, onnx_name, sidecar_texts
 from dino_extend.models import Detector
+from dino_extend.prepare.input_size import GUESS_ADVICE, spec_sets_size
+from dino_extend.prepare.stored_size import stored_size
 from dino_extend.spec import Spec, SpecSource, load_spec
 from dino_extend.spec.overrides import path_override
 from dino_extend.spec.tasks import ExportSpec
@@ -33,6 +36,7 @@ class ExportResult(Displayed):
     classes: tuple[str, ...]  # the columns of `pred_logits`
     input_size: tuple[int, int]  # width, height
     checks: Checks
+    size_reason: str = ""  # why the input has that size
 
     @property
     def onnx_file(self) -> Path:
@@ -41,7 +45,8 @@ class ExportResult(Displayed):
     def _paragraphs(self) -> list[object]:
         width, height = self.input_size
         table = Table(["File", "Path"], list(zip(_FILE_TITLES, astuple(self.files), strict=True)))
-        return [f"Input: {width} x {height}\nClasses: {short_list(self.classes)}\n{self.checks}", table]
+        reason = f" ({self.size_reason})" if self.size_reason else ""
+        return [f"Input: {width} x {height}{reason}\nClasses: {short_list(self.classes)}\n{self.checks}", table]
 
 
 def export(
@@ -128,7 +133,7 @@ def _files(settings: ExportSpec, checkpoint: Path, folder: Path) -> ExportFiles:
 def _export(spec: Spec, checkpoint: Checkpoint, samples: Samples, files: ExportFiles) -> ExportResult:
     detector = _detector(checkpoint, spec)
     trained = spec.preprocessing(checkpoint.metadata.preprocessing)
-    size = choose_input_size(spec.export, trained, samples.usual_size())
+    size, reason = _input_size(spec, checkpoint, trained, samples.usual_size())
     metadata = describe(detector, replace(trained, stretch_to=size), checkpoint.fingerprint, fp16=spec.export.fp16)
     if metadata.added_background:
         notice(
@@ -140,7 +145,22 @@ def _export(spec: Spec, checkpoint: Checkpoint, samples: Samples, files: ExportF
     _write_together({files.onnx: model.SerializeToString()} | {path: text.encode() for path, text in texts.items()})
     if files.engine.exists():
         warn(f"{files.engine} was built from an earlier export, and DeepStream would use it. Build it again.")
-    return ExportResult(files, metadata.classes, size, checks)
+    return ExportResult(files, metadata.classes, size, checks, reason)
+
+
+def _input_size(spec: Spec, checkpoint: Checkpoint, trained: Preprocessing, image: Size | None) -> tuple[Size, str]:
+    """The size, and the reason for it."""
+    settings, stored = spec.export, stored_size(checkpoint)
+    size = choose_input_size(settings, trained, image)
+    if keys := [f"export.{key}" for key in ("input_width", "input_height") if getattr(settings, key)]:
+        return size, f"set by {' and '.join(keys)}"
+    if stored is None and not spec_sets_size(spec):
+        warn(f"{checkpoint.path} stores no input size, so TAO's default is a guess. {GUESS_ADVICE}")
+        return size, "TAO's default, a guess"
+    tasks.mention_size(checkpoint, spec, "export", trained)
+    origin = "the checkpoint's" if stored and stored.size_text == trained.size_text else "the spec's"
+    verb = "from" if size == trained.input_size(*(image or TAO_SIZE)) else "TAO's default for"
+    return size, f"{verb} {origin} size: {trained.size_text}"
 
 
 def _detector(checkpoint: Checkpoint, spec: Spec) -> Detector:

@@ -15,6 +15,7 @@ from dino_extend.core.detections import Detections
 from dino_extend.core.display import Displayed, Figure, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import StatusLog
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.deploy import tasks
 from dino_extend.evaluation import inference_files
 from dino_extend.evaluation.predict import predict_each
@@ -31,14 +32,16 @@ class InferenceResult(Displayed):
     detections: dict[Path, Detections] = field(repr=False)
     skipped: list[Path]
     _annotated: Sequence[Path] = field(default=(), repr=False)
+    preprocessing: Preprocessing | None = None  # as the model saw the images
 
     def _paragraphs(self) -> list[object]:
         counts = Counter(self.classes[class_id] for found in self.detections.values() for class_id in found.labels)
         table = Table(["Class", "Detections"], counts.most_common())
         skipped = f" ({len(self.skipped)} more could not be read)" if self.skipped else ""
+        size = f"Input size: {self.preprocessing.size_text}\n" if self.preprocessing else ""
         return [
             table if counts else f"Nothing scored {self.threshold:g} or more. Try a lower threshold.",
-            f"Images: {len(self.detections)}{skipped}\nOutput: {self.folder}",
+            f"Images: {len(self.detections)}{skipped}\n{size}Output: {self.folder}",
         ]
 
     def _figures(self) -> list[Figure]:
@@ -137,6 +140,7 @@ def _annotate(spec: Spec, checkpoint: tasks.Opened, images: list[Path]) -> Infer
     folder, classes = spec.task_dir("inference"), model.classes
     writer = inference_files.Writer(folder, classes, _colors(settings.color_map, classes), settings.outline_width)
     preprocessing = tasks.preprocessing(checkpoint, spec, "inference")
+    tasks.mention_size(checkpoint, spec, "inference", preprocessing)
     options = tasks.predict_options(spec, "inference", model)
     results = predict_each(model, images, preprocessing, progress="Detecting", **options)
     objects = [class_id for class_id, name in enumerate(classes) if not is_background(name)]
@@ -146,10 +150,12 @@ def _annotate(spec: Spec, checkpoint: tasks.Opened, images: list[Path]) -> Infer
             warn(f"Skipped. {result}")
             continue
         detections[image] = result.above(settings.conf_threshold).of_classes(objects)
-        entries.append(writer.write(image, stem, detections[image]))
+        entry = writer.write(image, stem, detections[image])
+        width, height = preprocessing.input_size(entry["width"], entry["height"])
+        entries.append(entry | {"input_width": width, "input_height": height})
     if not detections:
         raise DinoExtendError("None of the images could be read. The warnings above give the reason for each.")
     skipped = [image for image in images if image not in detections]
     writer.write_index(entries, skipped, settings.conf_threshold)
     copies = [folder / entry["annotated"] for entry in entries]
-    return InferenceResult(folder, classes, settings.conf_threshold, detections, skipped, copies)
+    return InferenceResult(folder, classes, settings.conf_threshold, detections, skipped, copies, preprocessing)

@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
@@ -13,9 +13,11 @@ from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import write_text
 from dino_extend.core.findings import Findings
+from dino_extend.core.preprocessing import Preprocessing, SizeSource
 from dino_extend.data.source import Source, load_source
 from dino_extend.prepare.class_names import Vocabulary
-from dino_extend.scaffold.draft import Draft, size_keys
+from dino_extend.scaffold.draft import Draft
+from dino_extend.scaffold.size import ChosenSize, choose_size
 from dino_extend.scaffold.splits import as_coco, choose_splits, listed_splits, source_of
 from dino_extend.scaffold.tree import DatasetTree
 from dino_extend.spec import DataSource, SpecSource, load_spec
@@ -29,6 +31,7 @@ class InitResult(Displayed):
     path: Path
     sources: Mapping[str, DataSource]  # by split: train and, if found, val and test
     new_classes: list[str]
+    _size: ChosenSize | None = field(default=None, repr=False)
 
     def _paragraphs(self) -> list[object]:
         rows = [(role, source.json_file or source.label_dir, source.image_dir) for role, source in self.sources.items()]
@@ -40,11 +43,16 @@ class InitResult(Displayed):
             )
         commands = [f"  {shlex.join(['dino-extend', task, '-e', str(self.path)])}" for task in ("validate", "train")]
         table = Table(("split", "annotations", "images"), rows)
-        return [table, "\n".join([classes, f"Wrote {self.path}. Next:", *commands])]
+        return [table, self._size, "\n".join([classes, f"Wrote {self.path}. Next:", *commands])]
 
 
 def init(
-    checkpoint: str | Path, data: str | Path, *, output: str | Path = "train.yaml", classes: ClassesSource | None = None
+    checkpoint: str | Path,
+    data: str | Path,
+    *,
+    output: str | Path = "train.yaml",
+    classes: ClassesSource | None = None,
+    input_size: SizeSource | None = None,
 ) -> InitResult:
     """Write a spec that teaches a checkpoint the classes of a dataset.
 
@@ -53,27 +61,30 @@ def init(
         data: The dataset's folder or, to choose among several, the training annotations in it.
         output: The spec to write. An existing file is never replaced.
         classes: The checkpoint's class names from class id 0: a file, a list, a comma list or a preset.
+        input_size: The size that the model was trained at: a short side such as 256, or "256,448" with a cap on the
+            long side. By default the checkpoint's, else the one at which it does best on a few images, else TAO's.
 
     Returns:
         The spec's `.path`, its `.sources` by split, and the `.new_classes` that `train` will add.
     """
     path = Path(output).expanduser()
     _refuse_existing([path])
+    given = None if input_size is None else Preprocessing().with_size(input_size)
     opened = open_checkpoint(checkpoint, classes)
     old = _class_names(opened)
     tree, findings = DatasetTree(_absolute(data)), Findings()
     loaded = {role: load_source(role, source_of(found, tree), findings) for role, found in choose_splits(tree).items()}
     sources, trained = {role: source.spec for role, source in loaded.items()}, loaded["train"]
+    size = choose_size(opened, given, loaded.values())  # before any file is written, as it may be interrupted
     if "val" not in sources and (lists := listed_splits(tree, trained)):
         sources |= _write_listed(trained, lists, _absolute(path))
         trained = load_source("train", sources["train"], findings)
 
     new = Vocabulary({}, ()).lacking([trained], old)
-    sizes = size_keys(opened.metadata.preprocessing, trained.files.sizes)
-    draft = Draft(_absolute(checkpoint), old, new, classes is not None, _backbone_code(opened), sources, sizes)
+    draft = Draft(_absolute(checkpoint), old, new, classes is not None, _backbone_code(opened), sources, size)
     write_text(path, draft.text(path.parent.resolve()))
     _report_next_steps(draft, findings)
-    return InitResult(path, sources, new)
+    return InitResult(path, sources, new, size)
 
 
 def _absolute(path: str | Path) -> Path:

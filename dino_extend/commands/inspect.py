@@ -10,7 +10,9 @@ from dino_extend.checkpoint.store import Checkpoint, open_checkpoint
 from dino_extend.core.classes import display_names, is_background
 from dino_extend.core.display import Displayed, Table
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.models import Detector
+from dino_extend.prepare.stored_size import stored_size
 from dino_extend.spec import ModelSpec
 
 
@@ -24,9 +26,12 @@ class InspectResult(Displayed):
     fingerprint: str
     source_fingerprint: str | None
     why_not_trainable: str | None  # None if it trains here
+    preprocessing: Preprocessing | None = None  # None if the file does not say at which size it was trained
 
     def _paragraphs(self) -> list[object]:
         facts = {"family": self.family, **self.architecture, "classes": str(len(self.classes))}
+        unknown = "not stored; `remap --input-size` stores one"
+        facts["input size"] = self.preprocessing.size_text if self.preprocessing else unknown
         facts["fingerprint"] = self.fingerprint[:16]
         if self.source_fingerprint:
             facts["made from"] = self.source_fingerprint[:16]
@@ -49,7 +54,7 @@ class InspectResult(Displayed):
 
 
 def inspect(checkpoint: str | Path, *, classes: str | Path | Sequence[str] | None = None) -> InspectResult:
-    """Show a checkpoint's family, architecture and classes.
+    """Show a checkpoint's family, architecture, input size and classes.
 
     Args:
         checkpoint: A TAO, IDEA or MMDetection DINO checkpoint, or a transformers DETR folder.
@@ -66,6 +71,7 @@ def inspect(checkpoint: str | Path, *, classes: str | Path | Sequence[str] | Non
         fingerprint=opened.fingerprint,
         source_fingerprint=opened.metadata.source_fingerprint,
         why_not_trainable=obstacle,
+        preprocessing=stored_size(opened),
     )
 
 

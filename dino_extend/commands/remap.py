@@ -13,7 +13,8 @@ from dino_extend.core.classes import display_names, name_key, require_class
 from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import refuse_to_overwrite
-from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.core.preprocessing import Preprocessing, SizeSource
+from dino_extend.prepare.stored_size import stored_size, with_stored_size
 from dino_extend.spec.target import is_code
 
 MAX_CLASSES_SHOWN = 20
@@ -39,6 +40,7 @@ def remap(
     init_from: str | None = None,
     rename_class: Mapping[str, str] | None = None,
     drop_class: str | Sequence[str] = (),
+    input_size: SizeSource | None = None,
 ) -> RemapResult:
     """Write a copy of a checkpoint with classes dropped, renamed and added, in that order.
 
@@ -52,22 +54,25 @@ def remap(
         init_from: The class whose weights the new classes start from. By default, the mean of the trained classes.
         rename_class: Old name to new name.
         drop_class: Classes to remove. This can change which queries are picked.
+        input_size: The size that the model was trained at, to store in the copy: a short side such as 256,
+            "256,448" with a cap on the long side, or "960x544" or (960, 544) for a width and height to stretch to.
     """
     added, dropped, renamed = _as_list(add_class), _as_list(drop_class), rename_class or {}
     if init_from is not None and not added:
         raise DinoExtendError("--init-from says where a new class starts from, so it needs --add-class.")
-    if not (added or dropped or renamed or classes):
+    if not (added or dropped or renamed or classes) and input_size is None:
         raise DinoExtendError(
-            "There is nothing to change. Give --add-class, --rename-class, --drop-class or --classes."
+            "There is nothing to change. Give --add-class, --rename-class, --drop-class, --classes or --input-size."
         )
     source = open_checkpoint(checkpoint, classes)
     assert source.path is not None
     dropped_ids = {require_class(source.metadata.classes, name) for name in dropped}
     kept_ids = [class_id for class_id in range(source.num_classes) if class_id not in dropped_ids]
     edited = _rename(drop_rows(source, dropped_ids), renamed)
-    edited = _with_origin(add_classes(edited, added, init_from), source)
+    edited = _with_origin(add_classes(edited, added, init_from), source, input_size)
 
-    label = _slug("add", added) or _slug("drop", dropped) or _slug("rename", list(renamed.values())) or "named"
+    label = _slug("add", added) or _slug("drop", dropped) or _slug("rename", list(renamed.values()))
+    label = "_".join(filter(None, [label, _size_slug(edited) if input_size else ""])) or "named"
     path = _output_path(source.path, label, output, edited)
     save_checkpoint(edited, path)
     if dropped_ids:
@@ -76,7 +81,7 @@ def remap(
             "The later classes have new ids: update any labels file."
         )
     report = (f"Wrote {path}", _class_changes(source, edited, kept_ids), _tensor_changes(source, edited))
-    return RemapResult(path, edited.metadata.classes, (*report, _next_step(edited, path)))
+    return RemapResult(path, edited.metadata.classes, (*report, _size_change(source, edited), _next_step(edited, path)))
 
 
 def _as_list(names: str | Sequence[str]) -> list[str]:
@@ -91,10 +96,17 @@ def _rename(checkpoint: Checkpoint, renamed: Mapping[str, str]) -> Checkpoint:
     return with_names(checkpoint, names)
 
 
-def _with_origin(edited: Checkpoint, source: Checkpoint) -> Checkpoint:
-    preprocessing = source.metadata.preprocessing or (Preprocessing() if source.layout.trainable else None)
-    metadata = replace(edited.metadata, source_fingerprint=source.trained_fingerprint, preprocessing=preprocessing)
-    return replace(edited, metadata=metadata)
+def _with_origin(edited: Checkpoint, source: Checkpoint, input_size: SizeSource | None) -> Checkpoint:
+    edited = replace(edited, metadata=replace(edited.metadata, source_fingerprint=source.trained_fingerprint))
+    size = stored_size(source)
+    if input_size is not None:
+        size = (size or Preprocessing()).with_size(input_size)
+    return with_stored_size(edited, size) if size or source.layout.trainable else edited
+
+
+def _size_slug(checkpoint: Checkpoint) -> str:
+    size = stored_size(checkpoint) or Preprocessing()
+    return "at_{}x{}".format(*size.stretch_to) if size.stretch_to else f"at_{size.short_side}"
 
 
 def _slug(verb: str, names: Sequence[str]) -> str:
@@ -135,7 +147,8 @@ def _holds(path: Path, checkpoint: Checkpoint) -> bool:
     except DinoExtendError:
         return False
     same_names = display_names(existing.metadata.classes) == display_names(checkpoint.metadata.classes)
-    return same_names and existing.fingerprint == checkpoint.fingerprint
+    same_size = stored_size(existing) == stored_size(checkpoint)
+    return same_names and same_size and existing.fingerprint == checkpoint.fingerprint
 
 
 def _class_changes(source: Checkpoint, edited: Checkpoint, kept_ids: list[int]) -> Table:
@@ -169,6 +182,14 @@ def _tensor_changes(source: Checkpoint, edited: Checkpoint) -> str | Table:
     if not shapes:
         return "\n".join(filter(None, [title, note]))
     return Table(("Tensor", "Before", "After"), [(key, *pair) for key, pair in shapes.items()], title, note)
+
+
+def _size_change(source: Checkpoint, edited: Checkpoint) -> str:
+    before, after = stored_size(source), stored_size(edited)
+    if after:
+        return f"Input size: {after.size_text}" + (f" (was {before.size_text})" if before and before != after else "")
+    unknown = "Input size: not stored. If you know the size that the model was trained at, add --input-size."
+    return unknown if edited.layout.trainable else ""
 
 
 def _next_step(edited: Checkpoint, path: Path) -> str:

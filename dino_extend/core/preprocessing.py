@@ -1,10 +1,19 @@
 """How an image becomes the model's input. Every task shares this, and checkpoints store it."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from PIL import Image
 from torchvision.transforms.v2.functional import pil_to_tensor
+
+from dino_extend.core.errors import DinoExtendError
+
+SizeSource = int | str | tuple[int, int]  # a short side, "SHORT,LONG", "WIDTHxHEIGHT" or (width, height)
+
+MIN_SIDE, MAX_SIDE = 32, 8192
+_SIZE = re.compile(r"(\d{1,9})(?:\s*([x\u00d7*,:/])\s*(\d{1,9}))?")
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,42 @@ class Preprocessing:
     def input_size(self, width: int, height: int) -> tuple[int, int]:
         """The (width, height) at which the model sees an image of this size."""
         return self.stretch_to or fit_size(width, height, self.short_side, self.max_side)
+
+    @property
+    def size_text(self) -> str:
+        """The input size, as results print it."""
+        if self.stretch_to:
+            return "{} x {}".format(*self.stretch_to)
+        return f"short side {self.short_side}, long side at most {self.max_side}"
+
+    def size_json(self) -> dict[str, Any]:
+        """The input size, as reports store it."""
+        stretch_to = list(self.stretch_to) if self.stretch_to else None
+        return {"short_side": self.short_side, "max_side": self.max_side, "stretch_to": stretch_to}
+
+    def sized_as(self, other: "Preprocessing") -> Self:
+        return replace(self, short_side=other.short_side, max_side=other.max_side, stretch_to=other.stretch_to)
+
+    def with_short_side(self, side: int) -> Self:
+        """The long side is capped in TAO's proportion."""
+        max_side = round(side * Preprocessing.max_side / Preprocessing.short_side)
+        return replace(self, short_side=side, max_side=max_side, stretch_to=None)
+
+    def with_size(self, size: SizeSource) -> Self:
+        """At a size that the user gave."""
+        text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
+        parts = _SIZE.fullmatch(text.strip().lower())
+        sides = [int(side) for side in (parts[1], parts[3]) if side] if parts else []
+        if not parts or not MIN_SIDE <= min(sides) <= max(sides) <= MAX_SIDE:
+            raise DinoExtendError(
+                f"The input size {size!r} cannot be used. Give a short side (256), a short side and the most that the "
+                f"long side may be (256,448), or a width and height to stretch to (960x544), each from {MIN_SIDE} to "
+                f"{MAX_SIDE} pixels."
+            )
+        if len(sides) == 1:
+            return self.with_short_side(sides[0])
+        stretch_to = None if parts[2] in ",:/" else (sides[0], sides[1])
+        return replace(self, short_side=min(sides), max_side=max(sides), stretch_to=stretch_to)
 
     def normalise(self, image: Image.Image) -> torch.Tensor:
         """An RGB image as a (3, H, W) tensor, at its own size."""

@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,8 @@ from dino_extend.deploy.metadata import INPUT, OUTPUTS, ExportMetadata
 from dino_extend.deploy.plugin import DOMAIN, PLUGIN
 from dino_extend.models import Detector
 from dino_extend.models.dino.detector import FILLER_LOGIT
+from dino_extend.models.dino.encoder import Pyramid
+from dino_extend.models.layers import evaluating
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -75,8 +77,16 @@ def fix_batch(model: "ModelProto", size: int) -> None:
 @contextmanager
 def _fixed_grid(detector: Detector, example: Tensor) -> Iterator[None]:
     """Makes positional encodings and anchors constants, so that no runtime can round them differently."""
-    _, position, grid = detector.pyramid(detector.backbone(example), None)
-    with detector.pyramid.register_forward_hook(lambda module, inputs, output: (output[0], position, grid)):
+    constants: dict[nn.Module, tuple[Any, ...]] = {}  # by pyramid, since a branch may have trained its own
+
+    def from_first_pass(pyramid: nn.Module, _: object, output: tuple[Any, ...]) -> tuple[Any, ...]:
+        return output[0], *constants.setdefault(pyramid, output[1:])
+
+    with ExitStack() as hooks:
+        for pyramid in (module for module in detector.modules() if isinstance(module, Pyramid)):
+            hooks.enter_context(pyramid.register_forward_hook(from_first_pass))
+        with evaluating(detector):
+            detector(example)
         yield
 
 

@@ -121,25 +121,26 @@ def _damaged(source: object) -> DinoExtendError:
 
 
 def choose_input_size(settings: ExportSpec, trained: Preprocessing, image: Size | None) -> Size:
-    """The spec's size, else TAO's, unless the model was trained at a very different one. `image` is the data's size."""
+    """The spec's size, else the trained one, or TAO's for a model trained at TAO's. `image` is the data's size."""
     seen = trained.input_size(*(image or TAO_SIZE))
-    default = seen if trained.stretch_to or _ratio(min(seen), min(TAO_SIZE)) > FAR_SCALE else TAO_SIZE
+    as_in_tao = not trained.stretch_to and trained.short_side == Preprocessing.short_side
+    default = TAO_SIZE if as_in_tao and _ratio(min(seen), min(TAO_SIZE)) <= FAR_SCALE else seen
     size = (settings.input_width or default[0], settings.input_height or default[1])
     if size == seen != TAO_SIZE and not (settings.input_width and settings.input_height):
         images = f"{size_text(image)} images" if image else "16:9 images (give some if yours differ)"
         notice(
             f"The input is {size_text(size)}, not TAO's {size_text(TAO_SIZE)}: the model sees {images} at that size."
         )
-    elif image and size != seen:
-        _mention_difference(size, seen)
+    elif size != seen and (image or not as_in_tao):
+        _mention_difference(size, seen, "these images" if image else "16:9 images")
     return size
 
 
-def _mention_difference(size: Size, seen: Size) -> None:
+def _mention_difference(size: Size, seen: Size, images: str) -> None:
     is_far = _ratio(math.prod(size), math.prod(seen)) > FAR_SCALE**4
     is_distorted = _ratio(size[0] / size[1], seen[0] / seen[1]) > OTHER_SHAPE
     (warn if is_far else notice)(
-        f"The input is {size_text(size)}, but the checkpoint sees these images at {size_text(seen)}"
+        f"The input is {size_text(size)}, but the checkpoint sees {images} at {size_text(seen)}"
         f"{', unstretched' if is_distorted else ''}. `dino-extend verify` measures what that costs. "
         f"To match, add export.input_width={seen[0]} export.input_height={seen[1]}."
     )

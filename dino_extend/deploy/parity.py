@@ -16,6 +16,7 @@ from dino_extend.deploy.metadata import OUTPUTS, read_metadata
 from dino_extend.deploy.onnx_runtime import Ranking, Session
 from dino_extend.models import Detector
 from dino_extend.models.dino.decoder import Proposals, QueryHead
+from dino_extend.models.dino.detector import Branch
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -39,15 +40,15 @@ def expected_output(detector: Detector, images: Tensor, rankings: Sequence[Ranki
     with ExitStack() as changes:
         for head in (module for module in detector.modules() if isinstance(module, QueryHead)):
             changes.enter_context(_following(head.proposals, rankings, tolerance, adopted))
-        for branch in detector.branches:
+        for branch in (module for module in detector.modules() if isinstance(module, Branch)):
             changes.enter_context(
                 branch.register_forward_hook(lambda _, __, out: reversals.append(_reversal(out.matching, tolerance)))
             )
         logits, boxes = detector(images.to(next(detector.parameters()).device))
-    other_logits, start = logits.clone(), detector.architecture.num_queries
-    for shape, reversal in zip(detector.architecture.branches, reversals, strict=True):
-        other_logits[:, start : start + shape.num_queries, list(shape.class_ids)] += reversal
-        start += shape.num_queries
+    other_logits, start = logits.clone(), detector.query_sets[0].size
+    for query_set, reversal in zip(detector.query_sets[1:], reversals, strict=True):
+        other_logits[:, start : start + query_set.size, list(query_set.columns)] += reversal
+        start += query_set.size
     return Expected(logits.cpu(), other_logits.cpu(), boxes.cpu(), bool(adopted))
 
 

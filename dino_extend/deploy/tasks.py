@@ -23,6 +23,8 @@ from dino_extend.deploy.runtime import DeployedModel, is_deployed, open_model
 from dino_extend.evaluation.predict import input_device
 from dino_extend.models import Detector
 from dino_extend.prepare.evaluation import EvaluationData, LabelledImages, prepare_evaluation, prepare_for_columns
+from dino_extend.prepare.input_size import GUESS_ADVICE, spec_sets_size
+from dino_extend.prepare.stored_size import stored_size
 from dino_extend.spec import DataSource, Spec
 
 Opened = Checkpoint | DeployedModel
@@ -103,6 +105,23 @@ def preprocessing(opened: Opened, spec: Spec, task: str, fallback: Preprocessing
     if getattr(spec, task).input_width and chosen.stretch_to != size:
         notice(f"{opened.path} takes only {size[0]} x {size[1]}, so {task}.input_width and input_height are not used.")
     return replace(chosen, stretch_to=size)
+
+
+def own_size(opened: Opened) -> Preprocessing | None:
+    """The preprocessing whose size the file stores or, as a fixed input, enforces."""
+    if isinstance(opened, Checkpoint):
+        return stored_size(opened)
+    stored = opened.metadata.preprocessing
+    return replace(stored or Preprocessing(), stretch_to=opened.input_size) if opened.input_size else stored
+
+
+def mention_size(opened: Opened, spec: Spec, task: str, used: Preprocessing) -> None:
+    """Says so if the model is about to run at a size that may not be its own."""
+    own = own_size(opened)
+    if own is None and not spec_sets_size(spec, task):
+        notice(f"{opened.path} stores no input size, so TAO's default is a guess: {used.size_text}. {GUESS_ADVICE}")
+    elif own and own.size_text != used.size_text:
+        notice(f"The spec's input size ({used.size_text}) replaces that of {opened.path} ({own.size_text}).")
 
 
 def ready_model(opened: Opened, spec: Spec, task: str) -> Detector | DeployedModel:

@@ -12,6 +12,7 @@ from dino_extend.core.classes import MAX_CLASSES, check_names, display_names, na
 from dino_extend.core.findings import Findings
 from dino_extend.data.source import Source
 from dino_extend.prepare.class_names import BACKGROUND, Vocabulary, listed_classes, names_from_data
+from dino_extend.prepare.stored_size import stored_size, with_stored_size
 
 ASK_FOR_NAMES = (
     "Give the class names, from class id 0: set model.classes (a file, a list, peoplenet or coco), "
@@ -112,7 +113,7 @@ class StartChooser:
     def _matching(self, remaps: Sequence[Checkpoint], base: Checkpoint) -> list[Start]:
         """The distinct remaps that have every class with boxes."""
         starts: dict[tuple[str, ...], Start] = {}
-        for remap in remaps:
+        for remap in sorted(remaps, key=lambda remap: stored_size(remap) is None):  # of twins, one with a size wins
             start = self._named(_inherit_names(remap, base))
             if start and not self._lacking(start.classes):
                 starts.setdefault((remap.fingerprint, *start.classes), start)
@@ -135,6 +136,8 @@ class StartChooser:
         if not names or self._lacking(names):
             return None
         grown = add_classes(with_names(base, names[: base.num_classes]), names[base.num_classes :])
+        if size := stored_size(base):  # with untrained classes, it would pass for a remap's default
+            grown = with_stored_size(grown, size)
         return Start(grown, names, named_by_data=None in known)
 
     def _expects_new_class(self, base: Checkpoint, remaps: Sequence[Checkpoint]) -> bool:

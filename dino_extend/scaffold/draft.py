@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dino_extend.core.classes import quoted
-from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.scaffold.size import ChosenSize
 from dino_extend.spec import DataSource
 from dino_extend.spec.overrides import MISSING
-from dino_extend.spec.yaml_io import Reference, dump_commented
+from dino_extend.spec.yaml_io import Reference, comment_text, dump_commented
 
 _HEADER = """\
 # Written by `dino-extend init`. Relative paths start from this file's folder.
@@ -20,14 +18,10 @@ _HEADER = """\
 """
 _COMMENTS = {
     "model.classes": "the checkpoint's, from class id 0",
-    "dataset.augmentation.test_random_resize": "suits the images; better, the size that the model was trained at",
+    "dataset.augmentation.test_random_resize": "should be the size that the model was trained at",
     "train.optim.lr_steps": "the learning rates drop to a tenth after this epoch",
-    "train.retention.mode": "keeps the old classes; exact leaves their outputs unchanged; off is plain fine-tuning",
+    "train.retention.mode": "distill if the images show every old class, else exact; off is plain fine-tuning",
 }
-
-_TAO = Preprocessing()
-_SCALES = (13 / 15, 14 / 15, 1, 16 / 15)  # close to the size in use, as fine-tuning is short
-_MIN_CROP = 5 / 6
 
 
 @dataclass(frozen=True)
@@ -38,7 +32,7 @@ class Draft:
     states_classes: bool  # whether the spec has to name the checkpoint's classes
     backbone_code: str | None  # the factory or Keras file that the checkpoint names
     sources: Mapping[str, DataSource]  # by role
-    sizes: Mapping[str, Any]
+    size: ChosenSize
 
     def text(self, folder: Path) -> str:
         """For a file in `folder`."""
@@ -50,7 +44,7 @@ class Draft:
                 "pretrained_model_path": _relative(self.checkpoint, folder),
                 "num_epochs": 12,
                 "optim": {"lr": 2e-4, "lr_backbone": 2e-5, "lr_steps": [11]},
-                "retention": {"mode": "distill"},
+                "retention": {"mode": "auto"},
             },
             "evaluate": {"checkpoint": Reference("${results_dir}/train/dino_model_latest.pth")},
             "inference": {"checkpoint": Reference("${evaluate.checkpoint}")},
@@ -59,7 +53,8 @@ class Draft:
             "dataset.num_classes": f"the checkpoint's {len(self.old_classes)} classes, then {quoted(self.new_classes)}",
             "model.backbone": f"the checkpoint was made with {self.backbone_code}; naming it here lets its code run",
         }
-        return _HEADER + "\n".join(dump_commented({name: part}, comments) for name, part in values.items() if part)
+        header = f"{_HEADER}# {comment_text(str(self.size))}\n"
+        return header + "\n".join(dump_commented({name: part}, comments) for name, part in values.items() if part)
 
     def _model(self) -> dict[str, Any]:
         # Only the user may put the name of code in a spec: a checkpoint could name anything.
@@ -74,8 +69,9 @@ class Draft:
             keys.setdefault("test_data_sources", Reference("${dataset.val_data_sources}"))
         if self.new_classes:
             keys["num_classes"] = len(self.old_classes) + len(self.new_classes)
-        keys["batch_size"] = 2 if max(self.sizes.get("scales", [800])) > 512 else 4
-        return keys | ({"augmentation": self.sizes} if self.sizes else {})
+        sizes = self.size.keys()
+        keys["batch_size"] = 2 if max(sizes.get("scales", [800])) > 512 else 4
+        return keys | ({"augmentation": sizes} if sizes else {})
 
 
 def _entry(source: DataSource, folder: Path) -> dict[str, str]:
@@ -87,28 +83,3 @@ def _relative(path: Path, folder: Path) -> str:
     if "${" in relative:  # only an absolute path can escape it
         return str(path)
     return f"./{relative}" if relative.startswith(("~", " ", MISSING)) else relative
-
-
-def size_keys(stored: Preprocessing | None, image_sizes: np.ndarray) -> dict[str, Any]:
-    """Keys of `dataset.augmentation`; none where TAO's defaults fit. `image_sizes` is (images, 2)."""
-    chosen = stored or _suiting(image_sizes)
-    short = min(chosen.stretch_to) if chosen.stretch_to else chosen.short_side
-    if short == _TAO.short_side:
-        return {}
-    training = {
-        "scales": sorted({round(short * scale) for scale in _SCALES}),
-        "train_random_resize": [short],
-        "train_random_crop_min": round(short * _MIN_CROP),
-        "train_random_crop_max": short,
-    }
-    return training if stored else training | {"test_random_resize": short, "random_resize_max_size": chosen.max_side}
-
-
-def _suiting(sizes: np.ndarray) -> Preprocessing:
-    """Small images keep their size, since enlarging them costs time and adds no detail."""
-    sizes = sizes[sizes.all(axis=1)]  # an unreadable image has none
-    if not len(sizes):
-        return _TAO
-    short = min(int(np.median(sizes.min(axis=1))), _TAO.short_side)
-    long = max(int(np.median(sizes.max(axis=1))), round(short * _TAO.max_side / _TAO.short_side))
-    return Preprocessing(short_side=short, max_side=min(long, _TAO.max_side))

@@ -73,9 +73,9 @@ class ExportSpec(Section):
     results_dir: AbsolutePath | None = None
     """The output folder. Unset: `<results_dir>/export`."""
     input_width: PositiveInt | None = None
-    """Width of the input. Unset: that at which the model sees the data, else 960."""
+    """Width of the input. Unset: that at which the model sees the data, or 960 if it was trained at TAO's size."""
     input_height: PositiveInt | None = None
-    """Height of the input. Unset: that at which the model sees the data, else 544."""
+    """Height of the input. Unset: that at which the model sees the data, or 544 if it was trained at TAO's size."""
     input_channel: PositiveInt = 3
     """Channels of the input. Only 3 can be exported."""
     batch_size: int = Field(default=-1, ge=-1)

@@ -42,7 +42,8 @@ def run(line):
         ("demo -o out", call("demo", OUT)),
         ("inspect a.pth --classes coco", call("inspect", A, classes="coco")),
         (
-            "remap a.pth --add-class 'A bat' --add-class x --rename-class p=q --drop-class r --init-from s -o out",
+            "remap a.pth --add-class 'A bat' --add-class x --rename-class p=q --drop-class r --init-from s -o out "
+            "--input-size 256",
             call(
                 "remap",
                 A,
@@ -52,7 +53,12 @@ def run(line):
                 init_from="s",
                 rename_class={"p": "q"},
                 drop_class=["r"],
+                input_size="256",
             ),
+        ),
+        (
+            "init a.pth out --input-size 256",
+            call("init", A, OUT, output=Path("train.yaml"), classes=None, input_size="256"),
         ),
         ("validate -e s.yaml a=1 --write-fixed out", call("validate", SPEC, ["a=1"], write_fixed=OUT)),
         ("train a=1 -e s.yaml +b=[1,2]", call("train", SPEC, ["a=1", "+b=[1,2]"])),

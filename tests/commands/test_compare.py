@@ -7,7 +7,10 @@ from dino_extend import DinoExtendError, compare, evaluate
 from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
 from dino_extend.checkpoint.surgery import add_classes, drop_rows, with_names
 from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.toy import OLD_CLASSES
+from dino_extend.toy.scenes import write_scenes
 from tests.evaluation.scenes import labelled_project
+from tests.sizes import toy_storing
 from tests.tao_cases import tiny_checkpoint
 
 CLASSES = ["BG", "Cat", "Dog"]
@@ -86,14 +89,16 @@ def test_untrained_classes_are_not_old(spec, old):
 
 def test_model_classes_names_the_starting_model_but_not_the_trained_one(spec, old, tmp_path):
     grown = add_classes(open_checkpoint(old), ["Fox"])
-    new = saved(grown, "trained.pth", untrained_rows=(), preprocessing=Preprocessing())
+    new = saved(grown, "trained.pth", untrained_rows=(), preprocessing=Preprocessing(short_side=64))
     result = compare(tiny_checkpoint(tmp_path / "nameless.pth", 3), new, spec, ["model.classes=BG,Cat,Dog"])
     assert result.comparison.classes == [*CLASSES, "Fox"]
 
 
 def test_each_model_has_its_own_preprocessing_unless_the_spec_sets_it(spec, old):
-    new = saved(open_checkpoint(old), "other_mean.pth", preprocessing=Preprocessing(mean=(0.9, 0.1, 0.9)))
-    old = saved(open_checkpoint(old), "usual_mean.pth", preprocessing=Preprocessing())
+    new = saved(
+        open_checkpoint(old), "other_mean.pth", preprocessing=Preprocessing(mean=(0.9, 0.1, 0.9), short_side=64)
+    )
+    old = saved(open_checkpoint(old), "usual_mean.pth", preprocessing=Preprocessing(short_side=64))
     own, shared = compare(old, new, spec), compare(old, new, spec, ["dataset.augmentation.input_mean=[0.5,0.5,0.5]"])
     assert metrics(own, "before") != metrics(own, "after") == evaluated(spec, new)
     assert metrics(shared, "before") == metrics(shared, "after")
@@ -110,3 +115,29 @@ def test_max_drop_does_not_pass_when_nothing_could_be_checked(old, tmp_path):
 def test_max_drop_must_be_a_number_of_points(max_drop):
     with pytest.raises(DinoExtendError, match="0 or more"):
         compare("old.pth", "new.pth", {}, max_drop=max_drop)
+
+
+@pytest.fixture
+def enlarged(tmp_path):
+    """The toy detector as if it had been extended at twice its size, and that run's spec."""
+    source = write_scenes(tmp_path / "scenes", 6, seed=0, labelled=OLD_CLASSES)
+    dataset = {"test_data_sources": source, "augmentation": {"test_random_resize": 128}}
+    new = toy_storing(tmp_path / "new.pth", Preprocessing(short_side=128))
+    return new, {"results_dir": str(tmp_path / "results"), "dataset": dataset}
+
+
+@pytest.mark.parametrize(
+    ("stored", "message"), [(Preprocessing(short_side=64), "runs at its own input size"), (None, "hurts it")]
+)
+def test_the_baseline_does_not_run_at_the_size_that_hurts_the_new_model(enlarged, tmp_path, capsys, stored, message):
+    result = compare(toy_storing(tmp_path / "toy.pth", stored), *enlarged, max_drop=3)
+    assert [size.short_side for size in result.comparison.input_sizes] == [64, 128]
+    assert not result.ok and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("stored", "message"), [(Preprocessing(short_side=64), "may score low"), (None, "hurts it")])
+def test_a_size_that_is_asked_for_is_used_with_a_warning(enlarged, tmp_path, capsys, stored, message):
+    asked = ["dataset.augmentation.test_random_resize=128"]
+    result = compare(toy_storing(tmp_path / "toy.pth", stored), *enlarged, asked, max_drop=3)
+    assert [size.short_side for size in result.comparison.input_sizes] == [128, 128]
+    assert message in capsys.readouterr().err

@@ -33,6 +33,7 @@ def test_metrics_equal_pycocotools_on_the_files(spec, tmp_path):
     per_class = {entry["name"]: entry["AP"] for entry in results["per_class"]}
     assert per_class == pytest.approx({"Cat": cat, "Dog": dog, "Owl": None})
     assert f"{100 * cat:.1f}" in str(result)
+    assert results["input_size"]["short_side"] == 64 and "Input size: short side 64" in str(result)
     assert {entry["category_id"] for entry in read(result.detections_file)} == {0, 2_900_000}
 
 

@@ -1,12 +1,16 @@
 import json
 import shutil
 from copy import deepcopy
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
+import torch
 
-from dino_extend import DinoExtendError, export, toy
+from dino_extend import DinoExtendError, export, toy, verify
+from dino_extend.checkpoint.detector import build_detector, checkpoint_of
+from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
+from dino_extend.checkpoint.surgery import add_classes
 from dino_extend.core.detections import QuerySet
 from dino_extend.deploy import checked_export
 from dino_extend.deploy.metadata import read_metadata
@@ -91,6 +95,31 @@ def test_a_training_spec_exports_what_it_trained_at_its_size(spec, tmp_path):
     assert set(contents(tmp_path / "export")) == {path.name for path in astuple(result.files)}
     assert result.checks.parity.ok(1e-4) and "on 8 images" in str(result)
     assert last_status(tmp_path / "export") == "SUCCESS"
+    assert "64 x 64 (from the checkpoint's size" in str(result)
+    assert "infer-dims=3;64;64" in result.files.nvinfer.read_text()
+
+
+@pytest.mark.slow
+def test_branches_with_their_own_encoder_and_backbone_make_one_file_that_verifies(spec, tmp_path):
+    grown = add_classes(open_checkpoint(toy.DETECTOR), ["a", "b"])
+    detector = build_detector(grown).with_branch([2], "encoder").with_branch([3], "backbone")
+    torch.manual_seed(0)
+    with torch.no_grad():  # as if trained, so that no part of a branch equals the detector's
+        for parameter in detector.branches.parameters():
+            parameter += 0.01 * torch.randn_like(parameter)
+        for branch in detector.branches:
+            branch.pyramid.level_embedding += torch.randn_like(branch.pyramid.level_embedding)
+            branch.class_head.bias += 4
+    save_checkpoint(checkpoint_of(detector, grown, replace(grown.metadata, untrained_rows=())), tmp_path / "deep.pth")
+    result = export(spec, checkpoint=tmp_path / "deep.pth")
+    assert [each.columns for each in opened(result)[1].query_sets] == [(1, 2), (3,), (4,)]
+    assert result.checks.parity.ok(1e-4)
+    verified = verify(tmp_path / "deep.pth", result.onnx_file, spec)
+    assert verified.ok and "Input size: 64 x 64 (Checkpoint: short side 64" in str(verified)
+    assert json.loads(verified.report_file.with_suffix(".json").read_text())["model_input_size"]["stretch_to"] == [
+        64,
+        64,
+    ]
 
 
 def test_taos_keys_with_the_plugin_and_a_fixed_batch(spec, tmp_path, capsys):

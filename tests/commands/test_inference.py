@@ -44,6 +44,11 @@ def test_it_writes_taos_folders_with_16_fields_a_line_and_no_background():
         )
 
 
+def test_the_input_size_is_printed_and_stored():
+    assert "Input size: short side 64" in str(run())
+    assert [(entry["input_width"], entry["input_height"]) for entry in index()["images"]] == [(96, 64)]
+
+
 def test_a_spec_gives_the_images_the_classmap_and_the_colours():
     tiny_checkpoint("nameless.pth", 3)
     Path("classmap.txt").write_text("cat\r\ndog\r\n", encoding="utf-8-sig")

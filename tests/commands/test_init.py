@@ -8,7 +8,7 @@ import pytest
 import yaml
 from jsonschema import Draft7Validator
 
-from dino_extend import DinoExtendError, init, load_spec, spec_text, train, validate
+from dino_extend import DinoExtendError, init, load_spec, remap, spec_text, train, validate
 from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.models.architecture import FeatureMap, ForeignConfig
@@ -19,6 +19,7 @@ from dino_extend.toy import DETECTOR, INPUT_SIDE, NEW_CLASS
 from dino_extend.toy.scenes import write_scenes
 from tests.datasets import BAT, CORNERS, OLD, coco, load, named_boxes, one_box_each, write_coco
 from tests.scaffold.layouts import LAYOUTS, PASCAL_VOC, YAML_NAMES, YOLO, coco_split, label_split, write_tree
+from tests.sizes import toy_storing
 from tests.tao_cases import tiny_checkpoint
 
 ROOT = Path(__file__).parents[2]
@@ -27,7 +28,8 @@ CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    return tiny_checkpoint(tmp_path_factory.mktemp("model") / "base.pth", OLD)
+    bare = tiny_checkpoint(tmp_path_factory.mktemp("model") / "base.pth", OLD)
+    return remap(bare, input_size=64).output  # so that no probe runs
 
 
 @pytest.fixture(autouse=True)
@@ -80,16 +82,46 @@ def test_a_flat_folder_names_its_candidates_and_takes_one_as_data(shared):
     bccd = shared / "data" / "bccd"
     with pytest.raises(DinoExtendError, match=r"any of base\.json, extend\.json, extend_complete\.json\. Give"):
         init(bccd / "base.pth", bccd)
-    result = init(bccd / "base.pth", bccd / "extend.json")
+    result = init(bccd / "base.pth", bccd / "extend.json", input_size=240)
     assert (places(result.sources["val"], bccd), result.new_classes) == (("val.json", "images"), ["Platelets"])
-    assert load_spec(result.path).preprocessing(None).input_size(320, 240) == (320, 240)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "trained"), [("bccd", 240), ("chess", 256)])
+def test_the_probe_finds_the_size_of_a_real_detector(shared, name, trained):
+    result = init(shared / "data" / name / "base.pth", shared / "data" / name / "extend.json")
+    assert load_spec(result.path).preprocessing(None).short_side == pytest.approx(trained, abs=16)
+
+
+@pytest.mark.parametrize(
+    ("stored", "given", "side", "reason"),
+    [
+        (Preprocessing(short_side=96), 128, 128, "as given"),
+        (Preprocessing(short_side=96), None, 96, "stored in the checkpoint"),
+        pytest.param(None, None, INPUT_SIDE, "from a probe", marks=pytest.mark.slow),
+    ],
+)
+def test_the_size_is_the_users_else_the_checkpoints_else_a_probes(stored, given, side, reason, tmp_path):
+    write_scenes(tmp_path / "scenes" / "train", 6, seed=0)
+    result = init(toy_storing(tmp_path / "toy.pth", stored), "scenes", input_size=given)
+    spec = load_spec(result.path)
+    assert spec.preprocessing(stored).short_side == side and side in spec.dataset.augmentation.scales
+    assert reason in str(result) and reason in result.path.read_text()
+    assert spec.train.retention.mode == "auto"
+
+
+def test_without_evidence_the_size_is_a_guess_and_not_that_of_the_images(tmp_path, capsys):
+    write_coco(tmp_path / "set", coco([BAT], one_box_each(BAT)))
+    result = init(tiny_checkpoint(tmp_path / "random.pth", OLD), "set")
+    assert "augmentation" not in yaml.safe_load(result.path.read_text())["dataset"]
+    assert "a guess" in str(result) and "--input-size" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("folder", ["~odd: #1", "${results_dir}", "null"])
 def test_users_names_stay_as_they_are(folder, tmp_path):
     old, new = ["BG", "no", "007", "a: #b"], "${x}\u2028'null"
     write_coco(tmp_path / folder, coco([new], one_box_each(new)))
-    result = init(tiny_checkpoint(tmp_path / "bare.pth", 4), tmp_path / folder, classes=old)
+    result = init(tiny_checkpoint(tmp_path / "bare.pth", 4), tmp_path / folder, classes=old, input_size=64)
     spec = load_spec(result.path, task="train")
     assert (spec.model.classes, spec.dataset.num_classes) == (old, 5)
     assert spec.dataset.train_data_sources[0].json_file == tmp_path / folder / "train.json"

@@ -54,6 +54,25 @@ def test_names_alone_can_be_stored(source):
     assert (stored.classes, stored.fingerprint) == (("BG", "Person", "Face", "Bag"), inspect(source).fingerprint)
 
 
+@pytest.mark.parametrize(("size", "text"), [("256,448", "short side 256, long side at most 448"), (800, "side 800")])
+def test_a_size_can_be_stored_and_outlives_further_remaps(source, size, text):
+    sized = remap(source, input_size=size)
+    assert text in str(sized) and inspect(sized.output).fingerprint == inspect(source).fingerprint
+    assert text in str(inspect(remap(sized.output, "Bat").output))
+
+
+@pytest.mark.parametrize("edit", [{"add_class": "Bat"}, {"classes": "peoplenet"}, {"drop_class": "2"}])
+def test_taos_default_does_not_pass_for_a_stored_size(source, edit):
+    result = remap(source, **edit)
+    assert inspect(result.output).preprocessing is None and "--input-size" in str(result)
+
+
+def test_another_size_never_replaces_a_file_silently(source):
+    remap(source, "Bat", input_size=256)
+    with pytest.raises(DinoExtendError, match=r"ckpt_add_bat_at_256\.pth already exists and differs"):
+        remap(source, "Bat", input_size="256,448")
+
+
 def test_a_remap_of_a_remap(source):
     second = inspect(remap(remap(source, "Bat").output, "Ball").output)
     assert (second.untrained_rows, second.source_fingerprint) == ((4, 5), inspect(source).fingerprint)
@@ -99,6 +118,7 @@ def test_a_backbone_that_does_not_train_here(tmp_path):
     ("options", "message"),
     [
         ({}, "nothing to change"),
+        ({"input_size": 0}, "input size 0"),
         ({"init_from": "1"}, "needs --add-class"),
         ({"drop_class": "Face"}, "--classes"),
         ({"add_class": "Bag", "classes": "peoplenet"}, "already has 'Bag'"),

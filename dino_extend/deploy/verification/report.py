@@ -38,6 +38,8 @@ FORMAT_VERSION = 1
 PAIRS = 4
 WIDTH = 100
 
+Sizes = tuple[Preprocessing, Preprocessing]  # the reference's and the deployed model's
+
 _OTHER_WEIGHTS = Cause(
     "graph", "other weights", "The file records that it came from another checkpoint.", "Check both paths."
 )
@@ -85,7 +87,13 @@ def paragraphs(diagnosis: Diagnosis, reference: str) -> list[object]:
     return parts
 
 
-def write_report(diagnosis: Diagnosis, bench: Bench, page: Path, reference: str, files: tuple[Path, Path]) -> None:
+def _sizes_line(reference: str, sizes: Sizes) -> str:
+    return f"Input size: {sizes[1].size_text} ({reference}: {sizes[0].size_text})"
+
+
+def write_report(
+    diagnosis: Diagnosis, bench: Bench, page: Path, reference: str, files: tuple[Path, Path], sizes: Sizes
+) -> None:
     """Writes `page`, and the JSON beside it. `files` are the reference's and the model's."""
     outcomes = (*diagnosis.sizes, *diagnosis.outcomes)
     worst = max(outcomes, key=lambda outcome: (not outcome.ok, outcome.gap.harm))
@@ -93,14 +101,15 @@ def write_report(diagnosis: Diagnosis, bench: Bench, page: Path, reference: str,
     source, model = map(printable, files)
     images = [printable(bench.images.path(difference.image)) for difference in differences]
     heading = {"format_version": FORMAT_VERSION, "reference": source, "model": model, "images": len(bench.images)}
-    write_json(page.with_suffix(".json"), heading | _to_json(diagnosis) | {"worst_images": images})
+    inputs = {"reference_input_size": sizes[0].size_json(), "model_input_size": sizes[1].size_json()}
+    write_json(page.with_suffix(".json"), heading | inputs | _to_json(diagnosis) | {"worst_images": images})
     html = templates().get_template("verification.html")
     write_text(
         page,
         html.render(
             **heading,
             diagnosis=diagnosis,
-            verdict=verdict(diagnosis),
+            verdict=f"{verdict(diagnosis)}\n{_sizes_line(reference, sizes)}",
             reference_name=reference,
             ranked=[(outcome, _ranked(outcome, diagnosis.tolerance)) for outcome in outcomes],
             worst=worst,
@@ -162,6 +171,7 @@ class VerifyResult(Displayed):
     diagnosis: Diagnosis
     reference: str  # what the model was compared with, as the tables call it
     report_file: Path
+    input_sizes: Sizes | None = None
 
     @property
     def ok(self) -> bool:
@@ -172,7 +182,9 @@ class VerifyResult(Displayed):
         return self.diagnosis.causes
 
     def _paragraphs(self) -> list[object]:
-        return [*paragraphs(self.diagnosis, self.reference), f"Report: {self.report_file}\n{verdict(self.diagnosis)}"]
+        sizes = f"{_sizes_line(self.reference, self.input_sizes)}\n" if self.input_sizes else ""
+        ending = f"{sizes}Report: {self.report_file}\n{verdict(self.diagnosis)}"
+        return [*paragraphs(self.diagnosis, self.reference), ending]
 
 
 def report_files(folder: Path) -> list[Path]:
@@ -198,6 +210,7 @@ def run_verification(
     reference = tasks.ready_model(source, spec, "evaluate")
     deployed = _deployed_preprocessing(spec, source, model)
     trained = _trained_preprocessing(spec, source) if isinstance(source, Checkpoint) else deployed
+    tasks.mention_size(source, spec, "evaluate", trained)
     setup = Setup(reference, Pipeline(trained), tuple(range(len(reference.classes))))
     query_sets = reference.query_sets if isinstance(reference, DeployedModel) else query_sets_of(reference)
     bench = Bench(images, reference.classes, setup, query_sets, spec.model.num_select)
@@ -205,8 +218,8 @@ def run_verification(
     if isinstance(source, Checkpoint) and model.exported and model.exported.fingerprint != source.fingerprint:
         diagnosis.causes.insert(0, _OTHER_WEIGHTS)
     name, page = "Checkpoint" if isinstance(source, Checkpoint) else "ONNX", report_files(folder)[0]
-    write_report(diagnosis, bench, page, name, files)
-    return VerifyResult(diagnosis, name, page)
+    write_report(diagnosis, bench, page, name, files, (trained, deployed))
+    return VerifyResult(diagnosis, name, page, (trained, deployed))
 
 
 def find_images(spec: Spec, source: tasks.Opened) -> tuple[tasks.Opened, ImageSet]:

@@ -1,0 +1,28 @@
+"""The input size that a checkpoint stores, as distinct from the default that `remap` fills in when it knows none."""
+
+from dataclasses import replace
+
+from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.core.preprocessing import Preprocessing
+
+_KNOWN = "input_size_known"  # in the metadata's settings; needed only where the size is TAO's default
+
+
+def stored_size(checkpoint: Checkpoint) -> Preprocessing | None:
+    """The checkpoint's preprocessing, if training or the user chose its size."""
+    metadata = checkpoint.metadata
+    if metadata.preprocessing != Preprocessing():
+        return metadata.preprocessing
+    known = metadata.settings.get(_KNOWN)
+    if known is None:  # training wrote the file, or a `remap` from before the marker did
+        known = not metadata.untrained_rows and metadata.source_fingerprint != checkpoint.fingerprint
+    return metadata.preprocessing if known else None
+
+
+def with_stored_size(checkpoint: Checkpoint, size: Preprocessing | None) -> Checkpoint:
+    """With None, the size is unknown. The file still gets TAO's defaults, which other programs may read."""
+    preprocessing = size or Preprocessing()
+    settings = {key: value for key, value in checkpoint.metadata.settings.items() if key != _KNOWN}
+    if preprocessing == Preprocessing():
+        settings[_KNOWN] = int(size is not None)
+    return replace(checkpoint, metadata=replace(checkpoint.metadata, preprocessing=preprocessing, settings=settings))
