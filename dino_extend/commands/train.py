@@ -1,17 +1,27 @@
 """`dino-extend train`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from textwrap import fill
 
 from pytorch_lightning import Trainer
 
-from dino_extend.core.display import Displayed, Figure, is_main_process, notice
+from dino_extend.core.detections import Detections
+from dino_extend.core.devices import map_across_ranks
+from dino_extend.core.display import Displayed, Figure, is_main_process, notice, warn
+from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import StatusLog, refuse_to_overwrite, write_text
-from dino_extend.evaluation.comparison import Comparison
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.evaluation.agreement import SURVIVING
+from dino_extend.evaluation.comparison import Comparison, compare_detections, size_note
+from dino_extend.evaluation.held_out import HeldOut, check_held_out
+from dino_extend.evaluation.old_weights import has_same_old_weights
+from dino_extend.evaluation.predict import predict_each
 from dino_extend.evaluation.report import gains_and_losses, write_report
+from dino_extend.evaluation.verdict import Verdict
 from dino_extend.retention.pseudo_labels import write_coco
-from dino_extend.spec import SpecSource
+from dino_extend.spec import SpecSource, load_spec
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.identity import describe_run
 from dino_extend.training.module import DinoModule
@@ -20,16 +30,21 @@ from dino_extend.training.run_folder import RunFolder, Saver
 from dino_extend.training.signals import StopRequest
 from dino_extend.training.trainer import build_trainer, explained_extensions, handle_oom, quiet_lightning
 
-EXACT_NOTE = "This is an exact-mode file: its old outputs are unchanged, and TAO cannot load it."
+EXACT_NOTE = "This is an exact-mode file: on the same input its old outputs do not change, and TAO cannot load it."
 
 
 @dataclass(frozen=True)
 class TrainResult(Displayed):
     checkpoint: Path | None  # the final weights; None after a dry run
-    best_checkpoint: Path | None = None  # this and the next two are None without validation data
+    best_checkpoint: Path | None = None  # this and the next are None without validation data
     comparison: Comparison | None = None
-    report: Path | None = None
+    report: Path | None = None  # None if there is neither validation data nor a starting detector
     exact: bool = False
+    verdict: Verdict | None = None  # None without a starting detector
+    held_out: HeldOut | None = None  # None without held-out replay images
+    input_sizes: tuple[Preprocessing, Preprocessing] | None = None  # before and after
+    mode: str | None = None  # never `auto`
+    branch_depth: str | None = None  # only in exact mode
 
     def _paragraphs(self) -> list[object]:
         if not is_main_process():  # every process of a distributed run prints its result
@@ -38,7 +53,10 @@ class TrainResult(Displayed):
             return ["The dry run passed. Nothing was saved."]
         files = {"Weights": self.checkpoint, "Best by validation": self.best_checkpoint, "Report": self.report}
         lines = [f"{name}: {path}" for name, path in files.items() if path] + [EXACT_NOTE] * self.exact
-        return [self.comparison, "\n".join(lines)]
+        size = fill(size_note(*self.input_sizes), 100) if self.input_sizes else ""
+        evidence = [self.comparison] if self.comparison else [self.verdict, size, self.held_out]
+        mode = [_mode_note(self.mode, self.branch_depth)] if self.mode else []
+        return [*evidence, "\n".join(mode + lines)]
 
     def _figures(self) -> list[Figure]:
         return gains_and_losses(self.comparison) if self.comparison else []
@@ -54,11 +72,13 @@ def train(spec: SpecSource, overrides: Sequence[str] = ()) -> TrainResult:
         overrides: `key=value` changes, as on the command line.
 
     Returns:
-        The paths `.checkpoint`, `.best_checkpoint` and `.report`, and the before-and-after `.comparison`.
+        The paths `.checkpoint`, `.best_checkpoint` and `.report`, the before-and-after `.comparison`, and the
+        `.verdict`, whose `.status` says whether the old classes were `kept`, `lost` or `not verified`.
     """
-    data = DinoDataModule(spec, overrides)
-    spec, folder = data.spec, RunFolder(data.spec.task_dir("train"))
-    module = DinoModule(data)
+    given = load_spec(spec, overrides, task="train")
+    folder = RunFolder(given.task_dir("train"))
+    data = DinoDataModule(given, pinned=folder.pinned_values(given))
+    spec, module = data.spec, DinoModule(data)
     with quiet_lightning(), explained_extensions(spec.train):
         if spec.train.is_dry_run:
             with handle_oom(spec):
@@ -100,14 +120,71 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder) -> TrainRes
     data, report = module.data, None
     if data.experiment.val and not module.is_validated:  # the last epoch fell between validations, or none was left
         trainer.validate(module, data, verbose=False)
+    retention, evidence = data.spec.train.retention, _final_comparison(module)
+    depth = retention.branch_depth if retention.mode == "exact" else None
     if trainer.is_global_zero:
-        if module.comparison:
-            report = write_report(module.comparison, folder.path, f"The starting model against {folder.latest}.")
-        if data.spec.train.retention.write_labels and (labels := data.make_targets().pseudo_labels):
+        if module.comparison or evidence.verdict:
+            subtitle = f"The starting model against {folder.latest}. {_mode_note(retention.mode, depth)}."
+            report = write_report(evidence, folder.path, subtitle)
+        if retention.write_labels and (labels := data.make_targets().pseudo_labels):
             path = folder.path / "model_labels.json"
             write_coco(path, data.experiment.train, labels, data.experiment.classes)
             notice(f"The pseudo-labels are in {path}.")
     trainer.strategy.barrier()  # so that every rank returns to files that are there
     final = folder.latest if folder.latest.exists() else data.spec.train.resume_training_checkpoint_path
     best = folder.best if folder.best.exists() else None
-    return TrainResult(final, best, module.comparison, report, exact=module.detector.has_branches)
+    return TrainResult(
+        final,
+        best,
+        evidence if module.comparison else None,
+        report,
+        exact=module.detector.has_branches,
+        verdict=evidence.verdict,
+        held_out=evidence.held_out,
+        input_sizes=evidence.input_sizes,
+        mode=retention.mode,
+        branch_depth=depth,
+    )
+
+
+def _mode_note(mode: str, branch_depth: str | None) -> str:
+    return f"Retention mode: {mode}" + (f", with branch_depth {branch_depth}" if branch_depth else "")
+
+
+def _final_comparison(module: DinoModule) -> Comparison:
+    """The last validation, or one of no images, with the rest of the evidence. All ranks must call this together."""
+    data, experiment = module.data, module.data.experiment
+    comparison = module.comparison or compare_detections(
+        experiment.train.select([]), experiment.classes, [], [], data.retention.old_ids
+    )
+    start = experiment.checkpoint
+    return replace(
+        comparison,
+        input_sizes=(data.baseline_preprocessing, experiment.preprocessing),
+        same_old_weights=start is not None and has_same_old_weights(start, module.to_checkpoint(), data.spec.model),
+        held_out=_check_held_out(module, comparison) if comparison.old and experiment.held_out else None,
+    )
+
+
+def _check_held_out(module: DinoModule, comparison: Comparison) -> HeldOut | None:
+    data, images, title = module.data, module.data.experiment.held_out, "Checking the held-out replay images"
+    teacher, count = replace(data.teacher, preprocessing=data.baseline_preprocessing), data.spec.model.num_select
+    before = teacher.detect(images.paths(), count, SURVIVING, title)
+
+    def detect(paths: Sequence[Path]) -> list[Detections | str]:
+        model = module.detector.to(teacher.device)  # Lightning leaves it on the CPU
+        results = predict_each(model, paths, data.experiment.preprocessing, count=count, progress=title)
+        return [str(result) if isinstance(result, DinoExtendError) else result for result in results]
+
+    after: dict[int, Detections] = {}
+    for index, result in enumerate(map_across_ranks(detect, images.paths())):
+        if isinstance(result, str):  # a bad file must not cost a finished run its report
+            warn(f"The check leaves out a held-out replay image. {result}")
+        else:
+            after[index] = result
+    if not after:
+        return None
+    old_ids = [change.class_id for change in comparison.old]
+    thresholds = {change.class_id: change.threshold for change in comparison.new}
+    readable, before = images.select(list(after)), [before[index] for index in after]
+    return check_held_out(readable, comparison.classes, before, list(after.values()), old_ids, thresholds)

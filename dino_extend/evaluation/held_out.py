@@ -44,7 +44,8 @@ class HeldOut(Displayed):
     def note(self) -> str:
         sentences = [
             "These were not trained on. Agreement is with the starting model, not with ground truth: it is the share "
-            f"of its detections at {CONFIDENT} or more that the new model still makes, at {SURVIVING} or more."
+            f"of its detections at {CONFIDENT} or more that the new model still makes, at {SURVIVING} or more. "
+            "Added are the confident detections that only the new model makes."
         ]
         if self.new:
             sentences.append("A new class's detection counts as false unless it is on a box labelled with that class.")
@@ -118,7 +119,8 @@ def check_held_out(
 def _false_positives(images: ImageSet, index: int, class_id: int, found: Detections) -> int:
     span, found = images.span(index), found.of_classes([class_id])
     own, crowd = images.class_ids[span] == class_id, images.crowd[span]
-    excused = (overlaps(found.boxes, images.boxes[span][own & crowd], crowd=True) >= SAME_OBJECT_IOU).any(axis=1)
+    inside = overlaps(found.boxes, images.boxes[span][own & crowd], crowd=True).max(axis=1, initial=0)
+    excused = inside >= SAME_OBJECT_IOU
     partners = match(found, images.boxes[span][own & ~crowd])
     excused[partners[partners >= 0]] = True
     return int((~excused).sum())
