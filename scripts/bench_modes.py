@@ -1,9 +1,11 @@
-"""What each retention mode costs: the same run in each, in turn, through `dino_extend.train`.
+"""What each retention mode costs, in training and at inference: the same run in each, in turn.
 
-    python scripts/bench_modes.py DATA/chess [--images 8] [--repeats 3]
+    python scripts/bench_modes.py DATA/chess [--images 8] [--modes off distill decoder encoder backbone]
+    python scripts/bench_modes.py DATA/chess --peoplenet
 
-The folder is one of bench_retention.py's. The spec's epochs all run, but on a few images and with no validation,
-which every mode would pay for alike. A whole run includes the checks, the old model's labels, the refit and saving.
+The folder is one of bench_retention.py's. A branch depth stands for exact at that depth. The spec's epochs all run,
+but on a few images and with no validation. A whole run includes the checks, the teacher's labels, filling the cache,
+the refit and saving. --peoplenet uses PeopleNet's architecture with random weights, at 960 x 544 and batch 2.
 """
 
 import argparse
@@ -14,71 +16,94 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-from bench_retention import lay_out
-from pytorch_lightning import Callback
+import torch
+from bench_retention import Run, data_folder, new_classes, old_classes
+from bench_step import PEOPLENET
 
-from dino_extend import remap, train
+from dino_extend import load, remap, train
+from dino_extend.checkpoint.detector import checkpoint_of
+from dino_extend.checkpoint.metadata import Metadata
+from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
 from dino_extend.core.display import text_table
+from dino_extend.models.dino.detector import Dino
 
-MODES = ("off", "distill", "exact")
-EPOCH_SECONDS: list[float] = []
-
-
-class EpochClock(Callback):
-    """From an epoch's start to the end of its last batch."""
-
-    def on_train_epoch_start(self, *_: object) -> None:
-        self.start = time.perf_counter()
-        EPOCH_SECONDS.append(0)
-
-    def on_train_batch_end(self, *_: object) -> None:
-        EPOCH_SECONDS[-1] = time.perf_counter() - self.start
+MODES = ("off", "distill", "decoder", "encoder", "backbone")
+PEOPLENET_SIZE = [
+    "dataset.batch_size=2",
+    *(f"dataset.augmentation.{key}" for key in ("scales=[544]", "test_random_resize=544", "train_random_resize=[544]")),
+    *(f"dataset.augmentation.{key}" for key in ("train_random_crop_min=460", "train_random_crop_max=816")),
+    "dataset.augmentation.random_resize_max_size=960",
+]
+FORWARD_PASSES = 5
 
 
-def measure(data: Path, mode: str, images: int) -> tuple[float, float, float]:
-    """Seconds for the whole run and for its median epoch, and peak gigabytes."""
+class Cost(NamedTuple):
+    seconds: float
+    peak_gigabytes: float
+    latency: float  # seconds per image, of the result
+    latency_ratio: float  # to that of the starting model, timed in turn with it
+
+
+def write_peoplenet(data: Path, folder: Path) -> None:
+    """In place of the folder's own starting detector."""
+    classes = tuple([*old_classes(data), "a", "b", "c"][: PEOPLENET.num_classes])
+    save_checkpoint(checkpoint_of(Dino(PEOPLENET, classes), None, Metadata(classes)), folder / "base.pth")
+    (folder / "start.pth").unlink()
+    remap(folder / "base.pth", new_classes(data), output=folder / "start.pth")
+
+
+@torch.inference_mode()
+def latencies(start: Path, result: Path, size: tuple[int, int]) -> tuple[float, float]:
+    models, image, rounds = [load(start), load(result)], torch.randn(1, 3, *size[::-1]), []
+    for _ in range(FORWARD_PASSES + 1):
+        rounds.append([])
+        for model in models:
+            began = time.perf_counter()
+            model(image)
+            rounds[-1].append(time.perf_counter() - began)
+    before, after = map(statistics.median, zip(*rounds[1:], strict=True))
+    return after, after / before
+
+
+def measure(data: Path, mode: str, images: int, peoplenet: bool) -> Cost:
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        new_classes = lay_out(data, folder, images, seed=1)
-        remap(folder / "base.pth", new_classes, output=folder / "remapped.pth")
-        settings = [
-            f"results_dir={folder}",
-            f"train.retention.mode={mode}",
-            f"train.callbacks=[{{_target_: {__name__}.EpochClock}}]",
-            *("dataset.val_data_sources=[]", "dataset.workers=0", "train.keep_checkpoints=0"),
-        ]
-        start = time.perf_counter()
-        train(folder / "train.yaml", settings)
-        whole = time.perf_counter() - start
-    return whole, statistics.median(EPOCH_SECONDS), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+        folder, is_depth = Path(name), mode not in ("off", "distill")
+        Run("same-domain", data, data, "exact" if is_depth else mode, 1, images).lay_out(folder)
+        settings = [f"results_dir={folder}", "dataset.val_data_sources=[]"]
+        settings += [f"train.retention.branch_depth={mode}"] * is_depth + PEOPLENET_SIZE * peoplenet
+        if peoplenet:
+            write_peoplenet(data, folder)
+        began = time.perf_counter()
+        result = train(folder / "train.yaml", settings).checkpoint
+        seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+        size = open_checkpoint(result).metadata.preprocessing.input_size(960, 544)
+        return Cost(seconds, peak, *latencies(folder / "start.pth", result, size))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
+    parser.add_argument("data", type=data_folder)
     parser.add_argument("--images", type=int, default=8)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--modes", nargs="+", choices=MODES, help="default: all, or with --peoplenet off and decoder")
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--peoplenet", action="store_true")
     args = parser.parse_args()
+    modes = args.modes or (["off", "decoder"] if args.peoplenet else MODES)
     # A process for each run, so that each has its own peak memory.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         rounds = [
-            [pool.submit(measure, args.data, mode, args.images).result() for mode in MODES] for _ in range(args.repeats)
+            [pool.submit(measure, args.data, mode, args.images, args.peoplenet).result() for mode in modes]
+            for _ in range(args.repeats)
         ]
-    medians = [list(map(statistics.median, zip(*runs, strict=True))) for runs in zip(*rounds, strict=True)]
-    plain_whole, plain_epoch, _ = medians[0]
+    costs = [Cost(*map(statistics.median, zip(*runs, strict=True))) for runs in zip(*rounds, strict=True)]
     lines = [
-        [
-            mode,
-            f"{whole:.1f}",
-            f"{whole / plain_whole - 1:+.0%}",
-            f"{epoch:.2f}",
-            f"{plain_epoch / epoch:.2f}x",
-            f"{peak:.2f}",
-        ]
-        for mode, (whole, epoch, peak) in zip(MODES, medians, strict=True)
+        [mode, f"{seconds:.1f}", f"{costs[0].seconds / seconds:.2f}x", f"{peak:.2f}", f"{latency:.3f}", f"{ratio:.2f}x"]
+        for mode, (seconds, peak, latency, ratio) in zip(modes, costs, strict=True)
     ]
-    print(text_table(["mode", "whole run, s", "against off", "epoch, s", "off / this", "peak memory, GB"], lines))
+    titles = ["mode", "whole run, s", f"{modes[0]} / this", "peak memory, GB", "inference, s", "over the old model's"]
+    print(text_table(titles, lines))
 
 
 if __name__ == "__main__":

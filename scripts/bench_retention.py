@@ -1,65 +1,165 @@
 """What each retention mode learns and forgets, through the commands that a user would type.
 
-    python scripts/bench_retention.py DATA/bccd DATA/chess -o OUT [--modes distill exact off] [--seeds 1 2]
-    python scripts/bench_retention.py DATA/bccd DATA/chess -o OUT --images 10
+    python scripts/bench_retention.py DATA/bccd DATA/chess -o OUT [--tasks same-domain] [--seeds 1 2] [--jobs 2]
+    python scripts/bench_retention.py DATA/bccd DATA/chess -o OUT --tasks same-domain --images 10
 
-Each folder holds base.pth, labels.txt, extend.json, val.json, images/ and train.yaml. The figures are COCO AP of
-the last checkpoint, as the mean over the seeds. A run that has finished in OUT is read, not repeated.
+Each folder holds base.pth, labels.txt, extend.json, val.json, images/ and train.yaml. The tasks:
+
+    same-domain  Each folder's new class is added to its own detector, in distill and exact, once per seed.
+    new-domain   The first folder's new class is added to the second's detector, in auto and distill.
+    replay       The same in auto and exact, with the second folder's first 50 new images as unlabelled replay.
+    demo         `dino-extend demo`.
+    speed        A whole run at PeopleNet's size, in off and in exact with a decoder branch. See bench_modes.py.
+
+The metrics are COCO AP of the last checkpoint. A run that has finished in OUT is read, not repeated.
 """
 
 import argparse
 import json
+import os
 import random
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from statistics import mean
 
+import yaml
+
+import dino_extend
 from dino_extend.core.display import text_table
 
-LINKED = ("base.pth", "labels.txt", "val.json", "images")
+FILES = ("base.pth", "labels.txt", "val.json", "images", "train.yaml", "extend.json")
+MODES = {"same-domain": ["distill", "exact"], "new-domain": ["auto", "distill"], "replay": ["auto", "exact"]}
+TASKS = (*MODES, "demo", "speed")
+REPLAY_IMAGES = 50
 
 
-def dino_extend(*arguments: object, folder: Path) -> None:
-    if status := subprocess.run([sys.executable, "-m", "dino_extend", *map(str, arguments)], cwd=folder).returncode:
-        sys.exit(status)  # the command has said why
+def command(*arguments: object, folder: Path) -> None:
+    with (folder / "log.txt").open("a") as log:
+        call = [sys.executable, "-m", "dino_extend", *map(str, arguments)]
+        if subprocess.run(call, cwd=folder, stdout=log, stderr=log).returncode:
+            sys.exit(f"dino-extend {arguments[0]} failed. See {log.name}.")
 
 
-def lay_out(data: Path, folder: Path, images: int | None, seed: int) -> list[str]:
-    """Copy what extending may use into `folder`, and return the new classes."""
-    if missing := [name for name in (*LINKED, "train.yaml", "extend.json") if not (data / name).exists()]:
-        sys.exit(f"{data} lacks {', '.join(missing)}. See --help for what a data folder holds.")
-    folder.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(data / "train.yaml", folder / "train.yaml")
-    for name in LINKED:
-        if not (folder / name).exists():
-            (folder / name).symlink_to((data / name).resolve())
-    coco, old = json.loads((data / "extend.json").read_bytes()), (data / "labels.txt").read_text().splitlines()
-    new = {category["id"]: category["name"] for category in coco["categories"] if category["name"] not in old}
-    if images:
-        showing = sorted({box["image_id"] for box in coco["annotations"] if box["category_id"] in new})
-        if images > len(showing):
-            sys.exit(f"--images is {images}, but only {len(showing)} in {data} show the new class.")
-        chosen = random.Random(seed).sample(showing, images)
-        coco["images"] = [image for image in coco["images"] if image["id"] in chosen]
-        coco["annotations"] = [box for box in coco["annotations"] if box["image_id"] in chosen]
-    (folder / "extend.json").write_text(json.dumps(coco))
-    return list(new.values())
+def read_coco(path: Path, names: list[str] | None = None) -> dict:
+    """With only the classes `names`, if given."""
+    coco = json.loads(path.read_bytes())
+    coco["categories"] = [category for category in coco["categories"] if names is None or category["name"] in names]
+    ids = {category["id"] for category in coco["categories"]}
+    return coco | {"annotations": [box for box in coco["annotations"] if box["category_id"] in ids]}
 
 
-def run(data: Path, output: Path, mode: str, seed: int, images: int | None) -> list[dict]:
-    """The per-class entries of the training report."""
-    folder = output / f"{data.name}-{mode}-{images or 'all'}-seed{seed}"
-    report = folder / "results/train/report.json"
-    if not report.exists():
-        additions = [f"--add-class={name}" for name in lay_out(data, folder, images, seed)]
-        dino_extend("remap", "base.pth", *additions, folder=folder)
-        settings = [f"train.retention.mode={mode}", f"train.seed={seed}"]
+def old_classes(data: Path) -> list[str]:
+    return (data / "labels.txt").read_text().splitlines()
+
+
+def new_classes(data: Path) -> list[str]:
+    names = (category["name"] for category in read_coco(data / "extend.json")["categories"])
+    return [name for name in names if name not in old_classes(data)]
+
+
+def few_images(data: Path, count: int, seed: int) -> dict:
+    """Of those that show the new class."""
+    coco = read_coco(data / "extend.json")
+    showing = sorted({box["image_id"] for box in read_coco(data / "extend.json", new_classes(data))["annotations"]})
+    if count > len(showing):
+        sys.exit(f"--images is {count}, but only {len(showing)} in {data} show the new class.")
+    chosen = random.Random(seed).sample(showing, count)
+    coco["images"] = [image for image in coco["images"] if image["id"] in chosen]
+    return coco | {"annotations": [box for box in coco["annotations"] if box["image_id"] in chosen]}
+
+
+def write_source(path: Path, data: Path, coco: dict) -> dict[str, str]:
+    path.write_text(json.dumps(coco))
+    return {"image_dir": str(data / "images"), "json_file": str(path)}
+
+
+@dataclass(frozen=True)
+class Run:
+    task: str
+    old: Path  # the folder of the detector and the spec
+    new: Path  # the folder of the new class
+    mode: str
+    seed: int
+    images: int | None = None
+
+    @property
+    def title(self) -> str:
+        return self.old.name if self.task == "same-domain" else self.task
+
+    def lay_out(self, folder: Path) -> None:
+        """Write the spec and its labels, and add the new classes to the detector."""
+        folder.mkdir(parents=True, exist_ok=True)
+        spec, new = yaml.safe_load((self.old / "train.yaml").read_bytes()), new_classes(self.new)
+        if self.old == self.new:
+            extend = self.new / "extend.json"
+            train = few_images(self.new, self.images, self.seed) if self.images else read_coco(extend)
+            val = [write_source(folder / "val.json", self.old, read_coco(self.old / "val.json"))]
+        else:
+            train = read_coco(self.new / "extend.json", new)
+            val = [
+                write_source(folder / "val.json", self.old, read_coco(self.old / "val.json", old_classes(self.old))),
+                write_source(folder / "val_new.json", self.new, read_coco(self.new / "val.json", new)),
+            ]
+        sources = [write_source(folder / "extend.json", self.new, train)]
+        spec["dataset"] |= {"train_data_sources": sources, "val_data_sources": val, "test_data_sources": val}
+        spec["train"] |= {"pretrained_model_path": "start.pth", "seed": self.seed, "retention": {"mode": self.mode}}
+        if self.task == "replay":
+            (folder / "replay").mkdir(exist_ok=True)
+            for image in read_coco(self.old / "extend.json")["images"][:REPLAY_IMAGES]:
+                shutil.copyfile(self.old / "images" / image["file_name"], folder / "replay" / image["file_name"])
+            spec["train"]["retention"]["replay_sources"] = [{"image_dir": "replay"}]
         # These save time and change no weight. Training always validates its last checkpoint.
-        savings = ["train.validation_interval=1000", "train.keep_checkpoints=0", "dataset.workers=0"]
-        dino_extend("train", "-e", "train.yaml", *settings, *savings, folder=folder)
-    return json.loads(report.read_bytes())["per_class"]
+        spec["train"] |= {"validation_interval": 1000, "keep_checkpoints": 0}
+        spec["dataset"]["workers"] = 0
+        (folder / "train.yaml").write_text(yaml.safe_dump(spec))
+        if not (folder / "start.pth").exists():
+            additions = [f"--add-class={name}" for name in new]
+            command("remap", self.old / "base.pth", *additions, "-o", "start.pth", folder=folder)
+
+    def result(self, output: Path) -> dict:
+        """The training report, with the mode that was used and the new classes' false positives."""
+        folder = output / f"{self.title}-{self.mode}-{self.images or 'all'}-seed{self.seed}"
+        path, weights = folder / "result.json", folder / "results/train/dino_model_latest.pth"
+        if not path.exists():
+            self.lay_out(folder)
+            command("train", "-e", "train.yaml", folder=folder)
+            report = json.loads(weights.with_name("report.json").read_bytes())
+            false = None if self.old == self.new else false_positives(self.old, folder, weights, report)
+            path.write_text(json.dumps(report | {"used": mode_used(weights), "false": false}))
+        return json.loads(path.read_bytes())
+
+
+def mode_used(weights: Path) -> str:
+    branches = dino_extend.load(weights).architecture.branches
+    return f"a branch from the {branches[-1].depth} on" if branches else "no branch"
+
+
+def false_positives(old: Path, folder: Path, weights: Path, report: dict) -> int:
+    """Detections of the new classes on the old domain's validation images, at the suggested thresholds."""
+    files = [image["file_name"] for image in read_coco(old / "val.json")["images"]]
+    images = [old / "images" / name for name in files]
+    result = dino_extend.inference(checkpoint=weights, images=images, output=folder / "inference", threshold=0.01)
+    new = (entry for entry in report["per_class"] if entry["status"] == "new")
+    thresholds = {entry["row"]: entry["suggested_threshold"] or 0 for entry in new}
+    return sum(
+        len(found.of_classes([class_id]).above(threshold))
+        for found in result.detections.values()
+        for class_id, threshold in thresholds.items()
+    )
+
+
+def demo_result(output: Path) -> dict:
+    folder = output / "demo/results/train"
+    if not (folder / "report.json").exists():
+        output.mkdir(parents=True, exist_ok=True)
+        command("demo", "-o", "demo", folder=output)
+    used = mode_used(folder / "dino_model_latest.pth")
+    return json.loads((folder / "report.json").read_bytes()) | {"used": used, "false": None}
 
 
 def cell(values: list[float]) -> str:
@@ -67,32 +167,65 @@ def cell(values: list[float]) -> str:
     return f"{100 * mean(values):.1f} ({each})" if len(set(values)) > 1 else f"{100 * values[0]:.1f}"
 
 
-def table(name: str, runs: dict[str, list[list[dict]]]) -> str:
-    classes = next(iter(runs.values()))[0]
+def table(title: str, by_mode: dict[str, list[dict]]) -> str:
+    """Each mode has one result per seed."""
+    classes = next(iter(by_mode.values()))[0]["per_class"]
     old = [index for index, entry in enumerate(classes) if entry["status"] == "old"]
     lines = [["base", *(cell([entry["before"]["AP"]]) if entry["status"] == "old" else "" for entry in classes)]]
-    for mode, seeds in runs.items():
-        after = [[entries[index]["after"]["AP"] for entries in seeds] for index in range(len(classes))]
+    for mode, seeds in by_mode.items():
+        after = [[seed["per_class"][index]["after"]["AP"] for seed in seeds] for index in range(len(classes))]
         changes = [100 * (mean(after[index]) - classes[index]["before"]["AP"]) for index in old]
-        lines.append([mode, *map(cell, after), f"{mean(changes):+z.1f}", f"{min(changes):+z.1f}"])
-    return text_table([name, *(entry["name"] for entry in classes), "old: mean change", "old: worst change"], lines)
+        false = "" if seeds[0]["false"] is None else seeds[0]["false"]
+        used = " or ".join(sorted({seed["used"] for seed in seeds}))
+        lines.append([mode, *map(cell, after), f"{mean(changes):+z.1f}", f"{min(changes):+z.1f}", false, used])
+    names = [entry["name"] for entry in classes]
+    return text_table([title, *names, "old: mean change", "old: worst change", "false positives", "model"], lines)
+
+
+def plan(args: argparse.Namespace) -> list[Run]:
+    runs = []
+    for task in (task for task in MODES if task in args.tasks):
+        modes = args.modes or MODES[task]
+        if task == "same-domain":
+            combinations = ((data, mode, seed) for data in args.data for mode in modes for seed in args.seeds)
+            runs += [Run(task, data, data, mode, seed, args.images) for data, mode, seed in combinations]
+        elif len(args.data) > 1:
+            runs += [Run(task, args.data[1], args.data[0], mode, args.seeds[0]) for mode in modes]
+    return runs
+
+
+def data_folder(name: str) -> Path:
+    folder = Path(name).resolve()
+    if missing := [file for file in FILES if not (folder / file).exists()]:
+        raise argparse.ArgumentTypeError(f"{name} lacks {', '.join(missing)}")
+    return folder
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", nargs="+", type=Path)
-    parser.add_argument("-o", "--output", type=Path, required=True)
-    parser.add_argument("--modes", nargs="+", default=["distill", "exact", "off"])
+    parser.add_argument("data", nargs="+", type=data_folder)
+    parser.add_argument("-o", "--output", type=lambda name: Path(name).resolve(), required=True)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--modes", nargs="+", help="in place of each task's own")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--images", type=int, help="train on only this many, drawn from those with the new class")
+    parser.add_argument("--images", type=int, help="same-domain: only this many, drawn from those with the new class")
+    parser.add_argument("--jobs", type=int, default=1, help="trainings at a time, which share the cores")
     args = parser.parse_args()
     if len({data.name for data in args.data}) < len(args.data):
         parser.error("runs are filed under their data folder's name, and two folders share one")
-    tables = [
-        table(data.name, {m: [run(data, args.output, m, seed, args.images) for seed in args.seeds] for m in args.modes})
-        for data in args.data
-    ]
-    print("\n\n".join(tables))
+    environment, runs = os.environ.copy(), plan(args)
+    if args.jobs > 1:
+        os.environ["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // args.jobs))
+    with ThreadPoolExecutor(args.jobs) as pool:
+        results = dict(zip(runs, pool.map(lambda run: run.result(args.output), runs), strict=True))
+    for title, own in groupby(runs, lambda run: run.title):
+        by_mode = {mode: [results[run] for run in seeds] for mode, seeds in groupby(own, lambda run: run.mode)}
+        print(table(title, by_mode), end="\n\n", flush=True)
+    if "demo" in args.tasks:
+        print(table("demo", {"auto": [demo_result(args.output)]}), end="\n\n", flush=True)
+    if "speed" in args.tasks:  # last, and alone on the machine
+        script = Path(__file__).with_name("bench_modes.py")
+        subprocess.run([sys.executable, script, args.data[-1], "--peoplenet"], env=environment, check=True)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from dino_extend.models.architecture import (
     Architecture,
     BackboneConfig,
     BranchConfig,
+    BranchDepth,
     FanConfig,
     ForeignConfig,
     ResNetConfig,
@@ -216,7 +217,9 @@ def _backbone_levels(tensors: Mapping[str, Tensor], backbone: BackboneConfig, wi
 
 def _branch(tensors: Mapping[str, Tensor], index: int, class_ids: tuple[int, ...]) -> BranchConfig:
     queries = len(tensors[f"branches.{index}.query_embedding.weight"])
-    return BranchConfig(class_ids, queries, _count(tensors, f"branches.{index}.decoder.layers."))
+    parts = {key.split(".")[2] for key in tensors if key.startswith(f"branches.{index}.")}
+    depth: BranchDepth = "backbone" if "backbone" in parts else "encoder" if "encoder" in parts else "decoder"
+    return BranchConfig(class_ids, queries, _count(tensors, f"branches.{index}.decoder.layers."), depth)
 
 
 def _count(tensors: Mapping[str, Tensor], prefix: str) -> int:

@@ -78,6 +78,7 @@ def checkpoint_of(
         metadata,
         settings=hidden_settings(architecture),
         branches=tuple(branch.class_ids for branch in architecture.branches),
+        deep_branches=any(branch.depth != "decoder" for branch in architecture.branches),
         backbone=architecture.backbone if isinstance(architecture.backbone, ForeignConfig) else None,
     )
     if like is None:

@@ -10,7 +10,9 @@ from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.models.architecture import ForeignConfig
 
 METADATA_KEY = "dino_extend"
-FORMAT_VERSION = 2  # adds `backbone`; a file that needs none is still written as version 1
+FORMAT_VERSION = 3
+# The version that added each field. A file is written in the lowest that holds it, so that older releases open it.
+_ADDED_IN = {"backbone": 2, "deep_branches": 3}
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,13 @@ class Metadata:
     settings: dict[str, int | float | list[int]] = field(default_factory=dict)  # what the tensors cannot show
     branches: tuple[tuple[int, ...], ...] = ()  # exact mode: the class ids that each branch predicts
     backbone: ForeignConfig | None = None  # None for a built-in one, which its tensors show
+    deep_branches: bool = False  # whether a branch has its own encoder or backbone
 
     def to_stored(self) -> dict[str, Any]:
         """Plain values, which both `torch.load(weights_only=True)` and JSON take."""
-        if self.backbone is None:
-            return {"format_version": 1, **_ADAPTER.dump_python(self, mode="json", exclude={"backbone"})}
-        return {"format_version": FORMAT_VERSION, **_ADAPTER.dump_python(self, mode="json")}
+        version = max((added for name, added in _ADDED_IN.items() if getattr(self, name)), default=1)
+        later = {name for name, added in _ADDED_IN.items() if added > version}
+        return {"format_version": version, **_ADAPTER.dump_python(self, mode="json", exclude=later)}
 
     @staticmethod
     def from_stored(stored: Any, source: object) -> "Metadata":

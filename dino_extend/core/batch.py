@@ -1,7 +1,7 @@
 """Training batches and their targets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -54,6 +54,17 @@ class Batch:
     paths: list[str]
     seed: int  # for the step's own random draws
     unreadable: dict[str, str]  # path -> why it was replaced by another image
+
+    def to(self, device: torch.device, non_blocking: bool = True) -> "Batch":
+        def moved(tensor: Tensor) -> Tensor:
+            return tensor.to(device, non_blocking=non_blocking)
+
+        objects, counts, ignored, exhaustive = self.targets
+        targets = Targets(
+            PaddedBoxes(*map(moved, objects)), counts, PaddedBoxes(*map(moved, ignored)), moved(exhaustive)
+        )
+        mask = None if self.padding_mask is None else moved(self.padding_mask)
+        return replace(self, images=moved(self.images), padding_mask=mask, targets=targets)
 
     def pin_memory(self) -> "Batch":
         self.images = self.images.pin_memory()

@@ -24,7 +24,7 @@ def augment(
     """
     scale, cropping = shared.choice(recipe.scales), shared.random() < 0.5
     if own.random() < recipe.horizontal_flip_prob:
-        image, labels = _flip(image, labels)
+        image, labels = flip(image, labels)
     if cropping:
         image, labels = resize(image, labels, fit_size(*image.size, shared.choice(recipe.train_random_resize)))
         limits = (recipe.train_random_crop_min, recipe.train_random_crop_max)
@@ -53,7 +53,7 @@ def _crop_side(side: int, smallest: int, largest: int, draw: float) -> int:
     return low + int(draw * (high - low + 1))
 
 
-def _flip(image: Image.Image, labels: Labels) -> tuple[Image.Image, Labels]:
+def flip(image: Image.Image, labels: Labels) -> tuple[Image.Image, Labels]:
     left, top, right, bottom = labels.boxes.unbind(-1)
     boxes = torch.stack([image.width - right, top, image.width - left, bottom], dim=-1)
     return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT), labels._replace(boxes=boxes)

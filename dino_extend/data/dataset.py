@@ -16,7 +16,7 @@ from torchvision.ops import box_convert
 from dino_extend.core.batch import Batch, Labels, Sample, collate
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
-from dino_extend.data.augmentation import augment, leave_plain, resize
+from dino_extend.data.augmentation import augment, flip, leave_plain, resize
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.images import open_image
 from dino_extend.data.transforms import UserTransforms
@@ -101,8 +101,10 @@ class TrainingBatches(Dataset):
         preprocessing: Preprocessing,
         classes: Mapping[int, str],  # by the model's class id, in the order in which `supervision` counts them
         plain_share: float,
+        fixed_views: int = 0,  # if not 0, each image is augmented in only so many ways, whose features can be cached
     ) -> None:
         self.plain_share = plain_share
+        self.fixed_views = fixed_views
         self.supervision = supervision
         self.recipe = recipe
         self.preprocessing = preprocessing
@@ -128,17 +130,34 @@ class TrainingBatches(Dataset):
 
     def _sample(self, index: int, image: Image.Image, seed: int) -> Sample:
         path = self.supervision.images.path(index)
+        view = Random(seed).randrange(self.fixed_views) if self.fixed_views else None
+        seed = seed if view is None else view
         image, labels = self.transforms(image, self.supervision.labels(index), [seed, index], path)
         own, shared, size_in_use = Random(f"{seed} {index}"), Random(seed), self.preprocessing.input_size(*image.size)
         if not self.recipe.built_in:
             image, labels = resize(image, labels, size_in_use)
-        elif self.plain_share and shared.random() < self.plain_share:
+        elif view == 1 and self.recipe.horizontal_flip_prob:
+            image, labels = leave_plain(*flip(image, labels), self.recipe, own, size_in_use)
+        elif view == 0 or (view is None and self.plain_share and shared.random() < self.plain_share):
             image, labels = leave_plain(image, labels, self.recipe, own, size_in_use)
         else:
             image, labels = augment(image, labels, self.recipe, own, shared)
-        boxes = box_convert(labels.boxes / torch.tensor(image.size).tile(2), "xyxy", "cxcywh")
-        exhaustive = torch.tensor(self.supervision.exhaustive[index])
-        return Sample(self.preprocessing.normalise(image), labels._replace(boxes=boxes), exhaustive, str(path))
+        return _as_sample(image, labels, self.supervision, index, self.preprocessing)
+
+
+def plain_sample(supervision: Supervision, index: int, preprocessing: Preprocessing) -> Sample:
+    """The image as it is evaluated."""
+    image = open_image(supervision.images.path(index))
+    resized = resize(image, supervision.labels(index), preprocessing.input_size(*image.size))
+    return _as_sample(*resized, supervision, index, preprocessing)
+
+
+def _as_sample(
+    image: Image.Image, labels: Labels, supervision: Supervision, index: int, preprocessing: Preprocessing
+) -> Sample:
+    boxes = box_convert(labels.boxes / torch.tensor(image.size).tile(2), "xyxy", "cxcywh")
+    exhaustive, path = torch.tensor(supervision.exhaustive[index]), supervision.images.path(index)
+    return Sample(preprocessing.normalise(image), labels._replace(boxes=boxes), exhaustive, str(path))
 
 
 class ValidationImage(NamedTuple):

@@ -11,7 +11,7 @@ from rich.markup import escape
 from rich.progress import track
 from torch.utils.data import DataLoader, Dataset
 
-from dino_extend.core.detections import Detections
+from dino_extend.core.detections import Detections, DetectorOutput
 from dino_extend.core.devices import is_out_of_memory
 from dino_extend.core.display import is_main_process
 from dino_extend.core.errors import DinoExtendError
@@ -77,7 +77,13 @@ def input_device(model: Predictor) -> torch.device:
 @torch.no_grad()
 def detect(model: Predictor, images: torch.Tensor, sizes: Sequence[tuple[int, int]], count: int) -> list[Detections]:
     """Detect in normalised (B, 3, H, W) images whose originals have these (width, height)."""
-    scores, class_ids, boxes = (part.cpu() for part in model.select(model(images), count))
+    return to_detections(model, model(images), sizes, count)
+
+
+def to_detections(
+    model: Predictor, output: DetectorOutput, sizes: Sequence[tuple[int, int]], count: int
+) -> list[Detections]:
+    scores, class_ids, boxes = (part.cpu() for part in model.select(output, count))
     if not (scores.isfinite().all() and boxes.isfinite().all()):
         raise DinoExtendError(
             "The model's outputs are not finite numbers. Its weights are damaged or its training diverged: "

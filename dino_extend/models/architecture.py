@@ -1,9 +1,12 @@
 """The hyperparameters that define a detector. The defaults are TAO's."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 LAST_LEVEL = 3
+
+# The first part of which a branch has its own copy. It reads what the frozen parts before that give.
+BranchDepth = Literal["decoder", "encoder", "backbone"]
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ class BranchConfig:
     class_ids: tuple[int, ...]
     num_queries: int
     decoder_layers: int
+    depth: BranchDepth = "decoder"
 
 
 @dataclass(frozen=True)
@@ -125,5 +129,7 @@ class Architecture:
             facts["loads in TAO"] = "no"
         for number, branch in enumerate(self.branches, 1):
             class_ids = ", ".join(map(str, branch.class_ids))
-            facts[f"exact branch {number}"] = f"{branch.num_queries} more queries, for rows {class_ids}"
+            facts[f"exact branch {number}"] = (
+                f"{branch.num_queries} more queries, for rows {class_ids}, from the {branch.depth} on"
+            )
         return facts

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dino_extend.core.batch import Batch
 from dino_extend.core.detections import DetectorOutput, QuerySet, select_top
+from dino_extend.models.architecture import BranchDepth
 from dino_extend.spec import ModelSpec
 
 ParameterGroup = Literal["detector", "backbone", "class_heads", "branch"]
@@ -25,6 +26,18 @@ class Predictor(Protocol):
     def select(self, output: DetectorOutput, count: int) -> tuple[Tensor, Tensor, Tensor]: ...
 
 
+class FrozenFeatures(NamedTuple):
+    """What a branch of this depth takes from the frozen detector."""
+
+    depth: BranchDepth
+    images: list[list[Tensor]]  # each image's (H, W, C) maps, finest first
+
+
+class Distillation(NamedTuple):
+    teacher: "Detector"  # of the same family and on the same device, with the old classes alone
+    weight: float
+
+
 @dataclass(frozen=True)
 class LossOptions:
     """What a retention strategy asks of the loss. Each tuple has one entry per trained class, or none."""
@@ -32,6 +45,7 @@ class LossOptions:
     class_weights: tuple[float, ...] = ()
     iou_targets: tuple[bool, ...] = ()  # a matched query's target score is its IoU, rather than 1
     max_denoising_groups: int | None = None
+    distillation: Distillation | None = None
 
 
 class Losses(NamedTuple):
@@ -75,6 +89,10 @@ class Detector(nn.Module, ABC):
     def forward(self, images: Tensor, padding_mask: Tensor | None = None) -> DetectorOutput:
         """`images` (B, 3, H, W) are normalised; `padding_mask` (B, H, W) is true on padding."""
 
+    @abstractmethod
+    def forward_from(self, images: Tensor, frozen: FrozenFeatures | None) -> DetectorOutput:
+        """As `forward` without padding, but what is in `frozen` is not computed again."""
+
     def select(self, output: DetectorOutput, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """Scores (B, K), labels (B, K) and corner boxes (B, K, 4) in 0..1: each query set's top `count`."""
         return select_top(output, self.query_sets, count)
@@ -85,10 +103,16 @@ class Detector(nn.Module, ABC):
 
     @abstractmethod
     def encode(self, images: Tensor, padding_mask: Tensor | None = None) -> Any:
-        """The image features that the heads read."""
+        """The image features that the head that trains reads."""
 
     @abstractmethod
-    def loss(self, batch: Batch, settings: ModelSpec, options: LossOptions) -> Losses:
+    def frozen_features(self, image: Tensor, depth: BranchDepth) -> list[Tensor]:
+        """The (H, W, C) maps of a normalised (3, H, W) image that a `decoder` or an `encoder` branch reads."""
+
+    @abstractmethod
+    def loss(
+        self, batch: Batch, settings: ModelSpec, options: LossOptions, frozen: FrozenFeatures | None = None
+    ) -> Losses:
         """Raises FloatingPointError if the predictions are not finite."""
 
     @abstractmethod
@@ -113,11 +137,11 @@ class Detector(nn.Module, ABC):
     def output_layers(self) -> OutputLayers: ...
 
     @abstractmethod
-    def head_features(self, image: Tensor) -> HeadFeatures:
+    def head_features(self, image: Tensor, frozen: FrozenFeatures | None = None) -> HeadFeatures:
         """On the CPU, for one normalised (3, H, W) image."""
 
     @abstractmethod
-    def with_branch(self, class_ids: Sequence[int]) -> "Detector":
+    def with_branch(self, class_ids: Sequence[int], depth: BranchDepth = "decoder") -> "Detector":
         """A frozen copy with one more, trainable, query set for these classes. Its other outputs are unchanged."""
 
     @abstractmethod

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.dataset import Supervision
 from dino_extend.models import Detector
+from dino_extend.retention.cache import FeatureCache
 from dino_extend.retention.refit import refit
 
 RECENCY = 5  # step t counts in proportion to about t ** RECENCY, so the window grows with the run
@@ -116,9 +117,10 @@ class HeadRefit(Callback):
         class_ids: Sequence[int],
         supervision: Callable[[], Supervision],
         preprocessing: Preprocessing,
+        features: FeatureCache | None = None,
     ) -> None:
         self.detector, self.averaging, self.class_ids = detector, averaging, class_ids
-        self.supervision, self.preprocessing = supervision, preprocessing
+        self.supervision, self.preprocessing, self.features = supervision, preprocessing, features
         self._replaced: dict[str, Tensor] = {}  # the tensors as they were before the refit
 
     def on_train_batch_start(self, *_: Any) -> None:
@@ -137,7 +139,7 @@ class HeadRefit(Callback):
         if self.class_ids and not self._replaced:
             parameters = self.detector.output_layers().parameters
             before = {name: tensor.detach().clone() for name, tensor in parameters.items()}
-            refit(self.detector, self.supervision(), self.preprocessing, self.class_ids)
+            refit(self.detector, self.supervision(), self.preprocessing, self.class_ids, self.features)
             self._replaced = {name: old for name, old in before.items() if not torch.equal(old, parameters[name])}
 
     def resume_state(self) -> dict[str, Tensor]:

@@ -19,6 +19,8 @@ SUSPECT_IOU = 0.35  # with an object of a new class, which the teacher boxes loo
 MIN_SCORE = 0.1  # below this, a box is background
 THRESHOLD_RANGE = (0.3, 0.5)
 IGNORE_SHARE = 0.4  # of a class's threshold
+CONFIRMING_SHARE = 0.75  # of a class's threshold, which a detection must reach in the second view
+CLEAR_SCORE = 0.5
 MIN_OBJECTS = 5  # fewer cannot hold a class in place, and may all be mistakes
 
 
@@ -29,6 +31,7 @@ class PseudoLabels:
     confident: list[Detections]  # become targets
     uncertain: list[Detections]  # become ignore regions: neither object nor background
     thresholds: dict[int, float]  # by class id
+    clear_counts: np.ndarray  # (classes,) the confident detections that score CLEAR_SCORE in both views
 
     def counts(self, class_id: int) -> tuple[int, int]:
         """The confident and the uncertain boxes of a class."""
@@ -39,9 +42,16 @@ class PseudoLabels:
 
 
 def make_pseudo_labels(
-    images: ImageSet, detections: Sequence[Detections], class_ids: Sequence[int], fixed_thresholds: Mapping[int, float]
+    images: ImageSet,
+    detections: Sequence[Detections],
+    class_ids: Sequence[int],
+    fixed_thresholds: Mapping[int, float],
+    second_view: Sequence[Detections] | None = None,
 ) -> PseudoLabels:
-    """Sort the teacher's detections of the classes `class_ids`. A real box always wins over them."""
+    """Sort the teacher's detections of the classes `class_ids`. A real box always wins over them.
+
+    Given the detections in a `second_view` of each image, only those that recur there can become pseudo-labels.
+    """
     candidates = [_candidates(images, index, found.of_classes(class_ids)) for index, found in enumerate(detections)]
     leading = [_best_class_of_each_object(found) for found in candidates]
     scores = np.concatenate([found.scores[best] for found, best in zip(candidates, leading, strict=True)])
@@ -51,13 +61,23 @@ def make_pseudo_labels(
         for class_id in class_ids
     }
 
-    confident, uncertain = [], []
+    confident, uncertain, clear_counts = [], [], np.zeros(images.coverage.shape[1], np.int64)
     for index, (found, best) in enumerate(zip(candidates, leading, strict=True)):
         threshold = np.array([thresholds[class_id] for class_id in found.labels])
-        sure = best & (found.scores >= threshold) & ~_near_new_object(images, index, found, class_ids)
+        again = found.scores if second_view is None else _scores_again(found, second_view[index])
+        recurs = (found.scores >= threshold) & (again >= CONFIRMING_SHARE * threshold)
+        sure = best & recurs & ~_near_new_object(images, index, found, class_ids)
         confident.append(found[sure])
+        np.add.at(clear_counts, found.labels[sure & (np.minimum(found.scores, again) >= CLEAR_SCORE)], 1)
         uncertain.append(found[~sure & (found.scores >= IGNORE_SHARE * threshold)])
-    return PseudoLabels(confident, uncertain, thresholds)
+    return PseudoLabels(confident, uncertain, thresholds, clear_counts)
+
+
+def _scores_again(found: Detections, again: Detections) -> np.ndarray:
+    """(K,) each detection's best score in `again`, for the same class and place."""
+    overlaps = box_iou(torch.from_numpy(found.boxes), torch.from_numpy(again.boxes)).numpy()
+    same = (overlaps > SAME_OBJECT_IOU) & (found.labels[:, None] == again.labels)
+    return (same * again.scores).max(axis=1, initial=0)
 
 
 def derive_threshold(scores: np.ndarray) -> float:
@@ -95,17 +115,17 @@ def _best_class_of_each_object(found: Detections) -> np.ndarray:
     return best
 
 
-def as_labelled(images: ImageSet) -> Supervision:
-    """A class has background only in the images that are labelled for it."""
+def as_labelled(images: ImageSet, negatives: np.ndarray | bool = False) -> Supervision:
+    """A class has background only in the images that are labelled for it, and its `negatives` (images, classes)."""
     complete = images.coverage == Coverage.COMPLETE
     # A class that is complete nowhere must learn its background somewhere, or it would fire on everything.
     fallback = (images.coverage == Coverage.INCOMPLETE) & ~complete.any(0)
-    return replace(Supervision.plain(images), exhaustive=complete | fallback)
+    return replace(Supervision.plain(images), exhaustive=complete | fallback | negatives)
 
 
-def with_pseudo_labels(images: ImageSet, labels: PseudoLabels) -> Supervision:
+def with_pseudo_labels(real: Supervision, labels: PseudoLabels) -> Supervision:
     """The teacher answers for its classes wherever the real labels do not."""
-    real = as_labelled(images)
+    images = real.images
     made = [*labels.confident, *labels.uncertain]
     counts = [len(found) for found in made]
     numbers = np.arange(len(images))
@@ -133,7 +153,7 @@ def with_pseudo_labels(images: ImageSet, labels: PseudoLabels) -> Supervision:
     )
 
 
-def only_classes(images: ImageSet, class_ids: Sequence[int]) -> Supervision:
+def only_classes(images: ImageSet, class_ids: Sequence[int], negatives: np.ndarray) -> Supervision:
     """For a branch, which numbers its own classes from 0. `class_ids` are in rising order."""
     kept = np.isin(images.class_ids, class_ids)
     own = replace(
@@ -145,13 +165,15 @@ def only_classes(images: ImageSet, class_ids: Sequence[int]) -> Supervision:
         crowd=images.crowd[kept],
     )
     # An image that is labelled for none of these classes has nothing to teach them.
-    return as_labelled(own.select(np.flatnonzero((own.coverage != Coverage.UNLABELLED).any(1))))
+    negatives = negatives[:, list(class_ids)]
+    useful = np.flatnonzero(((own.coverage != Coverage.UNLABELLED) | negatives).any(1))
+    return as_labelled(own.select(useful), negatives[useful])
 
 
 def absent_classes(images: ImageSet, labels: PseudoLabels) -> list[int]:
     """The old classes of which neither the labels nor the teacher find more than a few objects."""
     real = images.box_counts()
-    return [class_id for class_id in labels.thresholds if real[class_id] + labels.counts(class_id)[0] < MIN_OBJECTS]
+    return [class_id for class_id in labels.thresholds if real[class_id] + labels.clear_counts[class_id] < MIN_OBJECTS]
 
 
 def describe(images: ImageSet, labels: PseudoLabels, classes: Sequence[str]) -> None:
@@ -167,7 +189,7 @@ def describe(images: ImageSet, labels: PseudoLabels, classes: Sequence[str]) -> 
     if absent:
         warn(
             f"The training images hardly show {', '.join(classes[class_id] for class_id in absent)} (fewer than "
-            f"{MIN_OBJECTS} objects each), so distillation has nothing to keep them with. Add images that show "
+            f"{MIN_OBJECTS} clear objects each), so distillation has nothing to keep them with. Add images that show "
             "them, labelled or not, as train.retention.replay_sources, or set train.retention.mode to exact."
         )
 

@@ -24,6 +24,7 @@ from dino_extend.evaluation.predict import with_progress
 from dino_extend.models import Detector
 from dino_extend.models.layers import evaluating, inverse_sigmoid
 from dino_extend.models.protocol import OutputLayers
+from dino_extend.retention.cache import FeatureCache
 
 MAX_IMAGES = 256
 BEST_QUERIES = 50  # per image: the top queries by new-class score, plus the top by any score
@@ -66,11 +67,19 @@ def choose_images(supervision: Supervision, class_ids: Sequence[int]) -> list[in
 
 @torch.no_grad()
 def query_features(
-    detector: Detector, supervision: Supervision, index: int, preprocessing: Preprocessing, class_ids: Sequence[int]
+    detector: Detector,
+    supervision: Supervision,
+    index: int,
+    preprocessing: Preprocessing,
+    class_ids: Sequence[int],
+    cache: FeatureCache | None = None,
 ) -> QueryFeatures:
     """`detector` must be in evaluation mode."""
     image = open_image(supervision.images.path(index))
-    logits, boxes, class_inputs, box_inputs = detector.head_features(preprocessing(image))
+    pixels = preprocessing(image).to(detector.output_layers().classes.weight.device)
+    logits, boxes, class_inputs, box_inputs = detector.head_features(
+        pixels, cache and cache.of_batch(pixels[None], None)
+    )
     rankings = torch.stack([logits[:, list(class_ids)].amax(1), logits.amax(1)])
     kept = rankings.topk(min(BEST_QUERIES, len(logits))).indices.unique()
     with_ones = F.pad(torch.cat([box_inputs, class_inputs[None]])[:, kept], (0, 1), value=1)
@@ -171,14 +180,20 @@ def _solve(equations: Equations) -> Tensor:
     return torch.stack(solutions)
 
 
-def refit(detector: Detector, supervision: Supervision, preprocessing: Preprocessing, class_ids: Sequence[int]) -> None:
+def refit(
+    detector: Detector,
+    supervision: Supervision,
+    preprocessing: Preprocessing,
+    class_ids: Sequence[int],
+    cache: FeatureCache | None = None,
+) -> None:
     """Correct the scores and the boxes of these classes. All ranks must call this together."""
 
     def extract(images: Sequence[int]) -> list[QueryFeatures | None]:
         features: list[QueryFeatures | None] = [None] * len(images)
         for place, index in enumerate(with_progress(images, "Refitting the new classes")):
             with suppress(DinoExtendError):  # training has already reported an unreadable image
-                features[place] = query_features(detector, supervision, index, preprocessing, class_ids)
+                features[place] = query_features(detector, supervision, index, preprocessing, class_ids, cache)
         return features
 
     with evaluating(detector):

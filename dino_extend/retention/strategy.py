@@ -6,11 +6,13 @@ from itertools import chain
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
+import torch
 
+from dino_extend.checkpoint.detector import build_detector
 from dino_extend.checkpoint.layouts import Role
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.checkpoint.surgery import BIAS_DROP
-from dino_extend.core.classes import is_background, quoted, require_class
+from dino_extend.core.classes import is_background, quoted, require_class, short_list
 from dino_extend.core.detections import Detections
 from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError
@@ -19,11 +21,16 @@ from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.dataset import Supervision
 from dino_extend.data.image_set import Coverage, ImageSet
 from dino_extend.models import Detector
-from dino_extend.models.protocol import LossOptions
+from dino_extend.models.architecture import BranchDepth
+from dino_extend.models.backbones.trust import swaps
+from dino_extend.models.protocol import Distillation, LossOptions
 from dino_extend.retention import pseudo_labels
+from dino_extend.retention.cache import FeatureCache
+from dino_extend.retention.probe import probe_ap
 from dino_extend.retention.pseudo_labels import PseudoLabels
 from dino_extend.retention.teacher import Teacher
 from dino_extend.spec import Spec
+from dino_extend.spec.migration import DEPTH_KEY, MODE_KEY
 from dino_extend.spec.values import keeps_old_classes, value_of
 
 if TYPE_CHECKING:
@@ -34,6 +41,9 @@ PREVIEW_THRESHOLD_IMAGES = 64
 NEW_CLASS_SHARE = 1 / 6  # new classes are weighted up towards this share of the targets' total weight
 MAX_NEW_CLASS_WEIGHT = 4.0
 BRANCH_DENOISING_GROUPS = 10
+AUTO_MAX_IMAGES = 256  # a class that is rarer than 5 objects in so many is hard to hold anyway
+AUTO_CHUNK = 32
+PROBE_AP = 0.15  # trials gave about 0 where the frozen features could not learn a class, and over 0.25 elsewhere
 
 
 class TrainingTargets(NamedTuple):
@@ -50,6 +60,8 @@ class Retention:
     spec: Spec
     checkpoint: Checkpoint | None
     classes: Sequence[str]
+    images: ImageSet  # those that are trained on
+    is_replay: np.ndarray  # (images,) bool
 
     @property
     def new_ids(self) -> list[int]:
@@ -64,6 +76,10 @@ class Retention:
     def trained_classes(self) -> dict[int, str]:
         """By class id, in the order in which the targets number them."""
         return dict(enumerate(self.classes))
+
+    def under(self, spec: Spec) -> "Retention":
+        """The strategy of another spec, for the same model and images."""
+        return strategy_of(spec)(spec, self.checkpoint, self.classes, self.images, self.is_replay)
 
     def check_spec(self, findings: Findings) -> None:
         """Report the keys that this mode cannot honour."""
@@ -80,6 +96,10 @@ class Retention:
             )
             findings.warn("forgetting", message, _gap_lines(label_gaps))
 
+    def decide(self, teacher: Teacher) -> dict[str, str]:
+        """A value, by key, for what the spec leaves to `auto`. It says which, and why."""
+        return {}
+
     def prepare_model(self, detector: Detector) -> Detector:
         """The student, from the starting checkpoint's detector."""
         branch_ids = list(chain.from_iterable(queries.columns for queries in detector.query_sets[1:]))
@@ -91,15 +111,24 @@ class Retention:
             )
         return _restore_bias(detector.without_branches(), [*self.new_ids, *branch_ids])
 
-    def targets(self, images: ImageSet, teacher: Teacher) -> TrainingTargets:
-        return TrainingTargets(Supervision.plain(images))
+    def targets(self, teacher: Teacher) -> TrainingTargets:
+        return TrainingTargets(Supervision.plain(self.images))
 
-    def preview_targets(self, images: ImageSet, teacher: Teacher, shown: Collection[int], seed: int) -> TrainingTargets:
+    def preview_targets(self, teacher: Teacher, shown: Collection[int], seed: int) -> TrainingTargets:
         """Like `targets`, but faster, and valid only for the images in `shown`."""
-        return self.targets(images, teacher)
+        return self.targets(teacher)
 
-    def loss_options(self, supervision: Supervision) -> LossOptions:
+    def loss_options(self, supervision: Supervision, teacher: Teacher) -> LossOptions:
         return LossOptions()
+
+    @property
+    def fixed_views(self) -> int:
+        """If not 0, each image is augmented in only so many ways."""
+        return 0
+
+    def feature_cache(self, detector: Detector, teacher: Teacher) -> FeatureCache | None:
+        """For the part of `detector` that is frozen."""
+        return None
 
     @property
     def start_weight_share(self) -> float:
@@ -112,6 +141,7 @@ class Retention:
         fresh: Collection[str],
         supervision: Callable[[], Supervision],
         preprocessing: Preprocessing,
+        features: FeatureCache | None,
     ) -> tuple["WeightAveraging", "HeadRefit"]:
         """The class heads and the parameters in `fresh` are not averaged with their starting values."""
         # Imported here so that `validate` does not load Lightning.
@@ -123,11 +153,17 @@ class Retention:
         averaging = WeightAveraging(detector, decay, self.start_weight_share, names.difference(fresh))
         refits = train.retention.refit and keeps_old_classes(self.spec) and train.optim.lr > 0 and not train.is_dry_run
         refit_ids = [index for index, own in enumerate(self.trained_classes) if refits and own in self.new_ids]
-        return averaging, HeadRefit(detector, averaging, refit_ids, supervision, preprocessing)
+        return averaging, HeadRefit(detector, averaging, refit_ids, supervision, preprocessing, features)
+
+    def _replay_negatives(self) -> np.ndarray:
+        """(images, classes) bool: the replay images that are taken to hold none of a new class."""
+        is_new = np.isin(np.arange(len(self.classes)), self.new_ids)
+        wanted = self.spec.train.retention.replay_negatives and self.checkpoint is not None
+        return wanted & self.is_replay[:, None] & is_new & (self.images.coverage == Coverage.UNLABELLED)
 
 
 class Distill(Retention):
-    """The whole detector learns, from the real labels and from the teacher's pseudo-labels for the old classes."""
+    """The whole detector learns. The teacher's pseudo-labels, features and queries hold the old classes in place."""
 
     def check_data(self, label_gaps: Mapping[str, str], findings: Findings) -> None:
         if label_gaps:
@@ -137,15 +173,15 @@ class Distill(Retention):
             )
             findings.note("forgetting", message, _gap_lines(label_gaps))
 
-    def targets(self, images: ImageSet, teacher: Teacher) -> TrainingTargets:
-        targets = self._pseudo_labelled(images, teacher, self._partly_labelled(images))
+    def targets(self, teacher: Teacher) -> TrainingTargets:
+        targets = self._pseudo_labelled(teacher, self._partly_labelled())
         if targets.pseudo_labels:
-            pseudo_labels.describe(images, targets.pseudo_labels, self.classes)
+            pseudo_labels.describe(self.images, targets.pseudo_labels, self.classes)
         return targets
 
-    def preview_targets(self, images: ImageSet, teacher: Teacher, shown: Collection[int], seed: int) -> TrainingTargets:
+    def preview_targets(self, teacher: Teacher, shown: Collection[int], seed: int) -> TrainingTargets:
         """An image's pseudo-labels depend on the other images only through the thresholds that are not fixed."""
-        lacking = self._partly_labelled(images)
+        images, lacking = self.images, self._partly_labelled()
         asked = set(shown).intersection(lacking)
         open_ids = sorted(set(self.old_ids) - self._fixed_thresholds().keys())
         if (images.coverage[np.ix_(sorted(asked), open_ids)] != Coverage.COMPLETE).any():
@@ -157,9 +193,9 @@ class Distill(Retention):
                     "Training uses them all, so a box that scores near a threshold may be marked otherwise there. "
                     "With train.retention.thresholds set for each old class, the sheet is exact and quicker."
                 )
-        return self._pseudo_labelled(images, teacher, sorted(asked))
+        return self._pseudo_labelled(teacher, sorted(asked))
 
-    def loss_options(self, supervision: Supervision) -> LossOptions:
+    def loss_options(self, supervision: Supervision, teacher: Teacher) -> LossOptions:
         """Pseudo-labels can far outnumber the new boxes, so those get more weight."""
         if self.checkpoint is None:
             return LossOptions()
@@ -167,27 +203,46 @@ class Distill(Retention):
         is_new = np.isin(np.arange(len(counts)), self.new_ids)
         weight = NEW_CLASS_SHARE / (1 - NEW_CLASS_SHARE) * counts[~is_new].sum() / max(counts[is_new].sum(), 1)
         weights = np.where(is_new, np.clip(weight, 1, MAX_NEW_CLASS_WEIGHT), 1.0)
-        return LossOptions(class_weights=tuple(weights.tolist()), iou_targets=tuple((~is_new).tolist()))
+        strength = self.spec.train.retention.distill_weight
+        # Another backbone's features do not line up with the teacher's.
+        distils = strength and self.old_ids and not swaps(self.checkpoint.metadata.backbone, self.spec.model)
+        return LossOptions(
+            class_weights=tuple(weights.tolist()),
+            iou_targets=tuple((~is_new).tolist()),
+            distillation=Distillation(teacher.load(), strength) if distils else None,
+        )
 
     @property
     def start_weight_share(self) -> float:
         averages = self.checkpoint is not None and value_of(self.spec, "train.ema.enabled")
         return self.spec.train.retention.old_weight_share if averages else 0.0
 
-    def _partly_labelled(self, images: ImageSet) -> list[int]:
+    def _partly_labelled(self) -> list[int]:
         """The images whose labels do not cover every old class."""
-        return np.flatnonzero((images.coverage[:, self.old_ids] != Coverage.COMPLETE).any(1)).tolist()
+        return np.flatnonzero((self.images.coverage[:, self.old_ids] != Coverage.COMPLETE).any(1)).tolist()
 
-    def _pseudo_labelled(self, images: ImageSet, teacher: Teacher, indices: Sequence[int]) -> TrainingTargets:
+    def _pseudo_labelled(self, teacher: Teacher, indices: Sequence[int]) -> TrainingTargets:
+        labels = self._label(teacher, indices) if self.old_ids else None
+        supervision = pseudo_labels.as_labelled(self.images, self._replay_negatives())
+        return TrainingTargets(pseudo_labels.with_pseudo_labels(supervision, labels) if labels else supervision, labels)
+
+    def _label(self, teacher: Teacher, indices: Sequence[int]) -> PseudoLabels:
         """The other images get no pseudo-labels, and do not affect the thresholds."""
-        if not self.old_ids:
-            return TrainingTargets(pseudo_labels.as_labelled(images))
+        images, limits = self.images, (TEACHER_DETECTIONS, pseudo_labels.MIN_SCORE)
+
+        def for_every_image(asked: Sequence[int], found: Sequence[Detections]) -> list[Detections]:
+            by_image = dict(zip(asked, found, strict=True))
+            return [by_image.get(index, Detections.empty()) for index in range(len(images))]
+
         paths = [images.path(index) for index in indices]
-        found = teacher.detect(paths, TEACHER_DETECTIONS, pseudo_labels.MIN_SCORE, "Labelling old classes")
-        by_image = dict(zip(indices, found, strict=True))
-        detections = [by_image.get(index, Detections.empty()) for index in range(len(images))]
-        labels = pseudo_labels.make_pseudo_labels(images, detections, self.old_ids, self._fixed_thresholds())
-        return TrainingTargets(pseudo_labels.with_pseudo_labels(images, labels), labels)
+        first, second = for_every_image(indices, teacher.detect(paths, *limits, "Labelling old classes")), None
+        fixed = self._fixed_thresholds()
+        if self.spec.train.retention.confirm_labels:
+            lowest = min([pseudo_labels.THRESHOLD_RANGE[0], *fixed.values()])
+            asked = [index for index in indices if len(first[index].above(lowest))]
+            paths, widths = [images.path(index) for index in asked], images.sizes[asked, 0].tolist()
+            second = for_every_image(asked, teacher.detect_again(paths, widths, *limits))
+        return pseudo_labels.make_pseudo_labels(images, first, self.old_ids, fixed, second)
 
     def _fixed_thresholds(self) -> dict[int, float]:
         thresholds = self.spec.train.retention.thresholds
@@ -202,6 +257,39 @@ class Exact(Retention):
     @property
     def trained_classes(self) -> dict[int, str]:
         return {class_id: self.classes[class_id] for class_id in self.new_ids}
+
+    @property
+    def depth(self) -> BranchDepth:
+        depth = self.spec.train.retention.branch_depth
+        assert depth != "auto", "`decide` comes first"
+        return depth
+
+    def decide(self, teacher: Teacher) -> dict[str, str]:
+        """The shallowest branch whose frozen input shows the new classes."""
+        if self.spec.train.retention.branch_depth != "auto":
+            return {}
+        supervision = self.targets(teacher).supervision
+        trains_backbone = self.spec.model.train_backbone and "backbone" not in self.spec.train.freeze
+        depths: list[BranchDepth] = ["decoder", "encoder", "backbone"] if trains_backbone else ["decoder", "encoder"]
+        chosen, results = depths[-1], []
+        for depth in depths[:-1]:
+            ap = self.probe(depth, supervision, teacher)
+            results.append("too few images to tell" if ap is None else f"{100 * ap:.0f} AP from the {depth} on")
+            if ap is None or ap >= PROBE_AP:
+                chosen = depth
+                break
+        notice(
+            f"The branch is a copy of the model from the {chosen} on. A short trial on a few images gave "
+            f"{' and '.join(results)}, where {100 * PROBE_AP:.0f} is enough. To choose, set {DEPTH_KEY}."
+        )
+        return {DEPTH_KEY: chosen}
+
+    def probe(self, depth: BranchDepth, supervision: Supervision, teacher: Teacher) -> float | None:
+        assert self.checkpoint is not None
+        with torch.random.fork_rng(devices=[]):
+            trial = self._with_branch(build_detector(self.checkpoint, self.spec.model), depth).to(teacher.device)
+        features = FeatureCache(trial, depth, teacher.key, teacher.cache)
+        return probe_ap(trial, features, supervision, teacher.preprocessing, self.loss_options(supervision, teacher))
 
     def check_spec(self, findings: Findings) -> None:
         if self.spec.model.max_queries:
@@ -230,10 +318,13 @@ class Exact(Retention):
         findings.error("nothing_to_train", message)
 
     def prepare_model(self, detector: Detector) -> Detector:
-        return _restore_bias(detector.with_branch(self.new_ids), range(len(self.new_ids)))
+        return self._with_branch(detector, self.depth)
 
-    def targets(self, images: ImageSet, teacher: Teacher) -> TrainingTargets:
-        supervision = pseudo_labels.only_classes(images, self.new_ids)
+    def _with_branch(self, detector: Detector, depth: BranchDepth) -> Detector:
+        return _restore_bias(detector.with_branch(self.new_ids, depth), range(len(self.new_ids)))
+
+    def targets(self, teacher: Teacher) -> TrainingTargets:
+        supervision = pseudo_labels.only_classes(self.images, self.new_ids, self._replay_negatives())
         if not len(supervision.images.class_ids):
             raise DinoExtendError(
                 f"train.retention.mode exact trains only {', '.join(self.trained_classes.values())}, of which the "
@@ -241,11 +332,66 @@ class Exact(Retention):
             )
         return TrainingTargets(supervision)
 
-    def loss_options(self, supervision: Supervision) -> LossOptions:
+    def loss_options(self, supervision: Supervision, teacher: Teacher) -> LossOptions:
         return LossOptions(max_denoising_groups=BRANCH_DENOISING_GROUPS)
 
+    @property
+    def fixed_views(self) -> int:
+        return 0 if self.depth == "backbone" else value_of(self.spec, "train.retention.cached_views")
 
-_STRATEGIES: dict[str, type[Retention]] = {"off": Retention, "distill": Distill, "exact": Exact}
+    def feature_cache(self, detector: Detector, teacher: Teacher) -> FeatureCache | None:
+        return FeatureCache(detector, self.depth, teacher.key, teacher.cache) if self.fixed_views else None
+
+
+class Auto(Distill):
+    """Stands for `distill` or `exact` until the teacher has looked at the images."""
+
+    def check_data(self, label_gaps: Mapping[str, str], findings: Findings) -> None:
+        if self._why_no_branch():
+            super().check_data(label_gaps, findings)
+        elif label_gaps:
+            message = (
+                f"{quoted(label_gaps)} would be forgotten by plain fine-tuning. With train.retention.mode auto, "
+                "training uses distill if the images show every old class, and otherwise exact."
+            )
+            findings.note("forgetting", message, _gap_lines(label_gaps))
+
+    def decide(self, teacher: Teacher) -> dict[str, str]:
+        if not self.old_ids:
+            return {MODE_KEY: "distill"}
+        reason = self._why_no_branch()
+        if not reason and (absent := self._absent_classes(teacher)):
+            notice(
+                f"Retention mode auto chose exact, as the images show fewer than {pseudo_labels.MIN_OBJECTS} clear "
+                f"objects of {short_list([self.classes[index] for index in absent])}, which distill could lose. "
+                "The old outputs stay identical, but TAO cannot load the result. For a file that TAO loads, add "
+                "images that show those classes, labelled or not, as train.retention.replay_sources."
+            )
+            return {MODE_KEY: "exact"}
+        reason = reason or "the images show every old class"
+        notice(f"Retention mode auto chose distill, as {reason}. The result is an ordinary detector, which TAO loads.")
+        return {MODE_KEY: "distill"}
+
+    def _why_no_branch(self) -> str | None:
+        if self.checkpoint is None or not self.images.box_counts()[self.new_ids].any():
+            return "there is no new class to train a branch for"
+        if self.spec.model.max_queries or swaps(self.checkpoint.metadata.backbone, self.spec.model):
+            return "model.max_queries or model.swap_backbone changes the old outputs"
+        return None
+
+    def _absent_classes(self, teacher: Teacher) -> list[int]:
+        """The teacher stops as soon as it has seen enough of every class. Replay images come first."""
+        counts = self.images.box_counts()
+        order = np.random.default_rng(0).permutation(self._partly_labelled()).astype(int)
+        order = order[np.argsort(~self.is_replay[order], kind="stable")][:AUTO_MAX_IMAGES].tolist()
+        for start in range(0, len(order), AUTO_CHUNK):
+            if (counts[self.old_ids] >= pseudo_labels.MIN_OBJECTS).all():
+                break
+            counts += self._label(teacher, order[start : start + AUTO_CHUNK]).clear_counts
+        return [class_id for class_id in self.old_ids if counts[class_id] < pseudo_labels.MIN_OBJECTS]
+
+
+_STRATEGIES: dict[str, type[Retention]] = {"off": Retention, "distill": Distill, "exact": Exact, "auto": Auto}
 
 
 def strategy_of(spec: Spec) -> type[Retention]:

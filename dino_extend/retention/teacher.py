@@ -1,10 +1,14 @@
-"""The teacher: the starting model as it was before its new classes were added, and the cache of its detections."""
+"""The teacher: the starting model as it was before its new classes were added. Its detections are cached."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image, ImageOps
 
 from dino_extend.checkpoint.architecture import read_architecture
 from dino_extend.checkpoint.detector import teacher_detector
@@ -14,20 +18,19 @@ from dino_extend.core.devices import map_across_ranks
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.evaluation.predict import predict_each
+from dino_extend.models import Detector
+from dino_extend.retention.cache import Cache, content_key
 from dino_extend.spec import Spec
 
+SECOND_VIEW_SCALE = 0.9
 
-class DetectionCache:
-    """Detections keyed by image and teacher settings. Runs that share a cache run the teacher once per image."""
 
-    def __init__(self) -> None:
-        self._entries: dict[tuple[Hashable, Path], Detections] = {}
+class SecondView(Preprocessing):
+    """Mirrored and a little smaller. Real objects are still detected in it, and most false positives are not."""
 
-    def get(self, settings: Hashable, image: Path) -> Detections | None:
-        return self._entries.get((settings, image))
-
-    def put(self, settings: Hashable, image: Path, found: Detections) -> None:
-        self._entries[settings, image] = found
+    def __call__(self, image: Image.Image) -> torch.Tensor:
+        size = [max(1, round(side * SECOND_VIEW_SCALE)) for side in self.input_size(*image.size)]
+        return self.normalise(ImageOps.mirror(image).resize(size, Image.Resampling.BILINEAR))
 
 
 @dataclass(frozen=True)
@@ -36,36 +39,73 @@ class Teacher:
     spec: Spec
     preprocessing: Preprocessing
     device: torch.device
+    cache: Cache
     workers: int = 0
-    cache: DetectionCache = field(default_factory=DetectionCache)
+
+    @cached_property
+    def key(self) -> str:
+        """Names the weights and the settings that decide its outputs."""
+        assert self.checkpoint is not None
+        return content_key(self.checkpoint.fingerprint, read_architecture(self.checkpoint, self.spec.model))
+
+    def load(self) -> Detector:
+        """A frozen copy of the model, on the device."""
+        assert self.checkpoint is not None
+        return teacher_detector(self.checkpoint, self.spec.model).requires_grad_(False).to(self.device)
 
     def detect(self, paths: Sequence[Path], count: int, min_score: float, progress: str) -> list[Detections]:
         """Each image's top `count` detections. The ranks share the work, so all must call this together.
 
         An unreadable image gets no detections. Training reports it later.
         """
-        checkpoint = self.checkpoint
-        if checkpoint is None or not paths:
+        if self.checkpoint is None or not paths:
             return [Detections.empty()] * len(paths)
-        architecture = read_architecture(checkpoint, self.spec.model)
-        settings = repr((checkpoint.trained_fingerprint, architecture, self.preprocessing, count, min_score))
+        return map_across_ranks(lambda share: self._detect(share, count, min_score, progress), paths)
 
-        def run(share: Sequence[Path]) -> list[Detections]:
-            model, batch_size = teacher_detector(checkpoint, self.spec.model), self.spec.dataset.batch_size
+    def detect_again(
+        self, paths: Sequence[Path], widths: Sequence[int], count: int, min_score: float
+    ) -> list[Detections]:
+        """As `detect`, in a `SecondView`. The boxes are mirrored back, for which each image's width is needed."""
+        teacher = replace(self, preprocessing=SecondView(*astuple(self.preprocessing)))
+        mirrored = teacher.detect(paths, count, min_score, "Confirming the old classes")
+        return [
+            replace(
+                found, boxes=(found.boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [width, 0, width, 0]).astype(np.float32)
+            )
+            for found, width in zip(mirrored, widths, strict=True)
+        ]
+
+    def _detect(self, paths: Sequence[Path], count: int, min_score: float, progress: str) -> list[Detections]:
+        settings = (self.key, self.preprocessing, self.device.type, count, min_score)
+        keys = [content_key(settings, _contents(path)) for path in paths]
+        known = {key: _from_entry(entry) for key in keys if (entry := self.cache.get("detections", key))}
+        if missing := {key: path for key, path in zip(keys, paths, strict=True) if key not in known}:
             results = predict_each(
-                model.to(self.device),
-                share,
+                self.load(),
+                list(missing.values()),
                 self.preprocessing,
                 count=count,
-                batch_size=batch_size,
+                batch_size=self.spec.dataset.batch_size,
                 workers=self.workers,
                 progress=progress,
             )
-            return [Detections.empty() if isinstance(one, DinoExtendError) else one.above(min_score) for one in results]
+            for key, result in zip(missing, results, strict=True):
+                if not isinstance(result, DinoExtendError):
+                    known[key] = result.above(min_score)
+                    self.cache.put("detections", key, _to_entry(known[key]))
+        return [known.get(key, Detections.empty()) for key in keys]
 
-        known = {path: found for path in paths if (found := self.cache.get(settings, path)) is not None}
-        if missing := [path for path in paths if path not in known]:
-            for path, found in zip(missing, map_across_ranks(run, missing), strict=True):
-                self.cache.put(settings, path, found)
-                known[path] = found
-        return [known[path] for path in paths]
+
+def _contents(path: Path) -> bytes:
+    with suppress(OSError):
+        return path.read_bytes()
+    return b""
+
+
+def _to_entry(found: Detections) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(getattr(found, name)) for name in ("boxes", "scores", "labels")}
+
+
+def _from_entry(entry: dict[str, torch.Tensor]) -> Detections:
+    """Copied, as a process can keep only so many files mapped."""
+    return Detections(**{name: tensor.numpy().copy() for name, tensor in entry.items()})

@@ -1,14 +1,24 @@
-"""Pins a stored run or study to the values that it began with, when a later release changes the defaults."""
+"""Pins a stored run or study to the values that it began with, when a later release would choose others."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from dino_extend.spec.experiment import Spec
 from dino_extend.spec.loading import load_spec
-from dino_extend.spec.values import given_value
+from dino_extend.spec.values import applies, given_value, is_set
+
+MODE_KEY, DEPTH_KEY = "train.retention.mode", "train.retention.branch_depth"
 
 # Keys that older stored state lacks, each with the value that was in effect before it existed.
-FORMER_VALUES: dict[str, Any] = {"dataset.augmentation.plain_share": 0.0}
+FORMER_VALUES: dict[str, Any] = {
+    "dataset.augmentation.plain_share": 0.0,
+    "train.retention.replay_negatives": False,
+    "train.retention.replay_holdout": 0.0,
+    "train.retention.distill_weight": 0.0,
+    "train.retention.confirm_labels": False,
+    "train.retention.cached_views": 0,
+    DEPTH_KEY: "decoder",
+}
 
 
 def former_values(recorded_keys: Collection[str]) -> dict[str, Any]:
@@ -17,10 +27,15 @@ def former_values(recorded_keys: Collection[str]) -> dict[str, Any]:
 
 def left_open(spec: Spec, values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `values` whose keys the spec does not decide."""
-    return {key: value for key, value in values.items() if given_value(spec, key) is None}
+    return {
+        key: value for key, value in values.items() if not is_set(spec, key) or given_value(spec, key) in (None, "auto")
+    }
 
 
 def pin(spec: Spec, values: Mapping[str, Any], task: str) -> Spec:
-    """The spec with `values` wherever it leaves a key open."""
-    overrides = [f"{key}={value}" for key, value in left_open(spec, values).items()]
+    """The spec with `values` wherever it leaves a key open, and where they have an effect."""
+    chosen = left_open(spec, values)
+    if MODE_KEY in chosen:  # first, as it decides which of the others apply
+        spec = load_spec(spec, [f"{MODE_KEY}={chosen.pop(MODE_KEY)}"], task=task)
+    overrides = [f"{key}={value}" for key, value in chosen.items() if applies(spec, key)]
     return load_spec(spec, overrides, task=task) if overrides else spec

@@ -44,7 +44,7 @@ train:
     lr_backbone: 2e-5
     lr_steps: [11]  # the learning rates drop to a tenth after this epoch
   retention:
-    mode: distill  # keeps the old classes; exact leaves their outputs unchanged; off is plain fine-tuning
+    mode: auto  # distill if the images show every old class, else exact; off is plain fine-tuning
 
 evaluate:
   checkpoint: ${results_dir}/train/dino_model_latest.pth

@@ -12,10 +12,25 @@ from dino_extend.spec.target import Target
 class RetentionSpec(Section):
     """How the old classes are kept while new ones are learned."""
 
-    mode: Literal["distill", "exact", "off"] = "distill"
-    """How to protect the old classes."""
+    mode: Literal["auto", "distill", "exact", "off"] = "auto"
+    """How to protect the old classes. `auto` is `distill` if the images show them all, else `exact`."""
     replay_sources: OneOrMore[DataSource] = Field(default=[])
     """More images of the old classes. They need only `image_dir`."""
+    replay_negatives: bool = True
+    """Replay images that are not labelled for a new class hold none of it. Turn this off if they often do."""
+    replay_holdout: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    """Share of the replay images that are not trained on, but used to check the result."""
+    distill_weight: NonNegativeFloat = 1.0
+    """Weight of the loss on the teacher's features and queries. At 0, the teacher gives only pseudo-labels."""
+    confirm_labels: bool = True
+    """A teacher's detection is a pseudo-label only if it is also detected in the mirrored, slightly smaller image."""
+    branch_depth: Literal["auto", "decoder", "encoder", "backbone"] = "auto"
+    """The first part of which `exact` trains its own copy. `auto` probes for the last whose input shows the class."""
+    cached_views: NonNegativeInt | None = None
+    """Fixed views of each image on which a branch trains; 0 augments afresh, uncached. Unset: 2, or 0 with your own
+    `transforms` or `plain_share`."""
+    cache_dir: AbsolutePath | None = None
+    """Where the teacher's detections and the frozen features are cached. Unset: `cache` in `results_dir`."""
     thresholds: dict[str, Fraction] = Field(default={})
     """By class, the teacher's minimum score for a pseudo-label. Unset: derived from its scores."""
     old_weight_share: Fraction = 0.1

@@ -11,6 +11,7 @@ from dino_extend.spec.keys import FIELDS, is_within
 CLASS_HEAD_BOOST = 10.0  # a new class's weights must move far, and Adam's steps are small
 BRANCH_BOOST = 3.0  # a branch has nothing to forget
 WARMUP_STEPS = 10
+CACHED_VIEWS = 2
 TAO_DROP_PATH = 0.3
 PLAIN_SHARE = 0.5  # a short run on augmented images alone degrades the boxes on unaugmented ones
 
@@ -47,12 +48,18 @@ def _class_head_lr(values: Values) -> float:
     return value_of(values, "train.optim.lr") * (CLASS_HEAD_BOOST if keeps_old_classes(values) else 1.0)
 
 
+def _cached_views(values: Values) -> int:
+    chosen = (given_value(values, f"dataset.augmentation.{key}") for key in ("transforms", "plain_share"))
+    return CACHED_VIEWS if all(value in (None, []) for value in chosen) else 0
+
+
 IMPLIED: dict[str, Callable[[Values], Any]] = {
     "dataset.augmentation.plain_share": lambda values: PLAIN_SHARE if keeps_old_classes(values) else 0.0,
     "model.drop_path_rate": lambda values: 0.0 if value_of(values, "train.pretrained_model_path") else TAO_DROP_PATH,
     "train.optim.lr_class_heads": _class_head_lr,
     "train.optim.lr_branch": lambda values: value_of(values, "train.optim.lr") * BRANCH_BOOST,
     "train.optim.warmup_steps": lambda values: WARMUP_STEPS if keeps_old_classes(values) else 0,
+    "train.retention.cached_views": _cached_views,
     "train.ema.enabled": keeps_old_classes,
     "gen_trt_engine.tensorrt.opt_batch_size": lambda values: value_of(values, "gen_trt_engine.tensorrt.min_batch_size"),
     "gen_trt_engine.tensorrt.max_batch_size": lambda values: value_of(values, "gen_trt_engine.tensorrt.opt_batch_size"),
@@ -83,7 +90,8 @@ def _schedule(*names: str) -> Condition:
 
 
 def _mode(*names: str) -> Condition:
-    return Condition("train.retention.mode", names)
+    """`auto` may turn out to be either of the modes that keep the old classes."""
+    return Condition("train.retention.mode", ("auto", *names))
 
 
 _TEACHER = Condition("train.pretrained_model_path")
@@ -104,7 +112,7 @@ CONDITIONS: dict[str, tuple[Condition, ...]] = {
     "dataset.augmentation.train_random_crop_max": (_RECIPE,),
     "dataset.augmentation.fixed_random_crop": (_RECIPE,),
     "dataset.augmentation.horizontal_flip_prob": (_RECIPE,),
-    "train.optim.lr_backbone": (_mode("distill", "off"), Condition("model.train_backbone", (True,))),
+    "train.optim.lr_backbone": (Condition("model.train_backbone", (True,)),),
     "train.optim.lr_branch": (_mode("exact"),),
     "train.optim.momentum": (Condition("train.optim.optimizer", ("SGD",)),),
     "train.optim.lr_steps": (_schedule("MultiStep"),),
@@ -115,6 +123,12 @@ CONDITIONS: dict[str, tuple[Condition, ...]] = {
     "train.early_stopping.min_delta": (_STOPPING,),
     "train.retention.thresholds": (_mode("distill"), _TEACHER),
     "train.retention.old_weight_share": (_mode("distill"), _TEACHER, _AVERAGING),
+    "train.retention.replay_negatives": (_mode("distill", "exact"), _TEACHER),
+    "train.retention.replay_holdout": (_mode("distill", "exact"), _TEACHER),
+    "train.retention.distill_weight": (_mode("distill"), _TEACHER),
+    "train.retention.confirm_labels": (_mode("distill"), _TEACHER),
+    "train.retention.branch_depth": (_mode("exact"),),
+    "train.retention.cached_views": (_mode("exact"),),
     "train.retention.refit": (_mode("distill", "exact"), _TEACHER),
     "train.retention.write_labels": (_mode("distill"), _TEACHER),
 }

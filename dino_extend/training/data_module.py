@@ -6,6 +6,7 @@ import secrets
 import signal
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -19,12 +20,14 @@ from dino_extend.core.detections import Detections
 from dino_extend.core.devices import gather, pick_device, rank_and_count
 from dino_extend.core.display import logger, notice, warn
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.dataset import BatchPlan, BatchPlanner, Supervision, TrainingBatches, ValidationImages
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.transforms import KEY
 from dino_extend.prepare import prepare_training
-from dino_extend.retention.strategy import TrainingTargets
-from dino_extend.retention.teacher import DetectionCache, Teacher
+from dino_extend.retention.cache import Cache, cache_folder
+from dino_extend.retention.strategy import Retention, TrainingTargets
+from dino_extend.retention.teacher import Teacher
 from dino_extend.spec import SpecSource, load_spec
 from dino_extend.spec.migration import left_open, pin
 from dino_extend.spec.values import value_of
@@ -39,33 +42,65 @@ class DinoDataModule(LightningDataModule):
     Args:
         spec: A spec file, a mapping, or the result of `load_spec`.
         overrides: `key=value` strings, as on the command line.
-        teacher_cache: To share the teacher's detections with other runs.
+        cache: In place of the spec's own, to share one with other runs.
+        pinned: A stored run's values, by key, for what the spec leaves open.
 
     Raises:
         DinoExtendError: With every problem that validation found.
     """
 
     def __init__(
-        self, spec: SpecSource, overrides: Sequence[str] = (), *, teacher_cache: DetectionCache | None = None
+        self,
+        spec: SpecSource,
+        overrides: Sequence[str] = (),
+        *,
+        cache: Cache | None = None,
+        pinned: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.spec = load_spec(spec, overrides, task="train")
+        self._given = load_spec(spec, overrides, task="train")
+        self.cache = cache or Cache(None if self._given.train.is_dry_run else cache_folder(self._given))
+        self.seed = self._given.train.seed if self._given.train.seed >= 0 else secrets.randbits(31)
+        self._start = (0, 0)  # the epoch, and the batches of it that are done
+        self._prepare(pinned or {})
+
+    def _prepare(self, pinned: Mapping[str, Any]) -> None:
+        self.pinned = left_open(self._given, pinned)  # with what `auto` decides; a resumed run keeps these values
+        self.spec = pin(self._given, self.pinned, "train")
         self.experiment = prepare_training(self.spec)
         logger.info("%s", self.experiment.report.without_errors())
         self.experiment.report.raise_on_errors()
-        self.seed = self.spec.train.seed if self.spec.train.seed >= 0 else secrets.randbits(31)
-        self.retention = self.experiment.retention
-        self.pinned: dict[str, Any] = {}  # the values that a resumed run keeps, where the spec leaves them open
-        self._cache = teacher_cache or DetectionCache()
+        self._baseline: list[Detections] | None = None
         self._targets: TrainingTargets | None = None
-        self._start = (0, 0)  # the epoch, and the batches of it that are done
+        while decided := self.retention.decide(self.teacher):
+            self.pinned |= decided
+            self.spec = pin(self.spec, decided, "train")
+            self.experiment = replace(self.experiment, retention=self.retention.under(self.spec))
+
+    def pin(self, values: Mapping[str, Any]) -> bool:
+        """Take on a stored run's values. True if that changes the spec."""
+        if pin(self._given, {**self.pinned, **values}, "train") == self.spec:
+            self.pinned |= left_open(self._given, values)
+            return False
+        self._prepare(values)
+        return True
+
+    @property
+    def retention(self) -> Retention:
+        return self.experiment.retention
 
     @property
     def teacher(self) -> Teacher:
         experiment = self.experiment
         return Teacher(
-            experiment.checkpoint, self.spec, experiment.preprocessing, self._device, self._workers, self._cache
+            experiment.checkpoint, self.spec, experiment.preprocessing, self._device, self.cache, self._workers
         )
+
+    @property
+    def baseline_preprocessing(self) -> Preprocessing:
+        """The starting model's own, if it stores one, so that a loss from another input size shows as a loss."""
+        checkpoint = self.experiment.checkpoint
+        return (checkpoint and checkpoint.metadata.preprocessing) or self.experiment.preprocessing
 
     def setup(self, stage: str) -> None:
         if self.trainer:  # with train.seed -1, each rank has drawn its own
@@ -76,29 +111,28 @@ class DinoDataModule(LightningDataModule):
             self.make_targets()
 
     def detect_baseline(self) -> list[Detections]:
-        """Run the teacher over the validation images, unless its cache has them."""
-        paths = self.experiment.val.paths() if self.experiment.val else []
-        count, min_score = self.spec.model.num_select, self.spec.train.conf_threshold
-        return self.teacher.detect(paths, count, min_score, "Measuring the starting model")
+        """The first call may run the teacher over the validation images."""
+        if self._baseline is None:
+            paths = self.experiment.val.paths() if self.experiment.val else []
+            count, min_score = self.spec.model.num_select, self.spec.train.conf_threshold
+            teacher = replace(self.teacher, preprocessing=self.baseline_preprocessing)
+            self._baseline = teacher.detect(paths, count, min_score, "Measuring the starting model")
+        return self._baseline
 
     def make_targets(self) -> TrainingTargets:
         """The first call may run the teacher over the training images."""
         if self._targets is None:
-            self._targets = self.retention.targets(self.experiment.train, self.teacher)
+            self._targets = self.retention.targets(self.teacher)
         return self._targets
 
     def make_supervision(self) -> Supervision:
         return self.make_targets().supervision
 
-    def pin(self, values: Mapping[str, Any]) -> None:
-        self.pinned |= left_open(self.spec, values)
-        self.spec = pin(self.spec, values, "train")
-
     def first_batches(self, count: int) -> list[Batch]:
         """The batches with a run's first `count` samples, without running the teacher over all the images."""
         images = self.experiment.train
         shown = {*islice((index for plan in self._first_plans(images, count) for index in plan.indices), count)}
-        supervision = self.retention.preview_targets(images, self.teacher, shown, self.seed).supervision
+        supervision = self.retention.preview_targets(self.teacher, shown, self.seed).supervision
         dataset, batches = self._batches(supervision), []
         for plan in self._first_plans(supervision.images, count):
             if isinstance(batch := dataset[plan], DinoExtendError):
@@ -158,7 +192,8 @@ class DinoDataModule(LightningDataModule):
     def _batches(self, supervision: Supervision) -> TrainingBatches:
         recipe, preprocessing = self.spec.dataset.augmentation, self.experiment.preprocessing
         plain_share = value_of(self.spec, "dataset.augmentation.plain_share")
-        return TrainingBatches(supervision, recipe, preprocessing, self.retention.trained_classes, plain_share)
+        classes, views = self.retention.trained_classes, self.retention.fixed_views
+        return TrainingBatches(supervision, recipe, preprocessing, classes, plain_share, views)
 
     def _first_plans(self, images: ImageSet, count: int) -> list[BatchPlan]:
         """Continues into later epochs if the first has too few images."""

@@ -9,7 +9,7 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.data.image_set import ImageSet
 from dino_extend.prepare.student import backbone_identity
 from dino_extend.spec import Spec
-from dino_extend.spec.migration import former_values, left_open
+from dino_extend.spec.migration import DEPTH_KEY, MODE_KEY, former_values, left_open
 from dino_extend.spec.target import short_name
 from dino_extend.spec.values import IMPLIED, applies, keeps_old_classes, value_of
 from dino_extend.training.data_module import DinoDataModule
@@ -26,7 +26,10 @@ _ADJUSTABLE: dict[str, Any] = {
         "optim": True,
         "ema": True,
         "clip_grad_norm": True,
-        "retention": {"thresholds", "old_weight_share", "refit"},
+        "retention": {
+            *("thresholds", "old_weight_share", "refit", "distill_weight", "confirm_labels", "cached_views"),
+            *("branch_depth", "replay_negatives", "replay_holdout"),
+        },
     },
     "dataset": {"augmentation"},
     "model": {
@@ -58,7 +61,8 @@ def stored_run(contents: Mapping[str, Any]) -> Run:
     if stored["format_version"] > FORMAT_VERSION:
         raise DinoExtendError("This run was stored by a later version of dino-extend. Upgrade to resume it.")
     former = former_values(stored["settings"])
-    return stored | {"settings": stored["settings"] | former, "pinned": stored.get("pinned", {}) | former}
+    pinned = {MODE_KEY: stored["experiment"]["retention mode"]} | stored.get("pinned", {}) | former
+    return stored | {"settings": stored["settings"] | former, "pinned": pinned}
 
 
 def changed_settings(stored: Run, spec: Spec) -> list[str]:
@@ -82,7 +86,7 @@ def _settings(spec: Spec) -> dict[str, Any]:
 def _experiment(data: DinoDataModule, processes: int) -> dict[str, str | None]:
     """What cannot change within a run. Files may move, so no path is part of it."""
     experiment, spec = data.experiment, data.spec
-    model, optim = spec.model, spec.train.optim
+    model, optim, retention = spec.model, spec.train.optim, spec.train.retention
     regrouped = optim.lr_class_heads is not None and not keeps_old_classes(spec)  # saved state follows the groups
     return {
         "starting model": experiment.checkpoint.trained_fingerprint if experiment.checkpoint else _blueprint(spec),
@@ -90,6 +94,12 @@ def _experiment(data: DinoDataModule, processes: int) -> dict[str, str | None]:
         "classes": "\n".join(experiment.classes),
         "training data": _digest(experiment.train),
         "retention mode": spec.train.retention.mode,
+        "branch depth": retention.branch_depth
+        if applies(spec, DEPTH_KEY) and retention.branch_depth != "decoder"
+        else None,
+        "use of replay": "as negatives"
+        if experiment.replay.any() and keeps_old_classes(spec) and retention.replay_negatives
+        else None,
         "optimiser": optim.optimizer + " with lr_class_heads" * regrouped,
         "frozen parts": str((sorted(spec.train.freeze), model.train_backbone)),
         "number of queries": str(model.max_queries),

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from pytorch_lightning import Callback, LightningModule
@@ -15,10 +15,12 @@ from dino_extend.core.batch import Batch
 from dino_extend.core.detections import Detections, DetectorOutput
 from dino_extend.core.devices import gather
 from dino_extend.core.errors import DinoExtendError, DivergenceError
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.dataset import ValidationImage
+from dino_extend.data.image_set import ImageSet
 from dino_extend.evaluation.comparison import Comparison, compare_detections
 from dino_extend.evaluation.metrics import mean_of_measured
-from dino_extend.evaluation.predict import detect
+from dino_extend.evaluation.predict import to_detections
 from dino_extend.models.layers import batch_norms
 from dino_extend.models.protocol import LossOptions
 from dino_extend.prepare.student import build_student, fresh_parts
@@ -44,16 +46,21 @@ class DinoModule(LightningModule):
     def __init__(self, data: DinoDataModule) -> None:
         super().__init__()
         self.data = data
+        self._last_images: list[str] = []
+        self._ends_accumulation = False
+        self._build()
+
+    def _build(self) -> None:
+        data = self.data
         self.detector = build_student(self.spec, data.experiment, data.seed)
         self.validation = Validation(data)
         self._fresh = fresh_parts(self.detector, self.spec, data.experiment)
+        self._features = data.retention.feature_cache(self.detector, data.teacher)
         self._averaging, self._refit = data.retention.callbacks(
-            self.detector, self._fresh.parameters, data.make_supervision, data.experiment.preprocessing
+            self.detector, self._fresh.parameters, data.make_supervision, data.experiment.preprocessing, self._features
         )
         self._loss_options = LossOptions()
         self._unreadable = UnreadableImages(len(data.experiment.train))
-        self._last_images: list[str] = []
-        self._ends_accumulation = False
         self.train()
 
     @property
@@ -101,7 +108,11 @@ class DinoModule(LightningModule):
         self._refit.apply()
 
     def on_fit_start(self) -> None:
-        self._loss_options = self.data.retention.loss_options(self.data.make_supervision())
+        supervision, experiment = self.data.make_supervision(), self.data.experiment
+        self._loss_options = self.data.retention.loss_options(supervision, self.data.teacher)
+        if self._features:
+            training = self.data.retention.fixed_views * _input_pixels(supervision.images, experiment.preprocessing)
+            self._features.announce(training, _input_pixels(experiment.val, experiment.preprocessing), self.device)
         recompute = self.spec.train.activation_checkpoint
         if recompute is None:
             self.detector.configure_training(recompute=False)  # an earlier fit may have turned it on
@@ -146,8 +157,9 @@ class DinoModule(LightningModule):
         is_last = trainer.is_last_batch or batch_index + 1 == trainer.num_training_batches
         self._ends_accumulation = is_last or (batch_index + 1) % trainer.accumulate_grad_batches == 0
         torch.manual_seed(batch.seed)  # so that a resumed run draws what an unbroken one would
+        frozen = self._features.of_batch(batch.images, batch.padding_mask) if self._features else None
         try:
-            losses = self.detector.loss(batch, self.spec.model, self._loss_options)
+            losses = self.detector.loss(batch, self.spec.model, self._loss_options, frozen)
         except FloatingPointError:
             raise self._divergence("outputs", self.global_step + 1) from None
         size = len(batch.paths)
@@ -179,9 +191,12 @@ class DinoModule(LightningModule):
             return
         size = tuple(self.data.experiment.val.sizes[image.number].tolist())
         # In fp32 and with these strides, the outputs are bit-identical to `evaluate` and the baseline.
+        images = torch.stack([image.image])
+        frozen = self._features.of_batch(images, None, torch.float32) if self._features else None
         try:
             with torch.autocast(self.device.type, enabled=False):
-                found = detect(self.detector, torch.stack([image.image]), [size], self.spec.model.num_select)[0]
+                output = self.detector.forward_from(images, frozen)
+                found = to_detections(self.detector, output, [size], self.spec.model.num_select)[0]
         except DinoExtendError:
             raise self._divergence("outputs", self.global_step) from None
         self.validation.add(image.number, found.above(self.spec.train.conf_threshold))
@@ -217,11 +232,14 @@ class DinoModule(LightningModule):
             }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        run = stored_run(checkpoint)
+        if self.data.pin(run.get("pinned", {})):  # under a user's Trainer, the stored run is not seen any earlier
+            callbacks, stale = cast(Any, self.trainer).callbacks, self.own_callbacks
+            self._build()
+            callbacks[:] = [*self.own_callbacks, *(callback for callback in callbacks if callback not in stale)]
         saved = self.to_checkpoint()
         weights = checkpoint[saved.layout.weights_key].items()
         load_tensors(self.detector, {key.removeprefix(saved.prefix): value for key, value in weights}, "The checkpoint")
-        run = stored_run(checkpoint)
-        self.data.pin(run.get("pinned", {}))
         self.validation.resume(run.get("history", []))
         self._averaging.resume(run.get("average", {}))
         self._refit.resume(run.get("before_refit", {}))
@@ -282,6 +300,10 @@ class Validation:
             **{f"val_AP/{name}": ap for name, ap in per_class.items()},
         }
         return {name: value for name, value in metrics.items() if value is not None}
+
+
+def _input_pixels(images: ImageSet | None, preprocessing: Preprocessing) -> int:
+    return sum(math.prod(preprocessing.input_size(*size)) for size in images.sizes.tolist()) if images else 0
 
 
 def _is_frozen(part: nn.Module) -> bool:

@@ -71,6 +71,11 @@ class RunFolder:
             _check_continuation(path, stored, run, spec)
         return path
 
+    def pinned_values(self, spec: Spec) -> dict[str, Any]:
+        """Those of the run that `spec` would resume, if there is one."""
+        candidates = [*self.checkpoints(), spec.train.resume_training_checkpoint_path]
+        return next((_run_in(path).get("pinned", {}) for path in candidates if path), {})
+
     def best_score(self, run: Run) -> float:
         """Stored in the best checkpoint, so the two always match. Scores on other validation data are ignored."""
         stored = _run_in(self.best) if self.best.exists() else {}

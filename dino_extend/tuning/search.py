@@ -15,7 +15,7 @@ from dino_extend.core.classes import is_background
 from dino_extend.core.display import logger, warn
 from dino_extend.core.errors import DinoExtendError, DivergenceError, OutOfMemoryError
 from dino_extend.core.files import StatusLog, refuse_to_overwrite, write_json, write_text
-from dino_extend.retention.teacher import DetectionCache
+from dino_extend.retention.cache import Cache, cache_folder
 from dino_extend.spec import Spec
 from dino_extend.spec.migration import pin
 from dino_extend.training.data_module import DinoDataModule
@@ -27,7 +27,7 @@ from dino_extend.training.trainer import build_trainer, explained_extensions, ha
 from dino_extend.tuning.records import TrialMetrics, TrialRecord, as_csv, winner
 from dino_extend.tuning.settings import label, quiet, with_values
 from dino_extend.tuning.space import Space
-from dino_extend.tuning.study import SharedStudy, describe_study, explained_storage
+from dino_extend.tuning.study import SharedStudy, describe_study, explained_storage, pinned_values
 
 TABLE, BEST_SPEC = "trials.csv", "best.yaml"
 STOPPED = "Stopped. The same command goes on with the study, and runs an unfinished trial again."
@@ -39,8 +39,8 @@ def search(spec: Spec) -> list[TrialRecord]:
     check_spec(spec)
     refuse_to_overwrite(folder / BEST_SPEC, filter(None, [spec.path]))
     with _quiet_optuna(), explained_storage(folder), StopAtOnce(STOPPED):
-        study = _open_study(spec, folder)
-        cache = DetectionCache()
+        cache = Cache(cache_folder(spec))
+        study = _open_study(spec, folder, cache)
         while trial := study.begin_trial():
             with study.running(trial):
                 _run(study, trial, cache)
@@ -50,17 +50,19 @@ def search(spec: Spec) -> list[TrialRecord]:
         return _write_results(study)
 
 
-def _open_study(spec: Spec, folder: Path) -> SharedStudy:
-    space, data = Space(spec), DinoDataModule(spec)
-    check_data(data)
-    study = SharedStudy(folder, space, describe_study(data, space))
+def _open_study(spec: Spec, folder: Path, cache: Cache) -> SharedStudy:
+    """What `auto` decides holds for the whole study, unless that key is searched."""
     with quiet():
-        if (pinned := pin(spec, study.pinned_values(), "tune")) is not spec:
-            return _open_study(pinned, folder)
-    return study
+        searched = Space(spec).dimensions
+    data = DinoDataModule(spec, cache=cache, pinned=pinned_values(folder))
+    check_data(data)
+    with quiet():
+        spec = pin(spec, {key: value for key, value in data.pinned.items() if key not in searched}, "tune")
+    space = Space(spec)
+    return SharedStudy(folder, space, describe_study(data, space))
 
 
-def _run(study: SharedStudy, trial: optuna.Trial, cache: DetectionCache) -> None:
+def _run(study: SharedStudy, trial: optuna.Trial, cache: Cache) -> None:
     values = study.space.values(trial.params)
     logger.info("\nTrial %d: %s", trial.number, "  ".join(f"{key}={label(value)}" for key, value in values.items()))
     folder = study.path.with_name(f"trial_{trial.number:03}")
@@ -165,7 +167,7 @@ class Pruner(Callback):
             self.has_pruned = trainer.should_stop = True
 
 
-def run_trial(spec: Spec, cache: DetectionCache, is_weak: Callable[[TrialMetrics], bool]) -> tuple[TrialMetrics, bool]:
+def run_trial(spec: Spec, cache: Cache, is_weak: Callable[[TrialMetrics], bool]) -> tuple[TrialMetrics, bool]:
     """The metrics of the last weights, and whether the trial was pruned."""
     folder = spec.task_dir("train")
     write_text(folder / "experiment.yaml", spec.to_yaml())
@@ -173,7 +175,7 @@ def run_trial(spec: Spec, cache: DetectionCache, is_weak: Callable[[TrialMetrics
     with status, quiet_lightning(), explained_extensions(spec.train), handle_oom(spec):
         try:
             with quiet():
-                data = DinoDataModule(spec, teacher_cache=cache)
+                data = DinoDataModule(spec, cache=cache)
                 module = DinoModule(data)
             trainer = build_trainer(module, folder, [EpochReporter(status), pruner], saves=False)
         except DinoExtendError as error:

@@ -17,7 +17,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.pool import NullPool
 
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.spec.migration import former_values
+from dino_extend.spec.migration import MODE_KEY, former_values
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.identity import describe_run
 from dino_extend.tuning.records import WORST_SCORE, Status, TrialMetrics, TrialRecord
@@ -29,6 +29,7 @@ FORMAT_VERSION = 1
 RANDOM_TRIALS = 6  # before the sampler learns from results
 DRAWS = 1000  # after this many draws with no new point, the space is exhausted
 
+DATABASE, LOCK = "study.db", "study.lock"
 NAME = "dino_extend"  # of the study, and of the user attribute that describes it
 HEARTBEAT_SECONDS = 20
 GRACE_SECONDS = 120  # without a heartbeat, after which a trial's worker counts as killed
@@ -46,11 +47,13 @@ _STATUSES: dict[TrialState, Status] = {
 def describe_study(data: DinoDataModule, space: Space) -> dict[str, Any]:
     run, tree = describe_run(data, processes=1), data.spec.model_dump()
     inputs = {name: run["experiment"][name] for name in ("starting model", "backbone", "classes", "training data")}
+    settings = {key: label(read(tree, key)) for key in SETTINGS if key not in space.dimensions}
     return {
         "format_version": FORMAT_VERSION,
         "inputs": inputs | {"validation data": run["validation"]},
         "space": space.describe(),
-        "settings": {key: label(read(tree, key)) for key in SETTINGS if key not in space.dimensions},
+        "pinned": {key: value for key, value in data.pinned.items() if key not in space.dimensions},
+        "settings": settings | {key: label(value) for key, value in data.pinned.items() if key in settings},
     }
 
 
@@ -67,7 +70,8 @@ def difference(stored: dict[str, Any] | None, ours: dict[str, Any]) -> str | Non
         return f"searches another space: it differs in {', '.join(searched)}"
     then, now = stored["settings"], ours["settings"]
     # A key that only one side knows came with another version of dino-extend.
-    changes = [f"{key} was {then[key]} and is now {now[key]}" for key in now if then.get(key, now[key]) != now[key]]
+    changed = [key for key in now if then.get(key, now[key]) != now[key]]
+    changes = [f"{key} was {then[key]} and is now {now[key]}" for key in changed]
     return f"was run with other settings: {'; '.join(changes)}" if changes else None
 
 
@@ -116,15 +120,11 @@ class SharedStudy:
     """Workers take turns at creating the study and at beginning a trial, which SQLite alone would not make them do."""
 
     def __init__(self, folder: Path, space: Space, description: dict[str, Any]) -> None:
-        self.path, self.space, self.description = folder / "study.db", space, description
+        self.path, self.space, self.description = folder / DATABASE, space, description
         folder.mkdir(parents=True, exist_ok=True)
-        self.turn = FileLock(folder / "study.lock")
-        # The path stays out of the URL, in which ?, % and { each mean something to one library or another.
-        engine = {"creator": lambda: sqlite3.connect(self.path, timeout=BUSY_SECONDS), "poolclass": NullPool}
+        self.turn = FileLock(folder / LOCK)
         with self.turn:
-            self._storage = optuna.storages.RDBStorage(
-                "sqlite://", engine, heartbeat_interval=HEARTBEAT_SECONDS, grace_period=GRACE_SECONDS
-            )
+            self._storage = _open_storage(self.path)
             self._study = self._load()
 
     def begin_trial(self) -> optuna.Trial | None:
@@ -181,20 +181,6 @@ class SharedStudy:
     def records(self) -> list[TrialRecord]:
         return [self._record(trial) for trial in self._study.trials]
 
-    def pinned_values(self) -> dict[str, Any]:
-        """The values that its trials ran with, for keys that the study predates."""
-        return self._stored()["pinned"] if NAME in self._study.user_attrs and self._has_results() else {}
-
-    def _stored(self) -> dict[str, Any]:
-        """Its description, migrated to the current format."""
-        stored = self._study.user_attrs[NAME]
-        former = former_values(stored.get("settings", {}) | stored.get("space", {}))
-        settings = stored.get("settings", {}) | {key: label(value) for key, value in former.items()}
-        return stored | {"settings": settings, "pinned": former}
-
-    def _has_results(self) -> bool:
-        return any(_status(trial) not in ("interrupted", "killed") for trial in self._study.trials)
-
     def _load(self) -> optuna.Study:
         pruner = optuna.pruners.MedianPruner(UNPRUNED_TRIALS, FIRST_PRUNED_EPOCH)
         return optuna.create_study(
@@ -205,10 +191,9 @@ class SharedStudy:
         """Refuse another experiment's study, unless it has no result yet, as after a mistake in the spec."""
         self._study = self._load()
         optuna.storages.fail_stale_trials(self._study)
-        stored = self._stored() if NAME in self._study.user_attrs else None
-        if not (differs := difference(stored, self.description)):
+        if not (differs := difference(_stored(self._study), self.description)):
             return
-        if self._has_results():
+        if _has_results(self._study):
             raise DinoExtendError(
                 f"The study in {self.path} {differs}. Go back to its spec, "
                 "or start a new study with tune.results_dir=NAME."
@@ -244,6 +229,40 @@ class SharedStudy:
         return TrialRecord(trial.number, status, self.space.values(trial.params), metrics, failure)
 
 
+def pinned_values(folder: Path) -> dict[str, Any]:
+    """What the results of the folder's study were measured with, for keys that a spec may leave open."""
+    if not (folder / DATABASE).exists():
+        return {}
+    with FileLock(folder / LOCK):
+        study = optuna.create_study(
+            storage=_open_storage(folder / DATABASE), study_name=NAME, direction="maximize", load_if_exists=True
+        )
+        stored = _stored(study)
+        return stored["pinned"] if stored and _has_results(study) else {}
+
+
+def _open_storage(path: Path) -> optuna.storages.RDBStorage:
+    # The path stays out of the URL, in which ?, % and { each mean something to one library or another.
+    engine = {"creator": lambda: sqlite3.connect(path, timeout=BUSY_SECONDS), "poolclass": NullPool}
+    return optuna.storages.RDBStorage(
+        "sqlite://", engine, heartbeat_interval=HEARTBEAT_SECONDS, grace_period=GRACE_SECONDS
+    )
+
+
+def _stored(study: optuna.Study) -> dict[str, Any] | None:
+    """Its description, migrated to today's form."""
+    if (stored := study.user_attrs.get(NAME)) is None:
+        return None
+    settings = stored.get("settings", {})
+    former = former_values(settings | stored.get("space", {}))
+    pinned = {key: settings[key] for key in [MODE_KEY] if key in settings} | stored.get("pinned", {}) | former
+    return stored | {"settings": settings | {key: label(value) for key, value in former.items()}, "pinned": pinned}
+
+
+def _has_results(study: optuna.Study) -> bool:
+    return any(_status(trial) not in ("interrupted", "killed") for trial in study.trials)
+
+
 def _status(trial: FrozenTrial) -> Status:
     """A trial that was killed twice counts as failed: its values may be the cause, such as by exhausting memory."""
     notes = trial.user_attrs
@@ -261,6 +280,6 @@ def explained_storage(folder: Path) -> Iterator[None]:
     except (SQLAlchemyError, StorageInternalError) as error:
         cause = getattr(error, "orig", None) or getattr(error.__cause__, "orig", error)
         raise DinoExtendError(
-            f"Cannot use the study in {folder / 'study.db'}: {cause}. Free some space if the disk is full, "
+            f"Cannot use the study in {folder / DATABASE}: {cause}. Free some space if the disk is full, "
             "or start a new study on a local disk with tune.results_dir=NAME."
         ) from error

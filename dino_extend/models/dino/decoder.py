@@ -99,16 +99,20 @@ class Proposals(nn.Module):
         self.class_head = ClassHead(width, num_classes, active_ids)
         self.box_head = BoxHead(width)
 
-    def forward(self, memory: Memory, count: int) -> tuple[Tensor, Tensor]:
-        """The class logits (B, count, C) and boxes (B, count, 4) of the best tokens, best first."""
+    def forward(self, memory: Memory, count: int, chosen: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The class logits (B, count, C) and boxes (B, count, 4) of the tokens `chosen`, or else of the best."""
         priors, unusable = token_boxes(memory.grid)
         tokens = memory.tokens.masked_fill(unusable, 0)
         with torch.no_grad():  # only the chosen tokens reach the loss, so only they need a backward pass
-            chosen = self.rank(tokens, count)[..., None]
+            chosen = (self.rank(tokens, count) if chosen is None else chosen)[..., None]
         features = self.features(tokens.take_along_dim(chosen, dim=1))
         prior_logits = priors.logit().masked_fill(unusable, math.inf).expand(len(tokens), -1, -1)
         box_logits = prior_logits.take_along_dim(chosen, dim=1) + in_full_precision(self.box_head, features)
         return in_full_precision(self.class_head, features), box_logits.sigmoid()
+
+    def choose(self, memory: Memory, count: int) -> Tensor:
+        """(B, count) indices of the tokens that `forward` would take."""
+        return self.rank(memory.tokens.masked_fill(token_boxes(memory.grid)[1], 0), count)
 
     def features(self, tokens: Tensor) -> Tensor:
         # Autocast may also cache the weight that it cast for `rank`, which has no gradient.
@@ -205,9 +209,9 @@ class QueryHead(nn.Module):
         self.decoder = Decoder(architecture)
         self.class_head = ClassHead(width, architecture.num_classes, active_ids)
 
-    def forward(self, memory: Memory, noisy: NoisyQueries | None = None) -> HeadOutput:
+    def forward(self, memory: Memory, noisy: NoisyQueries | None = None, chosen: Tensor | None = None) -> HeadOutput:
         count = self.query_embedding.num_embeddings
-        proposal_logits, proposal_boxes = self.proposals(memory, count)
+        proposal_logits, proposal_boxes = self.proposals(memory, count, chosen)
         content = self.query_embedding.weight.expand(len(memory.tokens), -1, -1)
         start, visible = proposal_boxes.detach(), None
         if noisy is not None:

@@ -1,6 +1,8 @@
 """DINO (Zhang et al., 2023): a backbone, a deformable encoder, and one or more query heads."""
 
+import re
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import cast
 
@@ -11,14 +13,24 @@ from torch import Tensor, nn
 from dino_extend.core.batch import Batch
 from dino_extend.core.boxes import soft_nms
 from dino_extend.core.detections import DetectorOutput, QuerySet
-from dino_extend.models.architecture import Architecture, BranchConfig
+from dino_extend.models.architecture import Architecture, BranchConfig, BranchDepth
 from dino_extend.models.backbones import build_backbone
 from dino_extend.models.backbones.foreign import ForeignBackbone
 from dino_extend.models.dino.decoder import Denoising, QueryHead
-from dino_extend.models.dino.encoder import Encoder, Memory, Pyramid
+from dino_extend.models.dino.distillation import distillation_loss
+from dino_extend.models.dino.encoder import Encoder, Memory, Pyramid, pad_maps
 from dino_extend.models.dino.loss import DinoLoss
 from dino_extend.models.layers import Recomputable, guard_layer_norms
-from dino_extend.models.protocol import Detector, HeadFeatures, Losses, LossOptions, OutputLayers, ParameterGroup
+from dino_extend.models.protocol import (
+    Detector,
+    Distillation,
+    FrozenFeatures,
+    HeadFeatures,
+    Losses,
+    LossOptions,
+    OutputLayers,
+    ParameterGroup,
+)
 from dino_extend.spec import ModelSpec
 
 FILLER_LOGIT = -50.0  # for a class that a query does not predict; finite in every precision
@@ -39,7 +51,7 @@ class Dino(Detector):
         self.pyramid = Pyramid(architecture, self.backbone.widths)
         self.encoder = Encoder(architecture)
         self.head = QueryHead(architecture, own_ids if branch_sets else None)
-        self.branches = nn.ModuleList(_branch(architecture, config) for config in architecture.branches)
+        self.branches = nn.ModuleList(Branch(architecture, config, self) for config in architecture.branches)
         guard_layer_norms(self)
 
     @property
@@ -48,33 +60,55 @@ class Dino(Detector):
         return cast(QueryHead, self.branches[-1]) if self.branches else self.head
 
     def forward(self, images: Tensor, padding_mask: Tensor | None = None) -> DetectorOutput:
-        memory = self.encode(images, padding_mask)
+        return self._predict(SharedFeatures(self, images, padding_mask))
+
+    def forward_from(self, images: Tensor, frozen: FrozenFeatures | None) -> DetectorOutput:
+        return self._predict(SharedFeatures(self, images, None, frozen))
+
+    def _predict(self, shared: "SharedFeatures") -> DetectorOutput:
         all_logits, all_boxes = [], []
         for head, query_set in zip((self.head, *self.branches), self.query_sets, strict=True):
-            logits, boxes = (stages[-1] for stages in head(memory).matching)
+            logits, boxes = (stages[-1] for stages in head(shared.memory_for(head)).matching)
             all_logits.append(self._widen(logits if head is self.head else soft_nms(logits, boxes), query_set.columns))
             all_boxes.append(boxes)
         return DetectorOutput(torch.cat(all_logits, dim=1), torch.cat(all_boxes, dim=1))
 
     def encode(self, images: Tensor, padding_mask: Tensor | None = None) -> Memory:
-        _check_inputs(images, padding_mask)
-        return self.encoder(*self.pyramid(self.backbone(images), padding_mask))
+        return SharedFeatures(self, images, padding_mask).memory_for(self.newest_head)
 
-    def loss(self, batch: Batch, settings: ModelSpec, options: LossOptions) -> Losses:
+    def frozen_features(self, image: Tensor, depth: BranchDepth) -> list[Tensor]:
+        shared = SharedFeatures(self, image[None], None)
+        return [level[0] for level in (shared.memory().maps() if depth == "decoder" else shared.maps())]
+
+    def loss(
+        self, batch: Batch, settings: ModelSpec, options: LossOptions, frozen: FrozenFeatures | None = None
+    ) -> Losses:
         head, objects = self.newest_head, batch.targets.objects
         number = settings.dn_number if settings.use_dn else 0
         noise = (settings.dn_label_noise_ratio, settings.dn_box_noise_scale)
         num_labels = min(head.class_head.out_features, head.label_embedding.num_embeddings)
         denoising = Denoising(number, *noise, options.max_denoising_groups)
         noisy = denoising.queries(objects.class_ids, objects.boxes, objects.present, num_labels)
-        output = head(self.encode(batch.images, batch.padding_mask), noisy)
-        losses = DinoLoss.of(settings, options)(output, batch.targets)
+        memory = SharedFeatures(self, batch.images, batch.padding_mask, frozen).memory_for(head)
+        losses = DinoLoss.of(settings, options)(head(memory, noisy), batch.targets)
+        if options.distillation:
+            losses = losses._replace(total=losses.total + self._distil(memory, batch, options.distillation))
         if noisy is None:  # DDP waits for a gradient of every weight, even from a rank that has no boxes
             return losses._replace(total=losses.total + 0 * head.label_embedding.weight.sum())
         return losses
 
+    def _distil(self, memory: Memory, batch: Batch, distillation: Distillation) -> Tensor:
+        teacher, objects = cast(Dino, distillation.teacher), batch.targets.objects
+        with torch.no_grad():
+            teacher_memory = SharedFeatures(teacher, batch.images, batch.padding_mask).memory()
+        old_ids = list(teacher.query_sets[0].columns)  # its branches' classes have to be learnt, as new ones are
+        is_new = ~torch.isin(objects.class_ids, objects.class_ids.new_tensor(old_ids))
+        new_objects = objects._replace(present=objects.present & is_new)
+        loss = distillation_loss(self.head, memory, teacher.head, teacher_memory, old_ids, new_objects)
+        return distillation.weight * loss
+
     def parameter_group(self, name: str) -> ParameterGroup:
-        if name.startswith("backbone."):
+        if re.match(r"(branches\.\d+\.)?backbone\.", name):
             return "backbone"
         if "class_head." in name:
             return "class_heads"
@@ -87,7 +121,8 @@ class Dino(Detector):
     def configure_training(
         self, *, dropout: float = 0.0, drop_path: float = 0.0, recompute: bool = False, compiled: bool = False
     ) -> None:
-        users_own = set(self.backbone.body.modules()) if isinstance(self.backbone, ForeignBackbone) else set()
+        foreign = (module for module in self.modules() if isinstance(module, ForeignBackbone))
+        users_own = {module for backbone in foreign for module in backbone.body.modules()}
         for module in set(self.modules()) - users_own:
             if isinstance(module, nn.Dropout):
                 module.p = dropout
@@ -107,9 +142,10 @@ class Dino(Detector):
         names = ("class_head", f"decoder.box_head.layers.{len(boxes) - 1}")
         return OutputLayers(head.class_head, cast(nn.Linear, boxes[-1]), names)
 
-    def head_features(self, image: Tensor) -> HeadFeatures:
+    def head_features(self, image: Tensor, frozen: FrozenFeatures | None = None) -> HeadFeatures:
         layers, inputs = self.output_layers(), []
-        memory = self.encode(image[None].to(layers.classes.weight.device))
+        images = image[None].to(layers.classes.weight.device)
+        memory = SharedFeatures(self, images, None, frozen).memory_for(self.newest_head)
 
         def keep(_: object, arguments: tuple[Tensor, ...]) -> None:
             inputs.append(arguments[0].flatten(0, -3)[-1].cpu())  # (Q, width); of stacked layers, the last
@@ -118,17 +154,19 @@ class Dino(Detector):
             logits, boxes = (stages[-1, 0].cpu() for stages in self.newest_head(memory).matching)
         return HeadFeatures(logits, boxes, inputs[-1], torch.stack(inputs[:-1]))
 
-    def with_branch(self, class_ids: Sequence[int]) -> "Dino":
-        """The branch starts as a copy of the detector's own proposals and first decoder layers."""
+    def with_branch(self, class_ids: Sequence[int], depth: BranchDepth = "decoder") -> "Dino":
+        """The branch starts as a copy of the detector's own parts, with fewer queries and decoder layers."""
         architecture = self.architecture
         queries = min(architecture.num_queries, MAX_BRANCH_QUERIES)
-        config = BranchConfig(tuple(class_ids), queries, min(architecture.decoder_layers, MAX_BRANCH_LAYERS))
+        config = BranchConfig(tuple(class_ids), queries, min(architecture.decoder_layers, MAX_BRANCH_LAYERS), depth)
         extended = Dino(replace(architecture, branches=(*architecture.branches, config)), self.classes)
-        branch, head = extended.branches[-1], self.head.state_dict()
+        branch, own = extended.branches[-1], self.state_dict()
+        own |= self.head.state_dict()
         start = {
-            name: head[name][list(class_ids)] if name.startswith(_CLASS_TENSORS) else head[name][: len(own)]
-            for name, own in branch.state_dict().items()
+            name: own[name][list(class_ids)] if name.startswith(_CLASS_TENSORS) else own[name]
+            for name in branch.state_dict()
         }
+        start["query_embedding.weight"] = start["query_embedding.weight"][:queries]
         prefix = f"branches.{len(self.branches)}."
         extended.load_state_dict(self.state_dict() | {prefix + name: tensor for name, tensor in start.items()})
         extended.requires_grad_(False)
@@ -155,10 +193,47 @@ class Dino(Detector):
         return with_filler.index_select(-1, logits.new_tensor(columns, dtype=torch.long))
 
 
-def _branch(architecture: Architecture, config: BranchConfig) -> QueryHead:
-    count = len(config.class_ids)
-    smaller = replace(architecture, num_queries=config.num_queries, decoder_layers=config.decoder_layers)
-    return QueryHead(replace(smaller, num_classes=count, num_labels=count))
+class Branch(QueryHead):
+    """A query head for some classes, with its own copy of the detector from `depth` on."""
+
+    def __init__(self, architecture: Architecture, config: BranchConfig, detector: Dino) -> None:
+        count = len(config.class_ids)
+        smaller = replace(architecture, num_queries=config.num_queries, decoder_layers=config.decoder_layers)
+        super().__init__(replace(smaller, num_classes=count, num_labels=count))
+        self.depth = config.depth
+        if self.depth == "backbone":
+            self.backbone = deepcopy(detector.backbone)
+        if self.depth != "decoder":
+            self.pyramid, self.encoder = deepcopy(detector.pyramid), deepcopy(detector.encoder)
+
+
+class SharedFeatures:
+    """The detector's own features of a batch. Each is computed when a head first needs it, unless it is given."""
+
+    def __init__(
+        self, detector: Dino, images: Tensor, padding_mask: Tensor | None, given: FrozenFeatures | None = None
+    ) -> None:
+        _check_inputs(images, padding_mask)
+        self.detector, self.images, self.padding_mask = detector, images, padding_mask
+        self._maps = pad_maps(given.images) if given and given.depth == "encoder" else None
+        is_memory = given and given.depth == "decoder"
+        self._memory = Memory.of_images(given.images, padding_mask is not None) if given and is_memory else None
+
+    def maps(self) -> list[Tensor]:
+        if self._maps is None:
+            self._maps = self.detector.backbone(self.images)
+        return self._maps
+
+    def memory(self) -> Memory:
+        if self._memory is None:
+            self._memory = self.detector.encoder(*self.detector.pyramid(self.maps(), self.padding_mask))
+        return self._memory
+
+    def memory_for(self, head: nn.Module) -> Memory:
+        if not isinstance(head, Branch) or head.depth == "decoder":
+            return self.memory()
+        maps = head.backbone(self.images) if head.depth == "backbone" else self.maps()
+        return head.encoder(*head.pyramid(maps, self.padding_mask))
 
 
 def _check_inputs(images: Tensor, padding_mask: Tensor | None) -> None:

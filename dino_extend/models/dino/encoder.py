@@ -151,6 +151,27 @@ class Memory(NamedTuple):
     tokens: Tensor  # (B, S, C)
     grid: TokenGrid
 
+    def maps(self) -> list[Tensor]:
+        """Each level's (B, H, W, C) tokens."""
+        shapes = self.grid.level_shapes
+        levels = self.tokens.split([height * width for height, width in shapes], dim=1)
+        return [level.unflatten(1, shape) for level, shape in zip(levels, shapes, strict=True)]
+
+    @staticmethod
+    def of_images(images: Sequence[Sequence[Tensor]], padded: bool) -> "Memory":
+        """From each image's (H, W, C) maps."""
+        ones = [[level.new_ones(*level.shape[:2], 1) for level in maps] for maps in (images if padded else images[:1])]
+        return Memory(_join(pad_maps(images)), _grid([cells[..., 0] for cells in pad_maps(ones)], padded))
+
+
+def pad_maps(images: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    """Each image's (H, W, C) maps -> each level's (B, H, W, C), with zeros at the bottom and right."""
+    levels = []
+    for maps in zip(*images, strict=True):
+        height, width = (max(one.shape[axis] for one in maps) for axis in (0, 1))
+        levels.append(torch.stack([F.pad(one, (0, 0, 0, width - one.shape[1], 0, height - len(one))) for one in maps]))
+    return levels
+
 
 class EncoderLayer(Recomputable):
     def __init__(self, architecture: Architecture) -> None:
