@@ -151,8 +151,8 @@ def _annotate(spec: Spec, checkpoint: tasks.Opened, images: list[Path]) -> Infer
             continue
         detections[image] = result.above(settings.conf_threshold).of_classes(objects)
         entry = writer.write(image, stem, detections[image])
-        width, height = preprocessing.input_size(entry["width"], entry["height"])
-        entries.append(entry | {"input_width": width, "input_height": height})
+        entry["input_width"], entry["input_height"] = preprocessing.input_size(entry["width"], entry["height"])
+        entries.append(entry)
     if not detections:
         raise DinoExtendError("None of the images could be read. The warnings above give the reason for each.")
     skipped = [image for image in images if image not in detections]

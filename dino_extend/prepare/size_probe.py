@@ -29,8 +29,8 @@ MIN_AP = 0.15
 AP_MARGIN = 0.05
 MIN_BOXES = 5
 COUNTED_SCORE = 0.3
-# Out of its domain, a model's false positives reach 0.5 too, at some size.
-CONFIDENT, MIN_CONFIDENT = 0.6, 5
+# Out of its domain, a model's false positives reach 0.6 too, at some size.
+CONFIDENT, MIN_CONFIDENT = 0.65, 5
 CONFIDENCE_MARGIN = 0.25  # of the higher value
 
 
@@ -121,7 +121,8 @@ class _Trials:
             plateau = sorted(place for place, value in values.items() if value > PLATEAU * max(values.values()))
             around = {place + step for place in plateau for step in (-1, 1)}
             waiting = around.intersection(range(len(SHORT_SIDES))) - values.keys()
-        middle = plateau[(len(plateau) - 1) // 2 : len(plateau) // 2 + 1]
+        # Of two middle sizes, AP can choose. Confidence tends to peak a little below the trained size.
+        middle = plateau[(len(plateau) - self.by_ap) // 2 : len(plateau) // 2 + 1]
         return rough.with_short_side(SHORT_SIDES[max(middle, key=values.__getitem__, default=first)])
 
     def _detections(self, size: Preprocessing, count: int) -> list[Detections]:
