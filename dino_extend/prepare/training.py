@@ -19,10 +19,14 @@ from dino_extend.prepare.alignment import Aligned, align, join_images, load_sour
 from dino_extend.prepare.checks import summarise_classes, try_transforms
 from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.prepare.evidence import check_by_evidence
+from dino_extend.prepare.input_size import check_input_size
 from dino_extend.prepare.report import Report, summarise_source
 from dino_extend.prepare.start import Start, StartChooser
 from dino_extend.retention.strategy import Retention, strategy_of
 from dino_extend.spec import DataSource, Spec
+from dino_extend.spec.values import keeps_old_classes
+
+MAX_HELD_OUT = 100
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Experiment:
     val: ImageSet | None
     report: Report
     retention: Retention
+    held_out: ImageSet  # replay images that are not in `train`
 
 
 def prepare_training(spec: Spec) -> Experiment:
@@ -73,7 +78,9 @@ def prepare(
     train = join_images(trained, len(start.classes))
     classes = summarise_classes(start, train)
     checks.check_leaks(sources, findings)
-    retention = strategy_of(spec)(spec, start.checkpoint, start.classes)
+    replay = np.repeat([part.source.role == "replay" for part in trained], [len(part.images) for part in trained])
+    kept, held_out = _hold_out(replay.astype(bool), spec)
+    retention = strategy_of(spec)(spec, start.checkpoint, start.classes, train.select(kept), replay[kept].astype(bool))
     if trains:
         retention.check_spec(findings)
     if start.settled:
@@ -87,11 +94,28 @@ def prepare(
 
     summaries = [summarise_source(part, start, vocabulary) for part in aligned]
     report = Report((start.checkpoint and start.checkpoint.path) or checkpoint, classes, summaries, findings)
-    replay = np.repeat([part.source.role == "replay" for part in trained], [len(part.images) for part in trained])
     validated = [part for part in aligned if part.source.role == "val"]
     val = join_images(validated, len(start.classes)) if validated else None
-    is_replay = replay.astype(bool)
-    return Experiment(start.checkpoint, start.classes, preprocessing, train, is_replay, val, report, retention), aligned
+    experiment = Experiment(
+        start.checkpoint,
+        start.classes,
+        preprocessing,
+        retention.images,
+        retention.is_replay,
+        val,
+        report,
+        retention,
+        train.select(held_out),
+    )
+    return experiment, aligned
+
+
+def _hold_out(is_replay: np.ndarray, spec: Spec) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of the images to train on, and of the replay images that check the result."""
+    replay = np.flatnonzero(is_replay)
+    count = min(int(spec.train.retention.replay_holdout * len(replay)), MAX_HELD_OUT) if keeps_old_classes(spec) else 0
+    held_out = np.sort(np.random.default_rng(0).permutation(replay)[:count])
+    return np.setdiff1d(np.arange(len(is_replay)), held_out), held_out
 
 
 def _choose_start(spec: Spec, path: Path | None, chooser: StartChooser, trains: bool) -> Start:
@@ -132,6 +156,8 @@ def _check_against_model(
         for part in aligned:
             checks.check_box_counts(part, architecture.num_queries, findings)
         check_by_evidence(start, aligned, spec, preprocessing, findings)
+        if start.checkpoint:
+            check_input_size(start.checkpoint, aligned, spec, preprocessing, findings)
 
 
 def _check_thresholds(spec: Spec, classes: Sequence[str], findings: Findings) -> None:
