@@ -1,4 +1,4 @@
-"""What each retention mode learns and forgets, through the commands that a user would type.
+"""What each retention mode learns and forgets.
 
     python scripts/bench_retention.py DATA/bccd DATA/chess -o OUT [--tasks same-domain] [--seeds 1 2] [--jobs 2]
     python scripts/bench_retention.py DATA/bccd DATA/chess -o OUT --tasks same-domain --images 10
@@ -16,14 +16,15 @@ The metrics are COCO AP of the last checkpoint. A run that has finished in OUT i
 
 import argparse
 import json
+import multiprocessing
 import os
 import random
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import compress, groupby, repeat
 from pathlib import Path
 from statistics import mean
 
@@ -31,18 +32,13 @@ import yaml
 
 import dino_extend
 from dino_extend.core.display import text_table
+from dino_extend.data.image_set import Coverage
+from dino_extend.evaluation.comparison import Comparison
 
 FILES = ("base.pth", "labels.txt", "val.json", "images", "train.yaml", "extend.json")
 MODES = {"same-domain": ["distill", "exact"], "new-domain": ["auto", "distill"], "replay": ["auto", "exact"]}
 TASKS = (*MODES, "demo", "speed")
 REPLAY_IMAGES = 50
-
-
-def command(*arguments: object, folder: Path) -> None:
-    with (folder / "log.txt").open("a") as log:
-        call = [sys.executable, "-m", "dino_extend", *map(str, arguments)]
-        if subprocess.run(call, cwd=folder, stdout=log, stderr=log).returncode:
-            sys.exit(f"dino-extend {arguments[0]} failed. See {log.name}.")
 
 
 def read_coco(path: Path, names: list[str] | None = None) -> dict:
@@ -118,48 +114,36 @@ class Run:
         spec["dataset"]["workers"] = 0
         (folder / "train.yaml").write_text(yaml.safe_dump(spec))
         if not (folder / "start.pth").exists():
-            additions = [f"--add-class={name}" for name in new]
-            command("remap", self.old / "base.pth", *additions, "-o", "start.pth", folder=folder)
+            dino_extend.remap(self.old / "base.pth", new, output=folder / "start.pth")
 
     def result(self, output: Path) -> dict:
-        """The training report, with the mode that was used and the new classes' false positives."""
         folder = output / f"{self.title}-{self.mode}-{self.images or 'all'}-seed{self.seed}"
-        path, weights = folder / "result.json", folder / "results/train/dino_model_latest.pth"
+        path = folder / "result.json"
         if not path.exists():
             self.lay_out(folder)
-            command("train", "-e", "train.yaml", folder=folder)
-            report = json.loads(weights.with_name("report.json").read_bytes())
-            false = None if self.old == self.new else false_positives(self.old, folder, weights, report)
-            path.write_text(json.dumps(report | {"used": mode_used(weights), "false": false}))
+            settings = [f"results_dir={folder}", f"train.retention.cache_dir={output / 'cache'}"]
+            trained = dino_extend.train(folder / "train.yaml", settings)
+            path.write_text(json.dumps(summary(trained.comparison, trained.checkpoint)))
         return json.loads(path.read_bytes())
 
 
-def mode_used(weights: Path) -> str:
-    branches = dino_extend.load(weights).architecture.branches
-    return f"a branch from the {branches[-1].depth} on" if branches else "no branch"
-
-
-def false_positives(old: Path, folder: Path, weights: Path, report: dict) -> int:
-    """Detections of the new classes on the old domain's validation images, at the suggested thresholds."""
-    files = [image["file_name"] for image in read_coco(old / "val.json")["images"]]
-    images = [old / "images" / name for name in files]
-    result = dino_extend.inference(checkpoint=weights, images=images, output=folder / "inference", threshold=0.01)
-    new = (entry for entry in report["per_class"] if entry["status"] == "new")
-    thresholds = {entry["row"]: entry["suggested_threshold"] or 0 for entry in new}
-    return sum(
-        len(found.of_classes([class_id]).above(threshold))
-        for found in result.detections.values()
-        for class_id, threshold in thresholds.items()
-    )
+def summary(comparison: Comparison, weights: Path) -> dict:
+    """The report, with the kind of model, and the new classes' detections on images that are not labelled for them."""
+    branches, false = dino_extend.load(weights).architecture.branches, []
+    for change in (change for change in comparison.changes if change.status == "new"):
+        old_domain = comparison.images.coverage[:, change.class_id] == Coverage.UNLABELLED
+        found = (one.of_classes([change.class_id]) for one in compress(comparison.after, old_domain))
+        false += [len(one.above(change.threshold or 0)) for one in found]
+    model = f"a branch from the {branches[-1].depth} on" if branches else "no branch"
+    return comparison.to_json() | {"model": model, "false_positives": sum(false) if false else ""}
 
 
 def demo_result(output: Path) -> dict:
-    folder = output / "demo/results/train"
-    if not (folder / "report.json").exists():
-        output.mkdir(parents=True, exist_ok=True)
-        command("demo", "-o", "demo", folder=output)
-    used = mode_used(folder / "dino_model_latest.pth")
-    return json.loads((folder / "report.json").read_bytes()) | {"used": used, "false": None}
+    path = output / "demo.json"
+    if not path.exists():
+        demo = dino_extend.demo(output / "demo")
+        path.write_text(json.dumps(summary(demo.comparison, demo.checkpoint)))
+    return json.loads(path.read_bytes())
 
 
 def cell(values: list[float]) -> str:
@@ -175,11 +159,11 @@ def table(title: str, by_mode: dict[str, list[dict]]) -> str:
     for mode, seeds in by_mode.items():
         after = [[seed["per_class"][index]["after"]["AP"] for seed in seeds] for index in range(len(classes))]
         changes = [100 * (mean(after[index]) - classes[index]["before"]["AP"]) for index in old]
-        false = "" if seeds[0]["false"] is None else seeds[0]["false"]
-        used = " or ".join(sorted({seed["used"] for seed in seeds}))
-        lines.append([mode, *map(cell, after), f"{mean(changes):+z.1f}", f"{min(changes):+z.1f}", false, used])
-    names = [entry["name"] for entry in classes]
-    return text_table([title, *names, "old: mean change", "old: worst change", "false positives", "model"], lines)
+        facts = [(seed["false_positives"], seed["verdict"]["status"], seed["model"]) for seed in seeds]
+        notes = (", ".join(dict.fromkeys(map(str, column))) for column in zip(*facts, strict=True))
+        lines.append([mode, *map(cell, after), f"{mean(changes):+z.1f}", f"{min(changes):+z.1f}", *notes])
+    titles = ["old: mean change", "old: worst change", "false positives", "verdict", "model"]
+    return text_table([title, *(entry["name"] for entry in classes), *titles], lines)
 
 
 def plan(args: argparse.Namespace) -> list[Run]:
@@ -216,8 +200,8 @@ def main() -> None:
     environment, runs = os.environ.copy(), plan(args)
     if args.jobs > 1:
         os.environ["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // args.jobs))
-    with ThreadPoolExecutor(args.jobs) as pool:
-        results = dict(zip(runs, pool.map(lambda run: run.result(args.output), runs), strict=True))
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        results = dict(zip(runs, pool.map(Run.result, runs, repeat(args.output)), strict=True))
     for title, own in groupby(runs, lambda run: run.title):
         by_mode = {mode: [results[run] for run in seeds] for mode, seeds in groupby(own, lambda run: run.mode)}
         print(table(title, by_mode), end="\n\n", flush=True)

@@ -77,9 +77,8 @@ def query_features(
     """`detector` must be in evaluation mode."""
     image = open_image(supervision.images.path(index))
     pixels = preprocessing(image).to(detector.output_layers().classes.weight.device)
-    logits, boxes, class_inputs, box_inputs = detector.head_features(
-        pixels, cache and cache.of_batch(pixels[None], None)
-    )
+    frozen = cache.of_batch(pixels[None], None) if cache else None
+    logits, boxes, class_inputs, box_inputs = detector.head_features(pixels, frozen)
     rankings = torch.stack([logits[:, list(class_ids)].amax(1), logits.amax(1)])
     kept = rankings.topk(min(BEST_QUERIES, len(logits))).indices.unique()
     with_ones = F.pad(torch.cat([box_inputs, class_inputs[None]])[:, kept], (0, 1), value=1)

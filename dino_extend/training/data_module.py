@@ -25,6 +25,7 @@ from dino_extend.data.dataset import BatchPlan, BatchPlanner, Supervision, Train
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.transforms import KEY
 from dino_extend.prepare import prepare_training
+from dino_extend.prepare.stored_size import stored_size
 from dino_extend.retention.cache import Cache, cache_folder
 from dino_extend.retention.strategy import Retention, TrainingTargets
 from dino_extend.retention.teacher import Teacher
@@ -100,7 +101,7 @@ class DinoDataModule(LightningDataModule):
     def baseline_preprocessing(self) -> Preprocessing:
         """The starting model's own, if it stores one, so that a loss from another input size shows as a loss."""
         checkpoint = self.experiment.checkpoint
-        return (checkpoint and checkpoint.metadata.preprocessing) or self.experiment.preprocessing
+        return (checkpoint and stored_size(checkpoint)) or self.experiment.preprocessing
 
     def setup(self, stage: str) -> None:
         if self.trainer:  # with train.seed -1, each rank has drawn its own

@@ -15,6 +15,7 @@ from dino_extend.models.dino.encoder import Memory
 FEATURE_WEIGHT = float(os.environ.get("FW", 10))
 CLASS_WEIGHT = float(os.environ.get("CW", 2))
 BOX_WEIGHT = float(os.environ.get("BW", 5))
+BOX_BETA = float(os.environ.get("BB", 0))
 NEW_OBJECT_IOU = 0.3
 
 
@@ -39,7 +40,8 @@ def query_loss(student: Stages, teacher: Stages, new_objects: PaddedBoxes) -> Te
     divergence = divergence - F.binary_cross_entropy_with_logits(teacher.logits, scores, reduction="none")
     confidence = scores.amax(-1).square() * held  # the boxes of background queries mean nothing
     sides = teacher.boxes[..., 2:].tile(2).clamp(min=0.01)
-    box_errors = ((student.boxes - teacher.boxes).abs() / sides).mean(-1)
+    offsets = (student.boxes - teacher.boxes) / sides
+    box_errors = F.smooth_l1_loss(offsets, torch.zeros_like(offsets), reduction="none", beta=BOX_BETA).mean(-1)
     total = CLASS_WEIGHT * (divergence.sum(-1) * held).sum() + BOX_WEIGHT * (box_errors * confidence).sum()
     return total / confidence[-1].sum().clamp(min=len(held[-1]))
 
