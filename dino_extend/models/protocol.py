@@ -1,7 +1,7 @@
 """The model interface for training, retention, evaluation and export. A detector family implements `Detector`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -36,6 +36,7 @@ class FrozenFeatures(NamedTuple):
 class Distillation(NamedTuple):
     teacher: "Detector"  # of the same family and on the same device, with the old classes alone
     weight: float
+    images: Collection[str]  # the paths of those on which the student must follow it
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Tells whether a branch of some depth can learn the new classes, by training one briefly on a few images."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -10,11 +10,12 @@ from dino_extend.core.batch import Batch, Sample, collate
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.dataset import Supervision, plain_sample
+from dino_extend.data.image_set import ImageSet
 from dino_extend.evaluation.metrics import score
 from dino_extend.evaluation.predict import to_detections, with_progress
 from dino_extend.models import Detector
 from dino_extend.models.protocol import LossOptions
-from dino_extend.retention.cache import FeatureCache
+from dino_extend.retention.cache import FeatureCache, content_key
 from dino_extend.retention.refit import choose_images
 from dino_extend.spec import ModelSpec
 
@@ -39,11 +40,24 @@ def probe_ap(
     samples: dict[int, Sample] = {}
     for index in choose_images(supervision, range(len(class_ids)))[:MAX_IMAGES]:
         if not supervision.labels(index).ignored.all():
-            with suppress(DinoExtendError):  # training names an unreadable image
+            with suppress(DinoExtendError):  # training reports an unreadable image
                 samples[index] = plain_sample(supervision, index, preprocessing)
     if len(samples) < MIN_IMAGES:
         return None
-    held_out = list(samples)[::3]
+    tensors = (tensor for sample in samples.values() for tensor in (sample.image, *sample.labels))
+    contents = (tensor.numpy().tobytes() for tensor in tensors)
+    key = content_key(features.model_key, features.depth, class_ids, STEPS, *contents)
+    if stored := features.cache.get("probes", key):  # the ranks that start later then choose as the first did
+        return stored["mAP"].item()
+    ap = _trial(detector, features, samples, images, options)
+    features.cache.put("probes", key, {"mAP": torch.tensor(ap, dtype=torch.float64)})
+    return ap
+
+
+def _trial(
+    detector: Detector, features: FeatureCache, samples: Mapping[int, Sample], images: ImageSet, options: LossOptions
+) -> float:
+    held_out, class_ids = list(samples)[::3], detector.query_sets[-1].columns
     _train(detector, features, [sample for index, sample in samples.items() if index not in held_out], options)
     own_ids, detections = {class_id: place for place, class_id in enumerate(class_ids)}, []
     for index in held_out:
@@ -52,7 +66,7 @@ def probe_ap(
             output = detector.forward_from(pixels, features.of_batch(pixels, None))
         (found,) = to_detections(detector, output, [tuple(images.sizes[index].tolist())], DETECTIONS)
         detections.append(found.renumbered(own_ids))
-    return score(images.select(held_out), detections, [detector.classes[index] for index in class_ids]).mAP
+    return score(images.select(held_out), detections, [detector.classes[index] for index in class_ids]).mAP or 0.0
 
 
 def _train(detector: Detector, features: FeatureCache, samples: Sequence[Sample], options: LossOptions) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -209,8 +209,19 @@ class Distill(Retention):
         return LossOptions(
             class_weights=tuple(weights.tolist()),
             iou_targets=tuple((~is_new).tolist()),
-            distillation=Distillation(teacher.load(), strength) if distils else None,
+            distillation=Distillation(teacher.load(), strength, self._distilled(supervision)) if distils else None,
         )
+
+    def _distilled(self, supervision: Supervision) -> set[str]:
+        """The replay images, or else those with old objects.
+
+        Outside its own domain the teacher's outputs are arbitrary, and holding them stops the student from learning.
+        """
+        images, chosen = supervision.images, np.flatnonzero(self.is_replay)
+        if not len(chosen):
+            owners = np.arange(len(images)).repeat(np.diff(images.starts))
+            chosen = np.unique(owners[np.isin(images.class_ids, self.old_ids) & ~supervision.ignored])
+        return {str(images.path(index)) for index in chosen}
 
     @property
     def start_weight_share(self) -> float:
@@ -264,24 +275,26 @@ class Exact(Retention):
         assert depth != "auto", "`decide` comes first"
         return depth
 
+    @property
+    def _may_train_backbone(self) -> bool:
+        return self.spec.model.train_backbone and "backbone" not in self.spec.train.freeze
+
     def decide(self, teacher: Teacher) -> dict[str, str]:
         """The shallowest branch whose frozen input shows the new classes."""
         if self.spec.train.retention.branch_depth != "auto":
             return {}
         supervision = self.targets(teacher).supervision
-        trains_backbone = self.spec.model.train_backbone and "backbone" not in self.spec.train.freeze
-        depths: list[BranchDepth] = ["decoder", "encoder", "backbone"] if trains_backbone else ["decoder", "encoder"]
-        chosen, results = depths[-1], []
+        depths = [depth for depth in get_args(BranchDepth) if depth != "backbone" or self._may_train_backbone]
+        chosen, results = depths[-1], {}
         for depth in depths[:-1]:
-            ap = self.probe(depth, supervision, teacher)
-            results.append("too few images to tell" if ap is None else f"{100 * ap:.0f} AP from the {depth} on")
+            if (ap := self.probe(depth, supervision, teacher)) is not None:
+                results[depth] = f"{100 * ap:.0f} AP from the {depth} on"
             if ap is None or ap >= PROBE_AP:
                 chosen = depth
                 break
-        notice(
-            f"The branch is a copy of the model from the {chosen} on. A short trial on a few images gave "
-            f"{' and '.join(results)}, where {100 * PROBE_AP:.0f} is enough. To choose, set {DEPTH_KEY}."
-        )
+        trial = f"A short trial gave {' and '.join(results.values())}, where {100 * PROBE_AP:.0f} is enough"
+        reason = trial if results else "Too few images show the new classes to try other depths"
+        notice(f"The branch is a copy of the model from the {chosen} on. {reason}. To choose, set {DEPTH_KEY}.")
         return {DEPTH_KEY: chosen}
 
     def probe(self, depth: BranchDepth, supervision: Supervision, teacher: Teacher) -> float | None:
@@ -297,6 +310,12 @@ class Exact(Retention):
                 "max_queries",
                 "model.max_queries would change the old outputs, which train.retention.mode exact keeps as they are. "
                 "Remove model.max_queries, or use distill.",
+            )
+        if self.spec.train.retention.branch_depth == "backbone" and not self._may_train_backbone:
+            findings.error(
+                "frozen_branch",
+                f"{DEPTH_KEY} is backbone, but model.train_backbone or train.freeze keeps the backbone from "
+                "training. Choose encoder, or let the backbone train: the old classes keep their own frozen copy.",
             )
 
     def check_backbone_swap(self, old_backbone: str) -> None:

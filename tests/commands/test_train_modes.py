@@ -115,7 +115,7 @@ def test_a_class_can_be_added_again(extended, spec, tmp_path, first, second):
 
 
 def test_off_warns_and_makes_no_pseudo_labels(extended, spec, capsys):
-    spec.write_text(spec.read_text().replace("retention: {}", "retention: {mode: off, write_labels: true}"))
+    spec.write_text(spec.read_text().replace("mode: distill", "{mode: off, write_labels: true}"))
     result = train(spec)
     assert '"Face", "Bag" will be forgotten' in capsys.readouterr().err
     assert changed(result.checkpoint, extended["distill"][1].checkpoint)
@@ -125,8 +125,8 @@ def test_off_warns_and_makes_no_pseudo_labels(extended, spec, capsys):
 def test_replay_images_are_labelled_trained_on_and_written_out(tmp_path, capsys):
     spec = write_experiment(tmp_path, [[(BAT, BOX)]] * 2)
     replayed = [write_image(tmp_path / "replay" / f"r{number}.jpg") for number in range(2)]
-    retention = f"retention: {{write_labels: true, replay_sources: [{{image_dir: {tmp_path / 'replay'}}}]}}"
-    spec.write_text(spec.read_text().replace("retention: {}", retention))
+    retention = f"{{mode: distill, write_labels: true, replay_sources: [{{image_dir: {tmp_path / 'replay'}}}]}}"
+    spec.write_text(spec.read_text().replace("mode: distill", retention))
     assert saved_step(train(spec).checkpoint) == 2
     assert "The training images hardly show Person, Bag (" in capsys.readouterr().err
 

@@ -80,10 +80,25 @@ def test_thresholds_follow_each_classs_scores_unless_the_spec_sets_them():
     assert (labels.counts(FACE), labels.counts(BAG)) == ((1, 0), (0, 1))
 
 
+def test_a_detection_that_does_not_recur_in_the_second_view_is_only_an_ignore_region():
+    first = found((A, FACE, 0.9), (B, FACE, 0.9), (C, FACE, 0.9))
+    second = found((A, FACE, 0.8), (B, BAG, 0.8), (C, FACE, 0.15))
+    labels = make_pseudo_labels(image_set([]), [first], [PERSON, FACE, BAG], {}, [second])
+    assert (listed(labels.confident[0]), listed(labels.uncertain[0])) == ([(A, FACE)], [(B, FACE), (C, FACE)])
+
+
+def test_detections_near_the_threshold_do_not_silence_the_warning(capsys):
+    images = image_set(*[[(A, PERSON)]] * 8)
+    labels = made(images, *[found((B, FACE, 0.9), (C, BAG, 0.35))] * 8)
+    pseudo_labels.describe(images, labels, CLASSES)
+    assert labels.counts(BAG) == (8, 0)
+    assert "hardly show Bag (" in capsys.readouterr().err
+
+
 def test_pseudo_labels_join_each_images_own():
     images = image_set([(A, BAT)], [], [(C, PERSON)], coverage=[AS_EXPORTED, [ALL, NO, NO, NO, NO], AS_EXPORTED])
     labels = made(images, found((B, FACE, 1.0), (C, BAG, 0.2)), found((A, PERSON, 0.7)), found())
-    supervision = pseudo_labels.with_pseudo_labels(images, labels)
+    supervision = pseudo_labels.with_pseudo_labels(pseudo_labels.as_labelled(images), labels)
     per_image = [supervision.labels(index) for index in range(3)]
     assert [image.class_ids.tolist() for image in per_image] == [[BAT, FACE, BAG], [PERSON], [PERSON]]
     assert per_image[0].boxes.tolist() == [A, B, C]
@@ -101,7 +116,7 @@ def test_a_class_that_is_complete_nowhere_still_gets_background():
 def test_a_branch_sees_only_its_own_classes_and_images():
     unlabelled = [ALL, ALL, NO, NO, NO]
     images = image_set([(A, PERSON)], [(A, PERSON), (B, BAT)], [], coverage=[unlabelled, AS_EXPORTED, AS_EXPORTED])
-    supervision = pseudo_labels.only_classes(images, [BAT])
+    supervision = pseudo_labels.only_classes(images, [BAT], np.zeros((3, 5), bool))
     assert [path.name for path in supervision.images.paths()] == ["1.jpg", "2.jpg"]
     first, second = supervision.labels(0), supervision.labels(1)
     assert (first.boxes.tolist(), first.class_ids.tolist(), len(second.class_ids)) == ([B], [0], 0)

@@ -8,7 +8,7 @@ from dino_extend import DinoDataModule, DinoModule
 from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.checkpoint.surgery import add_classes
 from dino_extend.retention.strategy import Distill
-from dino_extend.spec import Spec
+from dino_extend.spec import load_spec
 from tests.datasets import BAT, OLD, coco, make_spec, one_box_each, write_coco
 from tests.tao_cases import tiny_checkpoint
 
@@ -23,7 +23,8 @@ def student_module(folder, mode):
 def test_a_rare_new_class_gets_more_weight(tmp_path, new_boxes, weight):
     checkpoint = add_classes(open_checkpoint(tiny_checkpoint(tmp_path / "base.pth", OLD[:3])), [BAT])
     supervision = SimpleNamespace(object_counts=lambda: np.array([0, 600, 400, new_boxes]))
-    options = Distill(Spec(), checkpoint, checkpoint.metadata.classes).loss_options(supervision)
+    spec = load_spec({"train": {"retention": {"distill_weight": 0}}})
+    options = Distill(spec, checkpoint, checkpoint.metadata.classes, None, None).loss_options(supervision, None)
     assert options.class_weights == pytest.approx((1, 1, 1, weight))
     assert options.iou_targets == (True, True, True, False)
 

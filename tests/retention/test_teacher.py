@@ -1,8 +1,10 @@
+from itertools import islice
+
 import pytest
 
 from dino_extend import DinoDataModule
 from dino_extend.retention import teacher
-from dino_extend.retention.teacher import DetectionCache
+from tests.datasets import write_image
 from tests.training.runs import write_experiment
 
 
@@ -19,23 +21,55 @@ def passes(monkeypatch):
     return counts
 
 
-def test_a_shared_cache_spares_the_second_pass(tmp_path, passes):
-    spec, cache = write_experiment(tmp_path), DetectionCache()
-    first, second = (DinoDataModule(spec, [f"train.optim.lr={lr}"], teacher_cache=cache) for lr in (0.1, 0.2))
+def test_a_rerun_with_other_learning_rates_repeats_no_pass(tmp_path, passes):
+    spec = write_experiment(tmp_path)
+    first, second = (DinoDataModule(spec, [f"train.optim.lr={lr}"]) for lr in (0.1, 0.2))
     for data in (first, second):
         data.setup("fit")
-    assert passes == [3, 6]
+    assert passes == [3, 6, 6]  # validation, training, and the second view
     assert first.make_supervision().is_pseudo.any()
     assert first.make_supervision().images.boxes.tolist() == second.make_supervision().images.boxes.tolist()
-    DinoDataModule(spec).setup("fit")
-    assert passes == [3, 6, 3, 6]
 
 
 @pytest.mark.parametrize(
     "change", ["dataset.augmentation.test_random_resize=48", "model.num_select=5", "train.conf_threshold=0.5"]
 )
 def test_other_settings_miss_the_cache(tmp_path, passes, change):
-    spec, cache = write_experiment(tmp_path), DetectionCache()
+    spec = write_experiment(tmp_path)
     for overrides in ([], [change]):
-        DinoDataModule(spec, overrides, teacher_cache=cache).detect_baseline()
+        DinoDataModule(spec, overrides).detect_baseline()
     assert passes == [3, 3]
+
+
+def test_the_cache_follows_an_images_content_and_not_its_name(tmp_path, passes):
+    spec, images = write_experiment(tmp_path), tmp_path / "val/images"
+    before = DinoDataModule(spec).detect_baseline()
+    (images / "v1.jpg").rename(images / "other.jpg")
+    (images / "v2.jpg").rename(images / "v1.jpg")
+    write_image(tmp_path / "new.jpg").rename(images / "v2.jpg")
+    after = DinoDataModule(spec).detect_baseline()
+    assert passes == [3, 1]
+    assert after[0].scores.tolist() == before[1].scores.tolist() != before[0].scores.tolist()
+
+
+def test_an_interrupted_pass_goes_on(tmp_path, passes, monkeypatch):
+    spec, whole = write_experiment(tmp_path), teacher.predict_each
+
+    def interrupted(*arguments, **options):
+        yield from islice(whole(*arguments, **options), 2)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(teacher, "predict_each", interrupted)
+        DinoDataModule(spec).detect_baseline()
+    assert all(len(found) for found in DinoDataModule(spec).detect_baseline())
+    assert passes == [3, 1]
+
+
+def test_a_damaged_entry_is_computed_again(tmp_path, passes):
+    spec = write_experiment(tmp_path)
+    before = DinoDataModule(spec).detect_baseline()
+    next((tmp_path / "results/cache/detections").iterdir()).write_bytes(b"cut short")
+    after = DinoDataModule(spec).detect_baseline()
+    assert passes == [3, 1]
+    assert [found.boxes.tolist() for found in after] == [found.boxes.tolist() for found in before]

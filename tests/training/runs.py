@@ -47,6 +47,7 @@ def write_experiment(folder, boxes=None):
     train = write_coco(folder / "train", coco(CLASSES, boxes))
     val = write_coco(folder / "val", coco(CLASSES, one_box_each(BAT, "Person", "Face"), "v"))
     spec = make_spec(face_detector(folder / "base.pth"), train, val_data_sources=[val], num_classes=len(CLASSES))
+    spec["train"]["retention"] = {"mode": "distill"}
     spec["dataset"] |= {"batch_size": 2, "workers": 0, "augmentation": SMALL_IMAGES}
     spec["train"] |= {"num_epochs": 1, "precision": "fp32", "num_gpus": 0}
     path = folder / "spec.yaml"

@@ -72,7 +72,7 @@ def test_without_the_recipe_images_are_as_in_evaluation(spec):
     ("overrides", "minimum", "maximum"),
     [
         ([], 10, 30),
-        (["train.retention.mode=exact"], 10, 30),
+        (["train.retention.mode=exact", "train.retention.cached_views=0"], 10, 30),
         ([OFF], 0, 0),
         (["dataset.augmentation.plain_share=0"], 0, 0),
         ([OFF, "dataset.augmentation.plain_share=1"], 40, 40),

@@ -98,13 +98,19 @@ class Dino(Detector):
         return losses
 
     def _distil(self, memory: Memory, batch: Batch, distillation: Distillation) -> Tensor:
-        teacher, objects = cast(Dino, distillation.teacher), batch.targets.objects
+        marks = [path in distillation.images for path in batch.paths]
+        if not any(marks):
+            return memory.tokens.new_zeros(())
+        teacher, device = cast(Dino, distillation.teacher), batch.images.device
         with torch.no_grad():
             teacher_memory = SharedFeatures(teacher, batch.images, batch.padding_mask).memory()
-        old_ids = list(teacher.query_sets[0].columns)  # its branches' classes have to be learnt, as new ones are
-        is_new = ~torch.isin(objects.class_ids, objects.class_ids.new_tensor(old_ids))
-        new_objects = objects._replace(present=objects.present & is_new)
-        loss = distillation_loss(self.head, memory, teacher.head, teacher_memory, old_ids, new_objects)
+        # The classes of the teacher's branches count as new: the student has to learn them.
+        old_ids, marked = (
+            torch.tensor(x).to(device, non_blocking=True) for x in (teacher.query_sets[0].columns, marks)
+        )
+        loss = distillation_loss(
+            self.head, memory, teacher.head, teacher_memory, batch.targets.objects, old_ids, marked
+        )
         return distillation.weight * loss
 
     def parameter_group(self, name: str) -> ParameterGroup:
