@@ -86,10 +86,10 @@ def test_add_a_class(run):
     assert ["2", "triangle", "added, untrained"] in ran.page(".remap(").tables[0]
     assert "Valid: 0 errors" in ran.page(".validate(").text
     trained, found = ran.page(".train("), ran.page(".inference(")
-    assert trained.column("Class") == ["circle", "square", "triangle", "Mean of old"]
+    assert trained.column("Class") == ["circle", "square", "triangle", "Mean of old", "Mean of new"]
     assert trained.column("AP after")[2] == f"{100 * ran.facts['new_ap']:.1f}"
     assert re.search("Gained: .*triangle", trained.text) and len(trained.images) >= 4
-    assert ran.shown(".train(")["text/plain"].split()[:3] == ["Class", "Status", "Boxes"]
+    assert ran.shown(".train(")["text/plain"].startswith("Old classes: ")
     assert "triangle" in found.column("Class") and len(found.images) == 4
 
 

@@ -32,7 +32,7 @@ model:
   dn_number: 1
 train:
   pretrained_model_path: detector_add_triangle.pth
-  num_epochs: 6
+  num_epochs: 12
   keep_checkpoints: 0
   precision: fp32  # a tiny model gains nothing from half precision
   optim:  # a tiny model takes higher learning rates than a real one

@@ -143,8 +143,9 @@ def test_the_last_epoch_is_validated_whatever_the_interval(spec):
 
 def test_without_validation_data(spec):
     result = train(spec, [NO_VALIDATION])
-    assert (result.best_checkpoint, result.comparison, result.report) == (None, None, None)
-    assert str(result) == f"Weights: {result.checkpoint}" and saved_step(result.checkpoint) == 3
+    assert (result.best_checkpoint, result.comparison) == (None, None) and result.report.is_file()
+    assert str(result).startswith("Old classes: not verified")
+    assert f"Weights: {result.checkpoint}" in str(result) and saved_step(result.checkpoint) == 3
 
 
 def test_a_dry_run_writes_nothing(spec):

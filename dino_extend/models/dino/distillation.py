@@ -1,7 +1,5 @@
 """Knowledge distillation from the teacher: its predictions for the same proposals, and its encoder features."""
 
-import os
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,9 +9,9 @@ from dino_extend.core.boxes import iou
 from dino_extend.models.dino.decoder import QueryHead, Stages
 from dino_extend.models.dino.encoder import Memory
 
-FEATURE_WEIGHT = float(os.environ.get("FW", 10))
-CLASS_WEIGHT = float(os.environ.get("CW", 2))
-BOX_WEIGHT = float(os.environ.get("BW", 5))
+FEATURE_WEIGHT = 100.0
+CLASS_WEIGHT = 1.0
+BOX_WEIGHT = 30.0  # of the error in units of the box's own size
 NEW_OBJECT_IOU = 0.3
 OLD_OBJECT_IOU = 0.5
 MIN_SIDE = 0.01
