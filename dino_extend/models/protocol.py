@@ -37,6 +37,7 @@ class Distillation(NamedTuple):
     teacher: "Detector"  # of the same family and on the same device, with the old classes alone
     weight: float
     images: Collection[str]  # the paths of those on which the student must follow it
+    class_weight: float  # of the scores, within this loss
 
 
 @dataclass(frozen=True)

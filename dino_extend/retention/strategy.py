@@ -40,6 +40,7 @@ TEACHER_DETECTIONS = 300  # per image; generous, since everything else is traine
 PREVIEW_THRESHOLD_IMAGES = 64
 NEW_CLASS_SHARE = 1 / 6  # new classes are weighted up towards this share of the targets' total weight
 MAX_NEW_CLASS_WEIGHT = 4.0
+REPLAY_CLASS_WEIGHT = 4.0  # of the distilled scores. On images of the new classes, more than 1 slows their learning
 BRANCH_DENOISING_GROUPS = 10
 AUTO_MAX_IMAGES = 256  # a class that is rarer than 5 objects in so many is hard to hold anyway
 AUTO_CHUNK = 32
@@ -203,25 +204,27 @@ class Distill(Retention):
         is_new = np.isin(np.arange(len(counts)), self.new_ids)
         weight = NEW_CLASS_SHARE / (1 - NEW_CLASS_SHARE) * counts[~is_new].sum() / max(counts[is_new].sum(), 1)
         weights = np.where(is_new, np.clip(weight, 1, MAX_NEW_CLASS_WEIGHT), 1.0)
-        strength = self.spec.train.retention.distill_weight
-        # Another backbone's features do not line up with the teacher's.
-        distils = strength and self.old_ids and not swaps(self.checkpoint.metadata.backbone, self.spec.model)
         return LossOptions(
             class_weights=tuple(weights.tolist()),
             iou_targets=tuple((~is_new).tolist()),
-            distillation=Distillation(teacher.load(), strength, self._distilled(supervision)) if distils else None,
+            distillation=self._distillation(supervision, teacher),
         )
 
-    def _distilled(self, supervision: Supervision) -> set[str]:
-        """The replay images, or else those with old objects.
+    def _distillation(self, supervision: Supervision, teacher: Teacher) -> Distillation | None:
+        """On the replay images, or else on those with old objects.
 
         Outside its own domain the teacher's outputs are arbitrary, and holding them stops the student from learning.
         """
-        images, chosen = supervision.images, np.flatnonzero(self.is_replay)
+        assert self.checkpoint is not None
+        weight, images = self.spec.train.retention.distill_weight, supervision.images
+        # Another backbone's features do not line up with the teacher's.
+        if not weight or not self.old_ids or swaps(self.checkpoint.metadata.backbone, self.spec.model):
+            return None
+        chosen, class_weight = np.flatnonzero(self.is_replay), REPLAY_CLASS_WEIGHT
         if not len(chosen):
             owners = np.arange(len(images)).repeat(np.diff(images.starts))
-            chosen = np.unique(owners[np.isin(images.class_ids, self.old_ids) & ~supervision.ignored])
-        return {str(images.path(index)) for index in chosen}
+            chosen, class_weight = np.unique(owners[np.isin(images.class_ids, self.old_ids) & ~supervision.ignored]), 1
+        return Distillation(teacher.load(), weight, {str(images.path(index)) for index in chosen}, class_weight)
 
     @property
     def start_weight_share(self) -> float:

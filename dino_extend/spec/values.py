@@ -72,13 +72,17 @@ class Condition:
 
     key: str
     choices: tuple[str | bool, ...] = ()
+    scope: "Condition | None" = None  # where this does not hold, nothing is required
 
     def holds(self, values: Values) -> bool:
+        if self.scope and not self.scope.holds(values):
+            return True
         value = value_of(values, self.key)
         return value in self.choices if self.choices else value is not None
 
     def __str__(self) -> str:
-        return f"{self.key} is {' or '.join(map(as_typed, self.choices)) or 'set'}"
+        text = f"{self.key} is {' or '.join(map(as_typed, self.choices)) or 'set'}"
+        return f"{text} (if {self.scope})" if self.scope else text
 
 
 def as_typed(choice: object) -> str:
@@ -99,6 +103,9 @@ _AVERAGING = Condition("train.ema.enabled", (True,))
 _STOPPING = Condition("train.early_stopping.patience")
 _DENOISING = Condition("model.use_dn", (True,))
 _RECIPE = Condition("dataset.augmentation.built_in", (True,))
+_OWN_BACKBONE = Condition(
+    "train.retention.branch_depth", ("auto", "backbone"), scope=Condition("train.retention.mode", ("exact",))
+)
 
 # A key, and any key below it, applies if all of its conditions hold.
 CONDITIONS: dict[str, tuple[Condition, ...]] = {
@@ -112,7 +119,7 @@ CONDITIONS: dict[str, tuple[Condition, ...]] = {
     "dataset.augmentation.train_random_crop_max": (_RECIPE,),
     "dataset.augmentation.fixed_random_crop": (_RECIPE,),
     "dataset.augmentation.horizontal_flip_prob": (_RECIPE,),
-    "train.optim.lr_backbone": (Condition("model.train_backbone", (True,)),),
+    "train.optim.lr_backbone": (Condition("model.train_backbone", (True,)), _OWN_BACKBONE),
     "train.optim.lr_branch": (_mode("exact"),),
     "train.optim.momentum": (Condition("train.optim.optimizer", ("SGD",)),),
     "train.optim.lr_steps": (_schedule("MultiStep"),),

@@ -50,7 +50,7 @@ def test_metadata_survives_a_round_trip(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3, "classes": {}}, "version 3.*upgrade"),
+        ({"format_version": 4, "classes": {}}, "version 4.*upgrade"),
         ({"classes": 4}, "damaged.*classes"),
         ({"untrained_rows": [1]}, "damaged.*last rows"),
         ({"branches": [[9]]}, "damaged.*branches"),

@@ -34,7 +34,7 @@ def asked(monkeypatch):
     seen, original = [], Teacher.detect
 
     def recording(teacher, paths, *options):
-        seen.extend(paths)
+        seen.extend(path for path in paths if path not in seen)
         return original(teacher, paths, *options)
 
     monkeypatch.setattr(Teacher, "detect", recording)

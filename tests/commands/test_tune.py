@@ -53,7 +53,11 @@ def test_trials_leave_metrics_and_a_table_but_no_weights(searched):
 
 
 def test_the_teacher_makes_each_pass_once(searched):
-    assert sorted(searched[3]) == ["Labelling old classes", "Measuring the starting model"]
+    assert sorted(searched[3]) == [
+        "Confirming the old classes",
+        "Labelling old classes",
+        "Measuring the starting model",
+    ]
 
 
 def test_the_best_spec_trains_the_best_trial_again(searched, capsys):

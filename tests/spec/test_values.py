@@ -6,6 +6,7 @@ from dino_extend.spec import load_spec
 from dino_extend.spec.keys import FIELDS
 from dino_extend.spec.values import CONDITIONS, applies, value_of
 
+EXACT = "train.retention={mode: exact, branch_depth: "
 START = {"train": {"pretrained_model_path": "model.pth"}}
 
 
@@ -25,7 +26,8 @@ def test_every_condition_names_real_keys_and_choices():
         ("train.optim.lr_step_size=3", "train.optim.lr_scheduler=null", "train.optim.lr_scheduler=StepLR"),
         ("train.optim.lr_decay=0.5", "train.optim.lr_scheduler=cosine", "train.optim.lr_scheduler=StepLR"),
         ("train.optim.lr_branch=1e-3", "train.retention.mode=distill", "train.retention.mode=exact"),
-        ("train.optim.lr_backbone=1e-3", "train.retention.mode=exact", "train.retention.mode=off"),
+        ("train.optim.lr_backbone=1e-3", f"{EXACT}decoder}}", "train.retention.mode=off"),
+        ("train.optim.lr_backbone=1e-3", f"{EXACT}encoder}}", f"{EXACT}backbone}}"),
         ("train.ema.decay=0.9", "train.retention.mode=off", "train.retention.mode=exact"),
         ("train.retention.old_weight_share=0.2", "train.ema.enabled=false", "train.ema.enabled=null"),
         ("train.retention.refit=true", "train.pretrained_model_path=null", "train.retention.mode=exact"),

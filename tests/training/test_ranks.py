@@ -114,9 +114,9 @@ def test_the_ranks_divide_the_images(ranks, name):
     assert len(paths) == len(set(paths)) == 6
 
 
-def test_only_the_first_rank_writes_or_prints(ranks, folder):
+def test_only_the_first_rank_prints_or_writes_outside_the_cache(ranks, folder):
     first, second = ranks
-    assert first["written"] and not second["written"]
+    assert first["written"] and all("/results/cache" in path or path.endswith("/results") for path in second["written"])
     assert "Epoch 1 of 1" in first["distill"]["printed"] and "Weights: " in first["distill"]["printed"]
     assert {second[name]["printed"] for name in RUNS} == {""}
     assert [entry["status"] for entry in statuses(folder / "distill" / "spec.yaml")] == [

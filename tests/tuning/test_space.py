@@ -87,9 +87,13 @@ def test_spellings_of_one_space_are_the_same():
     assert nested.describe() == dotted.describe() == Space(load_spec(nested.spec)).describe()
 
 
+def in_mode(mode):
+    return [f"train.retention.mode={mode}", *["train.retention.branch_depth=decoder"] * (mode == "exact")]
+
+
 @pytest.mark.parametrize(("mode", "count"), [("distill", 5), ("exact", 3), ("off", 4)])
 def test_the_default_space_holds_the_specs_own_values(mode, count, capsys):
-    space = space_of({}, f"train.retention.mode={mode}", f"{OPTIM}lr=0.01")
+    space = space_of({}, *in_mode(mode), f"{OPTIM}lr=0.01")
     own = space.own_point()
     assert len(own) == len(space.dimensions) == count and own[f"{OPTIM}lr"] == 0.01
     assert not capsys.readouterr().err
@@ -100,7 +104,7 @@ def test_the_default_space_holds_the_specs_own_values(mode, count, capsys):
     [("distill", {"lr", "lr_backbone", "lr_class_heads"}), ("exact", {"lr_branch", "lr_class_heads"})],
 )
 def test_the_default_space_searches_the_learning_rates_that_do_not_follow_lr(mode, searched):
-    space = space_of({}, f"train.retention.mode={mode}", f"{OPTIM}lr_branch=0.1", f"{OPTIM}lr_class_heads=0.1")
+    space = space_of({}, *in_mode(mode), f"{OPTIM}lr_branch=0.1", f"{OPTIM}lr_class_heads=0.1")
     assert {key.removeprefix(OPTIM) for key in space.dimensions if ".lr" in key} == searched | {"lr_scheduler"}
 
 

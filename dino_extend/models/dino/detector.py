@@ -108,9 +108,8 @@ class Dino(Detector):
         old_ids, marked = (
             torch.tensor(x).to(device, non_blocking=True) for x in (teacher.query_sets[0].columns, marks)
         )
-        loss = distillation_loss(
-            self.head, memory, teacher.head, teacher_memory, batch.targets.objects, old_ids, marked
-        )
+        heads = (self.head, memory, teacher.head, teacher_memory)
+        loss = distillation_loss(*heads, batch.targets.objects, old_ids, marked, distillation.class_weight)
         return distillation.weight * loss
 
     def parameter_group(self, name: str) -> ParameterGroup:

@@ -10,7 +10,6 @@ from dino_extend.models.dino.decoder import QueryHead, Stages
 from dino_extend.models.dino.encoder import Memory
 
 FEATURE_WEIGHT = 100.0
-CLASS_WEIGHT = 1.0
 BOX_WEIGHT = 30.0  # of the error in units of the box's own size
 NEW_OBJECT_IOU = 0.3
 OLD_OBJECT_IOU = 0.5
@@ -21,11 +20,13 @@ def feature_loss(student: Memory, teacher: Memory, images: Tensor) -> Tensor:
     """The mean squared difference of the tokens, in the `images` (B,) that are marked."""
     errors = (student.tokens.float() - teacher.tokens.float()).square().mean(-1)  # (B, S)
     valid = torch.ones_like(errors) if teacher.grid.padding is None else ~teacher.grid.padding
-    return FEATURE_WEIGHT * (errors * valid * images[:, None]).sum() / valid.sum()
+    return (errors * valid * images[:, None]).sum() / valid.sum()
 
 
-def query_loss(student: Stages, teacher: Stages, objects: PaddedBoxes, is_new: Tensor, images: Tensor) -> Tensor:
-    """For aligned queries and the old classes. Queries on new objects are left out, as the teacher misreads those."""
+def query_losses(
+    student: Stages, teacher: Stages, objects: PaddedBoxes, is_new: Tensor, images: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The old classes' KL divergence and box error. Queries on new objects are left out: the teacher misreads those."""
     overlaps = iou(teacher.boxes[:, :, :, None], objects.boxes[:, None])  # (stages, B, Q, T)
     held = ~((overlaps > NEW_OBJECT_IOU) & is_new[:, None]).any(-1) & images[:, None]
     on_old_object = ((overlaps > OLD_OBJECT_IOU) & (objects.present & ~is_new)[:, None]).any(-1)
@@ -35,8 +36,8 @@ def query_loss(student: Stages, teacher: Stages, objects: PaddedBoxes, is_new: T
     confidence = scores.amax(-1).square() * (held & on_old_object)
     sides = teacher.boxes[..., 2:].tile(2).clamp(min=MIN_SIDE)
     box_errors = ((student.boxes - teacher.boxes).abs() / sides).mean(-1)
-    total = CLASS_WEIGHT * (divergence.sum(-1) * held).sum() + BOX_WEIGHT * (box_errors * confidence).sum()
-    return total / confidence[-1].sum().clamp(min=len(images))
+    count = confidence[-1].sum().clamp(min=len(images))
+    return (divergence.sum(-1) * held).sum() / count, (box_errors * confidence).sum() / count
 
 
 def distillation_loss(
@@ -47,6 +48,7 @@ def distillation_loss(
     objects: PaddedBoxes,
     old_ids: Tensor,
     images: Tensor,  # (B,) bool: those that count
+    class_weight: float,
 ) -> Tensor:
     """A two-stage student picks other proposals than its teacher, so it decodes the teacher's as well."""
     is_new = objects.present & (objects.class_ids[..., None] != old_ids).all(-1)  # (B, T)
@@ -54,6 +56,7 @@ def distillation_loss(
         chosen = teacher.proposals.choose(teacher_memory, head.query_embedding.num_embeddings)
         wanted = teacher(teacher_memory, chosen=chosen).matching
     logits, boxes = head(memory, chosen=chosen).matching
-    queries = query_loss(Stages(logits[..., old_ids], boxes), wanted, objects, is_new, images)
+    class_term, box_term = query_losses(Stages(logits[..., old_ids], boxes), wanted, objects, is_new, images)
     # Attention spreads a new object's features over its whole image, so those of such an image must be free to change.
-    return queries + feature_loss(memory, teacher_memory, images & ~is_new.any(1))
+    feature_term = feature_loss(memory, teacher_memory, images & ~is_new.any(1))
+    return class_weight * class_term + BOX_WEIGHT * box_term + FEATURE_WEIGHT * feature_term
