@@ -43,7 +43,7 @@ train:
     lr_steps: [11]
   # Keeps Person, Face and Bag, even where the new images have no boxes for them: docs/retention.md.
   retention:
-    mode: distill
+    mode: auto
 
 evaluate:
   checkpoint: ${results_dir}/train/dino_model_latest.pth

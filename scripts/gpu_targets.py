@@ -92,6 +92,7 @@ def train_on_noise(workload: Workload) -> str:
             "train": {
                 "pretrained_model_path": dino_extend.remap(start, CLASSES[-1]).output,
                 "num_epochs": 1,
+                "retention": {"mode": "distill"},  # the mode that needs the most memory
                 "num_gpus": int(workload.device == "cuda"),
                 "precision": "fp16",
                 "activation_checkpoint": True,

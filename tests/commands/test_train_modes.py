@@ -125,7 +125,8 @@ def test_off_warns_and_makes_no_pseudo_labels(extended, spec, capsys):
 def test_replay_images_are_labelled_trained_on_and_written_out(tmp_path, capsys):
     spec = write_experiment(tmp_path, [[(BAT, BOX)]] * 2)
     replayed = [write_image(tmp_path / "replay" / f"r{number}.jpg") for number in range(2)]
-    retention = f"{{mode: distill, confirm_labels: false, write_labels: true, replay_sources: [{{image_dir: {tmp_path / 'replay'}}}]}}"
+    sources = f"replay_sources: [{{image_dir: {tmp_path / 'replay'}}}]"
+    retention = f"{{mode: distill, confirm_labels: false, write_labels: true, {sources}}}"
     spec.write_text(spec.read_text().replace("mode: distill", retention))
     assert saved_step(train(spec).checkpoint) == 2
     assert "The training images hardly show Person, Bag (" in capsys.readouterr().err
