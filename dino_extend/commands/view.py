@@ -31,7 +31,6 @@ from dino_extend.spec import DataSource, SpecSource, load_spec
 from dino_extend.spec.view_stages import is_collection, source_keys
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.run_folder import RunFolder
-from dino_extend.training.run_folder import RunFolder
 
 
 @dataclass(frozen=True, repr=False)
