@@ -70,7 +70,7 @@ def _from_the_root(tensors: dict[str, Tensor], path: Path) -> dict[str, Tensor]:
 
 def check_unchanged(backbone: ForeignBackbone, checkpoint: Checkpoint) -> None:
     """The user's code, or timm's, may have changed since the checkpoint was trained."""
-    config, tensors = backbone.shape, checkpoint.tensors
+    config, tensors = backbone.config, checkpoint.tensors
     stored = {key.removeprefix(_BODY): tensor.shape for key, tensor in tensors.items() if key.startswith(_BODY)}
     own = {name: tensor.shape for name, tensor in backbone.body.state_dict().items()}
     differing = [f"the tensor {name}" for name in own | stored if own.get(name) != stored.get(name)]
@@ -94,12 +94,12 @@ def load_foreign_weights(backbone: ForeignBackbone, tensors: Mapping[str, Tensor
     keys = max(_pairings(needed, tensors), key=len, default={})
     if missing := [name for name in needed if name not in keys]:
         raise DinoExtendError(
-            f"{path} does not hold the weights of {backbone.shape.source}: {len(missing)} of {len(needed)} tensors "
+            f"{path} does not hold the weights of {backbone.config.source}: {len(missing)} of {len(needed)} tensors "
             f"are missing or of another shape, such as {missing[0]}. Set model.backbone to the one that the file holds."
         )
     backbone.body.load_state_dict(state | {name: tensors[key] for name, key in keys.items()})
     if left := _further_layers(set(keys.values()), tensors):
-        warn(f"{path} may be a deeper model's, as {backbone.shape.source} has no place for {short_list(left)}.")
+        warn(f"{path} may be a deeper model's, as {backbone.config.source} has no place for {short_list(left)}.")
 
 
 def _pairings(needed: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> Iterator[dict[str, str]]:

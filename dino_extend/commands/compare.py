@@ -46,7 +46,9 @@ class CompareResult(Displayed):
         if self.max_drop is None:
             return ""
         if self.ok or not (worst := self.comparison.worst):
-            return f"\nPassed: no old class lost more than {self.max_drop:g} points."
+            verdict = self.comparison.verdict
+            doubt = f" The verdict above is still: {verdict.status}." if verdict and verdict.status != "kept" else ""
+            return f"\nPassed: no old class lost more than {self.max_drop:g} points.{doubt}"
         return f"\nFailed: {worst.name} lost {worst.drop:.2f} {worst.loss_unit}. The limit is {self.max_drop:g}."
 
 

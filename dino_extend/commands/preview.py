@@ -15,7 +15,7 @@ from dino_extend.core.files import atomic_write, refuse_to_overwrite
 from dino_extend.core.findings import counted
 from dino_extend.evaluation.drawing import Kind, draw_sheet, unpack
 from dino_extend.spec import SpecSource, load_spec
-from dino_extend.training.data_module import DinoDataModule
+from dino_extend.training.run_folder import data_to_look_at
 
 MAX_SAMPLES = 200
 
@@ -60,7 +60,7 @@ def preview(
     path = Path(output).expanduser().absolute() if output else loaded.task_dir("preview") / "preview.png"
     if path.suffix.lower() != ".png":
         raise DinoExtendError(f"The sheet is a PNG image, but the output is {path}. Give a name that ends in .png.")
-    data = DinoDataModule(loaded)
+    data = data_to_look_at(loaded)
     experiment = data.experiment
     refuse_to_overwrite(path, [*experiment.train.paths(), *(experiment.val.paths() if experiment.val else ())])
     if loaded.train.seed < 0:

@@ -1,28 +1,24 @@
 """`dino-extend train`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from textwrap import fill
 
 from pytorch_lightning import Trainer
 
-from dino_extend.core.detections import Detections
-from dino_extend.core.devices import map_across_ranks
-from dino_extend.core.display import Displayed, Figure, is_main_process, notice, warn
-from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.display import Displayed, Figure, is_main_process, notice
 from dino_extend.core.files import StatusLog, refuse_to_overwrite, write_text
 from dino_extend.core.preprocessing import Preprocessing
-from dino_extend.evaluation.agreement import SURVIVING
-from dino_extend.evaluation.comparison import Comparison, compare_detections, size_note
-from dino_extend.evaluation.held_out import HeldOut, check_held_out
-from dino_extend.evaluation.old_weights import has_same_old_weights
-from dino_extend.evaluation.predict import predict_each
+from dino_extend.evaluation.comparison import Comparison, size_note
+from dino_extend.evaluation.held_out import HeldOut
 from dino_extend.evaluation.report import gains_and_losses, write_report
 from dino_extend.evaluation.verdict import Verdict
 from dino_extend.retention.pseudo_labels import write_coco
+from dino_extend.retention.strategy import INFERENCE_COSTS
 from dino_extend.spec import SpecSource, load_spec
 from dino_extend.training.data_module import DinoDataModule
+from dino_extend.training.final_check import final_comparison
 from dino_extend.training.identity import describe_run
 from dino_extend.training.module import DinoModule
 from dino_extend.training.progress import EpochReporter
@@ -77,7 +73,8 @@ def train(spec: SpecSource, overrides: Sequence[str] = ()) -> TrainResult:
     """
     given = load_spec(spec, overrides, task="train")
     folder = RunFolder(given.task_dir("train"))
-    data = DinoDataModule(given, pinned=folder.pinned_values(given))
+    with handle_oom(given):
+        data = DinoDataModule(given, pinned={} if given.train.is_dry_run else folder.pinned_values(given))
     spec, module = data.spec, DinoModule(data)
     with quiet_lightning(), explained_extensions(spec.train):
         if spec.train.is_dry_run:
@@ -108,7 +105,7 @@ def _claim(folder: RunFolder, data: DinoDataModule, processes: int) -> Path | No
         refuse_to_overwrite(checkpoint, filter(None, [spec.train.pretrained_model_path]))
     resume_from = folder.resume_point(describe_run(data, processes), spec)
     if resume_from:
-        notice(f"Resuming from {resume_from}.")
+        notice(f"Resuming from {resume_from}, in retention mode {spec.train.retention.mode}.")
     if is_main_process():
         folder.remove_partial_files()
         if spec.path is None or spec.path.resolve() != copy.resolve():
@@ -120,7 +117,7 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder) -> TrainRes
     data, report = module.data, None
     if data.experiment.val and not module.is_validated:  # the last epoch fell between validations, or none was left
         trainer.validate(module, data, verbose=False)
-    retention, evidence = data.spec.train.retention, _final_comparison(module)
+    retention, evidence = data.spec.train.retention, final_comparison(module)
     depth = retention.branch_depth if retention.mode == "exact" else None
     if trainer.is_global_zero:
         if module.comparison or evidence.verdict:
@@ -148,43 +145,5 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder) -> TrainRes
 
 
 def _mode_note(mode: str, branch_depth: str | None) -> str:
-    return f"Retention mode: {mode}" + (f", with branch_depth {branch_depth}" if branch_depth else "")
-
-
-def _final_comparison(module: DinoModule) -> Comparison:
-    """The last validation, or one of no images, with the rest of the evidence. All ranks must call this together."""
-    data, experiment = module.data, module.data.experiment
-    comparison = module.comparison or compare_detections(
-        experiment.train.select([]), experiment.classes, [], [], data.retention.old_ids
-    )
-    start = experiment.checkpoint
-    return replace(
-        comparison,
-        input_sizes=(data.baseline_preprocessing, experiment.preprocessing),
-        same_old_weights=start is not None and has_same_old_weights(start, module.to_checkpoint(), data.spec.model),
-        held_out=_check_held_out(module, comparison) if comparison.old and experiment.held_out else None,
-    )
-
-
-def _check_held_out(module: DinoModule, comparison: Comparison) -> HeldOut | None:
-    data, images, title = module.data, module.data.experiment.held_out, "Checking the held-out replay images"
-    teacher, count = replace(data.teacher, preprocessing=data.baseline_preprocessing), data.spec.model.num_select
-    before = teacher.detect(images.paths(), count, SURVIVING, title)
-
-    def detect(paths: Sequence[Path]) -> list[Detections | str]:
-        model = module.detector.to(teacher.device)  # Lightning leaves it on the CPU
-        results = predict_each(model, paths, data.experiment.preprocessing, count=count, progress=title)
-        return [str(result) if isinstance(result, DinoExtendError) else result for result in results]
-
-    after: dict[int, Detections] = {}
-    for index, result in enumerate(map_across_ranks(detect, images.paths())):
-        if isinstance(result, str):  # a bad file must not cost a finished run its report
-            warn(f"The check leaves out a held-out replay image. {result}")
-        else:
-            after[index] = result
-    if not after:
-        return None
-    old_ids = [change.class_id for change in comparison.old]
-    thresholds = {change.class_id: change.threshold for change in comparison.new}
-    readable, before = images.select(list(after)), [before[index] for index in after]
-    return check_held_out(readable, comparison.classes, before, list(after.values()), old_ids, thresholds)
+    branch = f", with branch_depth {branch_depth}, which {INFERENCE_COSTS[branch_depth]}" if branch_depth else ""
+    return f"Retention mode: {mode}{branch}"

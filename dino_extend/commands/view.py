@@ -30,7 +30,7 @@ from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.spec import DataSource, SpecSource, load_spec
 from dino_extend.spec.view_stages import is_collection, source_keys
 from dino_extend.training.data_module import DinoDataModule
-from dino_extend.training.run_folder import RunFolder
+from dino_extend.training.run_folder import RunFolder, data_to_look_at
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,7 +77,7 @@ def view(
     connect()
     if launch:
         review.free_the_port(port)  # before the models run, which takes a while
-    data = DinoDataModule(spec, pinned=RunFolder(spec.task_dir("train")).pinned_values(spec))
+    data = data_to_look_at(spec)
     dataset = build_dataset(_splits(data, _new_checkpoint(data, checkpoint)), data.experiment.classes)
     ranked = forgotten_first(dataset)
     result = ViewResult(dataset, ranked, review.launch_app(ranked, port) if launch else None)

@@ -130,6 +130,6 @@ class Architecture:
         for number, branch in enumerate(self.branches, 1):
             class_ids = ", ".join(map(str, branch.class_ids))
             facts[f"exact branch {number}"] = (
-                f"{branch.num_queries} more queries, for rows {class_ids}, from the {branch.depth} on"
+                f"{branch.num_queries} more queries, for class ids {class_ids}, from the {branch.depth} on"
             )
         return facts

@@ -48,6 +48,7 @@ class LossOptions:
     iou_targets: tuple[bool, ...] = ()  # a matched query's target score is its IoU, rather than 1
     max_denoising_groups: int | None = None
     distillation: Distillation | None = None
+    sync_ranks: bool = True  # false where one rank trains by itself
 
 
 class Losses(NamedTuple):

@@ -49,7 +49,6 @@ class TeacherView:
 def detect_old_classes(
     checkpoint: Checkpoint, spec: Spec, paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device
 ) -> list[Detections]:
-    """The only place where validation runs a model."""
     detections = predict(teacher_detector(checkpoint, spec.model).to(device), paths, preprocessing)
     if device.type == "cuda":
         with torch.cuda.device(device):

@@ -27,6 +27,7 @@ GUESS_ADVICE = (
     "`dino-extend remap --input-size`."
 )
 
+_SECTION = "dataset.augmentation."
 _SCALES = (13 / 15, 14 / 15, 1, 16 / 15)  # close to the size in use, as fine-tuning is short
 _MIN_CROP = 5 / 6
 _FAR = 1.25  # between the size in use and the nearest training scale
@@ -36,6 +37,17 @@ _ROLES = ("val", "test", "replay", "train")  # those most likely to show the old
 def spec_sets_size(spec: Spec, task: str | None = None) -> bool:
     is_stretched = bool(task and getattr(spec, task).input_width)
     return is_stretched or "test_random_resize" in spec.dataset.augmentation.model_fields_set
+
+
+def is_unknown(checkpoint: Checkpoint | None, spec: Spec) -> bool:
+    """Whether there is a starting detector, and neither it nor the spec gives a size."""
+    return checkpoint is not None and not stored_size(checkpoint) and not spec_sets_size(spec)
+
+
+def size_values(size: Preprocessing) -> dict[str, int | list[int]]:
+    """The spec's values, by dotted key, that serve at this size and train near it."""
+    values = dict(zip(SIZE_KEYS, (size.short_side, size.max_side), strict=True)) | training_scales(size)
+    return {_SECTION + key: value for key, value in values.items()}
 
 
 def training_scales(size: Preprocessing) -> dict[str, int | list[int]]:
@@ -75,8 +87,8 @@ def probe_checkpoint(
 
 def check_input_size(
     checkpoint: Checkpoint, sources: Sequence[Aligned], spec: Spec, size: Preprocessing, findings: Findings
-) -> None:
-    """`size` is the one in use."""
+) -> Preprocessing:
+    """`size` is the spec's. Returns the one that suits the checkpoint, as far as is known."""
     trains = any(part.source.is_trained_on for part in sources)
     if stored := stored_size(checkpoint):
         shapes = {tuple(shape) for part in sources for shape in part.images.sizes.tolist() if all(shape)}
@@ -89,20 +101,23 @@ def check_input_size(
             )
         elif trains:
             _check_scales(spec, size, findings)
-        return
+        return stored
     device = training_device(spec.train) if trains else pick_device(spec.evaluate.gpu_ids)
     is_guess = not spec_sets_size(spec)
     probe = probe_checkpoint(checkpoint, sources, size, device, spec.model)
     origin = "TAO's default, a guess" if is_guess else "the spec's"
     used = f"{checkpoint.path} stores no input size, so {size.size_text} is used ({origin})."
-    if probe and probe.best != size:
-        keys = {"test_random_resize": probe.best.short_side, "random_resize_max_size": probe.best.max_side}
-        lines = (f"{key}: {value}" for key, value in (keys | training_scales(probe.best)).items())
+    if probe and probe.best != size and is_guess and trains:
+        message = f"{checkpoint.path} stores no input size. A new run takes {probe.best.size_text}, from a probe"
+        findings.note("input_size_probed", f"{message}: {probe}. {GUESS_ADVICE}")
+    elif probe and probe.best != size:
+        lines = (f"{key.removeprefix(_SECTION)}: {value}" for key, value in size_values(probe.best).items())
         message = f"{used} That hurts the old classes: {probe}. For that size, put these in dataset.augmentation:"
         findings.warn("input_size_hurts", message, lines)
     elif is_guess:
         result = "finds no clearly better size" if probe else "cannot tell on these images whether that suits it"
         findings.note("input_size_guessed", f"{used} A probe {result}. {GUESS_ADVICE}")
+    return probe.best if probe else size
 
 
 def _check_scales(spec: Spec, size: Preprocessing, findings: Findings) -> None:

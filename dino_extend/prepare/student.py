@@ -1,5 +1,6 @@
 """The student: the detector that training starts from, and which of its weights learn."""
 
+import re
 from dataclasses import dataclass
 from typing import cast
 
@@ -23,6 +24,7 @@ from dino_extend.spec import ModelSpec, Spec
 from dino_extend.spec.target import Kind, is_code, kind_of, short_name
 
 SWAPPED_PARTS = ("backbone.", "pyramid.projections.")
+_BRANCH_COPY = re.compile(r"^branches\.\d+\.(?=backbone|pyramid|encoder)")  # frozen under its original's name
 
 
 def build_student(spec: Spec, experiment: Experiment, seed: int) -> Detector:
@@ -60,7 +62,8 @@ def _from_scratch(spec: Spec, experiment: Experiment) -> Dino:
 
 def _freeze(detector: Dino, module: str) -> None:
     keys = DinoKeys(detector.architecture)
-    chosen = [value for name, value in detector.named_parameters() if keys.is_in_module(name, module)]
+    names = ((_BRANCH_COPY.sub("", name), value) for name, value in detector.named_parameters())
+    chosen = [value for name, value in names if keys.is_in_module(name, module)]
     if not chosen:
         raise DinoExtendError(
             f"train.freeze names {module!r}, which is no part of the model. "
@@ -125,7 +128,7 @@ def start_backbone(detector: Dino, model_spec: ModelSpec, other_random_parts: st
     if path and kind_of(model_spec.backbone) is not Kind.KERAS:
         origin, random_parts = str(path), load_backbone(detector, path)
     elif isinstance(backbone, ForeignBackbone) and _take_own_weights(backbone):
-        origin, random_parts = backbone.shape.source, []
+        origin, random_parts = backbone.config.source, []
     else:
         detector.requires_grad_(True)  # a ResNet's first convolution, too
         return False
@@ -136,7 +139,7 @@ def start_backbone(detector: Dino, model_spec: ModelSpec, other_random_parts: st
 
 def _take_own_weights(backbone: ForeignBackbone) -> bool:
     """Load timm's pretrained weights. A factory or a Keras file brings its own. False if there are none."""
-    source, arguments = backbone.shape.source, backbone.shape.arguments
+    source, arguments = backbone.config.source, backbone.config.arguments
     if is_code(source):
         return True
     if wanted := bool(arguments.get(PRETRAINED, True)):
@@ -145,9 +148,9 @@ def _take_own_weights(backbone: ForeignBackbone) -> bool:
 
 
 def _describe(backbone: ForeignBackbone, model_spec: ModelSpec) -> None:
-    maps = ", ".join(map(str, backbone.shape.maps))
-    notice(f"The detector reads these maps of {backbone.shape.source}: {maps}. TAO cannot load the result.")
-    if kind_of(backbone.shape.source) is not Kind.KERAS:
+    maps = ", ".join(map(str, backbone.config.maps))
+    notice(f"The detector reads these maps of {backbone.config.source}: {maps}. TAO cannot load the result.")
+    if kind_of(backbone.config.source) is not Kind.KERAS:
         return
     if model_spec.pretrained_backbone_path:
         notice("model.pretrained_backbone_path has no effect, as a Keras file has its own weights.")

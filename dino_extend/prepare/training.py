@@ -42,6 +42,7 @@ class Experiment:
     report: Report
     retention: Retention
     held_out: ImageSet  # replay images that are not in `train`
+    baseline_preprocessing: Preprocessing  # what suits the starting model, so that a loss from another size shows
 
 
 def prepare_training(spec: Spec) -> Experiment:
@@ -83,8 +84,12 @@ def prepare(
     retention = strategy_of(spec)(spec, start.checkpoint, start.classes, train.select(kept), replay[kept].astype(bool))
     if trains:
         retention.check_spec(findings)
+    baseline = preprocessing
     if start.settled:
         _check_against_model(retention, start, aligned, vocabulary, preprocessing, findings)
+    if start.settled and start.checkpoint:
+        with findings.catching("checkpoint"):
+            baseline = check_input_size(start.checkpoint, aligned, spec, preprocessing, findings)
     if start.settled and trained and not vocabulary.lacking(deciding, start.classes):
         _check_something_to_learn(train, deciding, findings)
         checks.check_new_classes(classes, findings)
@@ -106,6 +111,7 @@ def prepare(
         report,
         retention,
         train.select(held_out),
+        baseline,
     )
     return experiment, aligned
 
@@ -156,8 +162,6 @@ def _check_against_model(
         for part in aligned:
             checks.check_box_counts(part, architecture.num_queries, findings)
         check_by_evidence(start, aligned, spec, preprocessing, findings)
-        if start.checkpoint:
-            check_input_size(start.checkpoint, aligned, spec, preprocessing, findings)
 
 
 def _check_thresholds(spec: Spec, classes: Sequence[str], findings: Findings) -> None:

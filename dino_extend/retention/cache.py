@@ -1,12 +1,15 @@
 """Caches on disk, keyed by content: of the teacher's detections, and of the features that a branch is trained on."""
 
 import hashlib
+import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import safetensors.torch
 import torch
+from filelock import FileLock
 from rich.filesize import decimal
 from safetensors import SafetensorError
 from torch import Tensor
@@ -45,7 +48,7 @@ class Cache:
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
-        self._is_full = False
+        self._full_for: set[str] = set()  # the kinds of which an entry did not fit
 
     def get(self, kind: str, key: str) -> dict[str, Tensor] | None:
         try:
@@ -54,26 +57,35 @@ class Cache:
             return None
 
     def put(self, kind: str, key: str, tensors: Mapping[str, Tensor]) -> None:
-        if self.folder is None or self._is_full:
+        if self.folder is None or kind in self._full_for:
             return
         contents = safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()})
-        try:
-            if len(contents) > self.room():
-                raise DinoExtendError
-            with atomic_write(self._path(self.folder, kind, key)) as file:
-                file.write(contents)
-        except DinoExtendError:
-            self._is_full = True
+        if len(contents) <= self.room():
+            with suppress(DinoExtendError):
+                with atomic_write(self._path(self.folder, kind, key)) as file:
+                    file.write(contents)
+                return
+        if not self._full_for:
             notice(
                 f"The cache in {self.folder} is full or read-only, so the rest is computed whenever it is needed. "
                 "The results are the same. To save that time, set train.retention.cache_dir to a disk with room."
             )
+        self._full_for.add(kind)
+
+    @contextmanager
+    def locked(self, kind: str, key: str) -> Iterator[None]:
+        """Makes other processes wait for this entry, where the folder takes a lock."""
+        with ExitStack() as held:
+            if self.folder:
+                with suppress(OSError, NotImplementedError):
+                    held.enter_context(FileLock(self._path(self.folder, kind, key).with_suffix(".lock")))
+            yield
 
     def room(self) -> int:
         """In bytes."""
         if self.folder is None:
             return 0
-        existing = next(folder for folder in (self.folder, *self.folder.parents) if folder.exists())
+        existing = next(filter(os.path.exists, (self.folder, *self.folder.parents)))
         return max(0, shutil.disk_usage(existing).free - RESERVED_BYTES)
 
     @staticmethod
@@ -109,17 +121,19 @@ class FeatureCache:
         unpadded = (image[:, :height, :width] for image, height, width in zip(images, heights, widths, strict=True))
         return FrozenFeatures(self.depth, [self.of_image(image, dtype) for image in unpadded])
 
-    def announce(self, training_pixels: int, validation_pixels: int, device: torch.device) -> None:
+    def announce(self, views: int, training_pixels: int, validation_pixels: int, *, device: torch.device) -> None:
         """Say how much room the features of so many input pixels take, in fp16 and in fp32."""
         if self.cache.folder is None:
             return
         maps = self._compute(torch.zeros(3, SAMPLE_SIDE, SAMPLE_SIDE, device=device))
-        size = sum(level.numel() for level in maps) / SAMPLE_SIDE**2 * (2 * training_pixels + 4 * validation_pixels)
+        per_pixel = sum(level.numel() for level in maps) / SAMPLE_SIDE**2
+        size = per_pixel * (2 * views * training_pixels + 4 * validation_pixels)
         room = self.cache.room()
         rest = "" if size <= room else f" There is room for {decimal(room)} more; the rest is computed in every epoch."
         notice(
             f"The frozen features take about {decimal(int(size))} in {self.cache.folder}, which can be deleted at any "
-            f"time.{rest}"
+            f"time.{rest} The branch trains on {views} fixed views of each image; to use the spec's random scales "
+            "and crops instead, without a cache, set train.retention.cached_views to 0."
         )
 
     def _compute(self, image: Tensor) -> list[Tensor]:

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from dino_extend.core.batch import Batch, Sample, collate
+from dino_extend.core.batch import Sample, collate
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.dataset import Supervision, plain_sample
@@ -21,6 +22,7 @@ from dino_extend.spec import ModelSpec
 
 MAX_IMAGES = 48  # of which a third is held out
 MIN_IMAGES = 9
+MIN_BOXES = 5  # held out, for a class to be judged by itself
 STEPS, BATCH_SIZE = 48, 4
 # Fixed, so that one AP means the same under every spec.
 LEARNING_RATES = {"branch": 6e-4, "class_heads": 2e-3}
@@ -35,7 +37,7 @@ def probe_ap(
     preprocessing: Preprocessing,
     options: LossOptions,
 ) -> float | None:
-    """Train `detector`'s new branch, and return its mAP on held-out images. None if there are too few images."""
+    """Train `detector`'s new branch, and return its worst class's AP on held-out images. None if they are too few."""
     images, class_ids = supervision.images, detector.query_sets[-1].columns
     samples: dict[int, Sample] = {}
     for index in choose_images(supervision, range(len(class_ids)))[:MAX_IMAGES]:
@@ -47,10 +49,11 @@ def probe_ap(
     tensors = (tensor for sample in samples.values() for tensor in (sample.image, *sample.labels))
     contents = (tensor.numpy().tobytes() for tensor in tensors)
     key = content_key(features.model_key, features.depth, class_ids, STEPS, *contents)
-    if stored := features.cache.get("probes", key):  # the ranks that start later then choose as the first did
-        return stored["mAP"].item()
-    ap = _trial(detector, features, samples, images, options)
-    features.cache.put("probes", key, {"mAP": torch.tensor(ap, dtype=torch.float64)})
+    with features.cache.locked("probes", key):  # one rank runs the trial, and all choose by it
+        if stored := features.cache.get("probes", key):
+            return stored["AP"].item()
+        ap = _trial(detector, features, samples, images, replace(options, sync_ranks=False))
+        features.cache.put("probes", key, {"AP": torch.tensor(ap, dtype=torch.float64)})
     return ap
 
 
@@ -66,7 +69,8 @@ def _trial(
             output = detector.forward_from(pixels, features.of_batch(pixels, None))
         (found,) = to_detections(detector, output, [tuple(images.sizes[index].tolist())], DETECTIONS)
         detections.append(found.renumbered(own_ids))
-    return score(images.select(held_out), detections, [detector.classes[index] for index in class_ids]).mAP or 0.0
+    scores = score(images.select(held_out), detections, [detector.classes[index] for index in class_ids])
+    return min((one.ap or 0.0 for one in scores.per_class if one.boxes >= MIN_BOXES), default=scores.mAP or 0.0)
 
 
 def _train(detector: Detector, features: FeatureCache, samples: Sequence[Sample], options: LossOptions) -> None:
@@ -83,11 +87,11 @@ def _train(detector: Detector, features: FeatureCache, samples: Sequence[Sample]
     detector.eval()
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.enable_grad():
         torch.manual_seed(0)
-        for indices in with_progress(order.tolist(), f"Probing a branch from the {features.depth} on"):
-            batch: Batch = collate([samples[index] for index in indices]).to(device)
-            frozen = features.of_batch(batch.images, batch.padding_mask)
+        for indices in with_progress(order.tolist(), f"Probing branch_depth {features.depth}"):
             optimizer.zero_grad()
-            detector.loss(batch, ModelSpec(), options, frozen).total.backward()
+            for index in indices:  # one at a time, so that the probe fits wherever training does
+                batch = collate([samples[index]]).to(device)
+                detector.loss(batch, ModelSpec(), options, features.of_batch(batch.images, None)).total.backward()
             torch.nn.utils.clip_grad_norm_(learning.values(), MAX_GRADIENT_NORM)
             optimizer.step()
             schedule.step()

@@ -45,6 +45,11 @@ BRANCH_DENOISING_GROUPS = 10
 AUTO_MAX_IMAGES = 256  # a class that is rarer than 5 objects in so many is hard to hold anyway
 AUTO_CHUNK = 32
 PROBE_AP = 0.15  # trials gave about 0 where the frozen features could not learn a class, and over 0.25 elsewhere
+INFERENCE_COSTS = {
+    "decoder": "adds only a small decoder to inference",
+    "encoder": "adds a second encoder and a small decoder to inference",
+    "backbone": "adds a second network and about doubles the time of inference",
+}
 
 
 class TrainingTargets(NamedTuple):
@@ -78,7 +83,7 @@ class Retention:
         """By class id, in the order in which the targets number them."""
         return dict(enumerate(self.classes))
 
-    def under(self, spec: Spec) -> "Retention":
+    def with_spec(self, spec: Spec) -> "Retention":
         """The strategy of another spec, for the same model and images."""
         return strategy_of(spec)(spec, self.checkpoint, self.classes, self.images, self.is_replay)
 
@@ -286,18 +291,21 @@ class Exact(Retention):
         """The shallowest branch whose frozen input shows the new classes."""
         if self.spec.train.retention.branch_depth != "auto":
             return {}
+        if self.spec.train.is_dry_run:
+            notice(f"A dry run does not probe the branch's depth, and tries decoder. To try another, set {DEPTH_KEY}.")
+            return {DEPTH_KEY: "decoder"}
         supervision = self.targets(teacher).supervision
         depths = [depth for depth in get_args(BranchDepth) if depth != "backbone" or self._may_train_backbone]
         chosen, results = depths[-1], {}
         for depth in depths[:-1]:
             if (ap := self.probe(depth, supervision, teacher)) is not None:
-                results[depth] = f"{100 * ap:.0f} AP from the {depth} on"
+                results[depth] = f"{depth} {100 * ap:.0f}"
             if ap is None or ap >= PROBE_AP:
                 chosen = depth
                 break
-        trial = f"A short trial gave {' and '.join(results.values())}, where {100 * PROBE_AP:.0f} is enough"
+        trial = f"AP in a short probe: {', '.join(results.values())} ({100 * PROBE_AP:.0f} needed)"
         reason = trial if results else "Too few images show the new classes to try other depths"
-        notice(f"The branch is a copy of the model from the {chosen} on. {reason}. To choose, set {DEPTH_KEY}.")
+        notice(f"{reason}. Using {DEPTH_KEY}={chosen}, which {INFERENCE_COSTS[chosen]}.")
         return {DEPTH_KEY: chosen}
 
     def probe(self, depth: BranchDepth, supervision: Supervision, teacher: Teacher) -> float | None:

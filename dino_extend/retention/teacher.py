@@ -19,7 +19,7 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.evaluation.predict import predict_each
 from dino_extend.models import Detector
-from dino_extend.retention.cache import Cache, content_key
+from dino_extend.retention.cache import SAMPLE_SIDE, Cache, content_key
 from dino_extend.spec import Spec
 
 SECOND_VIEW_SCALE = 0.9
@@ -46,7 +46,13 @@ class Teacher:
     def key(self) -> str:
         """Names the weights and the settings that decide its outputs."""
         assert self.checkpoint is not None
-        return content_key(self.checkpoint.fingerprint, read_architecture(self.checkpoint, self.spec.model))
+        parts = [self.checkpoint.fingerprint, read_architecture(self.checkpoint, self.spec.model)]
+        if self.checkpoint.metadata.backbone:  # its code is not in the file, so only its outputs show a change
+            image = torch.randn(3, SAMPLE_SIDE, SAMPLE_SIDE, generator=torch.Generator().manual_seed(0))
+            with torch.no_grad():
+                maps = teacher_detector(self.checkpoint, self.spec.model).frozen_features(image, "encoder")
+            parts += [f"{level.abs().mean():.3g} {level.std():.3g}" for level in maps]
+        return content_key(*parts)
 
     def load(self) -> Detector:
         """A frozen copy of the model, on the device."""

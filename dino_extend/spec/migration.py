@@ -26,10 +26,9 @@ def former_values(recorded_keys: Collection[str]) -> dict[str, Any]:
 
 
 def left_open(spec: Spec, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `values` whose keys the spec does not decide."""
-    return {
-        key: value for key, value in values.items() if not is_set(spec, key) or given_value(spec, key) in (None, "auto")
-    }
+    """Those of `values` whose keys the spec does not decide. Retention is never turned off unasked."""
+    open_keys = (key for key in values if not is_set(spec, key) or given_value(spec, key) in (None, "auto"))
+    return {key: values[key] for key in open_keys if (key, values[key]) != (MODE_KEY, "off")}
 
 
 def pin(spec: Spec, values: Mapping[str, Any], task: str) -> Spec:

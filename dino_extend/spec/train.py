@@ -25,10 +25,10 @@ class RetentionSpec(Section):
     confirm_labels: bool = True
     """A teacher's detection is a pseudo-label only if it is also detected in the mirrored, slightly smaller image."""
     branch_depth: Literal["auto", "decoder", "encoder", "backbone"] = "auto"
-    """The first part of which `exact` trains its own copy. `auto` probes for the last whose input shows the class."""
+    """The first part of which `exact` trains its own copy. `auto` probes for the shallowest branch that learns."""
     cached_views: NonNegativeInt | None = None
-    """Fixed views of each image on which a branch trains; 0 augments afresh, uncached. Unset: 2, or 0 with your own
-    `transforms` or `plain_share`."""
+    """Fixed views of each image on which a branch trains; 0 augments afresh, uncached. Unset: 2, or 0 if you set
+    `transforms`, `plain_share` or `fixed_random_crop`."""
     cache_dir: AbsolutePath | None = None
     """Where the teacher's detections and the frozen features are cached. Unset: `cache` in `results_dir`."""
     thresholds: dict[str, Fraction] = Field(default={})

@@ -49,7 +49,9 @@ def _class_head_lr(values: Values) -> float:
 
 
 def _cached_views(values: Values) -> int:
-    chosen = (given_value(values, f"dataset.augmentation.{key}") for key in ("transforms", "plain_share"))
+    """Fixed views would defeat these keys. With a fixed crop, parts of an image would never be seen."""
+    keys = ("transforms", "plain_share", "fixed_random_crop")
+    chosen = (given_value(values, f"dataset.augmentation.{key}") for key in keys)
     return CACHED_VIEWS if all(value in (None, []) for value in chosen) else 0
 
 

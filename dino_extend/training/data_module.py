@@ -1,40 +1,36 @@
 """The Lightning data module."""
 
-import multiprocessing
-import os
 import secrets
-import signal
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import torch
-from lightning_fabric.utilities.data import suggested_max_num_workers
 from pytorch_lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from dino_extend.core.batch import Batch
 from dino_extend.core.detections import Detections
-from dino_extend.core.devices import gather, pick_device, rank_and_count
-from dino_extend.core.display import logger, notice, warn
+from dino_extend.core.devices import gather, rank_and_count
+from dino_extend.core.display import logger, notice
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.findings import Findings
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.dataset import BatchPlan, BatchPlanner, Supervision, TrainingBatches, ValidationImages
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.transforms import KEY
 from dino_extend.prepare import prepare_training
-from dino_extend.prepare.stored_size import stored_size
+from dino_extend.prepare.evidence import training_device
+from dino_extend.prepare.input_size import is_unknown, size_values
+from dino_extend.prepare.report import raise_on_errors
 from dino_extend.retention.cache import Cache, cache_folder
 from dino_extend.retention.strategy import Retention, TrainingTargets
 from dino_extend.retention.teacher import Teacher
 from dino_extend.spec import SpecSource, load_spec
-from dino_extend.spec.migration import left_open, pin
+from dino_extend.spec.migration import MODE_KEY, left_open, pin
 from dino_extend.spec.values import value_of
-
-ALWAYS_TOLERATED = 10
-TOLERATED_SHARE = 0.01
+from dino_extend.training.loading import leave_signals_to_parent, worker_count
 
 
 class DinoDataModule(LightningDataModule):
@@ -73,18 +69,30 @@ class DinoDataModule(LightningDataModule):
         self.experiment.report.raise_on_errors()
         self._baseline: list[Detections] | None = None
         self._targets: TrainingTargets | None = None
+        if is_unknown(self.experiment.checkpoint, self.spec):
+            is_stored_run = MODE_KEY in pinned  # which goes on at the size that it began with
+            size = self.experiment.preprocessing if is_stored_run else self.experiment.baseline_preprocessing
+            self._settle(size_values(size))
         while decided := self.retention.decide(self.teacher):
-            self.pinned |= decided
-            self.spec = pin(self.spec, decided, "train")
-            self.experiment = replace(self.experiment, retention=self.retention.under(self.spec))
+            self._settle(decided)
+
+    def _settle(self, values: Mapping[str, Any]) -> None:
+        """Make `values` part of the spec, for this run and for those that resume it."""
+        self.pinned |= left_open(self.spec, values)
+        self.spec, start, findings = pin(self.spec, values, "train"), self.experiment.checkpoint, Findings()
+        preprocessing = self.spec.preprocessing(start.metadata.preprocessing if start else None)
+        retention = self.retention.with_spec(self.spec)
+        retention.check_spec(findings)
+        raise_on_errors(findings)
+        self.experiment = replace(self.experiment, retention=retention, preprocessing=preprocessing)
 
     def pin(self, values: Mapping[str, Any]) -> bool:
         """Take on a stored run's values. True if that changes the spec."""
-        if pin(self._given, {**self.pinned, **values}, "train") == self.spec:
-            self.pinned |= left_open(self._given, values)
-            return False
-        self._prepare(values)
-        return True
+        before = self.spec
+        if values and pin(self._given, values, "train") != before:
+            self._prepare(values)
+        self.pinned |= left_open(self._given, values)
+        return self.spec != before
 
     @property
     def retention(self) -> Retention:
@@ -98,14 +106,14 @@ class DinoDataModule(LightningDataModule):
         )
 
     @property
-    def baseline_preprocessing(self) -> Preprocessing:
-        """The starting model's own, if it stores one, so that a loss from another input size shows as a loss."""
-        checkpoint = self.experiment.checkpoint
-        return (checkpoint and stored_size(checkpoint)) or self.experiment.preprocessing
+    def size_is_guess(self) -> bool:
+        """Whether it is TAO's default for want of any other."""
+        return is_unknown(self.experiment.checkpoint, self._given) and self.experiment.preprocessing == Preprocessing()
 
     def setup(self, stage: str) -> None:
         if self.trainer:  # with train.seed -1, each rank has drawn its own
             self.seed = self.trainer.strategy.broadcast(self.seed)
+            self._check_ranks_agree()
         # The ranks share the teacher's work, so all must ask for it at the same point.
         self.detect_baseline()
         if stage == "fit":
@@ -116,7 +124,7 @@ class DinoDataModule(LightningDataModule):
         if self._baseline is None:
             paths = self.experiment.val.paths() if self.experiment.val else []
             count, min_score = self.spec.model.num_select, self.spec.train.conf_threshold
-            teacher = replace(self.teacher, preprocessing=self.baseline_preprocessing)
+            teacher = replace(self.teacher, preprocessing=self.experiment.baseline_preprocessing)
             self._baseline = teacher.detect(paths, count, min_score, "Measuring the starting model")
         return self._baseline
 
@@ -180,6 +188,12 @@ class DinoDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.seed, self._start = state_dict["seed"], state_dict["position"]
 
+    def _check_ranks_agree(self) -> None:
+        """Each decided alone, and a probe on a GPU is not repeatable."""
+        first, *others = gather({rank_and_count()[0]: self.pinned})
+        if differing := sorted({key for other in others for key in first | other if first.get(key) != other.get(key)}):
+            raise DinoExtendError(f"The processes chose differently for {', '.join(differing)}. Set that in the spec.")
+
     @property
     def _workers(self) -> int:
         return worker_count(self.spec.dataset.workers, self.trainer.num_devices if self.trainer else 1)
@@ -188,7 +202,7 @@ class DinoDataModule(LightningDataModule):
     def _device(self) -> torch.device:
         if self.trainer:
             return self.trainer.strategy.root_device
-        return pick_device(self.spec.train.gpu_ids) if self.spec.train.num_gpus else torch.device("cpu")
+        return training_device(self.spec.train)
 
     def _batches(self, supervision: Supervision) -> TrainingBatches:
         recipe, preprocessing = self.spec.dataset.augmentation, self.experiment.preprocessing
@@ -217,47 +231,3 @@ class DinoDataModule(LightningDataModule):
             pin_memory=self.spec.dataset.pin_memory and self._device.type == "cuda",
             worker_init_fn=leave_signals_to_parent,
         )
-
-
-def worker_count(asked: int, local_ranks: int) -> int:
-    """TAO's default of 8 would only slow a machine with fewer cores."""
-    return min(asked, suggested_max_num_workers(local_ranks))
-
-
-def leave_signals_to_parent(_worker: int) -> None:
-    """Terminals and job schedulers signal the workers too, but they must last until the parent has saved."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if hasattr(signal, "sigwaitinfo"):  # only this tells who sent a signal; macOS and Windows lack it
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=_exit_when_parent_asks, daemon=True).start()
-
-
-def _exit_when_parent_asks() -> None:
-    """At its own exit the parent sends SIGTERM and waits, so the signal cannot simply be ignored."""
-    parent = multiprocessing.parent_process()
-    while parent and signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
-        pass
-    os._exit(0)
-
-
-class UnreadableImages:
-    """Skips a few unreadable images, so that one bad file does not end a long run, and raises if there are many."""
-
-    def __init__(self, images: int) -> None:
-        self.limit = max(ALWAYS_TOLERATED, int(TOLERATED_SHARE * images))
-        self.reasons: dict[str, str] = {}  # by path
-
-    def count(self, reasons: Mapping[str, str]) -> None:
-        for path in sorted(reasons.keys() - self.reasons.keys()):
-            self.reasons[path] = reasons[path]
-            if len(self.reasons) > self.limit:
-                raise DinoExtendError(
-                    f"More than {self.limit} images cannot be read, so training has stopped. Once they are "
-                    f"repaired, the same command resumes it. The latest: {reasons[path]}"
-                )
-            warn(f"Skipping unreadable image {len(self.reasons)} of at most {self.limit}. {reasons[path]}")
-
-    def count_other_ranks(self) -> None:
-        """Only the first rank prints, so it must learn what the others skipped."""
-        for reasons in gather({rank_and_count()[0]: dict(self.reasons)}):
-            self.count(reasons)

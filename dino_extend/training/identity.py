@@ -61,7 +61,9 @@ def stored_run(contents: Mapping[str, Any]) -> Run:
     if stored["format_version"] > FORMAT_VERSION:
         raise DinoExtendError("This run was stored by a later version of dino-extend. Upgrade to resume it.")
     former = former_values(stored["settings"])
-    pinned = {MODE_KEY: stored["experiment"]["retention mode"]} | stored.get("pinned", {}) | former
+    experiment = stored["experiment"]
+    model = {MODE_KEY: experiment["retention mode"], DEPTH_KEY: experiment.get("branch depth") or "decoder"}
+    pinned = model | stored.get("pinned", {}) | former
     return stored | {"settings": stored["settings"] | former, "pinned": pinned}
 
 
@@ -88,18 +90,16 @@ def _experiment(data: DinoDataModule, processes: int) -> dict[str, str | None]:
     experiment, spec = data.experiment, data.spec
     model, optim, retention = spec.model, spec.train.optim, spec.train.retention
     regrouped = optim.lr_class_heads is not None and not keeps_old_classes(spec)  # saved state follows the groups
+    is_deep = applies(spec, DEPTH_KEY) and retention.branch_depth != "decoder"
+    has_negatives = experiment.replay.any() and keeps_old_classes(spec) and retention.replay_negatives
     return {
         "starting model": experiment.checkpoint.trained_fingerprint if experiment.checkpoint else _blueprint(spec),
         "backbone": backbone_identity(spec, experiment),
         "classes": "\n".join(experiment.classes),
         "training data": _digest(experiment.train),
         "retention mode": spec.train.retention.mode,
-        "branch depth": retention.branch_depth
-        if applies(spec, DEPTH_KEY) and retention.branch_depth != "decoder"
-        else None,
-        "use of replay": "as negatives"
-        if experiment.replay.any() and keeps_old_classes(spec) and retention.replay_negatives
-        else None,
+        "branch depth": retention.branch_depth if is_deep else None,  # None, as in runs that predate these two
+        "use of replay": "as negatives" if has_negatives else None,
         "optimiser": optim.optimizer + " with lr_class_heads" * regrouped,
         "frozen parts": str((sorted(spec.train.freeze), model.train_backbone)),
         "number of queries": str(model.max_queries),

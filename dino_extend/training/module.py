@@ -23,12 +23,14 @@ from dino_extend.evaluation.metrics import mean_of_measured
 from dino_extend.evaluation.predict import to_detections
 from dino_extend.models.layers import batch_norms
 from dino_extend.models.protocol import LossOptions
+from dino_extend.prepare.stored_size import with_stored_size
 from dino_extend.prepare.student import build_student, fresh_parts
 from dino_extend.spec import Spec
 from dino_extend.spec.values import value_of
-from dino_extend.training.data_module import DinoDataModule, UnreadableImages
+from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.hardware import needs_recompute
 from dino_extend.training.identity import RUN_KEY, Run, describe_run, stored_run
+from dino_extend.training.loading import UnreadableImages
 from dino_extend.training.optimizer import Schedule, build_optimizer, lr_factor
 
 
@@ -36,7 +38,7 @@ class DinoModule(LightningModule):
     """Trains the detector that a data module's spec describes: `Trainer().fit(DinoModule(data), data)`.
 
     It logs `train_loss`, `val_mAP`, `val_mAP50`, `val_AP/<class>` and `val_score`, which is new-class AP minus
-    the AP that the old classes lost. `load` and TAO can open any checkpoint that the trainer saves.
+    the AP that the old classes lost. `load` opens any checkpoint that the trainer saves.
 
     Attributes:
         detector: The model, as `load` returns it.
@@ -111,8 +113,10 @@ class DinoModule(LightningModule):
         supervision, experiment = self.data.make_supervision(), self.data.experiment
         self._loss_options = self.data.retention.loss_options(supervision, self.data.teacher)
         if self._features:
-            training = self.data.retention.fixed_views * _input_pixels(supervision.images, experiment.preprocessing)
-            self._features.announce(training, _input_pixels(experiment.val, experiment.preprocessing), self.device)
+            pixels = (
+                _input_pixels(images, experiment.preprocessing) for images in (supervision.images, experiment.val)
+            )
+            self._features.announce(self.data.retention.fixed_views, *pixels, device=self.device)
         recompute = self.spec.train.activation_checkpoint
         if recompute is None:
             self.detector.configure_training(recompute=False)  # an earlier fit may have turned it on
@@ -217,7 +221,8 @@ class DinoModule(LightningModule):
         )
         weights = self._averaging.averaged_state()
         self._check_finite(weights)
-        return checkpoint_of(self.detector, experiment.checkpoint, metadata, weights)
+        checkpoint = checkpoint_of(self.detector, experiment.checkpoint, metadata, weights)
+        return with_stored_size(checkpoint, None) if self.data.size_is_guess else checkpoint
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         del checkpoint["state_dict"]

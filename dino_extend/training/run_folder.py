@@ -19,6 +19,8 @@ from dino_extend.core.display import is_main_process, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write
 from dino_extend.spec import Spec, TrainSpec
+from dino_extend.spec.migration import DEPTH_KEY
+from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.early_stopping import stays_stopped
 from dino_extend.training.identity import RUN_KEY, Run, changed_settings, stored_run
 from dino_extend.training.module import DinoModule
@@ -106,6 +108,11 @@ class RunFolder:
             raise DinoExtendError(f"{self.path} holds another experiment: {path.name} {difference}. {_ELSEWHERE}")
         # The best has no training state. It is alone if a run was killed just after its first validation.
         return (path if "epochs_done" in stored else None), stored
+
+
+def data_to_look_at(spec: Spec) -> DinoDataModule:
+    """As training has it or would have it, but without the probe of the branch's depth, which trains."""
+    return DinoDataModule(spec, pinned={DEPTH_KEY: "decoder"} | RunFolder(spec.task_dir("train")).pinned_values(spec))
 
 
 def _asked_state(path: Path, run: Run) -> Run:

@@ -19,6 +19,7 @@ from dino_extend.retention.cache import Cache, cache_folder
 from dino_extend.spec import Spec
 from dino_extend.spec.migration import pin
 from dino_extend.training.data_module import DinoDataModule
+from dino_extend.training.final_check import final_comparison
 from dino_extend.training.hardware import device_arguments
 from dino_extend.training.module import DinoModule
 from dino_extend.training.progress import EpochReporter
@@ -97,7 +98,8 @@ def _write_results(study: SharedStudy) -> list[TrialRecord]:
         write_text(folder / TABLE, as_csv(records, spec.tune.max_drop))
         if best := winner(records, spec.tune.max_drop):
             # A folder for each winner, as `train` would refuse that of an earlier one.
-            best_spec = with_values(spec, best.values | {"results_dir": folder / f"best_{best.number:03}"})
+            paths = {"results_dir": folder / f"best_{best.number:03}", "train.retention.cache_dir": cache_folder(spec)}
+            best_spec = with_values(spec, best.values | paths)
             write_text(folder / BEST_SPEC, f"# Trial {best.number}, the best of its study.\n{best_spec.to_yaml()}")
         else:
             (folder / BEST_SPEC).unlink(missing_ok=True)  # it was the best under a looser limit
@@ -183,8 +185,7 @@ def run_trial(spec: Spec, cache: Cache, is_weak: Callable[[TrialMetrics], bool])
         trainer.fit(module, data)
         if not module.is_validated:  # the last epoch fell between validations, or the trial stopped early
             trainer.validate(module, data, verbose=False)
-        assert module.comparison is not None
-        write_json(folder / "report.json", module.comparison.to_json())
+        write_json(folder / "report.json", final_comparison(module).to_json())
     return _metrics(module), pruner.has_pruned
 
 

@@ -1,7 +1,8 @@
 import pytest
 
-from dino_extend import remap, validate
+from dino_extend import DinoDataModule, DinoModule, remap, validate
 from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.prepare.stored_size import stored_size
 from dino_extend.toy import INPUT_SIDE, OLD_CLASSES
 from dino_extend.toy.scenes import write_scenes
 from tests.datasets import coco, found, one_box_each, write_coco
@@ -46,3 +47,16 @@ def test_the_default_that_remap_fills_in_is_still_a_guess(named, tmp_path):
     assert "cannot tell" in said(named, source)["input_size_guessed"]
     remap(named, "Bat", input_size=800)
     assert said(named, source) == {}
+
+
+@pytest.mark.slow
+def test_a_new_run_takes_the_probes_size_and_a_stored_one_keeps_its_guess(scenes, tmp_path):
+    train = {"pretrained_model_path": str(toy_storing(tmp_path / "toy.pth"))}
+    spec = {"dataset": {"train_data_sources": [scenes]}, "train": train, "results_dir": str(tmp_path)}
+    data = DinoDataModule(spec)
+    assert data.experiment.preprocessing.short_side == 64 and max(data.spec.dataset.augmentation.scales) < 80
+    assert stored_size(DinoModule(data).to_checkpoint()).short_side == 64
+
+    assert data.pin({"train.retention.mode": "distill"})  # all that a run of the first release stored
+    assert (data.experiment.preprocessing.short_side, data.experiment.baseline_preprocessing.short_side) == (800, 64)
+    assert stored_size(DinoModule(data).to_checkpoint()) is None

@@ -6,7 +6,7 @@ import torch
 import yaml
 from PIL import Image, ImageDraw
 
-from dino_extend import DinoDataModule, DinoModule, load, remap, train, validate
+from dino_extend import DinoDataModule, DinoExtendError, DinoModule, load, preview, remap, train, validate
 from dino_extend.retention import probe, strategy
 from dino_extend.toy import DETECTOR, NEW_CLASS, TRAIN_YAML
 from dino_extend.toy.scenes import write_scenes
@@ -103,6 +103,31 @@ def test_the_branch_is_the_shallowest_that_learns(make_spec, probe_results, resu
 def test_a_backbone_branch_that_may_not_train_its_backbone_is_refused(make_spec):
     report = validate(make_spec("alone", mode="exact", branch_depth="backbone"), ["model.train_backbone=false"])
     assert "Choose encoder" in found(report, "error")["frozen_branch"]
+    with pytest.raises(DinoExtendError, match="Choose encoder"):
+        DinoDataModule(make_spec("alone", branch_depth="backbone"), ["model.train_backbone=false"])
+
+
+def test_train_freeze_reaches_the_branchs_copy(make_spec):
+    data = DinoDataModule(make_spec("alone", branch_depth="backbone"), ["train.freeze=[transformer.encoder]"])
+    (branch,) = DinoModule(data).detector.branches
+    assert not any(weight.requires_grad for weight in branch.encoder.parameters())
+    assert all(weight.requires_grad for weight in branch.pyramid.parameters())
+
+
+def test_a_dry_run_and_a_preview_do_not_probe(make_spec, probe_results):
+    probe_results.clear()
+    assert DinoDataModule(make_spec("alone"), ["train.is_dry_run=true"]).retention.depth == "decoder"
+    assert len(preview(make_spec("alone"), count=1).images) == 1
+
+
+@pytest.mark.slow
+def test_a_run_without_retention_is_not_resumed_by_auto_and_a_named_depth_is(make_spec, probe_results, tmp_path):
+    train(make_spec("alone", mode="off"))
+    with pytest.raises(DinoExtendError, match="differs from this spec in its retention mode"):
+        train(make_spec("alone"))
+    elsewhere = f"results_dir={tmp_path / 'other'}"
+    train(make_spec("alone", mode="exact", branch_depth="encoder"), [elsewhere])
+    assert train(make_spec("alone"), [elsewhere, "train.num_epochs=2"]).branch_depth == "encoder"
 
 
 @pytest.mark.slow

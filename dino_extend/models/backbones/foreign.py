@@ -67,7 +67,7 @@ class ForeignBackbone(Recomputable):
 
     def __init__(self, config: BuildableConfig) -> None:
         super().__init__()
-        self.shape = config
+        self.config = config
         self.body = config.make()
         self.widths = [found.channels for found in config.maps]
         if config.pixels:
@@ -79,22 +79,22 @@ class ForeignBackbone(Recomputable):
             outputs = named_outputs(self.body(self._renormalised(self._resized_to_fit(images))))
         return [
             outputs[found.name] if found.channels_last else outputs[found.name].permute(0, 2, 3, 1)
-            for found in self.shape.maps
+            for found in self.config.maps
         ]
 
     def _resized_to_fit(self, images: Tensor) -> Tensor:
         """Stretched, not padded: boxes in 0..1 survive a stretch."""
-        multiple, least = self.shape.size_multiple, self.shape.maps[-1].stride
+        multiple, least = self.config.size_multiple, self.config.maps[-1].stride
         if not any(side < least or side % multiple for side in images.shape[2:]):
             return images
         sides = [max(int(side), least) for side in images.shape[2:]]
         return F.interpolate(images, [side + -side % multiple for side in sides], mode="bilinear")
 
     def _renormalised(self, images: Tensor) -> Tensor:
-        if self.shape.pixels is None:
+        if self.config.pixels is None:
             return images
         images = images * self.scale + self.shift
-        return images[:, [2, 1, 0]] if self.shape.pixels.blue_first else images
+        return images[:, [2, 1, 0]] if self.config.pixels.blue_first else images
 
 
 def named_outputs(outputs: Any) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import replace
 from typing import cast
 
@@ -51,7 +50,9 @@ class Dino(Detector):
         self.pyramid = Pyramid(architecture, self.backbone.widths)
         self.encoder = Encoder(architecture)
         self.head = QueryHead(architecture, own_ids if branch_sets else None)
-        self.branches = nn.ModuleList(Branch(architecture, config, self) for config in architecture.branches)
+        self.branches = nn.ModuleList(
+            Branch(architecture, config, self.backbone.widths) for config in architecture.branches
+        )
         guard_layer_norms(self)
 
     @property
@@ -174,8 +175,8 @@ class Dino(Detector):
         start["query_embedding.weight"] = start["query_embedding.weight"][:queries]
         prefix = f"branches.{len(self.branches)}."
         extended.load_state_dict(self.state_dict() | {prefix + name: tensor for name, tensor in start.items()})
-        extended.requires_grad_(False)
-        branch.requires_grad_(True)
+        for name, weight in extended.named_parameters():
+            weight.requires_grad &= name.startswith(prefix)
         return extended
 
     def without_branches(self) -> "Dino":
@@ -201,15 +202,15 @@ class Dino(Detector):
 class Branch(QueryHead):
     """A query head for some classes, with its own copy of the detector from `depth` on."""
 
-    def __init__(self, architecture: Architecture, config: BranchConfig, detector: Dino) -> None:
+    def __init__(self, architecture: Architecture, config: BranchConfig, backbone_widths: Sequence[int]) -> None:
         count = len(config.class_ids)
         smaller = replace(architecture, num_queries=config.num_queries, decoder_layers=config.decoder_layers)
         super().__init__(replace(smaller, num_classes=count, num_labels=count))
         self.depth = config.depth
         if self.depth == "backbone":
-            self.backbone = deepcopy(detector.backbone)
+            self.backbone = build_backbone(architecture.backbone, architecture.backbone_levels)
         if self.depth != "decoder":
-            self.pyramid, self.encoder = deepcopy(detector.pyramid), deepcopy(detector.encoder)
+            self.pyramid, self.encoder = Pyramid(architecture, backbone_widths), Encoder(architecture)
 
 
 class SharedFeatures:

@@ -66,8 +66,9 @@ class DinoLoss:
     proposal_weight: float = 1.0
     proposal_box_loss: bool = True
     every_layer: bool = True
-    iou_targets: tuple[bool, ...] = ()  # these two are as in LossOptions
+    iou_targets: tuple[bool, ...] = ()  # these three are as in LossOptions
     class_weights: tuple[float, ...] = ()
+    sync_ranks: bool = True
 
     @staticmethod
     def of(settings: ModelSpec, options: LossOptions) -> "DinoLoss":
@@ -79,10 +80,11 @@ class DinoLoss:
             every_layer=settings.aux_loss,
             iou_targets=options.iou_targets,
             class_weights=options.class_weights,
+            sync_ranks=options.sync_ranks,
         )
 
     def __call__(self, output: HeadOutput, targets: Targets) -> Losses:
-        count = _objects_per_rank(targets)
+        count = _objects_per_rank(targets, self.sync_ranks)
         queries = match(output.matching, targets, self.weights)
         matching = self._terms(output.matching, queries, targets.objects, targets) / count
         total = self._weigh(matching[1:]) + self._weigh(matching[:1], self.proposal_box_loss) * self.proposal_weight
@@ -158,10 +160,10 @@ def _denoising_matches(predictions: Stages, objects: PaddedBoxes) -> tuple[Tenso
     return queries.expand(layers, -1, -1), repeated, len(positives)
 
 
-def _objects_per_rank(targets: Targets) -> Tensor:
+def _objects_per_rank(targets: Targets, sync: bool) -> Tensor:
     """The mean over ranks, so that their averaged gradients are those of the joined batch."""
     count, ranks = targets.objects.present.sum().float(), 1
-    if dist.is_available() and dist.is_initialized():
+    if sync and dist.is_available() and dist.is_initialized():
         dist.all_reduce(count)
         ranks = dist.get_world_size()
     return count.clamp(min=1) / ranks

@@ -44,6 +44,20 @@ class OneSize(Steps):
         return super().forward(x + torch.zeros(224, 224))
 
 
+class Hooked(nn.Module):
+    """Collects its maps with forward hooks, whose closures a copy of the module would share."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.maps = Steps(), []
+        for step in self.body.steps:
+            step.register_forward_hook(lambda _, __, output: self.maps.append(output.tanh()))
+
+    def forward(self, x):
+        self.body(x)
+        return [self.maps.pop(0) for _ in self.body.steps]
+
+
 def lazy():
     return nn.LazyConv2d(6, 8, stride=8)
 

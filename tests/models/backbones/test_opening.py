@@ -105,7 +105,7 @@ def test_swin_is_channels_last_and_takes_any_size(detector_with):
 
 def test_a_vit_takes_any_size_and_gets_its_own_mean_and_std(detector_with):
     backbone = detector_with("timm:test_vit").backbone
-    assert backbone.shape.source == "timm:test_vit.r160_in1k" and backbone.body.pretrained_cfg["std"][0] == 0.5
+    assert backbone.config.source == "timm:test_vit.r160_in1k" and backbone.body.pretrained_cfg["std"][0] == 0.5
     expected = [one.permute(0, 2, 3, 1) for one in backbone.body(normalised([0.5] * 3, [0.5] * 3))]
     torch.testing.assert_close(backbone(normalised()), expected, atol=1e-4, rtol=0)
 
