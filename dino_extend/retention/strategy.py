@@ -229,7 +229,7 @@ class Distill(Retention):
         if not len(chosen):
             owners = np.arange(len(images)).repeat(np.diff(images.starts))
             chosen, class_weight = np.unique(owners[np.isin(images.class_ids, self.old_ids) & ~supervision.ignored]), 1
-        return Distillation(teacher.load(), weight, {str(images.path(index)) for index in chosen}, class_weight)
+        return Distillation(teacher.load(), weight, set(map(str, images.select(chosen).paths())), class_weight)
 
     @property
     def start_weight_share(self) -> float:
