@@ -62,12 +62,6 @@ class OutputLayers(NamedTuple):
 
     classes: nn.Linear
     boxes: nn.Linear  # its output is added to the logits of a reference box
-    names: tuple[str, str]  # of the two within that head, as the resume state stores them
-
-    @property
-    def parameters(self) -> dict[str, nn.Parameter]:
-        layers = zip(self.names, (self.classes, self.boxes), strict=True)
-        return {name: value for prefix, layer in layers for name, value in layer.named_parameters(prefix)}
 
 
 class HeadFeatures(NamedTuple):
@@ -104,6 +98,11 @@ class Detector(nn.Module, ABC):
     def has_branches(self) -> bool:
         return len(self.query_sets) > 1
 
+    @property
+    @abstractmethod
+    def newest_head(self) -> nn.Module:
+        """The head that trains: all that follows the encoder."""
+
     @abstractmethod
     def encode(self, images: Tensor, padding_mask: Tensor | None = None) -> Any:
         """The image features that the head that trains reads."""
@@ -117,6 +116,12 @@ class Detector(nn.Module, ABC):
         self, batch: Batch, settings: ModelSpec, options: LossOptions, frozen: FrozenFeatures | None = None
     ) -> Losses:
         """Raises FloatingPointError if the predictions are not finite."""
+
+    @abstractmethod
+    def distillation_loss(
+        self, batch: Batch, distillation: Distillation, frozen: FrozenFeatures, teacher_frozen: FrozenFeatures
+    ) -> Tensor:
+        """That part of `loss` alone, from both models' features."""
 
     @abstractmethod
     def parameter_group(self, name: str) -> ParameterGroup:

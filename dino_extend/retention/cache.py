@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from uuid import uuid4
 
 import safetensors.torch
 import torch
@@ -80,6 +81,16 @@ class Cache:
                 with suppress(OSError, NotImplementedError):
                     held.enter_context(FileLock(self._path(self.folder, kind, key).with_suffix(".lock")))
             yield
+
+    @contextmanager
+    def temporary(self) -> Iterator["Cache"]:
+        """Another on the same disk, which is deleted afterwards."""
+        folder = self.folder and self.folder / f"temporary_{uuid4().hex}"
+        try:
+            yield Cache(folder)
+        finally:
+            if folder:
+                shutil.rmtree(folder, ignore_errors=True)
 
     def room(self) -> int:
         """In bytes."""

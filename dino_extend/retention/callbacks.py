@@ -1,6 +1,7 @@
 """The Lightning callbacks that turn the optimizer's weights into the final ones: averaging, and the head refit."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.dataset import Supervision
 from dino_extend.models import Detector
 from dino_extend.retention.cache import FeatureCache
+from dino_extend.retention.head_tuning import HeadTuning
 from dino_extend.retention.refit import refit
 
 RECENCY = 5  # step t counts in proportion to about t ** RECENCY, so the window grows with the run
@@ -105,7 +107,7 @@ class WeightAveraging(Callback):
 
 
 class HeadRefit(Callback):
-    """Refits the averaged model's output layers when training ends, and undoes that if the run is made longer.
+    """Tunes the averaged model's head and refits its output layers when training ends. A longer run undoes both.
 
     List it before `averaging`, so that the refit is undone before the averages are swapped out.
     """
@@ -121,26 +123,39 @@ class HeadRefit(Callback):
     ) -> None:
         self.detector, self.averaging, self.class_ids = detector, averaging, class_ids
         self.supervision, self.preprocessing, self.features = supervision, preprocessing, features
-        self._replaced: dict[str, Tensor] = {}  # the tensors as they were before the refit
+        self.tuning: HeadTuning | None = None  # set when training starts, in a mode that has it
+        self._replaced: dict[str, Tensor] = {}  # the head's tensors as they were before, by their names within it
 
     def on_train_batch_start(self, *_: Any) -> None:
         with torch.no_grad():
             for name, tensor in self._replaced.items():
-                self.detector.output_layers().parameters[name].copy_(tensor)
+                self.detector.newest_head.get_parameter(name).copy_(tensor)
         self._replaced = {}
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         is_last_of_run = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
         if is_last_of_run or trainer.global_step == trainer.max_steps:
-            self.apply()
+            self.apply(trainer.global_step)
 
-    def apply(self) -> None:
+    def apply(self, steps_trained: int) -> None:
         self.averaging.swap_in()
         if self.class_ids and not self._replaced:
-            parameters = self.detector.output_layers().parameters
+            parameters = dict(self.detector.newest_head.named_parameters())
             before = {name: tensor.detach().clone() for name, tensor in parameters.items()}
-            refit(self.detector, self.supervision(), self.preprocessing, self.class_ids, self.features)
+            with self._features() as features:
+                if self.tuning and features:
+                    self.tuning.run(self.detector, features, self.class_ids, steps_trained)
+                refit(self.detector, self.supervision(), self.preprocessing, self.class_ids, features)
             self._replaced = {name: old for name, old in before.items() if not torch.equal(old, parameters[name])}
+
+    @contextmanager
+    def _features(self) -> Iterator[FeatureCache | None]:
+        """A student's own features are of no use to a later run, so they are not kept."""
+        if self.tuning is None:
+            yield self.features
+            return
+        with self.tuning.teacher_features.cache.temporary() as cache:
+            yield FeatureCache(self.detector, "decoder", "student", cache)
 
     def resume_state(self) -> dict[str, Tensor]:
         return self._replaced

@@ -26,6 +26,7 @@ from dino_extend.models.backbones.trust import swaps
 from dino_extend.models.protocol import Distillation, LossOptions
 from dino_extend.retention import pseudo_labels
 from dino_extend.retention.cache import FeatureCache
+from dino_extend.retention.head_tuning import HeadTuning
 from dino_extend.retention.probe import probe_ap
 from dino_extend.retention.pseudo_labels import PseudoLabels
 from dino_extend.retention.teacher import Teacher
@@ -44,7 +45,7 @@ REPLAY_CLASS_WEIGHT = 4.0  # of the distilled scores. On images of the new class
 BRANCH_DENOISING_GROUPS = 10
 AUTO_MAX_IMAGES = 256  # a class that is rarer than 5 objects in so many is hard to hold anyway
 AUTO_CHUNK = 32
-PROBE_AP = 0.15  # trials gave about 0 where the frozen features could not learn a class, and over 0.25 elsewhere
+PROBE_AP = 0.1  # probes gave about 0 where a full run at that depth fell short, and 0.2 or more elsewhere
 INFERENCE_COSTS = {
     "decoder": "adds only a small decoder to inference",
     "encoder": "adds a second encoder and a small decoder to inference",
@@ -126,6 +127,13 @@ class Retention:
 
     def loss_options(self, supervision: Supervision, teacher: Teacher) -> LossOptions:
         return LossOptions()
+
+    def head_tuning(self, supervision: Supervision, options: LossOptions, teacher: Teacher) -> HeadTuning | None:
+        """Only a run that distils has it."""
+        if options.distillation is None:
+            return None
+        features = FeatureCache(options.distillation.teacher, "decoder", teacher.key, teacher.cache)
+        return HeadTuning(self.spec, supervision, teacher.preprocessing, options, features)
 
     @property
     def fixed_views(self) -> int:

@@ -36,7 +36,7 @@ class RetentionSpec(Section):
     old_weight_share: Fraction = 0.1
     """In `distill`, the starting weights' fraction of the final average. Lower it to adapt more to new images."""
     refit: bool = True
-    """After the last step, refit the output layers to the new classes."""
+    """After the last step, tune the head (in `distill`) and refit the output layers to the new classes."""
     write_labels: bool = False
     """Write the pseudo-labels, as COCO, to `model_labels.json` in the output folder."""
 

@@ -107,11 +107,12 @@ class DinoModule(LightningModule):
 
     def finish(self) -> None:
         """Give the detector its final weights: averaged and refitted. A further training step undoes both."""
-        self._refit.apply()
+        self._refit.apply(self.global_step)
 
     def on_fit_start(self) -> None:
         supervision, experiment = self.data.make_supervision(), self.data.experiment
         self._loss_options = self.data.retention.loss_options(supervision, self.data.teacher)
+        self._refit.tuning = self.data.retention.head_tuning(supervision, self._loss_options, self.data.teacher)
         if self._features:
             pixels = (
                 _input_pixels(images, experiment.preprocessing) for images in (supervision.images, experiment.val)

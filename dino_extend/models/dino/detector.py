@@ -57,7 +57,6 @@ class Dino(Detector):
 
     @property
     def newest_head(self) -> QueryHead:
-        """The one that trains."""
         return cast(QueryHead, self.branches[-1]) if self.branches else self.head
 
     def forward(self, images: Tensor, padding_mask: Tensor | None = None) -> DetectorOutput:
@@ -98,13 +97,21 @@ class Dino(Detector):
             return losses._replace(total=losses.total + 0 * head.label_embedding.weight.sum())
         return losses
 
-    def _distil(self, memory: Memory, batch: Batch, distillation: Distillation) -> Tensor:
+    def distillation_loss(
+        self, batch: Batch, distillation: Distillation, frozen: FrozenFeatures, teacher_frozen: FrozenFeatures
+    ) -> Tensor:
+        memory = SharedFeatures(self, batch.images, batch.padding_mask, frozen).memory()
+        return self._distil(memory, batch, distillation, teacher_frozen)
+
+    def _distil(
+        self, memory: Memory, batch: Batch, distillation: Distillation, teacher_frozen: FrozenFeatures | None = None
+    ) -> Tensor:
         marks = [path in distillation.images for path in batch.paths]
         if not any(marks):
             return memory.tokens.new_zeros(())
         teacher, device = cast(Dino, distillation.teacher), batch.images.device
         with torch.no_grad():
-            teacher_memory = SharedFeatures(teacher, batch.images, batch.padding_mask).memory()
+            teacher_memory = SharedFeatures(teacher, batch.images, batch.padding_mask, teacher_frozen).memory()
         # The classes of the teacher's branches count as new: the student has to learn them.
         old_ids, marked = (
             torch.tensor(x).to(device, non_blocking=True) for x in (teacher.query_sets[0].columns, marks)
@@ -144,9 +151,7 @@ class Dino(Detector):
 
     def output_layers(self) -> OutputLayers:
         head = self.newest_head
-        boxes = head.decoder.box_head.layers
-        names = ("class_head", f"decoder.box_head.layers.{len(boxes) - 1}")
-        return OutputLayers(head.class_head, cast(nn.Linear, boxes[-1]), names)
+        return OutputLayers(head.class_head, cast(nn.Linear, head.decoder.box_head.layers[-1]))
 
     def head_features(self, image: Tensor, frozen: FrozenFeatures | None = None) -> HeadFeatures:
         layers, inputs = self.output_layers(), []
