@@ -92,5 +92,8 @@ def test_a_run_ends_with_it_and_a_longer_run_undoes_it(tmp_path, mode):
         return train(spec, [*settings, *overrides]).checkpoint
 
     differing = changed(run("short"), run("plain", "train.retention.refit=false"))
-    assert differing and all(any(part in key for part in ("class_", "bbox_embed", "box_head")) for key in differing)
+    inner = [key for key in differing if not any(part in key for part in ("class_", "bbox_embed", "box_head"))]
+    assert differing and bool(inner) == (mode == "distill")  # which tunes its whole head first
+    assert not any(part in key for key in inner for part in ("backbone", "input_proj", "encoder.", "level_embed"))
+    assert not list(tmp_path.glob("*/cache/temporary*"))
     assert not changed(run("short", "train.num_epochs=2"), run("unbroken", "train.num_epochs=2"))
