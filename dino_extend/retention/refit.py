@@ -90,28 +90,32 @@ def query_features(
     )
 
 
-def score_correction(features: Sequence[QueryFeatures], class_id: int) -> Tensor:
+def score_correction(features: Sequence[QueryFeatures], class_id: int, by_iou: bool) -> Tensor:
     """(width + 1,) to add to the class's weights and bias. Its objects keep their mean logit, and so their scores."""
     examples = (_examples(queries, class_id) for queries in features)
-    inputs, logits, wanted = (torch.cat(column).double() for column in zip(*examples, strict=True))
-    if wanted.sum() < MIN_OBJECTS:
+    inputs, logits, overlaps = (torch.cat(column).double() for column in zip(*examples, strict=True))
+    is_best = overlaps > 0
+    if is_best.sum() < MIN_OBJECTS:
         return inputs.new_zeros(inputs.shape[1])
+    # About the share of COCO's IoU thresholds that the box passes, which is the best ranking for AP.
+    wanted = ((overlaps - 0.45) / 0.5).clamp(0, 1) if by_iou else is_best.double()
     fitted = _logistic_regression(torch.cat([inputs, logits[:, None]], dim=1), logits, wanted)
     correction = fitted[:-1] / (1 + fitted[-1]).clamp(min=1)
-    correction[-1] -= (inputs[wanted == 1] @ correction).mean()
+    correction[-1] -= (inputs[is_best] @ correction).mean()
     return correction
 
 
 def _examples(queries: QueryFeatures, class_id: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Inputs, logits and targets (1 for the best query on an object), for the queries whose target is known."""
+    """Inputs, logits and IoUs (0 but for the best query on an object), for the queries whose target is known."""
     labels, logits = queries.labels.where(queries.labels.class_ids == class_id), queries.logits[:, class_id]
     pairs = queries.boxes[:, None], labels.boxes
-    on_object = (iou(*pairs) > MATCH_IOU) & ~labels.ignored  # (K, objects)
+    overlaps = iou(*pairs) * ~labels.ignored  # (K, objects)
+    on_object = overlaps > MATCH_IOU
     best = torch.where(on_object, logits[:, None], -torch.inf).argmax(0)[on_object.any(0)]
     wanted = torch.zeros(len(logits), dtype=torch.bool).index_fill(0, best, True)
     in_crowd = ((box_ioa(*pairs) > MATCH_IOU) & labels.ignored).any(1)
     known = wanted | (queries.exhaustive[class_id] & ~in_crowd)
-    return queries.class_inputs[known], logits[known], wanted[known]
+    return queries.class_inputs[known], logits[known], (F.pad(overlaps, (0, 1)).amax(1) * wanted)[known]
 
 
 def _logistic_regression(inputs: Tensor, offsets: Tensor, wanted: Tensor) -> Tensor:
@@ -199,16 +203,19 @@ def refit(
         features = map_across_ranks(extract, choose_images(supervision, class_ids))
     # Weights that have diverged are reported when they are next used.
     if usable := [one for one in features if one and one.logits.isfinite().all() and one.boxes.isfinite().all()]:
-        correct_layers(detector.output_layers(), usable, class_ids)
+        # A branch has NMS, so its scores need not be spent on telling duplicates apart.
+        correct_layers(detector.output_layers(), usable, class_ids, by_iou=detector.has_branches)
 
 
 @torch.no_grad()
-def correct_layers(layers: OutputLayers, features: Sequence[QueryFeatures], class_ids: Sequence[int]) -> None:
+def correct_layers(
+    layers: OutputLayers, features: Sequence[QueryFeatures], class_ids: Sequence[int], by_iou: bool
+) -> None:
     """A frozen layer stays as it is."""
     class_layer, box_layer = layers.classes, layers.boxes
     if class_layer.weight.requires_grad:
         for class_id in class_ids:
-            correction = score_correction(features, class_id).to(class_layer.weight)
+            correction = score_correction(features, class_id, by_iou).to(class_layer.weight)
             class_layer.weight[class_id] += correction[:-1]
             class_layer.bias[class_id] += correction[-1]
     if box_layer.weight.requires_grad:
