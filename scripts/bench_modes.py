@@ -1,14 +1,17 @@
 """What each retention mode costs, in training and at inference: the same run in each, in turn.
 
-    python scripts/bench_modes.py DATA/chess [--images 8] [--modes off distill decoder encoder backbone]
+    python scripts/bench_modes.py DATA/chess [--images 12] [--modes off distill decoder encoder backbone]
     python scripts/bench_modes.py DATA/chess --peoplenet
 
 The folder is one of bench_retention.py's. A branch depth stands for exact at that depth. The spec's epochs all run,
 but on a few images and with no validation. A whole run includes the checks, the teacher's labels, filling the cache,
-the refit and saving. --peoplenet uses PeopleNet's architecture with random weights, at 960 x 544 and batch 2.
+the refit and saving. --peoplenet uses PeopleNet's architecture with random weights, at a short side of 544 and
+batch 2. Its images are labelled for the new class alone, as the check of old labels would weigh far more on so few
+images than on a real set.
 """
 
 import argparse
+import json
 import multiprocessing
 import resource
 import statistics
@@ -19,7 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from bench_retention import Run, data_folder, new_classes, old_classes
+from bench_retention import Run, data_folder, new_classes, old_classes, read_coco
 from bench_step import PEOPLENET
 
 from dino_extend import load, remap, train
@@ -51,7 +54,8 @@ def write_peoplenet(data: Path, folder: Path) -> None:
     classes = tuple([*old_classes(data), "a", "b", "c"][: PEOPLENET.num_classes])
     save_checkpoint(checkpoint_of(Dino(PEOPLENET, classes), None, Metadata(classes)), folder / "base.pth")
     (folder / "start.pth").unlink()
-    remap(folder / "base.pth", new_classes(data), output=folder / "start.pth")
+    (folder / "extend.json").write_text(json.dumps(read_coco(folder / "extend.json", new_classes(data))))
+    remap(folder / "base.pth", new_classes(data), output=folder / "start.pth", input_size="544,960")
 
 
 @torch.inference_mode()
@@ -85,7 +89,7 @@ def measure(data: Path, mode: str, images: int, peoplenet: bool) -> Cost:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=data_folder)
-    parser.add_argument("--images", type=int, default=8)
+    parser.add_argument("--images", type=int, default=12)
     parser.add_argument("--modes", nargs="+", choices=MODES, help="default: all, or with --peoplenet off and decoder")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--peoplenet", action="store_true")

@@ -107,17 +107,21 @@ class Cache:
 class FeatureCache:
     """Runs the frozen part of a detector once per input. Features are the same whether or not they were stored."""
 
-    def __init__(self, detector: Detector, depth: BranchDepth, model_key: str, cache: Cache) -> None:
+    def __init__(
+        self, detector: Detector, depth: BranchDepth, model_key: str, cache: Cache, precision: str = "fp32"
+    ) -> None:
         self.detector, self.depth, self.model_key, self.cache = detector, depth, model_key, cache
+        self.precision = precision  # in which the features are computed, unless they are wanted in fp32
 
     def of_image(self, image: Tensor, dtype: torch.dtype = torch.float16) -> list[Tensor]:
         """The (H, W, C) maps of one normalised (3, H, W) image, on its device, rounded to `dtype`."""
         pixels = image.cpu().contiguous().numpy()
-        key = content_key(self.model_key, self.depth, dtype, image.device.type, pixels.shape, pixels.data)
+        precision = "fp32" if dtype == torch.float32 else self.precision
+        key = content_key(self.model_key, self.depth, dtype, precision, image.device.type, pixels.shape, pixels.data)
         stored = self.cache.get("features", key)
         if stored is None:
             limit = torch.finfo(dtype).max
-            maps = (level.clamp(-limit, limit).to("cpu", dtype) for level in self._compute(image))
+            maps = (level.float().clamp(-limit, limit).to("cpu", dtype) for level in self._compute(image, precision))
             stored = {str(index): level for index, level in enumerate(maps)}
             self.cache.put("features", key, stored)
         return [stored[str(index)].to(image.device).float() for index in range(len(stored))]
@@ -136,7 +140,7 @@ class FeatureCache:
         """Say how much room the features of so many input pixels take, in fp16 and in fp32."""
         if self.cache.folder is None:
             return
-        maps = self._compute(torch.zeros(3, SAMPLE_SIDE, SAMPLE_SIDE, device=device))
+        maps = self._compute(torch.zeros(3, SAMPLE_SIDE, SAMPLE_SIDE, device=device), "fp32")
         per_pixel = sum(level.numel() for level in maps) / SAMPLE_SIDE**2
         size = per_pixel * (2 * views * training_pixels + 4 * validation_pixels)
         room = self.cache.room()
@@ -147,6 +151,9 @@ class FeatureCache:
             "and crops instead, without a cache, set train.retention.cached_views to 0."
         )
 
-    def _compute(self, image: Tensor) -> list[Tensor]:
-        with torch.no_grad(), evaluating(self.detector), torch.autocast(image.device.type, enabled=False):
+    def _compute(self, image: Tensor, precision: str) -> list[Tensor]:
+        dtype = torch.bfloat16 if precision == "bf16" else torch.float16
+        # Autocast's cache would hand training a cast weight that has no gradient.
+        autocast = torch.autocast(image.device.type, dtype, enabled=precision != "fp32", cache_enabled=False)
+        with torch.no_grad(), evaluating(self.detector), autocast:
             return self.detector.frozen_features(image, self.depth)

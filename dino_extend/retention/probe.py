@@ -48,7 +48,7 @@ def probe_ap(
         return None
     tensors = (tensor for sample in samples.values() for tensor in (sample.image, *sample.labels))
     contents = (tensor.numpy().tobytes() for tensor in tensors)
-    key = content_key(features.model_key, features.depth, class_ids, STEPS, *contents)
+    key = content_key(features.model_key, features.depth, features.precision, class_ids, STEPS, *contents)
     with features.cache.locked("probes", key):  # one rank runs the trial, and all choose by it
         if stored := features.cache.get("probes", key):
             return stored["AP"].item()

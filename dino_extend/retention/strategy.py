@@ -320,7 +320,7 @@ class Exact(Retention):
         assert self.checkpoint is not None
         with torch.random.fork_rng(devices=[]):
             trial = self._with_branch(build_detector(self.checkpoint, self.spec.model), depth).to(teacher.device)
-        features = FeatureCache(trial, depth, teacher.key, teacher.cache)
+        features = teacher.features(trial, depth)
         return probe_ap(trial, features, supervision, teacher.preprocessing, self.loss_options(supervision, teacher))
 
     def check_spec(self, findings: Findings) -> None:
@@ -378,7 +378,7 @@ class Exact(Retention):
         return 0 if self.depth == "backbone" else value_of(self.spec, "train.retention.cached_views")
 
     def feature_cache(self, detector: Detector, teacher: Teacher) -> FeatureCache | None:
-        return FeatureCache(detector, self.depth, teacher.key, teacher.cache) if self.fixed_views else None
+        return teacher.features(detector, self.depth) if self.fixed_views else None
 
 
 class Auto(Distill):

@@ -19,7 +19,8 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.evaluation.predict import predict_each
 from dino_extend.models import Detector
-from dino_extend.retention.cache import SAMPLE_SIDE, Cache, content_key
+from dino_extend.models.architecture import BranchDepth
+from dino_extend.retention.cache import SAMPLE_SIDE, Cache, FeatureCache, content_key
 from dino_extend.spec import Spec
 
 SECOND_VIEW_SCALE = 0.9
@@ -41,6 +42,7 @@ class Teacher:
     device: torch.device
     cache: Cache
     workers: int = 0
+    precision: str = "fp32"  # training's. Detections are always computed in fp32
 
     @cached_property
     def key(self) -> str:
@@ -58,6 +60,10 @@ class Teacher:
         """A frozen copy of the model, on the device."""
         assert self.checkpoint is not None
         return teacher_detector(self.checkpoint, self.spec.model).requires_grad_(False).to(self.device)
+
+    def features(self, detector: Detector, depth: BranchDepth) -> FeatureCache:
+        """For a `detector` whose frozen part is the teacher's."""
+        return FeatureCache(detector, depth, self.key, self.cache, self.precision)
 
     def detect(self, paths: Sequence[Path], count: int, min_score: float, progress: str) -> list[Detections]:
         """Each image's top `count` detections. The ranks share the work, so all must call this together.

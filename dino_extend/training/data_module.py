@@ -30,6 +30,7 @@ from dino_extend.retention.teacher import Teacher
 from dino_extend.spec import SpecSource, load_spec
 from dino_extend.spec.migration import MODE_KEY, left_open, pin
 from dino_extend.spec.values import value_of
+from dino_extend.training.hardware import choose_precision
 from dino_extend.training.loading import leave_signals_to_parent, worker_count
 
 
@@ -100,10 +101,9 @@ class DinoDataModule(LightningDataModule):
 
     @property
     def teacher(self) -> Teacher:
-        experiment = self.experiment
-        return Teacher(
-            experiment.checkpoint, self.spec, experiment.preprocessing, self._device, self.cache, self._workers
-        )
+        checkpoint, preprocessing, device = self.experiment.checkpoint, self.experiment.preprocessing, self._device
+        precision = choose_precision(self.spec.train.precision, device)
+        return Teacher(checkpoint, self.spec, preprocessing, device, self.cache, self._workers, precision)
 
     @property
     def size_is_guess(self) -> bool:
