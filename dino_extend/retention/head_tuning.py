@@ -22,7 +22,7 @@ from dino_extend.data.dataset import Supervision, plain_sample
 from dino_extend.evaluation.predict import with_progress
 from dino_extend.models import Detector
 from dino_extend.models.layers import evaluating
-from dino_extend.models.protocol import LossOptions
+from dino_extend.models.protocol import Distillation, LossOptions
 from dino_extend.retention.cache import FeatureCache
 from dino_extend.retention.refit import choose_images
 from dino_extend.spec import Spec
@@ -46,7 +46,8 @@ class HeadTuning:
     spec: Spec
     supervision: Supervision
     preprocessing: Preprocessing
-    options: LossOptions  # training's, with a distillation
+    options: LossOptions  # training's
+    distillation: Distillation
     teacher_features: FeatureCache
 
     def run(self, detector: Detector, features: FeatureCache, new_ids: Sequence[int], steps_trained: int) -> None:
@@ -70,15 +71,12 @@ class HeadTuning:
         new_ids: Sequence[int],
         steps: int,
     ) -> None:
-        assert self.options.distillation is not None
         new, old = self._images(new_ids)
         if not (weights and new and old and steps):
             return
         supervised = replace(self.options, distillation=None, max_denoising_groups=DENOISING_GROUPS, sync_ranks=False)
-        distillation = self.options.distillation
-        distillation = distillation._replace(
-            weight=DISTILLATION_WEIGHT * distillation.weight, class_weight=CLASS_WEIGHT
-        )
+        strength = DISTILLATION_WEIGHT * self.distillation.weight
+        distillation = self.distillation._replace(weight=strength, class_weight=CLASS_WEIGHT)
         optimizer = torch.optim.AdamW(weights, LR_SHARE * self.spec.train.optim.lr, fused=True)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _lr_factor(step, steps))
         device, random = weights[0].device, np.random.default_rng(0)
@@ -104,8 +102,7 @@ class HeadTuning:
 
     def _images(self, new_ids: Sequence[int]) -> tuple[list[int], list[int]]:
         """Those with new objects, and those that are distilled."""
-        assert self.options.distillation is not None
-        images, distilled = self.supervision.images, self.options.distillation.images
+        images, distilled = self.supervision.images, self.distillation.images
         showing = (index for index in choose_images(self.supervision, new_ids) if self._shows(index, new_ids))
         order = np.random.default_rng(0).permutation(len(images)).tolist()
         old = (index for index in order if str(images.path(index)) in distilled)

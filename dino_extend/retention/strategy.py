@@ -1,5 +1,6 @@
 """One strategy per `train.retention.mode`. It owns everything that differs between the modes."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -42,6 +43,8 @@ PREVIEW_THRESHOLD_IMAGES = 64
 NEW_CLASS_SHARE = 1 / 6  # new classes are weighted up towards this share of the targets' total weight
 MAX_NEW_CLASS_WEIGHT = 4.0
 REPLAY_CLASS_WEIGHT = 4.0  # of the distilled scores. On images of the new classes, more than 1 slows their learning
+# Distilling on the new classes' own images slows their learning. A shorter run cannot afford that, and forgets less.
+LONG_RUN_STEPS = 400
 BRANCH_DENOISING_GROUPS = 10
 AUTO_MAX_IMAGES = 256  # a class that is rarer than 5 objects in so many is hard to hold anyway
 AUTO_CHUNK = 32
@@ -129,11 +132,8 @@ class Retention:
         return LossOptions()
 
     def head_tuning(self, supervision: Supervision, options: LossOptions, teacher: Teacher) -> HeadTuning | None:
-        """Only a run that distils has it."""
-        if options.distillation is None:
-            return None
-        features = FeatureCache(options.distillation.teacher, "decoder", teacher.key, teacher.cache)
-        return HeadTuning(self.spec, supervision, teacher.preprocessing, options, features)
+        """`options` are training's."""
+        return None
 
     @property
     def fixed_views(self) -> int:
@@ -220,18 +220,30 @@ class Distill(Retention):
         return LossOptions(
             class_weights=tuple(weights.tolist()),
             iou_targets=tuple((~is_new).tolist()),
-            distillation=self._distillation(supervision, teacher),
+            distillation=self._distillation(supervision, teacher) if self.is_replay.any() or self._is_long else None,
         )
+
+    @property
+    def _is_long(self) -> bool:
+        batches = self.spec.train.num_epochs * math.ceil(len(self.images) / self.spec.dataset.batch_size)
+        return batches / self.spec.train.accumulate_grad_batches >= LONG_RUN_STEPS
+
+    def head_tuning(self, supervision: Supervision, options: LossOptions, teacher: Teacher) -> HeadTuning | None:
+        distillation = options.distillation or self._distillation(supervision, teacher)
+        if distillation is None:
+            return None
+        features = FeatureCache(distillation.teacher, "decoder", teacher.key, teacher.cache)
+        return HeadTuning(self.spec, supervision, teacher.preprocessing, options, distillation, features)
 
     def _distillation(self, supervision: Supervision, teacher: Teacher) -> Distillation | None:
         """On the replay images, or else on those with old objects.
 
         Outside its own domain the teacher's outputs are arbitrary, and holding them stops the student from learning.
         """
-        assert self.checkpoint is not None
         weight, images = self.spec.train.retention.distill_weight, supervision.images
-        # Another backbone's features do not line up with the teacher's.
-        if not weight or not self.old_ids or swaps(self.checkpoint.metadata.backbone, self.spec.model):
+        if not weight or self.checkpoint is None or not self.old_ids:
+            return None
+        if swaps(self.checkpoint.metadata.backbone, self.spec.model):  # its features do not line up with the teacher's
             return None
         chosen, class_weight = np.flatnonzero(self.is_replay), REPLAY_CLASS_WEIGHT
         if not len(chosen):
