@@ -43,6 +43,7 @@ def asked(monkeypatch):
 
 @pytest.mark.parametrize(("overrides", "images_asked"), [([CROP], 6), ([CROP, FIXED], 2)])
 def test_the_samples_are_those_of_training(spec, asked, overrides, images_asked):
+    overrides = [*overrides, "train.retention.confirm_labels=false"]  # a random model's detections do not recur
     (shown,) = DinoDataModule(spec, overrides).first_batches(2)
     assert len(asked) == images_asked
     trained = next(iter(DinoDataModule(spec, overrides).train_dataloader()))
