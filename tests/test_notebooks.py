@@ -115,7 +115,8 @@ def test_peoplenet_baseball_bat(run, fo, tmp_path, monkeypatch):
     assert ast.literal_eval(ran.shown(".count_values(")["text/plain"])["Baseball bat"] == bats > 0
     assert ran.facts["valid"] and ran.page(".validate(").column("class")[-2:] == ["Face", "Baseball bat"]
     assert ran.page(".train(").column("Status")[:4] == ["old", "old", "old", "new"]
-    assert {"ground_truth", "old_model", "new_model", "forgotten", "model_labelled"} <= set(ran.facts["fields"])
+    assert {"ground_truth", "old_model", "new_model", "forgotten"} <= set(ran.facts["fields"])
+    assert "auto chose exact" in ran.printed()  # the stand-in images show no bag
     assert "forgotten object" in ran.shown(".view(")["text/plain"]
     assert ran.facts["labels"] == [*classes, "Baseball bat"]
     assert Path(ran.page(".export(").column("Path")[0]).is_file()

@@ -43,7 +43,7 @@ def project(fo, tmp_path_factory):
             "workers": 0,
             "augmentation": {"scales": [INPUT_SIDE], "train_random_resize": [INPUT_SIDE]},
         },
-        "train": {"pretrained_model_path": folder / "start.pth", "num_epochs": 1},
+        "train": {"pretrained_model_path": folder / "start.pth", "num_epochs": 1, "retention": {"mode": "distill"}},
     }
     return SimpleNamespace(spec=spec, dataset=dataset, forgetful=folder / "forgetful.pth")
 

@@ -24,7 +24,9 @@ def test_a_rare_new_class_gets_more_weight(tmp_path, new_boxes, weight):
     checkpoint = add_classes(open_checkpoint(tiny_checkpoint(tmp_path / "base.pth", OLD[:3])), [BAT])
     supervision = SimpleNamespace(images=None, object_counts=lambda: np.array([0, 600, 400, new_boxes]))
     spec = load_spec({"train": {"retention": {"distill_weight": 0}}})
-    options = Distill(spec, checkpoint, checkpoint.metadata.classes, None, None).loss_options(supervision, None)
+    options = Distill(spec, checkpoint, checkpoint.metadata.classes, [], np.zeros(0, bool)).loss_options(
+        supervision, None
+    )
     assert options.class_weights == pytest.approx((1, 1, 1, weight))
     assert options.iou_targets == (True, True, True, False)
 

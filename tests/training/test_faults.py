@@ -8,7 +8,7 @@ import torch
 from pytorch_lightning.loggers import CSVLogger
 
 from dino_extend import DinoExtendError, train
-from dino_extend.training import data_module
+from dino_extend.training import loading
 from tests.training.runs import NO_VALIDATION, changed, latest, output, saved_step, statuses, weights
 
 pytestmark = pytest.mark.slow
@@ -99,7 +99,7 @@ def test_images_that_go_bad_are_skipped_and_counted_once(spec, once, capsys):
 
 
 def test_too_many_bad_images_stop_the_run(spec, once, monkeypatch):
-    monkeypatch.setattr(data_module, "ALWAYS_TOLERATED", 1)
+    monkeypatch.setattr(loading, "ALWAYS_TOLERATED", 1)
     once("on_fit_start", 0, spoiling(spec, "train/images/p1.jpg", "train/images/p4.jpg"))
     with pytest.raises(DinoExtendError, match="More than 1 images cannot be read"):
         train(spec)
