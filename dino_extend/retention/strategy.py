@@ -44,7 +44,7 @@ NEW_CLASS_SHARE = 1 / 6  # new classes are weighted up towards this share of the
 MAX_NEW_CLASS_WEIGHT = 4.0
 REPLAY_CLASS_WEIGHT = 4.0  # of the distilled scores. On images of the new classes, more than 1 slows their learning
 # Distilling on the new classes' own images slows their learning. A shorter run cannot afford that, and forgets less.
-LONG_RUN_STEPS = 400
+LONG_EPOCH_STEPS = 33
 BRANCH_DENOISING_GROUPS = 10
 AUTO_MAX_IMAGES = 256  # a class that is rarer than 5 objects in so many is hard to hold anyway
 AUTO_CHUNK = 32
@@ -225,8 +225,9 @@ class Distill(Retention):
 
     @property
     def _is_long(self) -> bool:
-        batches = self.spec.train.num_epochs * math.ceil(len(self.images) / self.spec.dataset.batch_size)
-        return batches / self.spec.train.accumulate_grad_batches >= LONG_RUN_STEPS
+        """By the epoch and not the run, so that raising train.num_epochs gives the weights of an unbroken run."""
+        batches = math.ceil(len(self.images) / self.spec.dataset.batch_size)
+        return batches / self.spec.train.accumulate_grad_batches >= LONG_EPOCH_STEPS
 
     def head_tuning(self, supervision: Supervision, options: LossOptions, teacher: Teacher) -> HeadTuning | None:
         distillation = options.distillation or self._distillation(supervision, teacher)

@@ -175,17 +175,19 @@ def test_replay_images_are_the_new_classs_negatives_but_for_those_held_out(make_
     assert supervision.exhaustive[is_replay, -1].sum() == 24 * negatives
 
 
-@pytest.mark.parametrize(("replay", "epochs", "distils"), [(False, 12, False), (False, 200, True), (True, 1, True)])
-def test_a_short_run_distils_only_on_replay_images_and_in_head_tuning(make_spec, replay, epochs, distils):
-    data = DinoDataModule(make_spec("scenes", replay, mode="distill"), [f"train.num_epochs={epochs}"])
+@pytest.mark.parametrize(("replay", "limit", "distils"), [(False, 4, False), (False, 3, True), (True, 99, True)])
+def test_a_short_run_distils_only_on_replay_images_and_in_head_tuning(make_spec, monkeypatch, replay, limit, distils):
+    monkeypatch.setattr(strategy, "LONG_EPOCH_STEPS", limit)  # the scenes alone make 3 steps
+    data = DinoDataModule(make_spec("scenes", replay, mode="distill"))
     options = data.retention.loss_options(data.make_supervision(), data.teacher)
     assert (options.distillation is not None) == distils
     assert data.retention.head_tuning(data.make_supervision(), options, data.teacher).distillation.images
 
 
 @pytest.mark.parametrize(("images", "replay", "folder"), [("scenes", False, "scenes"), ("scenes", True, "replay")])
-def test_distillation_is_zero_at_the_teacher_and_pulls_back_to_it(make_spec, images, replay, folder):
-    data = DinoDataModule(make_spec(images, replay, mode="distill"), ["train.num_epochs=200"])
+def test_distillation_is_zero_at_the_teacher_and_pulls_back_to_it(make_spec, monkeypatch, images, replay, folder):
+    monkeypatch.setattr(strategy, "LONG_EPOCH_STEPS", 1)
+    data = DinoDataModule(make_spec(images, replay, mode="distill"))
     student, options = (
         DinoModule(data).detector.eval(),
         data.retention.loss_options(data.make_supervision(), data.teacher),
