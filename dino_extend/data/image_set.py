@@ -42,6 +42,10 @@ class ImageSet:
         """Where image `index` has its entries in `boxes`, `class_ids` and `crowd`."""
         return slice(self.starts[index], self.starts[index + 1])
 
+    def owners(self) -> np.ndarray:
+        """(boxes,) the index of each box's image."""
+        return np.arange(len(self)).repeat(np.diff(self.starts))
+
     def box_counts(self) -> np.ndarray:
         """(classes,) boxes per class, excluding crowds."""
         return np.bincount(self.class_ids[~self.crowd], minlength=self.coverage.shape[1])

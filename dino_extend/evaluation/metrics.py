@@ -130,7 +130,7 @@ def mean_of_measured(values: Iterable[float | None]) -> float | None:
 def score(images: ImageSet, detections: Sequence[Detections], classes: Sequence[str]) -> Scores:
     """AP over IoU 0.5 to 0.95 for each class, on the images that are labelled for it."""
     counted = images.coverage != Coverage.UNLABELLED  # (images, classes)
-    owners = np.repeat(np.arange(len(images)), np.diff(images.starts))
+    owners = images.owners()
     counts = np.bincount(images.class_ids[counted[owners, images.class_ids] & ~images.crowd], minlength=len(classes))
     per_class = [ClassScore(name, 0) for name in classes]
     for class_id in np.flatnonzero(counts).tolist():

@@ -76,7 +76,7 @@ def probe_size(
 
 def _sample(images: ImageSet, class_ids: Sequence[int]) -> ImageSet:
     """Those with the most classes to find, and otherwise at random, since consecutive ones often show one scene."""
-    owners = np.repeat(np.arange(len(images)), np.diff(images.starts))
+    owners = images.owners()
     shown = np.zeros(images.coverage.shape, dtype=bool)
     shown[owners[~images.crowd], images.class_ids[~images.crowd]] = True
     shuffled = np.random.default_rng(0).permutation(len(images))

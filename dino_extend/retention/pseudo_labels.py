@@ -128,8 +128,7 @@ def with_pseudo_labels(real: Supervision, labels: PseudoLabels) -> Supervision:
     images = real.images
     made = [*labels.confident, *labels.uncertain]
     counts = [len(found) for found in made]
-    numbers = np.arange(len(images))
-    owners = np.concatenate([numbers.repeat(np.diff(images.starts)), np.tile(numbers, 2).repeat(counts)])
+    owners = np.concatenate([images.owners(), np.tile(np.arange(len(images)), 2).repeat(counts)])
     order = owners.argsort(kind="stable")
 
     def merged(real_column: np.ndarray, made_columns: Sequence[np.ndarray]) -> np.ndarray:

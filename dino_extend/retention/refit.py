@@ -57,7 +57,7 @@ def choose_images(supervision: Supervision, class_ids: Sequence[int]) -> list[in
     """Images that are labelled for any of the classes, picked round-robin so that rare classes get their share."""
     images = supervision.images
     order = np.random.default_rng(0).permutation(np.flatnonzero(supervision.exhaustive[:, list(class_ids)].any(1)))
-    owners = np.arange(len(images)).repeat(np.diff(images.starts))
+    owners = images.owners()
     turns = np.full(len(order), len(order))
     for class_id in class_ids:
         showing = np.isin(order, owners[(images.class_ids == class_id) & ~supervision.ignored])

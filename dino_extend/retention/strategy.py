@@ -52,7 +52,7 @@ PROBE_AP = 0.1  # probes gave about 0 where a full run at that depth fell short,
 INFERENCE_COSTS = {
     "decoder": "adds only a small decoder to inference",
     "encoder": "adds a second encoder and a small decoder to inference",
-    "backbone": "adds a second network and about doubles the time of inference",
+    "backbone": "adds a whole second network to inference",
 }
 
 
@@ -248,7 +248,7 @@ class Distill(Retention):
             return None
         chosen, class_weight = np.flatnonzero(self.is_replay), REPLAY_CLASS_WEIGHT
         if not len(chosen):
-            owners = np.arange(len(images)).repeat(np.diff(images.starts))
+            owners = images.owners()
             chosen, class_weight = np.unique(owners[np.isin(images.class_ids, self.old_ids) & ~supervision.ignored]), 1
         return Distillation(teacher.load(), weight, set(map(str, images.select(chosen).paths())), class_weight)
 
