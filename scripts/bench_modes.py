@@ -1,13 +1,13 @@
 """What each retention mode costs, in training and at inference: the same run in each, in turn.
 
-    python scripts/bench_modes.py DATA/chess [--images 12] [--modes off distill decoder encoder backbone]
+    python scripts/bench_modes.py DATA/chess [--images 16] [--modes off distill decoder encoder backbone]
     python scripts/bench_modes.py DATA/chess --peoplenet
 
 The folder is one of bench_retention.py's. A branch depth stands for exact at that depth. The spec's epochs all run,
 but on a few images and with no validation. A whole run includes the checks, the teacher's labels, filling the cache,
 the refit and saving. --peoplenet uses PeopleNet's architecture with random weights, at a short side of 544 and
-batch 2. Its images are labelled for the new class alone, as the check of old labels would weigh far more on so few
-images than on a real set.
+batch 2, with the published model's 900 queries. Its images are labelled for the new class alone, as the check of old
+labels would weigh far more on so few images than on a real set.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,7 +53,8 @@ class Cost(NamedTuple):
 def write_peoplenet(data: Path, folder: Path) -> None:
     """In place of the folder's own starting detector."""
     classes = tuple([*old_classes(data), "a", "b", "c"][: PEOPLENET.num_classes])
-    save_checkpoint(checkpoint_of(Dino(PEOPLENET, classes), None, Metadata(classes)), folder / "base.pth")
+    detector = Dino(replace(PEOPLENET, num_queries=900), classes)
+    save_checkpoint(checkpoint_of(detector, None, Metadata(classes)), folder / "base.pth")
     (folder / "start.pth").unlink()
     (folder / "extend.json").write_text(json.dumps(read_coco(folder / "extend.json", new_classes(data))))
     remap(folder / "base.pth", new_classes(data), output=folder / "start.pth", input_size="544,960")
@@ -89,7 +91,7 @@ def measure(data: Path, mode: str, images: int, peoplenet: bool) -> Cost:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=data_folder)
-    parser.add_argument("--images", type=int, default=12)
+    parser.add_argument("--images", type=int, default=16)
     parser.add_argument("--modes", nargs="+", choices=MODES, help="default: all, or with --peoplenet off and decoder")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--peoplenet", action="store_true")

@@ -66,9 +66,16 @@ def training_device(train: TrainSpec) -> torch.device:
 
 
 def check_by_evidence(
-    start: Start, sources: Sequence[Aligned], spec: Spec, preprocessing: Preprocessing, findings: Findings
+    start: Start,
+    sources: Sequence[Aligned],
+    spec: Spec,
+    preprocessing: Preprocessing,
+    findings: Findings,
+    *,
+    frozen: bool = False,
 ) -> None:
-    sample = choose_sample(sources, start.new_ids)
+    """Wrong labels cannot harm old classes that are `frozen`, so a glance at the names is then enough."""
+    sample = choose_sample(sources, start.new_ids, glance=frozen and not start.named_by_data)
     if start.checkpoint is None or not sample:
         return
     paths = [sources[source].images.path(image) for source, image in sample]
@@ -164,7 +171,7 @@ def _report_unboxed(start: Start, aligned: Aligned, views: Sequence[TeacherView]
         )
 
 
-def choose_sample(sources: Sequence[Aligned], new_ids: Sequence[int]) -> list[tuple[int, int]]:
+def choose_sample(sources: Sequence[Aligned], new_ids: Sequence[int], glance: bool = False) -> list[tuple[int, int]]:
     """(source, image) indices. The categories take turns: old before new, and earlier sources first."""
     trains = any(aligned.source.is_trained_on for aligned in sources)
     origins = [aligned.source.annotations.origin for aligned in sources]
@@ -173,7 +180,7 @@ def choose_sample(sources: Sequence[Aligned], new_ids: Sequence[int]) -> list[tu
     for number, aligned in enumerate(sources):
         if origins[number] in origins[:number]:
             continue
-        decides = aligned.source.is_trained_on or not trains
+        decides = (aligned.source.is_trained_on and not glance) or not trains
         for category, images in _images_by_category(aligned):
             queue = [(number, image) for image in images]
             if aligned.class_ids[category] not in new_ids:

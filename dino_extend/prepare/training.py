@@ -161,7 +161,7 @@ def _check_against_model(
             architecture = architecture_from_spec(spec.model, len(start.classes))
         for part in aligned:
             checks.check_box_counts(part, architecture.num_queries, findings)
-        check_by_evidence(start, aligned, spec, preprocessing, findings)
+        check_by_evidence(start, aligned, spec, preprocessing, findings, frozen=not retention.trains_old_weights)
 
 
 def _check_thresholds(spec: Spec, classes: Sequence[str], findings: Findings) -> None:
