@@ -1,96 +1,15 @@
-"""Turns a checkpoint into a detector and back, accounting for every tensor."""
+"""From a checkpoint of any family to its detector, and back."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-
-import torch
-from torch import Tensor
-
-from dino_extend.checkpoint.architecture import hidden_settings, read_architecture
-from dino_extend.checkpoint.backbone import check_unchanged
-from dino_extend.checkpoint.layouts.tao import QUERIES, DinoKeys, is_unused, unused_shapes
-from dino_extend.checkpoint.metadata import Metadata
-from dino_extend.checkpoint.store import Checkpoint, new_checkpoint
+from dino_extend.checkpoint.dino import build_detector, checkpoint_of, load_tensors
+from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.checkpoint.surgery import drop_rows
-from dino_extend.core.classes import display_names
-from dino_extend.core.errors import DinoExtendError
 from dino_extend.models import Detector
-from dino_extend.models.architecture import Architecture, ForeignConfig, ResNetConfig
-from dino_extend.models.backbones.foreign import ForeignBackbone
-from dino_extend.models.backbones.trust import reopen
-from dino_extend.models.dino.detector import Dino
 from dino_extend.spec import ModelSpec
 
-_SWAPPED_KEYS = ("backbone.", "input_proj.")
+__all__ = ["build_detector", "checkpoint_of", "load_tensors", "teacher_detector"]
 
 
-def build_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Dino:
-    """In fp32, on the CPU and in evaluation mode. A factory or a Keras file is opened only if the spec names it."""
-    architecture = read_architecture(checkpoint, model_spec)
-    if isinstance(architecture.backbone, ForeignConfig):
-        backbone = reopen(architecture.backbone, model_spec or ModelSpec(), checkpoint.path)
-        architecture = replace(architecture, backbone=backbone)
-    with torch.random.fork_rng(devices=[]):  # the starting weights are thrown away, and must not move a seeded run
-        detector = Dino(architecture, display_names(checkpoint.metadata.classes))
-        if isinstance(detector.backbone, ForeignBackbone):
-            check_unchanged(detector.backbone, checkpoint)
-    queries = checkpoint.tensors[QUERIES][: architecture.num_queries]  # fewer than stored under model.max_queries
-    load_tensors(detector, checkpoint.tensors | {QUERIES: queries}, str(checkpoint.path))
-    return detector.eval()
-
-
-def teacher_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Dino:
+def teacher_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Detector:
     """The detector as it was before its untrained classes were added."""
     untrained = checkpoint.metadata.untrained_rows
     return build_detector(drop_rows(checkpoint, untrained) if untrained else checkpoint, model_spec)
-
-
-def load_tensors(detector: Detector, tensors: Mapping[str, Tensor], source: str) -> None:
-    """Fill every weight from a checkpoint's tensors, or raise with all that does not fit."""
-    state, problems = DinoKeys(_architecture(detector)).to_model(tensors, detector.state_dict())
-    if problems:
-        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise DinoExtendError(
-            f"{source} is damaged, or is a variant of DINO that does not run here: {'; '.join(problems[:3])}{more}. "
-            "Use a whole checkpoint of the standard two-stage DINO."
-        )
-    detector.load_state_dict(state)
-
-
-def checkpoint_of(
-    detector: Detector, like: Checkpoint | None, metadata: Metadata, weights: Mapping[str, Tensor] | None = None
-) -> Checkpoint:
-    """The detector's weights, or these in their place, under exactly the keys of the checkpoint that it was built from.
-
-    A backbone that was swapped in has the keys that it would have in a new detector.
-    """
-    architecture = _architecture(detector)
-    own = DinoKeys(architecture).to_stored(weights or detector.state_dict())
-    tensors = {key: tensor for key, tensor in like.tensors.items() if not key.startswith("branches.")} if like else {}
-    if like is None or _backbone_shapes(tensors) != _backbone_shapes(own):
-        tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(_SWAPPED_KEYS)}
-        tensors |= {key: torch.zeros(shape) for key, shape in unused_shapes(architecture).items()}
-        has_counters = not isinstance(architecture.backbone, ResNetConfig)  # TAO 5's ResNet has no batch counters
-        new = (key for key in own if like is None or key.startswith(_SWAPPED_KEYS))
-        tensors |= {key: own[key] for key in new if has_counters or not is_unused(key)}
-    tensors |= {key: tensor for key, tensor in own.items() if key in tensors or key.startswith("branches.")}
-    metadata = replace(
-        metadata,
-        settings=hidden_settings(architecture),
-        branches=tuple(branch.class_ids for branch in architecture.branches),
-        deep_branches=any(branch.depth != "decoder" for branch in architecture.branches),
-        backbone=architecture.backbone if isinstance(architecture.backbone, ForeignConfig) else None,
-    )
-    if like is None:
-        return new_checkpoint(tensors, metadata)
-    # The rest of the file, such as an EMA copy, describes the weights that these replace.
-    return replace(like, path=None, tensors=tensors, metadata=metadata, extras={})
-
-
-def _architecture(detector: Detector) -> Architecture:
-    assert isinstance(detector, Dino), "no other family has a layout to be stored in"
-    return detector.architecture
-
-
-def _backbone_shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
-    return {key: value.shape for key, value in tensors.items() if key.startswith(_SWAPPED_KEYS) and not is_unused(key)}
