@@ -1,13 +1,15 @@
 """Reads a detector's architecture from its tensors, and the spec for what they cannot show."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from dino_extend.checkpoint.layouts.tao import BODY, QUERIES
+from dino_extend.checkpoint.layouts.keys import DinoLayout, Keys
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
@@ -17,9 +19,11 @@ from dino_extend.models.architecture import (
     BackboneConfig,
     BranchConfig,
     BranchDepth,
+    BuiltInConfig,
     FanConfig,
     ForeignConfig,
     ResNetConfig,
+    SwinConfig,
 )
 from dino_extend.models.backbones.foreign import pixel_change
 from dino_extend.models.backbones.opening import FOREIGN_KEYS, new_backbone
@@ -41,20 +45,24 @@ _SPEC_KEYS = {
     "pe_temperatureW": "pe_temperature_w",
 }
 _HIDDEN_SETTINGS = ("num_heads", "pe_temperature_h", "pe_temperature_w", "inverse_sigmoid_eps")
-_STAGES = f"{BODY}patch_embed.backbone.stages."
-_SUPPORTED = ", ".join(BACKBONES)
+_RARE_SETTINGS = ("pe_offset", "frozen_stages", "frozen_norms")  # stored only where they are not 0
 
 
-def read_architecture(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Architecture:
-    if not checkpoint.layout.trainable:
+def layout_of(checkpoint: Checkpoint) -> DinoLayout:
+    if not isinstance(checkpoint.layout, DinoLayout):
         raise DinoExtendError(
             f"{checkpoint.path} is a checkpoint of the {checkpoint.layout.name} family, which `inspect` and `remap` "
             "handle but which does not run here. Train and evaluate it in its own framework."
         )
-    checkpoint.layout.check_variant(checkpoint.extras, checkpoint.path)
-    settings = {**checkpoint.metadata.settings, **_fields_set_by(model_spec)}
+    return checkpoint.layout
+
+
+def read_architecture(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Architecture:
+    layout = layout_of(checkpoint)
+    layout.check_variant(checkpoint.extras, checkpoint.path)
+    settings = {**layout.settings(checkpoint.extras), **checkpoint.metadata.settings, **_fields_set_by(model_spec)}
     try:
-        return _within_max_queries(_from_tensors(checkpoint, settings), model_spec)
+        return _within_max_queries(_from_tensors(checkpoint, layout.keys, settings), model_spec)
     except KeyError as missing:
         raise DinoExtendError(
             f"{checkpoint.path} has no tensor {missing}, so it is incomplete or a variant of DINO that does not run "
@@ -72,6 +80,9 @@ def architecture_from_spec(
     architecture = Architecture(
         backbone, num_classes, num_classes + 1, levels, count - len(levels), **_fields_set_by(model_spec)
     )
+    if isinstance(backbone, SwinConfig):  # only TAO 7 has Swin, and it projects no map that is already wide enough
+        fitting = (index for index, level in enumerate(levels) if backbone.stage_widths[level] == architecture.width)
+        architecture = replace(architecture, unprojected_levels=tuple(fitting))
     if architecture.width % 32 or architecture.width % architecture.num_heads:
         raise DinoExtendError(f"model.hidden_dim is {architecture.width}. Use a multiple of 32 and of model.nheads.")
     return _within_max_queries(architecture, model_spec)
@@ -80,6 +91,7 @@ def architecture_from_spec(
 def hidden_settings(architecture: Architecture) -> dict[str, Any]:
     """What a checkpoint must store beside its tensors to give this architecture back."""
     settings = {name: getattr(architecture, name) for name in _HIDDEN_SETTINGS}
+    settings |= {name: +value for name in _RARE_SETTINGS if (value := getattr(architecture, name))}  # True as 1
     if isinstance(architecture.backbone, FanConfig):
         settings["tapped_block"] = architecture.backbone.tapped_block
     return settings
@@ -94,17 +106,24 @@ def contradictions(checkpoint: Checkpoint, model_spec: ModelSpec) -> list[str]:
     if not swaps(checkpoint.metadata.backbone, model_spec):  # or these keys describe the backbone that training adds
         for key, pair in _backbone_facts(checkpoint, architecture, model_spec).items():
             asked[key], actual[key] = pair
-    actual["num_queries"] = len(checkpoint.tensors[QUERIES])
+    actual["num_queries"] = len(checkpoint.tensors[checkpoint.layout.queries])
     if model_spec.num_queries == architecture.num_queries:  # perhaps through max_queries
         del asked["num_queries"]
     hints = {"num_queries": " To use fewer, set model.max_queries."} if model_spec.max_queries is None else {}
     hints |= dict.fromkeys(("backbone", *FOREIGN_KEYS), " To train with the spec's, set model.swap_backbone to true.")
-    return _awaited_swap(checkpoint, architecture, model_spec) + [
+    notices = _assumed(checkpoint) + _awaited_swap(checkpoint, architecture, model_spec)
+    return notices + [
         f"model.{key} is {getattr(model_spec, key)} in the spec, but {checkpoint.path} has {actual[key]}, which wins."
         + hints.get(key, "")
         for key, value in asked.items()
         if value is not None and value != actual[key]
     ]
+
+
+def _assumed(checkpoint: Checkpoint) -> list[str]:
+    assumption = layout_of(checkpoint).assumption(checkpoint.extras)
+    is_trained_here = "num_heads" in checkpoint.metadata.settings
+    return [f"{checkpoint.path} {assumption}"] if assumption and not is_trained_here else []
 
 
 def _awaited_swap(checkpoint: Checkpoint, architecture: Architecture, model_spec: ModelSpec) -> list[str]:
@@ -144,33 +163,36 @@ def _fields_set_by(model_spec: ModelSpec | None) -> dict[str, Any]:
     return {field: value for field, value in values.items() if value is not None}
 
 
-def _from_tensors(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Architecture:
-    tensors = checkpoint.tensors
-    num_levels, width = tensors["transformer.level_embed"].shape
-    backbone = checkpoint.metadata.backbone or _backbone(checkpoint, settings)
-    projections = {level: tensors.get(f"input_proj.{level}.0.weight") for level in range(num_levels)}
-    lateral = [weight for weight in projections.values() if weight is None or weight.shape[-1] == 1]
+def _from_tensors(checkpoint: Checkpoint, keys: type[Keys], settings: Mapping[str, Any]) -> Architecture:
+    tensors, key = checkpoint.tensors, keys.key
+    backbone = checkpoint.metadata.backbone or _backbone(checkpoint, keys, settings)
+    num_levels, width = tensors[key("pyramid.level_embedding")].shape
+    projections = keys.projections(tensors, num_levels)
+    levels = _backbone_levels(tensors, keys, backbone, [width if w is None else w.shape[1] for w in projections])
+    if not levels:
+        raise KeyError(key("pyramid.projections.0.conv.weight"))
     architecture = Architecture(
         backbone=backbone,
         num_classes=checkpoint.num_classes,
-        num_labels=len(tensors["label_enc.weight"]),
-        backbone_levels=_backbone_levels(tensors, backbone, [width if w is None else w.shape[1] for w in lateral]),
-        extra_levels=num_levels - len(lateral),
-        unprojected_levels=tuple(level for level, weight in projections.items() if weight is None),
+        num_labels=len(tensors[key("head.label_embedding.weight")]),
+        backbone_levels=levels,
+        extra_levels=num_levels - len(projections),
+        unprojected_levels=tuple(level for level, weight in enumerate(projections) if weight is None),
         width=width,
-        feedforward_width=len(tensors["transformer.decoder.layers.0.linear1.weight"]),
-        encoder_layers=_count(tensors, "transformer.encoder.layers."),
-        decoder_layers=_count(tensors, "transformer.decoder.layers."),
-        num_queries=len(tensors[QUERIES]),
+        feedforward_width=len(tensors[key("head.decoder.layers.0.feed_forward.expand.weight")]),
+        encoder_layers=_count(tensors, key("encoder.layers.")),
+        decoder_layers=_count(tensors, key("head.decoder.layers.")),
+        num_queries=len(tensors[key("head.query_embedding.weight")]),
         branches=tuple(
             _branch(tensors, index, class_ids) for index, class_ids in enumerate(checkpoint.metadata.branches)
         ),
-        **{name: settings[name] for name in _HIDDEN_SETTINGS if name in settings},
+        **{name: settings[name] for name in (*_HIDDEN_SETTINGS, *_RARE_SETTINGS) if name in settings},
+        **keys.traits,
     )
     # The tensors show only heads x levels x points, so the points follow from the heads.
     samples = [
-        len(tensors[f"transformer.{attention}.attention_weights.weight"]) // num_levels
-        for attention in ("encoder.layers.0.self_attn", "decoder.layers.0.cross_attn")
+        len(tensors[key(f"{attention}.attention_weights.weight")]) // num_levels
+        for attention in ("encoder.layers.0.attention", "head.decoder.layers.0.cross_attention")
     ]
     heads = architecture.num_heads
     if any(size % heads for size in (width, *samples)):
@@ -181,36 +203,67 @@ def _from_tensors(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Archit
     return replace(architecture, encoder_points=samples[0] // heads, decoder_points=samples[1] // heads)
 
 
-def _backbone(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> FanConfig | ResNetConfig:
+def _backbone(checkpoint: Checkpoint, keys: type[Keys], settings: Mapping[str, Any]) -> BuiltInConfig:
     tensors = checkpoint.tensors
-    if f"{BODY}layer4.0.conv1.weight" in tensors:
-        depths = tuple(_count(tensors, f"{BODY}layer{stage}.") for stage in (1, 2, 3, 4))
-        return ResNetConfig(bottleneck=f"{BODY}layer1.0.conv3.weight" in tensors, stage_depths=depths)
-    if f"{BODY}blocks.0.mlp.temperature" in tensors:
-        width, blocks = len(tensors[f"{BODY}blocks.0.gamma1"]), _count(tensors, f"{BODY}blocks.")
-        taps = {(fan.width, fan.blocks): fan.tapped_block for fan in BACKBONES.values() if isinstance(fan, FanConfig)}
-        tapped_block = settings.get("tapped_block", taps.get((width, blocks)))
-        if tapped_block is not None:
-            return FanConfig(
-                width,
-                blocks,
-                heads=len(tensors[f"{BODY}blocks.0.mlp.temperature"]),
-                tapped_block=tapped_block,
-                stage_depths=tuple(_count(tensors, f"{_STAGES}{stage}.blocks.") for stage in (0, 1)),
-                stage_widths=tuple(len(tensors[f"{_STAGES}{stage}.blocks.0.gamma"]) for stage in (0, 1)),
-                last_width=len(tensors[f"{BODY}learnable_downsample.bias"]),
-            )
+    if config := _resnet(tensors, keys) or _swin(tensors, keys) or _fan(tensors, keys, settings):
+        return config
     raise DinoExtendError(
-        f"The backbone of {checkpoint.path} is none of {_SUPPORTED}, so it does not run here: "
-        "add classes to it with `remap`, and train the result in the framework that it came from."
+        f"The backbone of {checkpoint.path} is no FAN, ResNet or Swin, so it does not run here: "
+        "add classes to it with `remap`, and train the result in its own framework."
     )
 
 
-def _backbone_levels(tensors: Mapping[str, Tensor], backbone: BackboneConfig, widths: list[int]) -> tuple[int, ...]:
+def _resnet(tensors: Mapping[str, Tensor], keys: type[Keys]) -> ResNetConfig | None:
+    stages = [keys.key(f"backbone.stages.{stage}.", ResNetConfig) for stage in range(4)]
+    if f"{stages[-1]}0.conv1.weight" not in tensors:
+        return None
+    return ResNetConfig(f"{stages[0]}0.conv3.weight" in tensors, tuple(_count(tensors, stage) for stage in stages))
+
+
+def _swin(tensors: Mapping[str, Tensor], keys: type[Keys]) -> SwinConfig | None:
+    key = partial(keys.key, backbone=SwinConfig)
+    stages = [f"backbone.stages.{stage}.blocks." for stage in range(4)]
+    tables = [key(f"{stage}0.attn.relative_position_bias_table") for stage in stages]  # ((2 x window - 1)^2, heads)
+    if tables[0] not in tensors:
+        return None
+    return SwinConfig(
+        width=len(tensors[key("backbone.stem.0.weight")]),
+        stage_depths=tuple(_count(tensors, key(stage)) for stage in stages),
+        stage_heads=tuple(tensors[table].shape[-1] for table in tables),
+        window=(math.isqrt(len(tensors[tables[0]])) + 1) // 2,
+    )
+
+
+def _fan(tensors: Mapping[str, Tensor], keys: type[Keys], settings: Mapping[str, Any]) -> FanConfig | None:
+    key = partial(keys.key, backbone=FanConfig)
+    temperatures = tensors.get(key("backbone.blocks.0.channel_attention.temperature"))
+    if temperatures is None:
+        return None
+    width, blocks = len(tensors[key("backbone.blocks.0.gamma1")]), _count(tensors, key("backbone.blocks."))
+    taps = {(fan.width, fan.blocks): fan.tapped_block for fan in BACKBONES.values() if isinstance(fan, FanConfig)}
+    tapped_block = settings.get("tapped_block", taps.get((width, blocks)))
+    if tapped_block is None:
+        return None
+    stages = [key(f"backbone.stages.{stage}.blocks.") for stage in (0, 1)]
+    return FanConfig(
+        width,
+        blocks,
+        heads=len(temperatures),
+        tapped_block=tapped_block,
+        stage_depths=tuple(_count(tensors, stage) for stage in stages),
+        stage_widths=tuple(len(tensors[f"{stage}0.gamma"]) for stage in stages),
+        last_width=len(tensors[key("backbone.downsample.bias")]),
+    )
+
+
+def _backbone_levels(
+    tensors: Mapping[str, Tensor], keys: type[Keys], backbone: BackboneConfig, widths: list[int]
+) -> tuple[int, ...]:
     if isinstance(backbone, ForeignConfig):
         return tuple(range(len(backbone.maps)))
-    if isinstance(backbone, FanConfig):
-        return tuple(level for level in range(4) if f"{BODY}out_norm{level}.weight" in tensors)
+    if not isinstance(backbone, ResNetConfig):
+        norms = (keys.key(f"backbone.out_norms.{level}.weight", type(backbone)) for level in range(4))
+        return tuple(level for level, norm in enumerate(norms) if norm in tensors)
     first_width = 256 if backbone.bottleneck else 64
     return tuple(level for level in range(4) if first_width * 2**level in widths)
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from torch import Tensor
 
 from dino_extend.checkpoint.files import read_file
-from dino_extend.checkpoint.layouts.tao import BODY, DinoKeys, is_unused
+from dino_extend.checkpoint.layouts.keys import is_unused
+from dino_extend.checkpoint.layouts.tao import BODY, DinoKeys
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.core.classes import short_list
 from dino_extend.core.display import warn
@@ -16,8 +17,9 @@ from dino_extend.models.backbones.foreign import ForeignBackbone, find_maps
 from dino_extend.models.dino.detector import Dino
 
 _CONTAINERS = ("state_dict", "model", "model_state_dict")
-_FIRST_LAYERS = ("patch_embed.backbone.stem.0.weight", "layer1.0.conv1.weight")
-_DETECTION_ONLY = ("out_norm", "learnable_downsample")  # FAN classifiers have neither
+_FIRST_LAYERS = ("patch_embed.backbone.stem.0.weight", "layer1.0.conv1.weight", "layers.0.blocks.0.attn.qkv.weight")
+_DETECTION_ONLY = ("out_norm", "learnable_downsample", *(f"norm{level}." for level in range(4)))  # of FAN; of Swin
+_LATE_MERGING = re.compile(r"^layers\.(\d)(?=\.downsample)")
 
 _BODY = "backbone.body."
 _COUNTER = "num_batches_tracked"
@@ -61,10 +63,12 @@ def _from_the_root(tensors: dict[str, Tensor], path: Path) -> dict[str, Tensor]:
     """Keyed from the backbone's own root, whatever wrapped it when it was saved."""
     for prefix in (key.removesuffix(layer) for key in tensors for layer in _FIRST_LAYERS if key.endswith(layer)):
         inside = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+        if "layers.3.downsample.norm.weight" in inside:  # timm's Swin merges patches at the start of the next stage
+            inside = {_LATE_MERGING.sub(lambda at: f"layers.{int(at[1]) - 1}", key): inside[key] for key in inside}
         # NVlabs' loader takes XCiT's name for the positional encoding as well.
         return {key.replace("pos_embeder.", "pos_embed."): value for key, value in inside.items()}
     raise DinoExtendError(
-        f"{path} holds no hybrid FAN or ResNet weights. Point model.pretrained_backbone_path at a file that does."
+        f"{path} holds no hybrid FAN, ResNet or Swin weights. Point model.pretrained_backbone_path at a file that does."
     )
 
 

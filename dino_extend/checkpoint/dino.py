@@ -6,9 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from dino_extend.checkpoint.architecture import hidden_settings, read_architecture
+from dino_extend.checkpoint.architecture import hidden_settings, layout_of, read_architecture
 from dino_extend.checkpoint.backbone import check_unchanged
-from dino_extend.checkpoint.layouts.tao import QUERIES, DinoKeys, is_unused, unused_shapes
+from dino_extend.checkpoint.layouts.keys import Keys, is_unused
+from dino_extend.checkpoint.layouts.mmdetection import MMDetection
+from dino_extend.checkpoint.layouts.tao import Idea, Tao
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import Checkpoint, new_checkpoint
 from dino_extend.core.classes import display_names
@@ -18,8 +20,6 @@ from dino_extend.models.backbones.foreign import ForeignBackbone
 from dino_extend.models.backbones.trust import reopen
 from dino_extend.models.dino.detector import Dino
 from dino_extend.spec import ModelSpec
-
-_SWAPPED_KEYS = ("backbone.", "input_proj.")
 
 
 def build_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Dino:
@@ -32,14 +32,20 @@ def build_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) 
         detector = Dino(architecture, display_names(checkpoint.metadata.classes))
         if isinstance(detector.backbone, ForeignBackbone):
             check_unchanged(detector.backbone, checkpoint)
-    queries = checkpoint.tensors[QUERIES][: architecture.num_queries]  # fewer than stored under model.max_queries
-    load_tensors(detector, checkpoint.tensors | {QUERIES: queries}, str(checkpoint.path))
+    layout = layout_of(checkpoint)
+    queries = checkpoint.tensors[layout.queries][: architecture.num_queries]  # fewer under model.max_queries
+    _load(detector, layout.keys(architecture), checkpoint.tensors | {layout.queries: queries}, str(checkpoint.path))
     return detector.eval()
 
 
 def load_tensors(detector: Dino, tensors: Mapping[str, Tensor], source: str) -> None:
     """Fill every weight from a checkpoint's tensors, or raise with all that does not fit."""
-    state, problems = DinoKeys(detector.architecture).to_model(tensors, detector.state_dict())
+    layout = next((each for each in (MMDetection(), Idea()) if each.claims(None, "", tensors)), Tao())
+    _load(detector, layout.keys(detector.architecture), tensors, source)
+
+
+def _load(detector: Dino, keys: Keys, tensors: Mapping[str, Tensor], source: str) -> None:
+    state, problems = keys.to_model(tensors, detector.state_dict())
     if problems:
         more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise DinoExtendError(
@@ -56,14 +62,16 @@ def checkpoint_of(
 
     A backbone that was swapped in has the keys that it would have in a new detector.
     """
-    architecture = detector.architecture
-    own = DinoKeys(architecture).to_stored(weights or detector.state_dict())
+    architecture, layout = detector.architecture, layout_of(like) if like else Tao()
+    keys = layout.keys(architecture)
+    own = keys.to_stored(weights or detector.state_dict())
     tensors = {key: tensor for key, tensor in like.tensors.items() if not key.startswith("branches.")} if like else {}
-    if like is None or _backbone_shapes(tensors) != _backbone_shapes(own):
-        tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(_SWAPPED_KEYS)}
-        tensors |= {key: torch.zeros(shape) for key, shape in unused_shapes(architecture).items()}
+    new_backbone = like is None or _backbone_shapes(tensors, keys) != _backbone_shapes(own, keys)
+    if new_backbone:
+        tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(keys.swapped)}
+        tensors |= keys.unused_tensors()
         has_counters = not isinstance(architecture.backbone, ResNetConfig)  # TAO 5's ResNet has no batch counters
-        new = (key for key in own if like is None or key.startswith(_SWAPPED_KEYS))
+        new = (key for key in own if like is None or key.startswith(keys.swapped))
         tensors |= {key: own[key] for key in new if has_counters or not is_unused(key)}
     tensors |= {key: tensor for key, tensor in own.items() if key in tensors or key.startswith("branches.")}
     metadata = replace(
@@ -75,9 +83,9 @@ def checkpoint_of(
     )
     if like is None:
         return new_checkpoint(tensors, metadata)
-    # The rest of the file, such as an EMA copy, describes the weights that these replace.
-    return replace(like, path=None, tensors=tensors, metadata=metadata, extras={})
+    extras = layout.trained_extras(like.extras, new_backbone)
+    return replace(like, path=None, tensors=tensors, metadata=metadata, extras=extras)
 
 
-def _backbone_shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
-    return {key: value.shape for key, value in tensors.items() if key.startswith(_SWAPPED_KEYS) and not is_unused(key)}
+def _backbone_shapes(tensors: Mapping[str, Tensor], keys: Keys) -> dict[str, torch.Size]:
+    return {key: value.shape for key, value in tensors.items() if key.startswith(keys.swapped) and not is_unused(key)}

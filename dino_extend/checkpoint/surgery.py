@@ -14,13 +14,13 @@ from dino_extend.checkpoint.layouts.base import map_entries
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.core.classes import check_names, find_class, is_background, require_class
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.models.architecture import CLASS_TENSOR
 
 # How far a new row's logit lies below the mean of the rows that it starts from. A mean never exceeds its largest term,
 # so the proposal head needs only a margin over 16-bit rounding. A detection starts at a hundredth of the odds.
 BIAS_DROP = {Role.PROPOSAL_HEAD: 1.0, Role.HEAD: math.log(100)}
 
 _BRANCH_KEY = re.compile(r"branches\.(\d+)\.(.+)")
-_BRANCH_CLASS_TENSOR = re.compile(r"(proposals\.)?class_head\.(weight|bias)|label_embedding\.weight")
 
 
 def add_classes(checkpoint: Checkpoint, names: Sequence[str], init_from: str | None = None) -> Checkpoint:
@@ -124,7 +124,7 @@ def _edit_class_tensors(checkpoint: Checkpoint, edit: Callable[[str, Role, Tenso
     done: dict[tuple[object, ...], Tensor] = {}
 
     def edit_entry(key: str, value: Any) -> Any:
-        role = checkpoint.layout.role_of(key) if isinstance(value, Tensor) else None
+        role = checkpoint.layout.role_among(key, checkpoint.tensors) if isinstance(value, Tensor) else None
         if role is None or value.ndim == 0 or len(value) < count:
             return value
         memory = (value.data_ptr(), value.shape, value.stride())
@@ -148,7 +148,7 @@ def _drop_from_branches(
         if match is None:
             result[key] = tensor
         elif (branch := int(match[1])) in survivors:
-            has_class_rows = _BRANCH_CLASS_TENSOR.fullmatch(match[2])
+            has_class_rows = CLASS_TENSOR.fullmatch(match[2])
             result[f"branches.{survivors.index(branch)}.{match[2]}"] = (
                 tensor[kept[branch]] if has_class_rows else tensor
             )

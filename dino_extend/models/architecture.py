@@ -1,9 +1,12 @@
 """The hyperparameters that define a detector. The defaults are TAO's."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 LAST_LEVEL = 3
+# The tensors of a query head that have a row for each class.
+CLASS_TENSOR = re.compile(r"((proposals|decoder\.auxiliary\.\d+)\.)?class_head\.(weight|bias)|label_embedding\.weight")
 
 # The first part of which a branch has its own copy. It reads what the frozen parts before that give.
 BranchDepth = Literal["decoder", "encoder", "backbone"]
@@ -24,6 +27,18 @@ class FanConfig:
 class ResNetConfig:
     bottleneck: bool
     stage_depths: tuple[int, ...] = (3, 4, 6, 3)
+
+
+@dataclass(frozen=True)
+class SwinConfig:
+    width: int  # of the first stage
+    stage_depths: tuple[int, ...]
+    stage_heads: tuple[int, ...]
+    window: int
+
+    @property
+    def stage_widths(self) -> tuple[int, ...]:
+        return tuple(self.width * 2**stage for stage in range(len(self.stage_depths)))
 
 
 @dataclass(frozen=True)
@@ -57,16 +72,23 @@ class ForeignConfig:
     pixels: PixelChange | None = None
 
 
-BackboneConfig = FanConfig | ResNetConfig | ForeignConfig
+BuiltInConfig = FanConfig | ResNetConfig | SwinConfig
+BackboneConfig = BuiltInConfig | ForeignConfig
 
-BACKBONES: dict[str, FanConfig | ResNetConfig] = {
+BACKBONES: dict[str, BuiltInConfig] = {
     "fan_tiny": FanConfig(width=192, blocks=8, heads=8, tapped_block=7),
     "fan_small": FanConfig(width=384, blocks=10, heads=8, tapped_block=9),
     "fan_base": FanConfig(width=448, blocks=16, heads=8, tapped_block=15),
     "fan_large": FanConfig(width=480, blocks=22, heads=10, tapped_block=18, stage_depths=(3, 5)),
     "resnet_34": ResNetConfig(bottleneck=False),
     "resnet_50": ResNetConfig(bottleneck=True),
+    "swin_tiny_224_1k": SwinConfig(96, (2, 2, 6, 2), (3, 6, 12, 24), window=7),
+    "swin_base_224_22k": SwinConfig(128, (2, 2, 12, 2), (4, 8, 16, 32), window=7),  # TAO's has 12 blocks, not 18
+    "swin_base_384_22k": SwinConfig(128, (2, 2, 18, 2), (4, 8, 16, 32), window=12),
+    "swin_large_224_22k": SwinConfig(192, (2, 2, 18, 2), (6, 12, 24, 48), window=7),
+    "swin_large_384_22k": SwinConfig(192, (2, 2, 18, 2), (6, 12, 24, 48), window=12),
 }
+_CUSTOM_NAMES = {FanConfig: "fan_custom", ResNetConfig: "resnet_custom", SwinConfig: "swin_custom"}
 
 
 @dataclass(frozen=True)
@@ -99,6 +121,13 @@ class Architecture:
     pe_temperature_w: float = 20
     inverse_sigmoid_eps: float = 1e-5
     branches: tuple[BranchConfig, ...] = ()
+    # Where MMDetection's DINO differs.
+    head_per_layer: bool = False  # whether each decoder layer has its own class and box heads
+    projection_bias: bool = True
+    pe_offset: float = 0  # added to the positions, which count from 1
+    prediction_eps: float | None = None  # replaces inverse_sigmoid_eps for the predicted boxes, not the references
+    frozen_stages: int = 0  # of a ResNet or a Swin, with the stem as the first
+    frozen_norms: bool = False  # the scales and shifts of the backbone's batch norms
 
     @property
     def num_levels(self) -> int:
@@ -114,7 +143,7 @@ class Architecture:
         if isinstance(self.backbone, ForeignConfig):
             return self.backbone.source
         named = (name for name, config in BACKBONES.items() if config == self.backbone)
-        return next(named, "fan_custom" if isinstance(self.backbone, FanConfig) else "resnet_custom")
+        return next(named, _CUSTOM_NAMES[type(self.backbone)])
 
     def summary(self) -> dict[str, str]:
         facts = {

@@ -154,10 +154,12 @@ def sine_encoding(positions: Tensor, features: int, temperature: float = 10000) 
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2)
 
 
-def grid_encoding(valid: Tensor, features: int, temperature_h: float = 10000, temperature_w: float = 10000) -> Tensor:
+def grid_encoding(
+    valid: Tensor, features: int, temperature_h: float = 10000, temperature_w: float = 10000, offset: float = 0
+) -> Tensor:
     """(B, H, W), 1 on the image and 0 on padding -> (B, H, W, features), y before x."""
     y, x = valid.cumsum(1), valid.cumsum(2)
-    y, x = y / (y[:, -1:] + 1e-6), x / (x[:, :, -1:] + 1e-6)
+    y, x = (y + offset) / (y[:, -1:] + 1e-6), (x + offset) / (x[:, :, -1:] + 1e-6)
     return torch.cat(
         [sine_encoding(y, features // 2, temperature_h), sine_encoding(x, features // 2, temperature_w)], dim=-1
     )

@@ -8,6 +8,14 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from dino_extend.spec.base import AbsolutePath, ClassNames, CommaList, Fraction, Section
 from dino_extend.spec.target import TARGET_KEY, Target, anchor_backbone
 
+_SWIN_ALIASES = {  # TAO takes either name
+    "swin_tiny_patch4_window7_224": "swin_tiny_224_1k",
+    "swin_base_patch4_window7_224": "swin_base_224_22k",
+    "swin_base_patch4_window12_384": "swin_base_384_22k",
+    "swin_large_patch4_window7_224": "swin_large_224_22k",
+    "swin_large_patch4_window12_384": "swin_large_384_22k",
+}
+
 
 class ModelSpec(Section):
     """The detector and its losses. An architecture key that is unset comes from the checkpoint."""
@@ -18,8 +26,8 @@ class ModelSpec(Section):
     """Backbone weights to start from, when there is no starting detector or its backbone is swapped."""
 
     backbone: str | None = None
-    """`fan_tiny`, `fan_small`, `fan_base`, `fan_large`, `resnet_34`, `resnet_50`, `timm:NAME`, a factory
-    (`package.module:name` or `mine.py:name`) or a Keras file."""
+    """`fan_tiny`, `fan_small`, `fan_base`, `fan_large`, `resnet_34`, `resnet_50`, `swin_tiny_224_1k` or another of
+    TAO's Swins, `timm:NAME`, a factory (`package.module:name` or `mine.py:name`) or a Keras file."""
     backbone_args: dict[str, Any] = Field(default={})
     """Keyword arguments for a factory or a timm model."""
     backbone_layers: CommaList[str] = Field(default=[])
@@ -64,7 +72,7 @@ class ModelSpec(Section):
     dropout_ratio: Fraction = 0.0
     """Dropout in the transformer."""
     drop_path_rate: Fraction | None = None
-    """Stochastic depth in a FAN backbone. Unset: 0 when fine-tuning, else TAO's."""
+    """Stochastic depth in a FAN or Swin backbone. Unset: 0 when fine-tuning, else TAO's."""
 
     cls_loss_coef: NonNegativeFloat = 2.0
     """Weight of the focal class loss."""
@@ -95,7 +103,9 @@ class ModelSpec(Section):
     def _with_absolute_path(cls, name: Any) -> Any:
         if isinstance(name, dict):
             raise ValueError("should be one name, such as mine.py:make. Its arguments go in model.backbone_args")
-        return anchor_backbone(str(name), Path.cwd()) if isinstance(name, str | Path) else name
+        if not isinstance(name, str | Path):
+            return name
+        return _SWIN_ALIASES.get(str(name)) or anchor_backbone(str(name), Path.cwd())
 
     @field_validator("backbone_args")
     @classmethod

@@ -1,6 +1,10 @@
 """Checkpoints with each family's class tensors and little else. Every tensor is 4 wide, to tempt a search by size."""
 
+import re
+
 import torch
+
+from tests.recorded_cases import recorded_keys
 
 WIDTH = 4
 
@@ -26,14 +30,13 @@ def dino_weights(classes=4, prefix="", dtype=torch.float32, labels=None, seed=0)
 
 
 def mmdetection_weights(classes=3, prefix=""):
-    weights = {
-        "dn_query_generator.label_embedding.weight": torch.randn(classes, WIDTH),
-        "query_embedding.weight": torch.randn(classes, WIDTH),
-        **linear("bbox_head.reg_branches.0.4", 4),
-    }
-    for layer in range(7):
-        weights |= linear(f"bbox_head.cls_branches.{layer}", classes)
-    return {prefix + key: tensor for key, tensor in weights.items()}
+    """Of the keys that MMDetection gave its standard model, those of the heads, the tables and the decoder's layers."""
+    weights = {}
+    for key, shape, _ in recorded_keys("mmdetection_r50"):
+        if re.search(r"_branches|embedding|decoder.*norms\.0", key):
+            rows = classes if re.search("cls_branches|embedding", key) else WIDTH
+            weights[prefix + key] = torch.randn((rows, WIDTH)[: len(shape)])
+    return weights
 
 
 def save(path, contents, **options):

@@ -92,7 +92,7 @@ def test_max_queries_keeps_the_first_rows_in_every_model(tiny, limit, kept):
         ("transformer.enc_output.bias", torch.full((64,), torch.nan), "holds NaN"),
         ("transformer.refpoint_embed.weight", torch.zeros(5), "refpoint_embed.weight has no place"),
         ("class_embed.1.bias", torch.ones(3), "not shared"),
-        ("backbone.0.body.blocks.0.mlp.temperature", None, "backbone .* is none of fan_tiny"),
+        ("backbone.0.body.blocks.0.mlp.temperature", None, "backbone .* is no FAN, ResNet or Swin"),
     ],
 )
 def test_nothing_is_silently_random_or_dropped(tiny, key, value, complaint):

@@ -7,11 +7,9 @@ from safetensors.torch import load_file, save_file
 
 from dino_extend import DinoExtendError, inspect, remap
 from dino_extend.checkpoint.detector import build_detector, checkpoint_of
-from dino_extend.checkpoint.metadata import Metadata
-from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
-from dino_extend.models.architecture import Architecture, ResNetConfig
-from dino_extend.models.dino.detector import Dino
+from dino_extend.checkpoint.store import file_contents, open_checkpoint
 from tests.checkpoint.samples import dino_weights, linear, mmdetection_weights, save
+from tests.tao_cases import make_state_dict
 
 
 def idea_file(path, weights, **args):
@@ -35,24 +33,22 @@ def test_idea(tmp_path, labels):
     assert inspect(result.output).family == "IDEA DINO"
 
 
+@pytest.mark.slow
 def test_idea_with_a_resnet_runs_here_with_its_own_settings(tmp_path):
-    sizes = {"width": 64, "feedforward_width": 32, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 5}
-    model = Dino(Architecture(ResNetConfig(False, (1, 1, 1, 1)), 3, 92, num_heads=4, **sizes), list("abc"))
-    weights = checkpoint_of(model, None, Metadata((None,) * 3)).tensors
-    args = argparse.Namespace(nheads=4, pe_temperatureH=30, pe_temperatureW=40, dilation=False)
+    weights = {key.removeprefix("model.model."): tensor for key, tensor in make_state_dict("resnet_50").items()}
+    args = argparse.Namespace(nheads=4, pe_temperatureH=30, pe_temperatureW=40, dilation=False, backbone="resnet50")
     checkpoint = open_checkpoint(remap(save(tmp_path / "a.pth", {"model": weights, "args": args}), "Bat").output)
     detector = build_detector(checkpoint)
     found = detector.architecture
     assert (found.num_heads, found.pe_temperature_h, found.pe_temperature_w) == (4, 30, 40)
     assert (found.inverse_sigmoid_eps, found.num_labels) == (1e-3, 93)
-    save_checkpoint(checkpoint_of(detector, checkpoint, checkpoint.metadata), tmp_path / "b.pth")
-    assert set(torch.load(tmp_path / "b.pth", weights_only=True)["model"]) == set(weights)
+    assert set(file_contents(checkpoint_of(detector, checkpoint, checkpoint.metadata))["model"]) == set(weights)
 
 
-def test_idea_options_that_tensors_do_not_show(tmp_path):
-    checkpoint = open_checkpoint(idea_file(tmp_path / "a.pth", dino_weights(), dilation=True))
-    with pytest.raises(DinoExtendError, match="dilation = True"):
-        checkpoint.layout.check_variant(checkpoint.extras, checkpoint.path)
+@pytest.mark.parametrize(("option", "value"), [("dilation", True), ("backbone", "convnext_xlarge_22k")])
+def test_idea_variants_are_refused_by_name(tmp_path, option, value):
+    source = idea_file(tmp_path / "a.pth", dino_weights(), **{option: value})
+    assert f"{option} = {value!r}" in inspect(source).why_not_trainable
 
 
 def test_mmdetection(tmp_path):

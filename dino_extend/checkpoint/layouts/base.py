@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dino_extend.checkpoint.files import save_contents
 from dino_extend.checkpoint.metadata import Metadata
+from dino_extend.core.preprocessing import Preprocessing
 
 Tensors = Mapping[str, Tensor]
 Extras = dict[str, Any]
@@ -61,6 +62,10 @@ class Layout:
         """The role of a tensor under any prefix, or None if it does not depend on the classes."""
         return next((role for name, role in self.class_tensors.items() if re.search(rf"(^|\.){name}$", key)), None)
 
+    def role_among(self, key: str, tensors: Tensors) -> Role | None:
+        """As `role_of`, for a family in which only the other tensors show which head picks the queries."""
+        return self.role_of(key)
+
     def count_classes(self, tensors: Tensors) -> int:
         return len(tensors[self.head]) - self.spare_head_rows
 
@@ -76,13 +81,17 @@ class Layout:
         """Where the family computes differently from TAO's defaults."""
         return {}
 
+    def stored_preprocessing(self, extras: Extras) -> Preprocessing | None:
+        """The input size and normalisation that the family's own framework keeps."""
+        return None
+
     def updated_extras(self, extras: Extras, tensors: Tensors, prefix: str, metadata: Metadata) -> Extras:
         """The rest of the file, brought into line with the weights."""
         return map_entries(extras, lambda path, value: len(metadata.classes) if _is_class_count(path, value) else value)
 
     def summary(self, tensors: Tensors, extras: Extras) -> dict[str, str]:
         """What can be told of the architecture of a model that does not run here."""
-        layers = ", ".join(f"{_count_layers(tensors, part)} {part}" for part in ("encoder", "decoder"))
+        layers = ", ".join(f"{count_layers(tensors, part)} {part}" for part in ("encoder", "decoder"))
         facts = {"layers": layers, "width": str(tensors[self.head].shape[-1])}
         if self.queries in tensors:
             facts["queries"] = str(len(tensors[self.queries]))
@@ -103,5 +112,5 @@ def _is_class_count(path: str, value: object) -> bool:
     return path.split(".")[-1] == "num_classes" and "backbone" not in path and isinstance(value, int)
 
 
-def _count_layers(tensors: Tensors, part: str) -> int:
+def count_layers(tensors: Tensors, part: str) -> int:
     return len({found[1] for key in tensors if (found := re.search(rf"\b{part}\.layers\.(\d+)\.", key))})

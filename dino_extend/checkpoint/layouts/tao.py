@@ -1,45 +1,19 @@
 """NVIDIA TAO's and IDEA's DINO, which share their keys, and the conversion of those keys to ours and back."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 
-from torch import Tensor
-
-from dino_extend.checkpoint.layouts.base import Extras, Layout, Role, Tensors
+from dino_extend.checkpoint.layouts.base import Extras, Role, Tensors
+from dino_extend.checkpoint.layouts.keys import BACKBONE_RENAMES, DinoLayout, Keys
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.models.architecture import Architecture, FanConfig, ForeignConfig
+from dino_extend.models.architecture import SwinConfig
 
 BODY = "backbone.0.body."
-QUERIES = "transformer.tgt_embed.weight"  # row i goes with the proposal of rank i
+_IDEAS_SWIN = "backbone.0."
 
-# (our pattern, TAO's name) pairs, applied in turn.
-_FAN = (
-    (r"^backbone\.stages\.0\.entry", "backbone.patch_embed.backbone.stem"),
-    (r"^backbone\.stages", "backbone.patch_embed.backbone.stages"),
-    (r"\.entry\.", ".downsample."),
-    (r"\.depthwise\.", ".conv_dw."),
-    (r"^(backbone.*)\.expand\.", r"\1.mlp.fc1."),
-    (r"^(backbone.*)\.reduce\.", r"\1.mlp.fc2."),
-    (r"^backbone\.to_tokens", "backbone.patch_embed.proj"),
-    (r"^backbone\.position", "backbone.pos_embed.token_projection"),
-    (r"\.token_attention\.", ".attn."),
-    (r"\.channel_attention\.", ".mlp."),
-    (r"\.mlp_v\.(conv1|bn|conv2)\.", r".mlp_v.dwconv.\1."),
-    (r"^backbone\.class_blocks", "backbone.cls_attn_blocks"),
-    (r"^backbone\.downsample", "backbone.learnable_downsample"),
-    (r"^backbone\.out_norms\.", "backbone.out_norm"),
-)
-_RESNET = (
-    (r"^backbone\.stem\.0", "backbone.conv1"),
-    (r"^backbone\.stem\.1", "backbone.bn1"),
-    *((rf"^backbone\.stages\.{stage}", f"backbone.layer{stage + 1}") for stage in range(4)),
-)
 _DETECTOR = (
-    (r"^backbone\.", BODY),
     (r"^pyramid\.projections\.(\d+)\.conv", r"input_proj.\1.0"),
     (r"^pyramid\.projections\.(\d+)\.norm", r"input_proj.\1.1"),
     (r"^pyramid\.level_embedding", "transformer.level_embed"),
@@ -53,6 +27,8 @@ _DETECTOR = (
     (r"\.feed_forward_norm\.", ".norm3."),
     (r"\.feed_forward\.expand\.", ".linear1."),
     (r"\.feed_forward\.reduce\.", ".linear2."),
+    (r"^head\.decoder\.auxiliary\.\d+\.class_head", "head.class_head"),  # MMDetection's, for train.freeze
+    (r"^head\.decoder\.auxiliary\.\d+\.box_head", "head.decoder.box_head"),
     (r"^head\.decoder\.position", "transformer.decoder.ref_point_head"),
     (r"^head\.decoder\.box_head", "bbox_embed.0"),
     (r"^head\.decoder", "transformer.decoder"),
@@ -63,11 +39,6 @@ _DETECTOR = (
     (r"^head\.proposals\.norm", "transformer.enc_output_norm"),
     (r"^head\.proposals\.class_head", "transformer.enc_out_class_embed"),
     (r"^head\.proposals\.box_head", "transformer.enc_out_bbox_embed"),
-)
-# Stored, but with no path to the outputs: FAN's class token, classifiers, and batch norms' counters.
-_UNUSED = re.compile(
-    re.escape(BODY)
-    + r"(cls_token|cls_attn_blocks\.\d+\.(gamma2|attn\..+|mlp\..+)|(fc|head|norm)\..+|.+\.num_batches_tracked)"
 )
 
 LIGHTNING_PREFIX = "model.model."
@@ -82,83 +53,28 @@ _SETTINGS_IN_ARGS = {
 _STANDARD_ARGS = {"dilation": False, "transformer_activation": "relu", "decoder_module_seq": ["sa", "ca", "ffn"]}
 
 
-@dataclass(frozen=True)
-class DinoKeys:
-    """Converts between our modules' tensor names and the keys of TAO's and IDEA's checkpoints."""
+class DinoKeys(Keys):
+    backbones = MappingProxyType({kind: (*own, (r"^backbone\.", BODY)) for kind, own in BACKBONE_RENAMES.items()})
+    detector = _DETECTOR
+    swapped = ("backbone.", "input_proj.")
 
-    architecture: Architecture
-
-    def stored_keys(self, name: str) -> list[str]:
-        """There are several for the decoder's shared heads."""
-        backbone = self.architecture.backbone
-        if name.startswith("branches.") or (name.startswith("backbone.") and isinstance(backbone, ForeignConfig)):
-            return [name]  # TAO has no names for these
-        for pattern, replacement in (*(_FAN if isinstance(backbone, FanConfig) else _RESNET), *_DETECTOR):
-            name = re.sub(pattern, replacement, name)
-        if shared := re.fullmatch(r"(class_embed|bbox_embed)\.0\.(.+)", name):
+    def placed(self, key: str) -> list[str]:
+        if shared := re.fullmatch(r"(class_embed|bbox_embed)\.0\.(.+)", key):
             owners, layers = ("transformer.decoder.", ""), range(self.architecture.decoder_layers)
             return [f"{owner}{shared[1]}.{layer}.{shared[2]}" for owner in owners for layer in layers]
-        return [name]
-
-    def to_stored(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Copies on the CPU."""
-        tensors: dict[str, Tensor] = {}
-        for name, tensor in state.items():
-            tensors |= dict.fromkeys(self.stored_keys(name), tensor.to("cpu", copy=True))
-        return tensors
-
-    def to_model(
-        self, tensors: Mapping[str, Tensor], like: Mapping[str, Tensor]
-    ) -> tuple[dict[str, Tensor], list[str]]:
-        """A state dict with the names and shapes of `like`, and a message for each mismatch."""
-        state, problems = {}, []
-        unclaimed = {key for key in tensors if not is_unused(key)}
-        for name, own in like.items():
-            keys = self.stored_keys(name)
-            unclaimed -= set(keys)
-            copies = [tensors[key] for key in keys if key in tensors]
-            if not copies and is_unused(keys[0]):
-                state[name] = own
-            elif not copies:
-                problems.append(f"{keys[0]} is missing")
-            elif copies[0].shape != own.shape:
-                problems.append(f"{keys[0]} has shape {list(copies[0].shape)}, not {list(own.shape)}")
-            elif not copies[0].isfinite().all():
-                problems.append(f"{keys[0]} holds NaN or infinity")
-            elif not all(copies[0].equal(copy) for copy in copies[1:]):
-                problems.append(f"{keys[0]} is not shared by the decoder's layers")
-            else:
-                state[name] = copies[0]
-        return state, problems + [f"{key} has no place in the model" for key in sorted(unclaimed)]
-
-    def is_in_module(self, name: str, module: str) -> bool:
-        """Whether our tensor `name` lies in `module`, which may be named as TAO or as we name it."""
-        return any(f"{key}.".startswith(f"{module}.") for key in (name, *self.stored_keys(name)))
+        return [key]
 
 
-def is_unused(key: str) -> bool:
-    return _UNUSED.fullmatch(key) is not None
+class IdeaKeys(DinoKeys):
+    backbones = MappingProxyType(
+        {**DinoKeys.backbones, SwinConfig: (*BACKBONE_RENAMES[SwinConfig], (r"^backbone\.", _IDEAS_SWIN))}
+    )
 
 
-def unused_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
-    """The class token's tensors, which TAO expects in a file although detection never reads them."""
-    if not isinstance(architecture.backbone, FanConfig):
-        return {}
-    width = architecture.backbone.width
-    linears = {f"attn.{name}": (width, width) for name in ("q", "k", "v", "proj")}
-    linears |= {"mlp.fc1": (4 * width, width), "mlp.fc2": (width, 4 * width)}
-    shapes: dict[str, tuple[int, ...]] = {f"{BODY}cls_token": (1, 1, width)}
-    for block in (f"{BODY}cls_attn_blocks.0", f"{BODY}cls_attn_blocks.1"):
-        shapes[f"{block}.gamma2"] = (width,)
-        for name, shape in linears.items():
-            shapes |= {f"{block}.{name}.weight": shape, f"{block}.{name}.bias": shape[:1]}
-    return shapes
-
-
-class Tao(Layout):
+class Tao(DinoLayout):
     name = "tao"
     title = "TAO DINO"
-    trainable = True
+    keys = DinoKeys
     marker = "label_enc.weight"
     head = "class_embed.0.weight"
     queries = "transformer.tgt_embed.weight"
@@ -183,10 +99,10 @@ class Tao(Layout):
         return f"In TAO, set dataset.num_classes to {self.count_classes(tensors)}."
 
 
-class Idea(Layout):
+class Idea(DinoLayout):
     name = "idea"
     title = "IDEA DINO"
-    trainable = True
+    keys = IdeaKeys
     weights_key = "model"
     marker = Tao.marker
     head = Tao.head
@@ -195,8 +111,9 @@ class Idea(Layout):
     class_tensors = Tao.class_tensors
 
     def claims(self, container: str | None, prefix: str, tensors: Tensors) -> bool:
-        has_fan_backbone = any(key.startswith("backbone.0.body.patch_embed.") for key in tensors)  # only TAO has FAN
-        return self.head in tensors and container == "model" and "model." not in prefix and not has_fan_backbone
+        is_taos = any(key.startswith(f"{BODY}patch_embed.") for key in tensors)  # FAN, or Swin where TAO keeps it
+        is_ideas = f"{_IDEAS_SWIN}patch_embed.proj.weight" in tensors
+        return self.head in tensors and (is_ideas or (container == "model" and "model." not in prefix and not is_taos))
 
     def settings(self, extras: Extras) -> dict[str, int | float | list[int]]:
         args = _args(extras)
@@ -204,7 +121,9 @@ class Idea(Layout):
         return {"inverse_sigmoid_eps": 1e-3, **stored}
 
     def check_variant(self, extras: Extras, path: Path | None) -> None:
-        for key, standard in _STANDARD_ARGS.items():
+        backbone = str(_args(extras).get("backbone", "resnet50"))
+        standards = _STANDARD_ARGS | ({} if backbone.startswith(("resnet", "swin")) else {"backbone": "resnet50"})
+        for key, standard in standards.items():
             if (value := _args(extras).get(key, standard)) != standard:
                 raise DinoExtendError(
                     f"{path} was trained with {key} = {value!r}, a variant of DINO that does not run here: "

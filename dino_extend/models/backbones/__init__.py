@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from torchvision.models import resnet
 
-from dino_extend.models.architecture import BackboneConfig, FanConfig, ResNetConfig
+from dino_extend.models.architecture import Architecture, BackboneConfig, FanConfig, ResNetConfig, SwinConfig
 from dino_extend.models.backbones.fan import Fan
 from dino_extend.models.backbones.foreign import BuildableConfig, ForeignBackbone
-from dino_extend.models.layers import Recomputable
+from dino_extend.models.backbones.swin import Swin
+from dino_extend.models.layers import Recomputable, batch_norms
 
 
 class Stage(Recomputable, nn.Sequential):
@@ -36,11 +37,23 @@ class ResNet(nn.Module):
         return [maps[level] for level in self.levels]
 
 
-def build_backbone(config: BackboneConfig, levels: Sequence[int]) -> Fan | ResNet | ForeignBackbone:
+def build_backbone(config: BackboneConfig, levels: Sequence[int]) -> Fan | ResNet | Swin | ForeignBackbone:
     if isinstance(config, FanConfig):
         return Fan(config, levels)
     if isinstance(config, ResNetConfig):
         return ResNet(config, levels)
+    if isinstance(config, SwinConfig):
+        return Swin(config, levels)
     if isinstance(config, BuildableConfig):
         return ForeignBackbone(config)
     raise ValueError(f"The backbone {config.source} has not been opened: use build_detector.")
+
+
+def backbone_of(architecture: Architecture) -> Fan | ResNet | Swin | ForeignBackbone:
+    """With the parts frozen that were frozen when the detector was first trained."""
+    backbone = build_backbone(architecture.backbone, architecture.backbone_levels)
+    if isinstance(backbone, ResNet | Swin):
+        frozen: list[nn.Module] = [backbone.stem, *backbone.stages][: architecture.frozen_stages]
+        for part in (*frozen, *(batch_norms(backbone) if architecture.frozen_norms else ())):
+            part.requires_grad_(False)
+    return backbone

@@ -224,7 +224,8 @@ def swapped_architecture(trained: Architecture, spec: Spec, preprocessing: Prepr
         raise DinoExtendError("model.swap_backbone is true, but model.backbone is not set. Name the new backbone.")
     backbone, levels = new_backbone(name, spec.model, trained.num_levels, preprocessing)
     extra_levels = trained.num_levels - len(levels)
-    return replace(trained, backbone=backbone, backbone_levels=levels, extra_levels=extra_levels, unprojected_levels=())
+    thawed = replace(trained, frozen_stages=0, frozen_norms=False)
+    return replace(thawed, backbone=backbone, backbone_levels=levels, extra_levels=extra_levels, unprojected_levels=())
 
 
 def _built_in(name: str, model_spec: ModelSpec) -> BackboneConfig:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -155,25 +155,47 @@ class DecoderLayer(Recomputable):
         return self.feed_forward_norm(x + self.dropout(self.feed_forward(x)))
 
 
+class AuxiliaryHeads(nn.Module):
+    """Those of a decoder layer before the last, where the layers do not share theirs."""
+
+    def __init__(self, architecture: Architecture, active_ids: Sequence[int] | None) -> None:
+        super().__init__()
+        self.class_head = ClassHead(architecture.width, architecture.num_classes, active_ids)
+        self.box_head = BoxHead(architecture.width)
+
+
+def _by_layer(heads: Sequence[nn.Module], features: Tensor) -> Tensor:
+    """`features` (layers, B, Q, C) through one head for all layers, or through one for each."""
+    if len(heads) == 1:
+        return in_full_precision(heads[0], features)
+    return torch.stack([in_full_precision(head, features[layer]) for layer, head in enumerate(heads)])
+
+
 class Decoder(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, active_ids: Sequence[int] | None = None) -> None:
         super().__init__()
         self.width = width = architecture.width
         self.points = architecture.decoder_points
         self.eps = architecture.inverse_sigmoid_eps
+        self.prediction_eps = architecture.prediction_eps or self.eps
         self.layers = nn.ModuleList(DecoderLayer(architecture) for _ in range(architecture.decoder_layers))
         self.norm = nn.LayerNorm(width)
         self.position = MLP(2 * width, width, width)
         self.box_head = BoxHead(width)
+        own_heads = architecture.decoder_layers - 1 if architecture.head_per_layer else 0
+        self.auxiliary = nn.ModuleList(AuxiliaryHeads(architecture, active_ids) for _ in range(own_heads))
 
     def forward(self, x: Tensor, boxes: Tensor, memory: Memory, visible: Tensor | None) -> tuple[Tensor, Tensor]:
         """Every layer's features (layers, B, Q, C) and predicted boxes (layers, B, Q, 4)."""
         valid_ratios = memory.grid.valid_ratios.repeat(1, 1, 2)[:, None]  # (B, 1, L, 4)
         outputs: list[Tensor] = []
         references = [boxes]
-        for layer in self.layers:
-            if outputs:
-                references.append(self._refine(references[-1].detach(), x))
+        heads = [*(cast(BoxHead, each.box_head) for each in self.auxiliary), self.box_head]
+        for index, layer in enumerate(self.layers):
+            if index:
+                head = heads[index - 1] if self.auxiliary else self.box_head
+                box_logits = inverse_sigmoid(references[-1].detach(), self.eps) + in_full_precision(head, x)
+                references.append(box_logits.sigmoid())
             on_levels = references[-1].detach()[:, :, None] * valid_ratios  # (B, Q, L, 4)
             position = self.position(box_encoding(on_levels[:, :, 0], self.width // 2))
             anchors = torch.cat([on_levels[..., :2], on_levels[..., 2:] * (0.5 / self.points)], dim=-1)
@@ -181,10 +203,8 @@ class Decoder(nn.Module):
             outputs.append(x)
         features = self.norm(torch.stack(outputs))
         # The references are not detached here, so a layer's loss also trains the one before ("look forward twice").
-        return features, self._refine(torch.stack(references), features)
-
-    def _refine(self, boxes: Tensor, features: Tensor) -> Tensor:
-        return (inverse_sigmoid(boxes, self.eps) + in_full_precision(self.box_head, features)).sigmoid()
+        box_logits = inverse_sigmoid(torch.stack(references), self.prediction_eps) + _by_layer(heads, features)
+        return features, box_logits.sigmoid()
 
 
 class Stages(NamedTuple):
@@ -206,8 +226,13 @@ class QueryHead(nn.Module):
         self.proposals = Proposals(width, architecture.num_classes, active_ids)
         self.query_embedding = nn.Embedding(architecture.num_queries, width)
         self.label_embedding = nn.Embedding(architecture.num_labels, width)
-        self.decoder = Decoder(architecture)
+        self.decoder = Decoder(architecture, active_ids)
         self.class_head = ClassHead(width, architecture.num_classes, active_ids)
+
+    @property
+    def class_heads(self) -> list[ClassHead]:
+        """The decoder layers': the one that they share, or one for each."""
+        return [*(cast(ClassHead, each.class_head) for each in self.decoder.auxiliary), self.class_head]
 
     def forward(self, memory: Memory, noisy: NoisyQueries | None = None, chosen: Tensor | None = None) -> HeadOutput:
         count = self.query_embedding.num_embeddings
@@ -220,7 +245,7 @@ class QueryHead(nn.Module):
             start = torch.cat([(inverse_sigmoid(noisy.boxes, self.decoder.eps) * present).sigmoid(), start], dim=1)
             visible = noisy.visibility(count)
         features, boxes = self.decoder(content, start, memory, visible)
-        logits = in_full_precision(self.class_head, features)
+        logits = _by_layer(self.class_heads, features)
         matching = Stages(
             torch.cat([proposal_logits[None], logits[:, :, -count:]]),
             torch.cat([proposal_boxes[None], boxes[:, :, -count:]]),

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from dino_extend.core.batch import Batch
 from dino_extend.core.boxes import soft_nms
 from dino_extend.core.detections import DetectorOutput, QuerySet
-from dino_extend.models.architecture import Architecture, BranchConfig, BranchDepth
-from dino_extend.models.backbones import build_backbone
+from dino_extend.models.architecture import CLASS_TENSOR, Architecture, BranchConfig, BranchDepth
+from dino_extend.models.backbones import backbone_of
 from dino_extend.models.backbones.foreign import ForeignBackbone
 from dino_extend.models.dino.decoder import Denoising, QueryHead
 from dino_extend.models.dino.distillation import distillation_loss
@@ -35,7 +35,6 @@ from dino_extend.spec import ModelSpec
 FILLER_LOGIT = -50.0  # for a class that a query does not predict; finite in every precision
 MAX_BRANCH_QUERIES = 100
 MAX_BRANCH_LAYERS = 3
-_CLASS_TENSORS = ("class_head.", "proposals.class_head.", "label_embedding.")
 
 
 class Dino(Detector):
@@ -46,7 +45,7 @@ class Dino(Detector):
         branch_sets = [QuerySet(branch.num_queries, branch.class_ids) for branch in architecture.branches]
         own_ids = sorted(set(range(architecture.num_classes)).difference(*(each.columns for each in branch_sets)))
         self.query_sets = (QuerySet(architecture.num_queries, tuple(own_ids)), *branch_sets)
-        self.backbone = build_backbone(architecture.backbone, architecture.backbone_levels)
+        self.backbone = backbone_of(architecture)
         self.pyramid = Pyramid(architecture, self.backbone.widths)
         self.encoder = Encoder(architecture)
         self.head = QueryHead(architecture, own_ids if branch_sets else None)
@@ -136,8 +135,10 @@ class Dino(Detector):
     ) -> None:
         foreign = (module for module in self.modules() if isinstance(module, ForeignBackbone))
         users_own = {module for backbone in foreign for module in backbone.body.modules()}
-        for module in set(self.modules()) - users_own:
-            if isinstance(module, nn.Dropout):
+        for name, module in self.named_modules():
+            if module in users_own:
+                continue
+            if isinstance(module, nn.Dropout) and self.parameter_group(name) != "backbone":
                 module.p = dropout
             elif isinstance(module, DropPath):
                 module.drop_prob = drop_path
@@ -146,7 +147,8 @@ class Dino(Detector):
 
     @torch.no_grad()
     def shift_class_bias(self, class_ids: Sequence[int], final: float, proposal: float) -> None:
-        self.newest_head.class_head.bias[list(class_ids)] += final
+        for class_head in self.newest_head.class_heads:
+            class_head.bias[list(class_ids)] += final
         self.newest_head.proposals.class_head.bias[list(class_ids)] += proposal
 
     def output_layers(self) -> OutputLayers:
@@ -155,6 +157,7 @@ class Dino(Detector):
 
     def head_features(self, image: Tensor, frozen: FrozenFeatures | None = None) -> HeadFeatures:
         layers, inputs = self.output_layers(), []
+        assert layers.boxes is not None
         images = image[None].to(layers.classes.weight.device)
         memory = SharedFeatures(self, images, None, frozen).memory_for(self.newest_head)
 
@@ -173,8 +176,11 @@ class Dino(Detector):
         extended = Dino(replace(architecture, branches=(*architecture.branches, config)), self.classes)
         branch, own = extended.branches[-1], self.state_dict()
         own |= self.head.state_dict()
+        if config.decoder_layers <= len(self.head.decoder.auxiliary):  # its last layer keeps the heads that fit it
+            heads = self.head.decoder.auxiliary[config.decoder_layers - 1]
+            own |= heads.state_dict() | heads.state_dict(prefix="decoder.")
         start = {
-            name: own[name][list(class_ids)] if name.startswith(_CLASS_TENSORS) else own[name]
+            name: own[name][list(class_ids)] if CLASS_TENSOR.fullmatch(name) else own[name]
             for name in branch.state_dict()
         }
         start["query_embedding.weight"] = start["query_embedding.weight"][:queries]
@@ -213,7 +219,7 @@ class Branch(QueryHead):
         super().__init__(replace(smaller, num_classes=count, num_labels=count))
         self.depth = config.depth
         if self.depth == "backbone":
-            self.backbone = build_backbone(architecture.backbone, architecture.backbone_levels)
+            self.backbone = backbone_of(architecture)
         if self.depth != "decoder":
             self.pyramid, self.encoder = Pyramid(architecture, backbone_widths), Encoder(architecture)
 

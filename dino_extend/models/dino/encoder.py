@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -37,15 +38,15 @@ class Projection(nn.Module):
 class Pyramid(nn.Module):
     def __init__(self, architecture: Architecture, backbone_widths: Sequence[int]) -> None:
         super().__init__()
-        width = architecture.width
-        self.temperatures = (architecture.pe_temperature_h, architecture.pe_temperature_w)
+        width, conv = architecture.width, partial(Conv, bias=architecture.projection_bias)
+        self.encoding = (architecture.pe_temperature_h, architecture.pe_temperature_w, architecture.pe_offset)
         self.projections = nn.ModuleList(
-            nn.Identity() if index in architecture.unprojected_levels else Projection(Conv(channels, width, 1))
+            nn.Identity() if index in architecture.unprojected_levels else Projection(conv(channels, width, 1))
             for index, channels in enumerate(backbone_widths)
         )
         for index in range(architecture.extra_levels):
             channels = width if index else backbone_widths[-1]
-            self.projections.append(Projection(Conv(channels, width, 3, stride=2, padding=1)))
+            self.projections.append(Projection(conv(channels, width, 3, stride=2, padding=1)))
         self.level_embedding = nn.Parameter(torch.randn(architecture.num_levels, width))
 
     def forward(self, maps: list[Tensor], padding_mask: Tensor | None) -> tuple[Tensor, Tensor, TokenGrid]:
@@ -57,7 +58,7 @@ class Pyramid(nn.Module):
             levels.append(coarsest)
         valid = [self._valid_cells(level, padding_mask) for level in levels]
         position = [
-            grid_encoding(cells, len(embedding), *self.temperatures) + embedding
+            grid_encoding(cells, len(embedding), *self.encoding) + embedding
             for cells, embedding in zip(valid, self.level_embedding, strict=True)
         ]
         return _join(levels), _join(position), _grid(valid, padded=padding_mask is not None)
