@@ -13,6 +13,7 @@ from dino_extend.checkpoint import inert_pickle
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write
 
+CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt")
 MAX_FILE_BYTES = 32 * 2**30
 
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"

@@ -12,15 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dino_extend.checkpoint.files import read_file
+from dino_extend.checkpoint.files import CHECKPOINT_SUFFIXES, read_file
 from dino_extend.checkpoint.files import save_contents as save_contents
-from dino_extend.checkpoint.layouts import FILE_LAYOUTS, TAO, TRANSFORMERS_DETR, Layout, Weights, find_weights
+from dino_extend.checkpoint.hub import download
+from dino_extend.checkpoint.layouts import TAO, Layout, Weights, find_weights
 from dino_extend.checkpoint.layouts.tao import LIGHTNING_PREFIX
-from dino_extend.checkpoint.layouts.transformers_detr import folder_of, read_folder
+from dino_extend.checkpoint.layouts.transformers import (
+    CONFIG,
+    Transformers,
+    folder_of,
+    read_folder,
+    read_settings,
+)
 from dino_extend.checkpoint.metadata import METADATA_KEY, Metadata
 from dino_extend.core.classes import check_names, names_for_classes
 from dino_extend.core.display import warn
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.spec.base import is_hub_id
 
 ClassesSource = str | Path | Sequence[str]
 
@@ -30,8 +38,6 @@ _TRAINING_STATE = re.compile(
     r".*(optimizer|scheduler|scaler|precision|datamodule).*|epoch|global_step|iteration|loops|callbacks|message_hub",
     re.IGNORECASE,
 )
-
-CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt")
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,12 +74,14 @@ class Checkpoint:
 
 
 def open_checkpoint(path: str | Path, classes: ClassesSource | None = None) -> Checkpoint:
-    """Open a file or a transformers folder. Names come from `classes`, else the file, else `labels.txt` beside it."""
+    """Open a file, a transformers folder or a hub id. Names come from `classes`, itself, or `labels.txt` beside it."""
     path = Path(path).expanduser()
-    if folder := folder_of(path):
-        path, weights = folder, find_weights(read_folder(folder), [TRANSFORMERS_DETR], folder)
+    if is_hub_id(path):
+        weights = find_weights(read_folder(download(path.as_posix())), path)
+    elif folder := folder_of(path):
+        path, weights = folder, find_weights(read_folder(folder), folder)
     else:
-        weights = find_weights(read_file(path), FILE_LAYOUTS, path)
+        weights = find_weights(read_file(path), path)
     extras = {key: value for key, value in weights.extras.items() if key != METADATA_KEY}
     metadata = _stored_metadata(weights, path)
     if classes is None and None in metadata.classes and (path.parent / LABELS_FILE).is_file():
@@ -118,6 +126,8 @@ def _stored_metadata(weights: Weights, path: Path) -> Metadata:
     metadata = Metadata((None,) * count, settings=layout.settings(extras))
     if METADATA_KEY in extras:
         metadata = Metadata.from_stored(extras[METADATA_KEY], path)
+    if isinstance(layout, Transformers):  # the processor's settings are what transformers goes by
+        metadata = replace(metadata, preprocessing=layout.preprocessing(extras, path))
     if names := layout.stored_names(extras):
         untrained = metadata.untrained_rows if len(names) == len(metadata.classes) else ()
         metadata = replace(metadata, classes=tuple(names), untrained_rows=untrained)
@@ -142,9 +152,11 @@ def find_remaps(checkpoint: Checkpoint) -> list[Checkpoint]:
 
 
 def _our_files_beside(source: Path) -> Iterator[tuple[Path, Metadata]]:
-    for path in sorted(source.parent.iterdir()):
-        if path.suffix.lower() in CHECKPOINT_SUFFIXES and path.is_file() and not path.samefile(source):
-            with suppress(DinoExtendError):  # someone else's file, or a broken one, is no concern of this run
-                contents = read_file(path, mmap=True)
+    """A hub model's remaps are in the working directory."""
+    for path in sorted((Path.cwd() if is_hub_id(source) else source.parent).iterdir()):
+        with suppress(DinoExtendError, OSError):  # someone else's file, or a broken one, is no concern of this run
+            is_file = path.suffix.lower() in CHECKPOINT_SUFFIXES and path.is_file()
+            if (is_file or (path / CONFIG).is_file()) and path.resolve() != source.resolve():
+                contents = read_file(path, mmap=True) if is_file else read_settings(path / CONFIG)
                 if isinstance(contents, dict) and METADATA_KEY in contents:
                     yield path, Metadata.from_stored(contents[METADATA_KEY], path)

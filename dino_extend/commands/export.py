@@ -5,8 +5,7 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
-from dino_extend.checkpoint.architecture import contradictions
-from dino_extend.checkpoint.detector import build_detector
+from dino_extend.checkpoint.detector import build_detector, contradictions
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
 from dino_extend.checkpoint.surgery import with_names
 from dino_extend.core.classes import short_list

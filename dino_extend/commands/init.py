@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dino_extend.checkpoint.detector import is_transformers
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
 from dino_extend.core.classes import display_names, quoted
 from dino_extend.core.display import Displayed, Table, notice, warn
@@ -21,6 +22,7 @@ from dino_extend.scaffold.size import ChosenSize, choose_size
 from dino_extend.scaffold.splits import as_coco, choose_splits, listed_splits, source_of
 from dino_extend.scaffold.tree import DatasetTree
 from dino_extend.spec import DataSource, SpecSource, load_spec
+from dino_extend.spec.base import is_hub_id
 from dino_extend.spec.schema import editor_schema
 from dino_extend.spec.target import is_code
 from dino_extend.spec.text import STARTER, resolved_yaml
@@ -80,8 +82,9 @@ def init(
         sources |= _write_listed(trained, lists, _absolute(path))
         trained = load_source("train", sources["train"], findings)
 
+    start = Path(checkpoint) if is_hub_id(checkpoint) else _absolute(checkpoint)
     new = Vocabulary({}, ()).lacking([trained], old)
-    draft = Draft(_absolute(checkpoint), old, new, classes is not None, _backbone_code(opened), sources, size)
+    draft = Draft(start, old, new, classes is not None, _backbone_code(opened), sources, size, is_transformers(opened))
     write_text(path, draft.text(path.parent.resolve()))
     _report_next_steps(draft, findings)
     return InitResult(path, sources, new, size)

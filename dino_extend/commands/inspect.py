@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dino_extend.checkpoint.architecture import read_architecture
-from dino_extend.checkpoint.detector import build_detector
+from dino_extend.checkpoint.detector import architecture_of, build_detector
 from dino_extend.checkpoint.store import Checkpoint, open_checkpoint
 from dino_extend.core.classes import display_names, is_background
 from dino_extend.core.display import Displayed, Table
@@ -57,7 +56,7 @@ def inspect(checkpoint: str | Path, *, classes: str | Path | Sequence[str] | Non
     """Show a checkpoint's family, architecture, input size and classes.
 
     Args:
-        checkpoint: A TAO, IDEA or MMDetection DINO checkpoint, or a transformers DETR folder.
+        checkpoint: A TAO, IDEA or MMDetection DINO checkpoint, or a transformers detector's folder or hub id.
         classes: Its class names, from class id 0: a file, a comma list, a list, "peoplenet" or "coco".
     """
     opened = open_checkpoint(checkpoint, classes)
@@ -78,7 +77,7 @@ def inspect(checkpoint: str | Path, *, classes: str | Path | Sequence[str] | Non
 def _architecture(checkpoint: Checkpoint) -> tuple[dict[str, str], str | None]:
     """What is known of the architecture, and why it does not run here, if so."""
     try:
-        return read_architecture(checkpoint).summary(), None
+        return architecture_of(checkpoint).summary(), None
     except DinoExtendError as refusal:
         return checkpoint.layout.summary(checkpoint.tensors, checkpoint.extras), str(refusal)
 
@@ -86,13 +85,13 @@ def _architecture(checkpoint: Checkpoint) -> tuple[dict[str, str], str | None]:
 def load(
     path: str | Path, *, classes: str | Path | Sequence[str] | None = None, backbone: str | Path | None = None
 ) -> Detector:
-    """Load a DINO checkpoint as an ordinary `nn.Module`, in fp32, on the CPU and in evaluation mode.
+    """Load a detector as an ordinary `nn.Module`, in fp32, on the CPU and in evaluation mode.
 
     `model(images, padding_mask=None)` takes normalised (B, 3, H, W) images and a boolean (B, H, W) mask that is
     true on padding, and returns `.pred_logits` and `.pred_boxes`. `model.classes` names the logits' columns.
 
     Args:
-        path: One of our checkpoints, or TAO's or IDEA's. The architecture is read from its tensors.
+        path: A checkpoint of ours or of a supported family, or a transformers detector's folder or hub id.
         classes: Names for a file that stores none: a labels file, a list, a comma list or a preset. By default
             they come from a `labels.txt` beside it; classes left without a name are called `class_0` and so on.
         backbone: The factory (`mine.py:name`, `package.module:name`) or Keras file that the checkpoint was trained

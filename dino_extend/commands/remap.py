@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dino_extend.checkpoint.architecture import read_architecture
+from dino_extend.checkpoint.detector import architecture_of
+from dino_extend.checkpoint.files import CHECKPOINT_SUFFIXES
 from dino_extend.checkpoint.store import Checkpoint, open_checkpoint, save_checkpoint
 from dino_extend.checkpoint.surgery import add_classes, drop_rows, with_names
 from dino_extend.core.classes import display_names, name_key, require_class
@@ -15,6 +16,7 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import refuse_to_overwrite
 from dino_extend.core.preprocessing import Preprocessing, SizeSource
 from dino_extend.prepare.stored_size import stored_size, with_stored_size
+from dino_extend.spec.base import is_hub_id
 from dino_extend.spec.target import is_code
 
 MAX_CLASSES_SHOWN = 20
@@ -47,9 +49,9 @@ def remap(
     Only the tensors that depend on the classes change. Adding a class leaves old-class logits and boxes as they were.
 
     Args:
-        checkpoint: A TAO, IDEA or MMDetection DINO checkpoint, or a transformers DETR folder.
+        checkpoint: A TAO, IDEA or MMDetection DINO checkpoint, or a transformers detector's folder or hub id.
         add_class: Names of the new classes, which get the last class ids.
-        output: Where to write. By default, a new file beside the input.
+        output: Where to write. By default, beside the input or, for a hub model, in the working directory.
         classes: The current class names: a file, a comma list, a list, "peoplenet" or "coco".
         init_from: The class whose weights the new classes start from. By default, the mean of the trained classes.
         rename_class: Old name to new name.
@@ -116,16 +118,16 @@ def _slug(verb: str, names: Sequence[str]) -> str:
 
 
 def _output_path(source: Path, label: str, output: str | Path | None, edited: Checkpoint) -> Path:
-    is_folder = source.is_dir()
+    is_folder = source.is_dir() or is_hub_id(source)
     name = f"{source.resolve().name}_{label}" if is_folder else f"{source.stem}_{label}.pth"
     if output is None:
-        path = (source.resolve() if is_folder else source).with_name(name)
+        path = Path(name) if is_hub_id(source) else (source.resolve() if is_folder else source).with_name(name)
     else:
         path = Path(output).expanduser()
         if not is_folder and (path.is_dir() or str(output).endswith(("/", "\\"))):
             path /= name
     refuse_to_overwrite(path, [source])
-    if is_folder and path.is_file():
+    if is_folder and path.is_file() and path.suffix.lower() not in CHECKPOINT_SUFFIXES:
         raise DinoExtendError(f"{path} is a file, but a transformers model is saved as a folder. Give -o a folder.")
     if not is_folder and path.suffix.lower() in _OTHER_FORMATS:
         raise DinoExtendError(f"The result is a PyTorch checkpoint, not a {path.suffix} file. End {path} with .pth.")
@@ -194,7 +196,7 @@ def _size_change(source: Checkpoint, edited: Checkpoint) -> str:
 
 def _next_step(edited: Checkpoint, path: Path) -> str:
     try:
-        read_architecture(edited)
+        architecture_of(edited)
     except DinoExtendError:
         return f"Next: this model trains in its own framework, not here. {edited.layout.usage(edited.tensors, path)}"
     # Not the stored name: a command that is ready to paste would run it without a word of warning.

@@ -7,6 +7,8 @@ from textwrap import fill
 
 from pytorch_lightning import Trainer
 
+from dino_extend.checkpoint.detector import is_transformers
+from dino_extend.checkpoint.store import save_checkpoint
 from dino_extend.core.display import Displayed, Figure, is_main_process, notice
 from dino_extend.core.files import StatusLog, refuse_to_overwrite, write_text
 from dino_extend.core.preprocessing import Preprocessing
@@ -26,7 +28,8 @@ from dino_extend.training.run_folder import RunFolder, Saver
 from dino_extend.training.signals import StopRequest
 from dino_extend.training.trainer import build_trainer, explained_extensions, handle_oom, quiet_lightning
 
-EXACT_NOTE = "This is an exact-mode file: on the same input its old outputs do not change, and TAO cannot load it."
+MODEL_FOLDER = "model"
+EXACT_NOTE = "This is an exact-mode file: on the same input its old outputs do not change, and {} cannot load it."
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class TrainResult(Displayed):
     input_sizes: tuple[Preprocessing, Preprocessing] | None = None  # before and after
     mode: str | None = None  # never `auto`
     branch_depth: str | None = None  # only in exact mode
+    model_folder: Path | None = None  # for `from_pretrained`; only of a transformers detector without a branch
+    framework: str = "TAO"  # that the starting model came from
 
     def _paragraphs(self) -> list[object]:
         if not is_main_process():  # every process of a distributed run prints its result
@@ -48,7 +53,10 @@ class TrainResult(Displayed):
         if self.checkpoint is None:
             return ["The dry run passed. Nothing was saved."]
         files = {"Weights": self.checkpoint, "Best by validation": self.best_checkpoint, "Report": self.report}
-        lines = [f"{name}: {path}" for name, path in files.items() if path] + [EXACT_NOTE] * self.exact
+        files["For transformers"] = self.model_folder
+        lines = [f"{name}: {path}" for name, path in files.items() if path] + [
+            EXACT_NOTE.format(self.framework)
+        ] * self.exact
         size = fill(size_note(*self.input_sizes), 100) if self.input_sizes else ""
         evidence = [self.comparison] if self.comparison else [self.verdict, size, self.held_out]
         mode = [_mode_note(self.mode, self.branch_depth)] if self.mode else []
@@ -101,7 +109,7 @@ def _train(module: DinoModule, folder: RunFolder) -> TrainResult:
 def _claim(folder: RunFolder, data: DinoDataModule, processes: int) -> Path | None:
     """Make the folder this experiment's, and return the checkpoint to resume from."""
     spec, copy = data.spec, folder.path / "experiment.yaml"
-    for checkpoint in folder.checkpoints():
+    for checkpoint in [*folder.checkpoints(), folder.path / MODEL_FOLDER]:
         refuse_to_overwrite(checkpoint, filter(None, [spec.train.pretrained_model_path]))
     resume_from = folder.resume_point(describe_run(data, processes), spec)
     if resume_from:
@@ -119,7 +127,11 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder) -> TrainRes
         trainer.validate(module, data, verbose=False)
     retention, evidence = data.spec.train.retention, final_comparison(module)
     depth = retention.branch_depth if retention.mode == "exact" else None
+    is_portable = is_transformers(data.experiment.checkpoint) and not module.detector.has_branches
+    model_folder = folder.path / MODEL_FOLDER if is_portable else None
     if trainer.is_global_zero:
+        if model_folder:
+            save_checkpoint(module.to_checkpoint(), model_folder)
         if module.comparison or evidence.verdict:
             subtitle = f"The starting model against {folder.latest}. {_mode_note(retention.mode, depth)}."
             report = write_report(evidence, folder.path, subtitle)
@@ -141,6 +153,8 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder) -> TrainRes
         input_sizes=evidence.input_sizes,
         mode=retention.mode,
         branch_depth=depth,
+        model_folder=model_folder,
+        framework=data.retention.framework,
     )
 
 

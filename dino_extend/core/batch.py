@@ -38,6 +38,10 @@ class Targets(NamedTuple):
     ignored: PaddedBoxes
     exhaustive: Tensor  # (B, C) whether the class is exhaustively labelled, so the rest is background
 
+    def of_images(self, chosen: list[int]) -> "Targets":
+        objects, ignored = (PaddedBoxes(*(column[chosen] for column in kind)) for kind in (self.objects, self.ignored))
+        return Targets(objects, [self.counts[image] for image in chosen], ignored, self.exhaustive[chosen])
+
 
 class Sample(NamedTuple):
     image: Tensor  # (3, H, W), normalised
@@ -83,6 +87,14 @@ def collate(samples: Sequence[Sample], seed: int = 0, unreadable: dict[str, str]
     targets = join_labels([sample.labels for sample in samples], torch.stack([sample.exhaustive for sample in samples]))
     paths = [sample.path for sample in samples]
     return Batch(images, padding if len(set(sizes)) > 1 else None, targets, paths, seed, unreadable or {})
+
+
+def unpadded(images: Tensor, padding_mask: Tensor | None) -> list[Tensor]:
+    """Each (3, H, W) image of a batch, at its own size."""
+    if padding_mask is None:
+        return list(images)
+    heights, widths = (~padding_mask[:, :, 0]).sum(1).tolist(), (~padding_mask[:, 0]).sum(1).tolist()
+    return [image[:, :height, :width] for image, height, width in zip(images, heights, widths, strict=True)]
 
 
 def join_labels(images: Sequence[Labels], exhaustive: Tensor) -> Targets:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_convert
 
+FILLER_LOGIT = -50.0  # for a class that a query does not predict; finite in every precision
+
 
 class DetectorOutput(NamedTuple):
     pred_logits: Tensor  # (B, queries, classes), before the sigmoid
@@ -21,6 +23,15 @@ class QuerySet:
 
     size: int
     columns: tuple[int, ...]
+
+
+def widen(logits: Tensor, class_ids: Sequence[int], num_classes: int) -> Tensor:
+    """The logits (..., len(class_ids)) of one query set, with a column for every class."""
+    # A gather, since the ONNX exporter mistranslates an indexed assignment.
+    places = {class_id: place for place, class_id in enumerate(class_ids)}
+    columns = [places.get(class_id, len(places)) for class_id in range(num_classes)]
+    with_filler = torch.cat([logits, torch.full_like(logits[..., :1], FILLER_LOGIT)], dim=-1)
+    return with_filler.index_select(-1, logits.new_tensor(columns, dtype=torch.long))
 
 
 def select_top(output: DetectorOutput, query_sets: Sequence[QuerySet], count: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from PIL import Image
@@ -25,10 +25,12 @@ class Preprocessing:
     short_side: int = 800
     max_side: int = 1333
     stretch_to: tuple[int, int] | None = None  # (width, height); replaces the two sides above
+    rounding: Literal["tao", "transformers"] = "tao"  # they can differ by a pixel, where `max_side` is reached
 
     def input_size(self, width: int, height: int) -> tuple[int, int]:
         """The (width, height) at which the model sees an image of this size."""
-        return self.stretch_to or fit_size(width, height, self.short_side, self.max_side)
+        fit = fit_size if self.rounding == "tao" else _fit_size_as_transformers
+        return self.stretch_to or fit(width, height, self.short_side, self.max_side)
 
     @property
     def size_text(self) -> str:
@@ -82,3 +84,11 @@ def fit_size(width: int, height: int, short_side: int, max_side: int | None = No
         short_side = max(1, round(max_side * short / long))
     long_side = int(short_side * long / short)
     return (short_side, long_side) if width < height else (long_side, short_side)
+
+
+def _fit_size_as_transformers(width: int, height: int, short_side: int, max_side: int) -> tuple[int, int]:
+    """The long side follows the short one before that is rounded."""
+    short, long = sorted((width, height))
+    exact = max_side * short / long if long / short * short_side > max_side else short_side
+    sides = (short, long) if round(exact) == short else (max(1, round(exact)), int(exact * long / short))
+    return sides if width < height else sides[::-1]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor, nn
 
 from dino_extend.core.classes import short_list
-from dino_extend.core.detections import DetectorOutput
+from dino_extend.core.detections import FILLER_LOGIT, DetectorOutput
 from dino_extend.core.display import notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.deploy.graph import fix_batch, trace
@@ -21,7 +21,6 @@ from dino_extend.deploy.verification.gap import DEFAULT_TOLERANCE, measure_gap
 from dino_extend.evaluation.metrics import points
 from dino_extend.evaluation.predict import predict
 from dino_extend.models import Detector
-from dino_extend.models.dino.detector import FILLER_LOGIT
 from dino_extend.spec import Spec
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, Value, nn
 from torch.onnx import register_custom_op_symbolic, symbolic_helper, unregister_custom_op_symbolic
 
+from dino_extend.core.detections import FILLER_LOGIT
 from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.deploy.metadata import INPUT, OUTPUTS, ExportMetadata
 from dino_extend.deploy.plugin import DOMAIN, PLUGIN
 from dino_extend.models import Detector
-from dino_extend.models.dino.detector import FILLER_LOGIT
+from dino_extend.models.dino.detector import Dino
 from dino_extend.models.dino.encoder import Pyramid
 from dino_extend.models.layers import evaluating
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 BATCH = "batch"
 OPSETS = range(17, 21)  # from the first with LayerNormalization to the last that the tracing exporter writes
+_VIT_POSITIONS = "interpolate_pos_encoding"  # a method in transformers, whose antialiased resize ONNX lacks
 
 
 class _Exported(nn.Module):
@@ -45,6 +47,7 @@ def trace(detector: Detector, metadata: ExportMetadata, size: tuple[int, int], o
     """The plugin form for inputs of this (width, height), traced at a batch of one and open to any batch."""
     onnx, file = require("onnx"), io.BytesIO()
     example = torch.zeros(1, 3, size[1], size[0])
+    has_plugin = isinstance(detector, Dino)  # transformers' deformable attention is made of standard nodes
     with _explained(size), torch.no_grad(), _fixed_grid(detector, example), translations(opset):
         # The tracing exporter writes opset 17 itself. The dynamo one starts at 18, and needs a further package.
         torch.onnx.export(
@@ -55,7 +58,7 @@ def trace(detector: Detector, metadata: ExportMetadata, size: tuple[int, int], o
             output_names=list(OUTPUTS),
             dynamic_axes={name: {0: BATCH} for name in (INPUT, *OUTPUTS)},
             opset_version=opset,
-            custom_opsets={DOMAIN: opset},  # as in TAO's files
+            custom_opsets={DOMAIN: opset} if has_plugin else {},  # as in TAO's files
             dynamo=False,
         )
     model = onnx.load_from_string(file.getvalue())
@@ -85,9 +88,22 @@ def _fixed_grid(detector: Detector, example: Tensor) -> Iterator[None]:
     with ExitStack() as hooks:
         for pyramid in (module for module in detector.modules() if isinstance(module, Pyramid)):
             hooks.enter_context(pyramid.register_forward_hook(from_first_pass))
+        for embeddings in (module for module in detector.modules() if hasattr(module, _VIT_POSITIONS)):
+            vars(embeddings)[_VIT_POSITIONS] = _first_result(getattr(embeddings, _VIT_POSITIONS))
+            hooks.callback(vars(embeddings).pop, _VIT_POSITIONS)
         with evaluating(detector):
             detector(example)
         yield
+
+
+def _first_result(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    results: list[Tensor] = []
+
+    def constant(*arguments: Any, **keywords: Any) -> Tensor:
+        results[:] = results or [function(*arguments, **keywords).detach().clone()]
+        return results[0]
+
+    return constant
 
 
 @contextmanager

@@ -1,22 +1,23 @@
 """Whether an ONNX graph's outputs match a detector's, whatever the order of the queries."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from dino_extend.core.boxes import NMS_IOU, PENALTY, iou, soft_nms
 from dino_extend.deploy.metadata import OUTPUTS, read_metadata
 from dino_extend.deploy.onnx_runtime import Ranking, Session
 from dino_extend.models import Detector
-from dino_extend.models.dino.decoder import Proposals, QueryHead
 from dino_extend.models.dino.detector import Branch
+from dino_extend.models.transformers.branch import DenseBranch
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -35,59 +36,53 @@ class Expected(NamedTuple):
 @torch.no_grad()
 def expected_output(detector: Detector, images: Tensor, rankings: Sequence[Ranking], tolerance: float) -> Expected:
     """The detector's output, under any of `rankings` that differs from its own only by near-ties."""
-    adopted: list[Ranking] = []
     reversals: list[Tensor] = []
-    with ExitStack() as changes:
-        for head in (module for module in detector.modules() if isinstance(module, QueryHead)):
-            changes.enter_context(_following(head.proposals, rankings, tolerance, adopted))
-        for branch in (module for module in detector.modules() if isinstance(module, Branch)):
-            changes.enter_context(
-                branch.register_forward_hook(lambda _, __, out: reversals.append(_reversal(out.matching, tolerance)))
-            )
+
+    def keep_reversal(branch: nn.Module, _: object, output: Any) -> None:
+        last = [stages[-1] for stages in output.matching] if isinstance(branch, Branch) else output[:2]
+        reversals.append(_reversal(last[0], last[1], tolerance))
+
+    with ExitStack() as hooks, _Following(rankings, tolerance) as following:
+        for branch in (module for module in detector.modules() if isinstance(module, Branch | DenseBranch)):
+            hooks.enter_context(branch.register_forward_hook(keep_reversal))
         logits, boxes = detector(images.to(next(detector.parameters()).device))
     other_logits, start = logits.clone(), detector.query_sets[0].size
     for query_set, reversal in zip(detector.query_sets[1:], reversals, strict=True):
         other_logits[:, start : start + query_set.size, list(query_set.columns)] += reversal
         start += query_set.size
-    return Expected(logits.cpu(), other_logits.cpu(), boxes.cpu(), bool(adopted))
+    return Expected(logits.cpu(), other_logits.cpu(), boxes.cpu(), following.has_differed)
 
 
-@contextmanager
-def _following(
-    proposals: Proposals, rankings: Sequence[Ranking], tolerance: float, adopted: list[Ranking]
-) -> Iterator[None]:
-    own_rank = proposals.rank
+class _Following(TorchFunctionMode):
+    """Makes each `topk` of (B, tokens) scores give a graph's ranking of them instead, if that is sound."""
 
-    def rank(tokens: Tensor, count: int) -> Tensor:
-        own = own_rank(tokens, count)
-        scores = proposals.class_head(proposals.features(tokens)).amax(-1).cpu()
-        ranking = next((each for each in rankings if _is_sound(each, scores, count, tolerance)), None)
-        if ranking is None:
-            return own
-        theirs = ranking.chosen[:, torch.arange(count) % ranking.chosen.shape[1]].to(own)  # few tokens are repeated
-        if not torch.equal(theirs, own):
-            adopted.append(ranking)
-        return theirs
+    def __init__(self, rankings: Sequence[Ranking], tolerance: float) -> None:
+        super().__init__()
+        self.rankings, self.tolerance = rankings, tolerance
+        self.has_differed = False
 
-    vars(proposals)["rank"] = rank
-    try:
-        yield
-    finally:
-        del vars(proposals)["rank"]
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if function not in (torch.topk, Tensor.topk) or args[0].ndim != 2:
+            return result
+        scores = args[0]
+        for ranking in self.rankings:
+            if self._is_sound(ranking, scores.cpu(), result.values.cpu()):
+                chosen = ranking.chosen.to(result.indices)
+                self.has_differed |= not torch.equal(chosen, result.indices)
+                return type(result)((scores.gather(1, chosen), chosen))
+        return result
 
-
-def _is_sound(ranking: Ranking, scores: Tensor, count: int, tolerance: float) -> bool:
-    """Whether its scores match ours, and each of its tokens has the score that we expect at that rank."""
-    best = scores.topk(min(count, scores.shape[1])).values
-    if ranking.scores.shape != scores.shape or ranking.chosen.shape != best.shape:
-        return False
-    errors = (ranking.scores - scores, scores.gather(1, ranking.chosen) - best)
-    return all(error.abs().max() <= tolerance for error in errors)
+    def _is_sound(self, ranking: Ranking, scores: Tensor, best: Tensor) -> bool:
+        """Whether its scores match ours, and each of its tokens has the score that we expect at that rank."""
+        if ranking.scores.shape != scores.shape or ranking.chosen.shape != best.shape:
+            return False
+        pairs = ((ranking.scores, scores), (scores.gather(1, ranking.chosen), best))
+        return all(torch.allclose(*pair, rtol=0, atol=self.tolerance) for pair in pairs)
 
 
-def _reversal(stages: Sequence[Tensor], margin: float) -> Tensor:
+def _reversal(logits: Tensor, boxes: Tensor, margin: float) -> Tensor:
     """(B, Q, C) the change in a branch's logits if every NMS decision within `margin` is reversed."""
-    logits, boxes = (each[-1] for each in stages)
     overlap = iou(boxes[:, :, None], boxes[:, None]).mul(1 - torch.eye(boxes.shape[1]).to(boxes))[..., None]
     lead = logits[:, None] - logits[:, :, None]  # (B, Q, Q, C), of the other query
     surely, possibly = (((overlap > NMS_IOU + slack) & (lead > slack)).any(2) for slack in (margin, -margin))

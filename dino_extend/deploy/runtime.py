@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from dino_extend.checkpoint.files import CHECKPOINT_SUFFIXES
 from dino_extend.checkpoint.metadata import Metadata
-from dino_extend.checkpoint.store import CHECKPOINT_SUFFIXES
 from dino_extend.core.classes import display_names
 from dino_extend.core.detections import DetectorOutput, QuerySet, select_top
 from dino_extend.core.errors import DinoExtendError

@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dino_extend.checkpoint.architecture import contradictions
-from dino_extend.checkpoint.detector import build_detector
+from dino_extend.checkpoint.detector import build_detector, contradictions
 from dino_extend.checkpoint.store import LABELS_FILE, Checkpoint, ClassesSource, open_checkpoint
 from dino_extend.checkpoint.surgery import with_names
 from dino_extend.core.classes import display_names, names_for_classes, short_list

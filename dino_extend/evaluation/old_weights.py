@@ -2,7 +2,7 @@
 
 import torch
 
-from dino_extend.checkpoint.architecture import read_architecture
+from dino_extend.checkpoint.detector import architecture_of
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.checkpoint.surgery import drop_rows
 from dino_extend.spec import ModelSpec
@@ -28,4 +28,4 @@ def has_same_old_weights(old: Checkpoint, new: Checkpoint, model_spec: ModelSpec
     theirs = new.tensors
     if not all(key in theirs and torch.equal(value.float(), theirs[key].float()) for key, value in old.tensors.items()):
         return False
-    return read_architecture(old, model_spec) == read_architecture(new, model_spec)
+    return architecture_of(old, model_spec) == architecture_of(new, model_spec)

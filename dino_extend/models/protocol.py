@@ -5,12 +5,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from dino_extend.core.batch import Batch
 from dino_extend.core.detections import DetectorOutput, QuerySet, select_top
 from dino_extend.models.architecture import BranchDepth
 from dino_extend.spec import ModelSpec
+
+SHORT_DENOISING_GROUPS = 10  # for a head on cached features, where denoising would take most of a step
 
 ParameterGroup = Literal["detector", "backbone", "class_heads", "branch"]
 
@@ -61,7 +64,7 @@ class OutputLayers(NamedTuple):
     """The last linear layers of the head that trains."""
 
     classes: nn.Linear
-    boxes: nn.Linear  # its output is added to the logits of a reference box
+    boxes: nn.Linear | None  # only one whose output is added to the logits of a reference box
 
 
 class HeadFeatures(NamedTuple):
@@ -80,6 +83,7 @@ class Detector(nn.Module, ABC):
     """
 
     classes: list[str]  # the columns of `pred_logits`
+    backbone: nn.Module
     query_sets: tuple[QuerySet, ...]  # the detector's own queries, then each branch's
 
     @abstractmethod
@@ -141,6 +145,9 @@ class Detector(nn.Module, ABC):
     def shift_class_bias(self, class_ids: Sequence[int], final: float, proposal: float) -> None:
         """Add to these classes' logits in the head that trains: the final ones, and any that rank proposals."""
 
+    def train_only_classes(self, class_ids: Sequence[int]) -> None:
+        """Freeze the other rows of the class heads, if the family forgets less that way."""
+
     @abstractmethod
     def output_layers(self) -> OutputLayers: ...
 
@@ -155,3 +162,15 @@ class Detector(nn.Module, ABC):
     @abstractmethod
     def without_branches(self) -> "Detector":
         """A detector with one query set and the same classes. Those of the branches are untrained in it."""
+
+
+def check_inputs(images: Tensor, padding_mask: Tensor | None) -> None:
+    if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
+        raise ValueError(
+            f"images must be normalised floats of shape (B, 3, H, W), not {images.dtype} {list(images.shape)}"
+        )
+    expected = [images.shape[0], *images.shape[2:]]
+    if padding_mask is not None and (padding_mask.dtype != torch.bool or list(padding_mask.shape) != expected):
+        raise ValueError(
+            f"padding_mask must be boolean, of shape {expected}, not {padding_mask.dtype} {list(padding_mask.shape)}"
+        )

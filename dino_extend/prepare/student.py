@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 
@@ -33,10 +32,11 @@ def build_student(spec: Spec, experiment: Experiment, seed: int) -> Detector:
         checkpoint = experiment.checkpoint
         detector = _from_checkpoint(spec, checkpoint, experiment) if checkpoint else _from_scratch(spec, experiment)
         if is_swap(spec, experiment):
+            assert isinstance(detector, Dino)
             detector = with_new_backbone(detector, spec, experiment)
     if not spec.model.train_backbone:
         detector.backbone.requires_grad_(False)
-    if not (spec.model.use_dn and spec.model.dn_number):
+    if isinstance(detector, Dino) and not (spec.model.use_dn and spec.model.dn_number):
         for head in (detector.head, *detector.branches):
             head.label_embedding.requires_grad_(False)
     for module in spec.train.freeze:
@@ -46,10 +46,10 @@ def build_student(spec: Spec, experiment: Experiment, seed: int) -> Detector:
     return detector
 
 
-def _from_checkpoint(spec: Spec, checkpoint: Checkpoint, experiment: Experiment) -> Dino:
+def _from_checkpoint(spec: Spec, checkpoint: Checkpoint, experiment: Experiment) -> Detector:
     if spec.model.pretrained_backbone_path and not swaps(checkpoint.metadata.backbone, spec.model):
         notice("model.pretrained_backbone_path has no effect, as train.pretrained_model_path has its own backbone.")
-    return cast(Dino, experiment.retention.prepare_model(build_detector(checkpoint, spec.model)))
+    return experiment.retention.prepare_model(build_detector(checkpoint, spec.model))
 
 
 def _from_scratch(spec: Spec, experiment: Experiment) -> Dino:
@@ -60,15 +60,16 @@ def _from_scratch(spec: Spec, experiment: Experiment) -> Dino:
     return detector
 
 
-def _freeze(detector: Dino, module: str) -> None:
-    keys = DinoKeys(detector.architecture)
-    names = ((_BRANCH_COPY.sub("", name), value) for name, value in detector.named_parameters())
-    chosen = [value for name, value in names if keys.is_in_module(name, module)]
+def _freeze(detector: Detector, module: str) -> None:
+    names = [(_BRANCH_COPY.sub("", name), value) for name, value in detector.named_parameters()]
+    if isinstance(detector, Dino):
+        chosen = [value for name, value in names if DinoKeys(detector.architecture).is_in_module(name, module)]
+        parts = "backbone, input_proj, transformer.encoder, transformer.decoder and bbox_embed"
+    else:
+        chosen = [value for name, value in names if f".{module}." in f".{name}."]
+        parts = "backbone, model.encoder and model.decoder"
     if not chosen:
-        raise DinoExtendError(
-            f"train.freeze names {module!r}, which is no part of the model. "
-            "Parts include backbone, input_proj, transformer.encoder, transformer.decoder and bbox_embed."
-        )
+        raise DinoExtendError(f"train.freeze names {module!r}, which is no part of the model. Parts include {parts}.")
     for parameter in chosen:
         parameter.requires_grad_(False)
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dino_extend.checkpoint.architecture import architecture_from_spec, contradictions, read_architecture
+from dino_extend.checkpoint.architecture import architecture_from_spec
+from dino_extend.checkpoint.detector import architecture_of, contradictions
 from dino_extend.checkpoint.store import Checkpoint, open_checkpoint
 from dino_extend.core.classes import read_class_names, require_class
 from dino_extend.core.errors import DinoExtendError
@@ -148,19 +149,20 @@ def _check_against_model(
         findings.note("spec_contradiction", f"{message} The model's number is used.")
     _check_thresholds(spec, start.classes, findings)
     for part in aligned:
-        checks.check_ids(part, len(start.classes), findings)
+        if retention.framework == "TAO":
+            checks.check_ids(part, len(start.classes), findings)
         if not part.source.is_trained_on:
             note_lacking(part.source, start.classes, vocabulary, findings)
     with findings.catching("checkpoint"):
         if start.checkpoint:
-            architecture = read_architecture(start.checkpoint, spec.model)
+            num_queries = architecture_of(start.checkpoint, spec.model).num_queries
             for text in contradictions(start.checkpoint, spec.model):
                 findings.note("spec_contradiction", text)
             checks.check_swap(start.checkpoint, retention, preprocessing)
         else:
-            architecture = architecture_from_spec(spec.model, len(start.classes))
+            num_queries = architecture_from_spec(spec.model, len(start.classes)).num_queries
         for part in aligned:
-            checks.check_box_counts(part, architecture.num_queries, findings)
+            checks.check_box_counts(part, num_queries, findings)
         check_by_evidence(start, aligned, spec, preprocessing, findings, frozen=not retention.trains_old_weights)
 
 

@@ -15,6 +15,7 @@ from rich.filesize import decimal
 from safetensors import SafetensorError
 from torch import Tensor
 
+from dino_extend.core.batch import unpadded
 from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write
@@ -130,11 +131,7 @@ class FeatureCache:
         self, images: Tensor, padding_mask: Tensor | None, dtype: torch.dtype = torch.float16
     ) -> FrozenFeatures:
         """Each image is run without its padding, so its features do not depend on the rest of its batch."""
-        if padding_mask is None:
-            return FrozenFeatures(self.depth, [self.of_image(image, dtype) for image in images])
-        heights, widths = (~padding_mask[:, :, 0]).sum(1).tolist(), (~padding_mask[:, 0]).sum(1).tolist()
-        unpadded = (image[:, :height, :width] for image, height, width in zip(images, heights, widths, strict=True))
-        return FrozenFeatures(self.depth, [self.of_image(image, dtype) for image in unpadded])
+        return FrozenFeatures(self.depth, [self.of_image(image, dtype) for image in unpadded(images, padding_mask)])
 
     def announce(self, views: int, training_pixels: int, validation_pixels: int, *, device: torch.device) -> None:
         """Say how much room the features of so many input pixels take, in fp16 and in fp32."""

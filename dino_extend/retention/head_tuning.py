@@ -22,7 +22,7 @@ from dino_extend.data.dataset import Supervision, plain_sample
 from dino_extend.evaluation.predict import with_progress
 from dino_extend.models import Detector
 from dino_extend.models.layers import evaluating
-from dino_extend.models.protocol import Distillation, LossOptions
+from dino_extend.models.protocol import SHORT_DENOISING_GROUPS, Distillation, LossOptions
 from dino_extend.retention.cache import FeatureCache
 from dino_extend.retention.refit import choose_images
 from dino_extend.spec import Spec
@@ -32,7 +32,6 @@ MAX_IMAGES = 128  # of each kind
 BATCH_SIZE = 2  # likewise
 LR_SHARE = 0.5  # of train.optim.lr
 DISTILLATION_WEIGHT, CLASS_WEIGHT = 2.0, 4.0
-DENOISING_GROUPS = 10
 MAX_GRADIENT_NORM = 0.1
 WARMUP_SHARE = 0.1
 
@@ -74,7 +73,9 @@ class HeadTuning:
         new, old = self._images(new_ids)
         if not (weights and new and old and steps):
             return
-        supervised = replace(self.options, distillation=None, max_denoising_groups=DENOISING_GROUPS, sync_ranks=False)
+        supervised = replace(
+            self.options, distillation=None, max_denoising_groups=SHORT_DENOISING_GROUPS, sync_ranks=False
+        )
         strength = DISTILLATION_WEIGHT * self.distillation.weight
         distillation = self.distillation._replace(weight=strength, class_weight=CLASS_WEIGHT)
         optimizer = torch.optim.AdamW(weights, LR_SHARE * self.spec.train.optim.lr, fused=True)

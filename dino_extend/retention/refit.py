@@ -218,7 +218,7 @@ def correct_layers(
             correction = score_correction(features, class_id, by_iou).to(class_layer.weight)
             class_layer.weight[class_id] += correction[:-1]
             class_layer.bias[class_id] += correction[-1]
-    if box_layer.weight.requires_grad:
+    if box_layer and box_layer.weight.requires_grad:
         correction = box_correction(features, class_ids).to(box_layer.weight)
         box_layer.weight.add_(correction[:, :-1])
         box_layer.bias.add_(correction[:, -1])

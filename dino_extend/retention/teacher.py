@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from dino_extend.checkpoint.architecture import read_architecture
-from dino_extend.checkpoint.detector import teacher_detector
+from dino_extend.checkpoint.detector import architecture_of, teacher_detector
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.core.detections import Detections
 from dino_extend.core.devices import map_across_ranks
@@ -48,7 +47,7 @@ class Teacher:
     def key(self) -> str:
         """Names the weights and the settings that decide its outputs."""
         assert self.checkpoint is not None
-        parts = [self.checkpoint.fingerprint, read_architecture(self.checkpoint, self.spec.model)]
+        parts = [self.checkpoint.fingerprint, architecture_of(self.checkpoint, self.spec.model)]
         if self.checkpoint.metadata.backbone:  # its code is not in the file, so only its outputs show a change
             image = torch.randn(3, SAMPLE_SIDE, SAMPLE_SIDE, generator=torch.Generator().manual_seed(0))
             with torch.no_grad():

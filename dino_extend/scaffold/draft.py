@@ -33,6 +33,7 @@ class Draft:
     backbone_code: str | None  # the factory or Keras file that the checkpoint names
     sources: Mapping[str, DataSource]  # by role
     size: ChosenSize
+    has_own_rates: bool = False  # the family's default learning rates are not TAO's
 
     def text(self, folder: Path) -> str:
         """For a file in `folder`."""
@@ -43,7 +44,7 @@ class Draft:
             "train": {
                 "pretrained_model_path": _relative(self.checkpoint, folder),
                 "num_epochs": 12,
-                "optim": {"lr": 2e-4, "lr_backbone": 2e-5, "lr_steps": [11]},
+                "optim": ({} if self.has_own_rates else {"lr": 2e-4, "lr_backbone": 2e-5}) | {"lr_steps": [11]},
                 "retention": {"mode": "auto"},
             },
             "evaluate": {"checkpoint": Reference("${results_dir}/train/dino_model_latest.pth")},
@@ -79,6 +80,8 @@ def _entry(source: DataSource, folder: Path) -> dict[str, str]:
 
 
 def _relative(path: Path, folder: Path) -> str:
+    if not path.is_absolute():  # a hub id
+        return path.as_posix()
     relative = Path(os.path.relpath(path, folder)).as_posix()
     if "${" in relative:  # only an absolute path can escape it
         return str(path)

@@ -1,6 +1,7 @@
 """What every section of the spec is made of."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
@@ -8,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 CLASS_FILE_SUFFIXES = (".txt", ".names", ".labels", ".csv", ".json", ".yaml", ".yml")
 UNSET_NOTE = "Unset:"
+MODEL_FILE_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors", ".onnx", ".engine", ".plan", ".tlt", ".etlt")
 
 
 class Section(BaseModel):
@@ -38,6 +40,14 @@ def is_class_file(text: str, folder: Path) -> bool:
     return text.lower().endswith(CLASS_FILE_SUFFIXES) or os.path.isfile(folder / text)  # noqa: PTH113 (never raises)
 
 
+def is_hub_id(path: str | Path, folder: Path = Path()) -> bool:
+    """Whether `path` reads as OWNER/NAME on the Hugging Face Hub. Anything in `folder` called OWNER wins."""
+    parts = re.fullmatch(r"(\w[\w.-]*)[/\\]\w[\w.-]*", str(path))
+    return bool(
+        parts and not str(path).lower().endswith(MODEL_FILE_SUFFIXES) and not os.path.lexists(folder / parts[1])
+    )
+
+
 def _absolute(path: Path) -> Path:
     # Links are kept, so that "beside the checkpoint" means beside the name that the user gave.
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
@@ -65,5 +75,6 @@ Item = TypeVar("Item")
 OneOrMore = Annotated[list[Item], BeforeValidator(_one_or_more)]
 CommaList = Annotated[list[Item], BeforeValidator(_split_at_commas)]
 AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
+ModelPath = Annotated[Path, AfterValidator(lambda path: path if is_hub_id(path) else _absolute(path))]
 ClassNames = Annotated[str | list[str] | Path, BeforeValidator(_file_or_names)]
 Fraction = Annotated[float, Field(ge=0, le=1)]

@@ -13,7 +13,7 @@ from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseExce
 
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.spec import keys
-from dino_extend.spec.base import Section, is_class_file
+from dino_extend.spec.base import Section, is_class_file, is_hub_id
 from dino_extend.spec.dataset import with_named_samples
 from dino_extend.spec.experiment import Spec
 from dino_extend.spec.target import TARGET_KEY, Quoted, Target, anchor_backbone, anchor_target
@@ -35,8 +35,10 @@ def anchor(value: Any, folder: Path, key: str = "") -> Any:
         return {str(name): anchor(item, folder, keys.join(key, name)) for name, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str):
         return [anchor(item, folder, keys.join(key, index)) for index, item in enumerate(value)]
-    if isinstance(value, os.PathLike):
+    if isinstance(value, os.PathLike) and not _is_hub_model(os.fspath(value), folder, key):
         return str(folder / escape(os.path.expanduser(value)))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    if isinstance(value, os.PathLike):
+        return Path(value).as_posix()
     if not isinstance(value, str) or is_escaped_path(value):
         return value
     if key.endswith(f".{TARGET_KEY}"):
@@ -70,7 +72,11 @@ def _anchor_text(text: str, folder: Path, key: str) -> str:
     may_be_names, is_list_item = keys.can_hold(key, str), key.rpartition(".")[2].isdigit()
     if may_be_names and (is_list_item or not is_class_file(path, folder)):
         return text
-    return str(folder / path)
+    return path if _is_hub_model(path, folder, key) else str(folder / path)
+
+
+def _is_hub_model(path: str, folder: Path, key: str) -> bool:
+    return key.endswith((".pretrained_model_path", ".checkpoint")) and is_hub_id(path, folder)
 
 
 def _is_on_windows_drive(text: str) -> bool:
@@ -91,7 +97,7 @@ def apply_override(tree: dict[str, Any], override: str) -> str:
 
 def path_override(key: str, path: str | Path) -> str:
     """The override that sets `key` to a path given as an argument, in which `${...}` is no reference."""
-    return f"{key}='{anchor(Path(path), escaped(Path.cwd()))}'"
+    return f"{key}='{anchor(Path(path), escaped(Path.cwd()), key)}'"
 
 
 def merge(old: Any, new: Any) -> Any:

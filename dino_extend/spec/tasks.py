@@ -17,13 +17,13 @@ from pydantic import (
     model_validator,
 )
 
-from dino_extend.spec.base import AbsolutePath, CommaList, Fraction, Section
+from dino_extend.spec.base import AbsolutePath, CommaList, Fraction, ModelPath, Section
 
 
 class PredictionSpec(Section):
     """What the tasks that run a trained detector have in common."""
 
-    checkpoint: AbsolutePath | None = None
+    checkpoint: ModelPath | None = None
     """The detector to run."""
     trt_engine: AbsolutePath | None = None
     """A TensorRT engine to run."""
@@ -66,7 +66,7 @@ class InferenceSpec(PredictionSpec):
 class ExportSpec(Section):
     """What `export` does."""
 
-    checkpoint: AbsolutePath | None = None
+    checkpoint: ModelPath | None = None
     """The detector to export. Unset: the latest of `train`."""
     onnx_file: AbsolutePath | None = None
     """The file to write. Unset: the checkpoint's name with `.onnx`, in the output folder."""

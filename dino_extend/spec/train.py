@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 
-from dino_extend.spec.base import AbsolutePath, CommaList, Fraction, OneOrMore, Section
+from dino_extend.spec.base import AbsolutePath, CommaList, Fraction, ModelPath, OneOrMore, Section
 from dino_extend.spec.dataset import DataSource
 from dino_extend.spec.target import Target
 
@@ -108,8 +108,8 @@ class CudnnSpec(Section):
 class TrainSpec(Section):
     """What `train` does."""
 
-    pretrained_model_path: AbsolutePath | None = None
-    """The detector to start from."""
+    pretrained_model_path: ModelPath | None = None
+    """The detector to start from: a file, a transformers folder or a hub id."""
     resume_training_checkpoint_path: AbsolutePath | None = None
     """A training checkpoint to resume from. Unset: the latest in the output folder."""
     results_dir: AbsolutePath | None = None

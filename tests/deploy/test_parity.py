@@ -116,7 +116,7 @@ def test_only_close_calls_of_the_duplicate_rule_may_go_the_other_way():
     boxes = torch.tensor([[[0.5, 0.5, 0.4, 0.4], inside, [0.5, 0.5, 0.4, 0.36], apart, apart]])
     logits = torch.tensor([[[3.0], [2.0], [1.0], [0.0001], [0.0]]])
     # The second only just overlaps a better box, the third clearly does, and the last two are all but tied.
-    assert _reversal((logits[None], boxes[None]), 1e-3).flatten().tolist() == [0, 5, 0, -5, 5]
+    assert _reversal(logits, boxes, 1e-3).flatten().tolist() == [0, 5, 0, -5, 5]
 
 
 def test_a_flipped_duplicate_passes_only_if_it_was_a_close_call(detector, model):

@@ -56,7 +56,7 @@ def make_spec(sources, tmp_path):
 def probe_results(monkeypatch):
     """The AP by depth that stands in for the trials."""
     results = {"decoder": 0.5}
-    monkeypatch.setattr(strategy, "probe_ap", lambda _, features, *__: results[features.depth])
+    monkeypatch.setattr(strategy.exact, "probe_ap", lambda _, features, *__: results[features.depth])
     return results
 
 
@@ -140,7 +140,7 @@ def test_the_probe_tells_a_visible_class_from_an_invisible_one_and_is_not_repeat
     boxes = [[(NEW_CLASS, [7 * number % 80, 11 * number % 60, 15, 15])] for number in range(12)]
     invisible["dataset"]["train_data_sources"] = [write_coco(tmp_path / "noise", coco([NEW_CLASS], boxes))]
     first = ap(visible)
-    assert ap(invisible) < strategy.PROBE_AP < first
+    assert ap(invisible) < strategy.exact.PROBE_AP < first
     monkeypatch.delattr(probe, "_train")
     assert ap(visible) == first
 
@@ -177,7 +177,7 @@ def test_replay_images_are_the_new_classs_negatives_but_for_those_held_out(make_
 
 @pytest.mark.parametrize(("replay", "limit", "distils"), [(False, 4, False), (False, 3, True), (True, 99, True)])
 def test_a_short_run_distils_only_on_replay_images_and_in_head_tuning(make_spec, monkeypatch, replay, limit, distils):
-    monkeypatch.setattr(strategy, "LONG_EPOCH_STEPS", limit)  # the scenes alone make 3 steps
+    monkeypatch.setattr(strategy.distill, "LONG_EPOCH_STEPS", limit)  # the scenes alone make 3 steps
     data = DinoDataModule(make_spec("scenes", replay, mode="distill"))
     options = data.retention.loss_options(data.make_supervision(), data.teacher)
     assert (options.distillation is not None) == distils
@@ -186,7 +186,7 @@ def test_a_short_run_distils_only_on_replay_images_and_in_head_tuning(make_spec,
 
 @pytest.mark.parametrize(("images", "replay", "folder"), [("scenes", False, "scenes"), ("scenes", True, "replay")])
 def test_distillation_is_zero_at_the_teacher_and_pulls_back_to_it(make_spec, monkeypatch, images, replay, folder):
-    monkeypatch.setattr(strategy, "LONG_EPOCH_STEPS", 1)
+    monkeypatch.setattr(strategy.distill, "LONG_EPOCH_STEPS", 1)
     data = DinoDataModule(make_spec(images, replay, mode="distill"))
     student, options = (
         DinoModule(data).detector.eval(),

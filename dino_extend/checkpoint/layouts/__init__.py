@@ -1,6 +1,6 @@
 """One layout per model family, and detection of the layout that a file has."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,23 +9,22 @@ from torch import Tensor
 from dino_extend.checkpoint.layouts.base import Layout, Role
 from dino_extend.checkpoint.layouts.mmdetection import MMDetection
 from dino_extend.checkpoint.layouts.tao import Idea, Tao
-from dino_extend.checkpoint.layouts.transformers_detr import TransformersDetr
+from dino_extend.checkpoint.layouts.transformers import Transformers, family_of
 from dino_extend.core.classes import MAX_CLASSES
 from dino_extend.core.errors import DinoExtendError
 
 TAO = Tao()
-TRANSFORMERS_DETR = TransformersDetr()
 FILE_LAYOUTS = (Idea(), TAO, MMDetection())  # IDEA's first: TAO's takes any file with their common keys
 
-__all__ = ["FILE_LAYOUTS", "TAO", "TRANSFORMERS_DETR", "Layout", "Role"]
+__all__ = ["FILE_LAYOUTS", "TAO", "Layout", "Role"]
 
 _CONTAINERS = ("state_dict", "model", "model_state_dict", None)  # None: the file is a bare dictionary of weights
-_SUPPORTED = "give a TAO, IDEA or MMDetection DINO checkpoint, or a transformers DETR folder"
+_SUPPORTED = "give a TAO, IDEA or MMDetection DINO checkpoint, or a folder that transformers saved"
 # Part of a key, and what it gives away. Some of these share our families' markers, so they are looked for first.
 _OTHER_FAMILIES = {
     "transformer.level_embeds": "a detrex model",
-    "enc_score_head.": "an RT-DETR or D-FINE model",
-    "enc_out_class_embed.0.": "an RF-DETR model",
+    "enc_score_head.": "an RT-DETR or D-FINE model outside a transformers folder",
+    "enc_out_class_embed.0.": "an RF-DETR model outside a transformers folder",
     "fusion_layers.": "a Grounding DINO model",
     "sem_seg_head.": "a segmentation model",
 }
@@ -39,15 +38,21 @@ class Weights(NamedTuple):
     extras: dict[str, Any]
 
 
-def find_weights(contents: object, layouts: Sequence[Layout], path: Path) -> Weights:
+def find_weights(contents: object, path: Path) -> Weights:
     """Split `contents` into one model's weights and the rest."""
     if not isinstance(contents, dict):
         raise DinoExtendError(f"{path} holds a pickled object, not named weights: save the model's state_dict().")
     container, state = _find_state(contents, path)
+    if (
+        isinstance(contents.get("config"), dict) and "processor" in contents
+    ):  # a transformers folder, or our copy of one
+        own = Transformers(family_of(contents["config"], path), state, path)
+        _check_class_tensors(own, state, path)
+        return Weights(own, state, "", _rest(contents, container, set(state), own))
     for clue, family in _OTHER_FAMILIES.items():
         if any(clue in key for key in state):
             raise DinoExtendError(f"{path} is {family}, which is not supported: {_SUPPORTED}.")
-    for layout in layouts:
+    for layout in FILE_LAYOUTS:
         prefix = _find_prefix(state, layout.marker)
         if prefix is None:
             continue

@@ -1,0 +1,120 @@
+"""Hugging Face transformers' detectors: a folder with the weights, `config.json` and the image processor's settings.
+
+Training's own files hold the same three things in one `.pth`.
+"""
+
+import json
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import safetensors.torch
+
+from dino_extend.checkpoint.files import CHECKPOINT_SUFFIXES, read_file
+from dino_extend.checkpoint.layouts.base import Extras, Layout, Role, Tensors
+from dino_extend.checkpoint.layouts.image_processor import read_processor, updated_processor
+from dino_extend.checkpoint.metadata import METADATA_KEY, Metadata
+from dino_extend.core.classes import display_names
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.files import atomic_write, write_json
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.models.transformers.families import CLASS_HEADS, FAMILIES, LABEL_TABLE, PROPOSAL_HEADS, Family
+
+CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+class Transformers(Layout):
+    name = "transformers"
+    trainable = True
+    class_tensors = MappingProxyType(
+        {
+            rf"({PROPOSAL_HEADS})\.(weight|bias)": Role.PROPOSAL_HEAD,
+            rf"({CLASS_HEADS})\.(weight|bias)": Role.HEAD,
+            rf"{LABEL_TABLE}\.weight": Role.LABEL_TABLE,
+        }
+    )
+
+    def __init__(self, family: Family, tensors: Tensors, source: Path) -> None:
+        """Which of several tied heads a file holds depends on the release that saved it, so one is looked for."""
+        heads = [key for key in tensors if key.endswith("weight") and self.role_of(key) is Role.HEAD]
+        if not heads:
+            raise DinoExtendError(f"{source} has no class head: give a model that {family.model_class} saved.")
+        self.family = family
+        vars(self).update(title=f"transformers {family.title}", head=heads[0], spare_head_rows=int(family.softmax))
+
+    def stored_names(self, extras: Extras) -> list[str] | None:
+        labels = {str(class_id): str(name) for class_id, name in (extras["config"].get("id2label") or {}).items()}
+        return [labels.get(str(class_id), f"LABEL_{class_id}") for class_id in range(len(labels))] or None
+
+    def stored_counts(self, extras: Extras) -> dict[str, int]:
+        return {}
+
+    def preprocessing(self, extras: Extras, path: Path) -> Preprocessing:
+        return read_processor(self.family.processor | extras.get("processor", {}), path)
+
+    def updated_extras(self, extras: Extras, tensors: Tensors, prefix: str, metadata: Metadata) -> Extras:
+        names = display_names(metadata.classes)
+        config = {key: len(names) if key == "num_labels" else value for key, value in extras["config"].items()}
+        config["id2label"] = {str(class_id): name for class_id, name in enumerate(names)}
+        config["label2id"] = {name: class_id for class_id, name in enumerate(names)}
+        processor = updated_processor(extras.get("processor", {}), self.family, metadata.preprocessing)
+        return extras | {"config": config, "processor": processor}
+
+    def summary(self, tensors: Tensors, extras: Extras) -> dict[str, str]:
+        return {}
+
+    def usage(self, tensors: Tensors, path: Path) -> str:
+        return f"In transformers, load it with {self.family.model_class}.from_pretrained({str(path)!r})."
+
+    def write(self, contents: dict[str, Any], path: Path, source: Path | None) -> None:
+        """A model with a branch is never a folder: transformers would open that, and silently lack its classes."""
+        if path.suffix.lower() in CHECKPOINT_SUFFIXES or contents[METADATA_KEY]["branches"]:
+            return super().write(contents, path, source)
+        # safetensors refuses tensors that share memory or are not contiguous.
+        tensors = {key: tensor.contiguous().clone() for key, tensor in contents[self.weights_key].items()}
+        with atomic_write(path / WEIGHT_FILES[0]) as file:
+            file.write(safetensors.torch.save(tensors, metadata={"format": "pt"}))
+        if contents["processor"]:
+            write_json(path / PROCESSOR, contents["processor"])
+        # Last, so that a new folder is not taken for a model before it is whole.
+        return write_json(path / CONFIG, contents["config"] | {METADATA_KEY: contents[METADATA_KEY]})
+
+
+def family_of(config: object, source: object) -> Family:
+    model_type = config.get("model_type") if isinstance(config, dict) else None
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise DinoExtendError(
+            f"{source} holds a transformers model of type {model_type!r}, which is not supported. Give one of "
+            f"{', '.join(family.title for family in FAMILIES.values())}, or a TAO, IDEA or MMDetection DINO checkpoint."
+        )
+    return FAMILIES[model_type]
+
+
+def folder_of(path: Path) -> Path | None:
+    """The model folder that `path` is, or is one of the files of."""
+    if path.is_dir():
+        return path
+    return path.parent if path.name in (CONFIG, *WEIGHT_FILES) and (path.parent / CONFIG).is_file() else None
+
+
+def read_folder(folder: Path) -> dict[str, Any]:
+    """The folder's contents, arranged as in a checkpoint file."""
+    weights = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+    if weights is None or not (folder / CONFIG).is_file():
+        raise DinoExtendError(
+            f"{folder} is a folder without both {CONFIG} and {WEIGHT_FILES[0]}: "
+            "give the checkpoint file itself, or a folder that transformers saved."
+        )
+    config = read_settings(folder / CONFIG)
+    family_of(config, folder)
+    ours = {METADATA_KEY: config.pop(METADATA_KEY)} if METADATA_KEY in config else {}
+    processor = read_settings(folder / PROCESSOR) if (folder / PROCESSOR).is_file() else {}
+    return {Transformers.weights_key: read_file(weights), "config": config, "processor": processor, **ours}
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise DinoExtendError(f"Cannot read {path} ({error}): download or copy it again.") from error

@@ -1,0 +1,137 @@
+"""Each of transformers' detector families learns a class and keeps the old ones, on a tiny model of its own.
+
+    python scripts/bench_families.py -o OUT [--families rt_detr d_fine] [--modes off distill exact]
+
+A model is first trained from random weights on generated circles and squares. It then gains triangles, from scenes in
+which squares have no boxes. The metrics are COCO AP on 60 further scenes. What has finished in OUT is not repeated.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import torch
+import transformers
+
+from dino_extend import remap, train
+from dino_extend.core.display import text_table
+from dino_extend.models.transformers.families import FAMILIES
+from dino_extend.toy import INPUT_SIDE, NEW_CLASS, OLD_CLASSES
+from dino_extend.toy.scenes import write_scenes
+
+WIDTH, CHANNELS = 64, [16, 32, 48, 64]
+OLD_SCENES, OLD_EPOCHS = 1600, 5
+NEW_SCENES, NEW_EPOCHS = 320, 8
+RATE = 5e-4  # a tiny model takes higher learning rates than a real one
+
+LAYERS = {"d_model": WIDTH, "decoder_layers": 2, "decoder_ffn_dim": 2 * WIDTH, "num_queries": 12}
+ENCODER = {
+    "encoder_layers": 1,
+    "encoder_ffn_dim": 2 * WIDTH,
+    "encoder_attention_heads": 4,
+    "decoder_attention_heads": 4,
+}
+RESNET = {"embedding_size": 16, "hidden_sizes": CHANNELS, "depths": [1, 1, 1, 1], "layer_type": "basic"}
+HYBRID = {
+    "backbone_config": {"model_type": "rt_detr_resnet", **RESNET, "out_indices": [2, 3, 4]},
+    "encoder_in_channels": CHANNELS[1:],
+    "encoder_hidden_dim": WIDTH,
+    "hidden_size": WIDTH,
+    "hidden_expansion": 0.25,
+    "decoder_in_channels": [WIDTH] * 3,
+    "num_denoising": 4,
+    **ENCODER,
+}
+SETTINGS = {
+    "detr": {"backbone_config": {"model_type": "resnet", **RESNET, "out_indices": [3]}, **ENCODER},
+    "conditional_detr": {"backbone_config": {"model_type": "resnet", **RESNET, "out_indices": [3]}, **ENCODER},
+    "deformable_detr": {
+        "backbone_config": {"model_type": "resnet", **RESNET, "out_indices": [2, 3, 4]},
+        "num_feature_levels": 3,
+        **ENCODER,
+    },
+    "rt_detr": HYBRID,
+    "rt_detr_v2": HYBRID,
+    "d_fine": HYBRID | {"depth_mult": 0.34},
+    "rf_detr": {
+        "backbone_config": {
+            "model_type": "rf_detr_dinov2",
+            "hidden_size": 48,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "image_size": INPUT_SIDE,
+            "patch_size": 8,
+            "num_windows": 2,
+            "out_indices": [1, 2],
+        },
+        "decoder_self_attention_heads": 4,
+        "decoder_cross_attention_heads": 4,
+        "c2f_num_blocks": 1,
+        "group_detr": 2,
+    },
+}
+
+
+def write_random_model(family: str, folder: Path, **changes) -> Path:
+    """As transformers saves it, with its image processor."""
+    model_class = getattr(transformers, FAMILIES[family].model_class)
+    config = model_class.config_class(**LAYERS | SETTINGS[family] | changes, id2label=dict(enumerate(OLD_CLASSES)))
+    torch.manual_seed(0)
+    model_class(config).save_pretrained(folder)
+    if FAMILIES[family].takes_padding:
+        processor = transformers.DetrImageProcessor(size={"shortest_edge": INPUT_SIDE, "longest_edge": 2 * INPUT_SIDE})
+    else:
+        processor = transformers.RTDetrImageProcessor(size={"height": INPUT_SIDE, "width": INPUT_SIDE})
+    processor.save_pretrained(folder)
+    return folder
+
+
+def training_spec(start: Path, results: Path, scenes: dict, validation: dict, mode: str, epochs: int) -> dict:
+    return {
+        "results_dir": results,
+        "dataset": {
+            "train_data_sources": scenes,
+            "val_data_sources": validation,
+            "batch_size": 8,
+            "workers": 0,
+            "augmentation": {"scales": [INPUT_SIDE], "train_random_resize": [INPUT_SIDE]},
+        },
+        "train": {
+            "pretrained_model_path": start,
+            "num_epochs": epochs,
+            "validation_interval": epochs,
+            "keep_checkpoints": 0,
+            "precision": "fp32",
+            "retention": {"mode": mode},
+            "optim": {"lr": RATE, "lr_backbone": RATE, "lr_steps": [epochs - 1]},
+        },
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("-o", "--output", type=lambda name: Path(name).resolve(), required=True)
+    parser.add_argument(
+        "--families", nargs="+", choices=FAMILIES, default=[name for name in FAMILIES if name != "detr"]
+    )
+    parser.add_argument("--modes", nargs="+", choices=("off", "distill", "exact"), default=["off", "distill", "exact"])
+    args = parser.parse_args()
+    old = write_scenes(args.output / "old", OLD_SCENES, seed=100, labelled=OLD_CLASSES)
+    new = write_scenes(args.output / "new", NEW_SCENES, seed=1, labelled=[OLD_CLASSES[0], NEW_CLASS])
+    validation, lines = write_scenes(args.output / "val", 60, seed=2), []
+    for family in args.families:
+        folder = args.output / family
+        if not (start := folder / "start").exists():
+            spec = training_spec(write_random_model(family, folder / "random"), folder, old, [], "off", OLD_EPOCHS)
+            remap(train(spec).model_folder, NEW_CLASS, output=start)
+        for mode in args.modes:
+            if not (report := folder / mode / "train/report.json").exists():
+                train(training_spec(start, folder / mode, new, validation, mode, NEW_EPOCHS))
+            result = json.loads(report.read_bytes())
+            after = (f"{100 * entry['after']['AP']:.1f}" for entry in result["per_class"])
+            lines.append([FAMILIES[family].title, mode, f"{100 * result['old_mAP_before']:.1f}", *after])
+    print(text_table(["family", "mode", "old mean before", *OLD_CLASSES, NEW_CLASS], lines))
+
+
+if __name__ == "__main__":
+    main()

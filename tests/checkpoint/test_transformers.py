@@ -1,0 +1,136 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from dino_extend import DinoExtendError, inspect, load, load_spec, remap
+from dino_extend.checkpoint.store import find_remaps, open_checkpoint
+
+
+def write_folder(folder, config, tensors, processor=None):
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"id2label": {"0": "cat", "1": "dog"}} | config))
+    if processor:
+        (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder
+
+
+def head(name, rows):
+    return {f"{name}.weight": torch.randn(rows, 4), f"{name}.bias": torch.randn(rows)}
+
+
+@pytest.fixture
+def detr(tmp_path):
+    return lambda processor=None, **config: write_folder(
+        tmp_path / "detr", {"model_type": "detr"} | config, head("class_labels_classifier", 3), processor
+    )
+
+
+@pytest.fixture
+def hub(detr, tmp_path, monkeypatch):
+    """A stand-in for the hub, with the one model owner/detr. It lists the files that were asked for."""
+    from huggingface_hub.errors import EntryNotFoundError
+
+    folder, asked = detr(), []
+    (folder / "modeling.py").write_text("raise SystemExit")
+
+    def download(model_id, name):
+        asked.append(name)
+        if model_id != "owner/detr" or not (folder / name).exists():
+            raise EntryNotFoundError("404 Not Found")
+        return str(folder / name)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    return asked
+
+
+def test_the_padding_row_of_rt_detr_stays_last(tmp_path):
+    tensors = head("model.decoder.class_embed.0", 2) | head("model.enc_score_head", 2)
+    tensors["model.denoising_class_embed.weight"] = table = torch.randn(3, 4)
+    output = remap(write_folder(tmp_path / "rt", {"model_type": "rt_detr"}, tensors), "bat").output
+    after = load_file(output / "model.safetensors")
+    assert [len(after[key]) for key in tensors] == [3, 3, 3, 3, 4]
+    assert torch.equal(after["model.denoising_class_embed.weight"][[0, 1, 3]], table)
+    preprocessing = inspect(output).preprocessing
+    assert (preprocessing.stretch_to, preprocessing.mean, preprocessing.std) == ((640, 640), (0,) * 3, (1,) * 3)
+
+
+@pytest.mark.parametrize(
+    ("processor", "size"),
+    [
+        (None, (1066, 800)),
+        ({"size": 300, "max_size": 350}, (350, 262)),
+        ({"size": {"shortest_edge": 300, "longest_edge": None}}, (400, 300)),
+        ({"size": {"max_height": 320, "max_width": 320}}, (320, 240)),
+        ({"size": {"height": 96, "width": 128}}, (128, 96)),
+    ],
+)
+def test_each_way_that_a_processor_gives_its_size(detr, processor, size):
+    assert inspect(detr(processor)).preprocessing.input_size(640, 480) == size
+
+
+def test_a_new_input_size_reaches_the_processor(detr):
+    output = remap(detr({"size": 300, "max_size": 350, "format": "coco_detection"}), input_size="480,640").output
+    processor = json.loads((output / "preprocessor_config.json").read_bytes())
+    assert processor["size"] == {"shortest_edge": 480, "longest_edge": 640}
+    assert "max_size" not in processor
+    assert processor["format"] == "coco_detection"
+
+
+def test_a_processor_that_is_not_followed_is_mentioned(detr, caplog):
+    inspect(detr({"resample": 3}))
+    assert "resample is 3" in caplog.text
+
+
+def test_a_broken_processor_is_named(detr):
+    with pytest.raises(DinoExtendError, match=r"image processor of .*detr has unusable settings: \{'size': \{'edge'"):
+        inspect(detr({"size": {"edge": 3}}))
+
+
+def test_another_family_is_refused_by_name(detr):
+    with pytest.raises(DinoExtendError, match="of type 'yolos', which is not supported"):
+        inspect(detr(model_type="yolos"))
+
+
+def test_a_hub_model_is_remapped_into_the_working_directory(hub):
+    assert remap("owner/detr", "bat").output == Path("detr_add_bat")
+    assert set(hub) == {"config.json", "preprocessor_config.json", "model.safetensors"}
+    (found,) = find_remaps(open_checkpoint("owner/detr"))
+    assert found.metadata.classes == ("cat", "dog", "bat")
+    with pytest.raises(DinoExtendError, match="owner/typo does not exist as a file or a folder, and cannot be fetched"):
+        inspect("owner/typo")
+
+
+def test_a_spec_keeps_a_hub_id_unless_there_is_such_a_folder(tmp_path):
+    (path := tmp_path / "train.yaml").write_text("train: {pretrained_model_path: owner/detr}")
+    spec = load_spec(path, ["evaluate.checkpoint=owner/other", "export.checkpoint=owner/model.pth"])
+    assert load_spec(spec).train.pretrained_model_path == Path("owner/detr")
+    assert spec.evaluate.checkpoint == Path("owner/other")
+    assert spec.export.checkpoint.is_absolute()
+    (tmp_path / "owner").mkdir()
+    assert load_spec(path).train.pretrained_model_path == tmp_path / "owner/detr"
+
+
+@pytest.mark.slow
+def test_a_models_own_code_is_not_run_and_missing_weights_are_named(tmp_path):
+    pytest.importorskip("transformers")
+    from bench_families import write_random_model
+
+    folder = write_random_model("detr", tmp_path / "model")
+    (folder / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = json.loads((folder / "config.json").read_bytes())
+    config["auto_map"] = {"AutoModelForObjectDetection": "mine.Model", "AutoConfig": "mine.Config"}
+    config["_attn_implementation"] = "owner/kernel"
+    (folder / "config.json").write_text(json.dumps(config))
+    assert load(folder).classes == ["circle", "square"]
+    assert not (tmp_path / "ran").exists()
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["bbox_predictor.layers.0.bias"]
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(DinoExtendError, match=r"lacks, or has another shape for, bbox_predictor\.layers\.0\.bias"):
+        load(folder)
