@@ -7,6 +7,9 @@ from enum import IntEnum
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
+
+from dino_extend.data.images import open_image
 
 
 class Coverage(IntEnum):
@@ -37,6 +40,9 @@ class ImageSet:
 
     def paths(self) -> list[Path]:
         return [self.path(index) for index in range(len(self))]
+
+    def open(self, index: int) -> Image.Image:
+        return open_image(self.path(index))
 
     def span(self, index: int) -> slice:
         """Where image `index` has its entries in `boxes`, `class_ids` and `crowd`."""

@@ -37,11 +37,15 @@ def open_image(path: str | Path) -> Image.Image:
         image.load()
         # Not ImageOps.exif_transpose, which writes the EXIF data again and fails on any tag of an odd type.
         turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-        is_deep = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
-        # A plain conversion would clip 16-bit grey to white.
-        rgb = (image.convert("I").point(lambda value: value / 257) if is_deep else image).convert("RGB")
+        rgb = as_rgb(image)
     rgb.info = {}  # so that nothing rotates it a second time
     return rgb if turn is None else rgb.transpose(turn)
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    """A plain conversion would clip 16-bit grey to white."""
+    is_deep = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+    return (image.convert("I").point(lambda value: value / 257) if is_deep else image).convert("RGB")
 
 
 def probe_image(path: str | Path) -> tuple[tuple[int, int], int]:

@@ -1,7 +1,7 @@
 """Two models on the same images: what was learnt and what was forgotten."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
 from textwrap import fill
@@ -16,7 +16,7 @@ from dino_extend.evaluation.agreement import survivors as survivors
 from dino_extend.evaluation.bootstrap import CONFIDENCE, RESAMPLES, SEED, Interval, Intervals, bootstrap
 from dino_extend.evaluation.held_out import HeldOut
 from dino_extend.evaluation.metrics import NOT_MEASURED, ClassScore, mean_of_measured, points, score
-from dino_extend.evaluation.verdict import Verdict, judge
+from dino_extend.evaluation.verdict import SPEC_ADVICE, Advice, Verdict, judge
 
 FORMAT_VERSION = 1
 SHOWN_CLASSES = 12  # longer lists are cut short or folded away
@@ -95,6 +95,13 @@ class Comparison(Displayed):
     input_sizes: tuple[Preprocessing, Preprocessing] | None = None  # before and after
     same_old_weights: bool = False  # from `has_same_old_weights`: on one input, the old outputs cannot differ
     held_out: HeldOut | None = field(default=None, repr=False)
+    advice: Advice = field(default=SPEC_ADVICE, repr=False)
+
+    def recorded_at(self, epoch: int) -> "Comparison":
+        """With its own AP as the history's last entry. A resumed run may repeat epochs, so theirs are dropped."""
+        earlier = [entry for entry in self.history if entry["epoch"] < epoch]
+        ap = {change.name: change.after.ap for change in self.changes}
+        return replace(self, history=[*earlier, {"epoch": epoch, "ap": ap}])
 
     @cached_property
     def intervals(self) -> Intervals:

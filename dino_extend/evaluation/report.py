@@ -161,8 +161,7 @@ def image_pairs(comparison: Comparison, differences: Sequence[Difference]) -> li
 
 
 def draw_pair(images: ImageSet, classes: Sequence[str], difference: Difference) -> Pair:
-    path = images.path(difference.image)
-    original = open_image(path)
+    path, original = images.path(difference.image), images.open(difference.image)
     image = ImageOps.contain(original, IMAGE_SIZE)
     scale = image.width / original.width
     image = _spotlight(image, difference.boxes * scale)

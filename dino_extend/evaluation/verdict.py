@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from textwrap import fill
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from dino_extend.core.classes import short_list
 from dino_extend.core.display import Displayed
@@ -28,18 +28,30 @@ LOST_AGREEMENT = 0.7
 MAX_ADDED_SHARE = 0.5  # a model that fires everywhere would reproduce every detection
 SHOWN_REASONS = 6
 
-HOW_TO_VERIFY = (
-    "To verify them, add labelled images of {names} to dataset.val_data_sources, or train with more images that show "
-    "them, labelled or not, as train.retention.replay_sources."
-)
-HOW_TO_SETTLE = "To settle this, add more labelled images of {names} to dataset.val_data_sources."
-HOW_TO_KEEP = (
-    "To keep them, train with train.retention.mode exact, or with distill and images that show them, labelled or "
-    "not, as train.retention.replay_sources."
-)
 HOW_TO_RESIZE = "The input size changed, which alone can cause this: try the old size first."
 
 Basis = Literal["identical outputs", "AP", "held-out agreement", "validation agreement", "removed", "none"]
+
+
+class Advice(NamedTuple):
+    """What to supply or change, in the terms of how the model was trained."""
+
+    to_verify: str
+    to_settle: str
+    to_keep: str
+
+
+SPEC_ADVICE = Advice(
+    to_verify=(
+        "To verify them, add labelled images of {names} to dataset.val_data_sources, or train with more images that "
+        "show them, labelled or not, as train.retention.replay_sources."
+    ),
+    to_settle="To settle this, add more labelled images of {names} to dataset.val_data_sources.",
+    to_keep=(
+        "To keep them, train with train.retention.mode exact, or with distill and images that show them, labelled or "
+        "not, as train.retention.replay_sources."
+    ),
+)
 
 
 class Status(StrEnum):
@@ -108,7 +120,7 @@ def judge(comparison: "Comparison") -> Verdict:
         return Verdict(status, _why_kept(classes, mean), "", per_class)
     lost, unsure = ([one for one in entries if one.status is kind] for kind in (Status.LOST, Status.NOT_VERIFIED))
     reasons = _lines(lost) + _lines(unsure, "Not verified: " if lost else "")
-    return Verdict(status, reasons, _advice(status, classes, comparison.sizes_differ), per_class)
+    return Verdict(status, reasons, _advice(status, classes, comparison), per_class)
 
 
 def _judge_class(change: "ClassChange", comparison: "Comparison") -> ClassVerdict:
@@ -222,10 +234,11 @@ def _why_kept(classes: Sequence[ClassVerdict], mean: ClassVerdict | None) -> lis
     return reasons
 
 
-def _advice(status: Status, classes: Sequence[ClassVerdict], sizes_differ: bool) -> str:
+def _advice(status: Status, classes: Sequence[ClassVerdict], comparison: "Comparison") -> str:
+    to_verify, to_settle, to_keep = comparison.advice
     if status is Status.LOST:
-        return f"{HOW_TO_RESIZE} {HOW_TO_KEEP}" if sizes_differ else HOW_TO_KEEP
+        return f"{HOW_TO_RESIZE} {to_keep}" if comparison.sizes_differ else to_keep
     unsure = [entry for entry in classes if entry.status is Status.NOT_VERIFIED]
     # Replay images do not help where AP is measured but in doubt, since labels come first.
-    advice = HOW_TO_VERIFY if any(entry.basis != "AP" for entry in unsure) else HOW_TO_SETTLE
+    advice = to_verify if any(entry.basis != "AP" for entry in unsure) else to_settle
     return advice.format(names=short_list([entry.name for entry in unsure or classes]))

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.dataset import Supervision
+from dino_extend.lightning_bases import Callback
 from dino_extend.models import Detector
 from dino_extend.retention.cache import FeatureCache
 from dino_extend.retention.head_tuning import HeadTuning
@@ -38,7 +40,7 @@ class WeightAveraging(Callback):
         self.min_rate = 0.0 if decay is None else 1 - decay
         self.steps = 0
         weights = self._weights().items()
-        self._starts = {name: weight.clone() for name, weight in weights if start_share and name in anchored}
+        self.starts = {name: weight.clone() for name, weight in weights if start_share and name in anchored}
         self._aside: dict[str, Tensor] = {}  # the averages or the optimizer's weights: whichever the model lacks
         self._model_holds_averages = True
 
@@ -54,13 +56,13 @@ class WeightAveraging(Callback):
     @torch.no_grad()
     def update(self) -> None:
         """Call after each optimizer step. Lightning has no callback hook there."""
-        if self.min_rate == 1 and not (self._starts or self._aside):  # a copy would only repeat the weights
+        if self.min_rate == 1 and not (self.starts or self._aside):  # a copy would only repeat the weights
             return
         self.steps += 1
         weights = self._weights()
         self._aside = self._aside or {name: weight.clone() for name, weight in weights.items()}
-        for name, start in self._starts.items():
-            self._starts[name] = start = start.to(weights[name].device)
+        for name, start in self.starts.items():
+            self.starts[name] = start = start.to(weights[name].device)
             weights[name] = weights[name].lerp(start, self.start_share)
         rate = max(self.min_rate, (RECENCY + 1) / (self.steps + RECENCY))
         torch._foreach_lerp_(list(self._aside.values()), list(weights.values()), rate)
@@ -79,8 +81,10 @@ class WeightAveraging(Callback):
         """The model's state dict with the averages in it. The model itself is left as it is."""
         state = self.model.state_dict()
         if not self._model_holds_averages:
-            averages = {self.model.get_parameter(name): average for name, average in self._aside.items()}
-            names = self.model.named_parameters(remove_duplicate=False)  # a tied weight has several
+            model, tensors = self.model, self.tensors()
+            averages = {tensors[name]: average for name, average in self._aside.items()}
+            # A tied weight has several names.
+            names = chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
             state |= {name: averages[weight] for name, weight in names if weight in averages}
         return state
 
@@ -94,8 +98,12 @@ class WeightAveraging(Callback):
         self._aside = dict(zip(self._weights(), state.get("unaveraged", ()), strict=False))
         self._model_holds_averages = True
 
+    def tensors(self) -> dict[str, Tensor]:
+        """The model's own tensors that are averaged."""
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
     def _weights(self) -> dict[str, Tensor]:
-        return {name: weight.detach() for name, weight in self.model.named_parameters() if weight.requires_grad}
+        return {name: weight.detach() for name, weight in self.tensors().items()}
 
     @torch.inference_mode(False)  # validation swaps too, and training must be able to change the result
     def _swap(self) -> None:

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from pytorch_lightning import LightningDataModule, Trainer
+from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from dino_extend.core.batch import Batch
@@ -20,6 +20,8 @@ from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.dataset import BatchPlan, BatchPlanner, Supervision, TrainingBatches, ValidationImages
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.transforms import KEY
+from dino_extend.data.user_dataset import LabelNames, UserDataset, label_names, write_source
+from dino_extend.lightning_bases import LightningDataModule
 from dino_extend.prepare import prepare_training
 from dino_extend.prepare.evidence import training_device
 from dino_extend.prepare.input_size import is_unknown, size_values
@@ -27,8 +29,9 @@ from dino_extend.prepare.report import raise_on_errors
 from dino_extend.retention.cache import Cache, cache_folder
 from dino_extend.retention.strategy import Retention, TrainingTargets
 from dino_extend.retention.teacher import Teacher
-from dino_extend.spec import SpecSource, load_spec
+from dino_extend.spec import Spec, SpecSource, load_spec
 from dino_extend.spec.migration import MODE_KEY, left_open, pin
+from dino_extend.spec.overrides import path_override
 from dino_extend.spec.values import value_of
 from dino_extend.training.hardware import choose_precision
 from dino_extend.training.loading import leave_signals_to_parent, worker_count
@@ -40,6 +43,10 @@ class DinoDataModule(LightningDataModule):
     Args:
         spec: A spec file, a mapping, or the result of `load_spec`.
         overrides: `key=value` strings, as on the command line.
+        train_dataset: In place of `dataset.train_data_sources`. It gives `(image, {"boxes", "labels"})`, without
+            augmentation, and is copied to the cache folder.
+        val_dataset: Likewise, in place of `dataset.val_data_sources`.
+        classes: The name of each of their labels: a list from label 0, or a mapping.
         cache: In place of the spec's own, to share one with other runs.
         pinned: A stored run's values, by key, for what the spec leaves open.
 
@@ -52,11 +59,14 @@ class DinoDataModule(LightningDataModule):
         spec: SpecSource,
         overrides: Sequence[str] = (),
         *,
+        train_dataset: Dataset | None = None,
+        val_dataset: Dataset | None = None,
+        classes: LabelNames | None = None,
         cache: Cache | None = None,
         pinned: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._given = load_spec(spec, overrides, task="train")
+        self._given = _load_with_datasets(spec, overrides, {"train": train_dataset, "val": val_dataset}, classes)
         self.cache = cache or Cache(None if self._given.train.is_dry_run else cache_folder(self._given))
         self.seed = self._given.train.seed if self._given.train.seed >= 0 else secrets.randbits(31)
         self._start = (0, 0)  # the epoch, and the batches of it that are done
@@ -231,3 +241,26 @@ class DinoDataModule(LightningDataModule):
             pin_memory=self.spec.dataset.pin_memory and self._device.type == "cuda",
             worker_init_fn=leave_signals_to_parent,
         )
+
+
+def _load_with_datasets(
+    source: SpecSource, overrides: Sequence[str], by_role: Mapping[str, Dataset | None], classes: LabelNames | None
+) -> Spec:
+    """Each Dataset is stored, and becomes the one source of its role."""
+    datasets = {role: dataset for role, dataset in by_role.items() if dataset is not None}
+    if bool(datasets) != (classes is not None):
+        raise DinoExtendError(
+            "classes names the labels of train_dataset and val_dataset, so give it with them, and only then: "
+            'classes=["background", "Person"], or {1: "Person"}.'
+        )
+    if classes is None:
+        return load_spec(source, overrides, task="train")
+    # The spec decides where the files go, so it is loaded first, with stand-ins that its overrides can add to.
+    stand_ins = [f"dataset.{role}_data_sources=[{{image_dir: .}}]" for role in datasets]
+    spec = load_spec(source, [*stand_ins, *([overrides] if isinstance(overrides, str) else overrides)], task="train")
+    names, folder, paths = label_names(classes), cache_folder(spec) / "datasets", []
+    for role, dataset in datasets.items():
+        annotations = write_source(UserDataset(dataset, names, f"{role}_dataset"), folder)
+        key = f"dataset.{role}_data_sources.0"
+        paths += [path_override(f"{key}.image_dir", folder), path_override(f"{key}.json_file", annotations)]
+    return load_spec(spec, paths, task="train")

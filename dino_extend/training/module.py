@@ -1,11 +1,10 @@
 """The Lightning module: a training step, a validation pass, and what a checkpoint holds."""
 
 import math
-from dataclasses import replace
 from typing import Any, cast
 
 import torch
-from pytorch_lightning import Callback, LightningModule
+from pytorch_lightning import Callback
 from torch import Tensor, nn
 
 from dino_extend.checkpoint.detector import checkpoint_of, load_tensors
@@ -21,6 +20,7 @@ from dino_extend.data.image_set import ImageSet
 from dino_extend.evaluation.comparison import Comparison, compare_detections
 from dino_extend.evaluation.metrics import mean_of_measured
 from dino_extend.evaluation.predict import to_detections
+from dino_extend.lightning_bases import LightningModule
 from dino_extend.models.layers import batch_norms
 from dino_extend.models.protocol import LossOptions
 from dino_extend.prepare.stored_size import with_stored_size
@@ -294,16 +294,14 @@ class Validation:
         if len(found) < len(images):  # the trainer limits validation, so score only the images that it ran
             images = images.select(range(len(found)))
         baseline = self.data.detect_baseline()[: len(found)]
-        comparison = compare_detections(images, classes, baseline, found, self.data.retention.old_ids)
-        per_class = {change.name: change.after.ap for change in comparison.changes}
-        earlier = [entry for entry in self.history if entry["epoch"] < epochs_done]
-        self.history = [*earlier, {"epoch": epochs_done, "ap": per_class}]
-        self.comparison, self.step = replace(comparison, history=self.history), step
+        comparison = compare_detections(images, classes, baseline, found, self.data.retention.old_ids, self.history)
+        self.comparison, self.step = comparison.recorded_at(epochs_done), step
+        self.history = list(self.comparison.history)
         metrics = {
             "val_score": comparison.selection_score,
             "val_mAP": comparison.means()["mAP"],
             "val_mAP50": mean_of_measured(change.after.ap50 for change in comparison.changes),
-            **{f"val_AP/{name}": ap for name, ap in per_class.items()},
+            **{f"val_AP/{change.name}": change.after.ap for change in comparison.changes},
         }
         return {name: value for name, value in metrics.items() if value is not None}
 

@@ -31,7 +31,7 @@ from dino_extend.training.run_folder import SafeCheckpointIO
 DRY_RUN_BATCHES = 2
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-# Lightning is published under both names, and a Trainer takes only the classes of its own.
+# Lightning is published under both names. The Trainer here is pytorch_lightning's, and knows only that one's classes.
 THEIR_PACKAGE, OUR_PACKAGE = "lightning.pytorch.", "pytorch_lightning."
 _BASE_CLASSES = {"train.loggers": Logger, "train.callbacks": Callback}
 
@@ -105,7 +105,8 @@ def _loggers(folder: Path) -> list[CSVLogger | TensorBoardLogger]:
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
     """Hides Lightning's advice on Trainer arguments, which users of a spec cannot set."""
-    loggers = {logger: logger.level for logger in map(logging.getLogger, ("pytorch_lightning", "lightning_fabric"))}
+    names = ("pytorch_lightning", "lightning_fabric", "lightning.pytorch")  # imported later, the last takes over
+    loggers = {logger: logger.level for logger in map(logging.getLogger, names)}
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"pytorch_lightning\.|lightning_fabric\.")
