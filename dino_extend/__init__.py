@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from dino_extend.commands.verify import gen_trt_engine, verify
     from dino_extend.commands.view import export_coco, view
     from dino_extend.fiftyone_bridge.open_images import fetch_open_images
+    from dino_extend.plugin.callbacks import RetentionAveraging, RetentionReport
+    from dino_extend.plugin.targets import PseudoLabelDataset, loss_mask
     from dino_extend.spec import load_spec
     from dino_extend.training.data_module import DinoDataModule
     from dino_extend.training.module import DinoModule
@@ -30,6 +32,9 @@ __all__ = [
     "DinoDataModule",
     "DinoExtendError",
     "DinoModule",
+    "PseudoLabelDataset",
+    "RetentionAveraging",
+    "RetentionReport",
     "compare",
     "demo",
     "evaluate",
@@ -42,6 +47,7 @@ __all__ = [
     "inspect",
     "load",
     "load_spec",
+    "loss_mask",
     "preview",
     "remap",
     "spec_text",
@@ -55,6 +61,10 @@ __all__ = [
 _MODULES = {
     "DinoDataModule": "training.data_module",
     "DinoModule": "training.module",
+    "PseudoLabelDataset": "plugin.targets",
+    "loss_mask": "plugin.targets",
+    "RetentionAveraging": "plugin.callbacks",
+    "RetentionReport": "plugin.callbacks",
     "fetch_open_images": "fiftyone_bridge.open_images",
     "load_spec": "spec",
     "load": "commands.inspect",

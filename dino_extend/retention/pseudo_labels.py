@@ -22,6 +22,10 @@ IGNORE_SHARE = 0.4  # of a class's threshold
 CONFIRMING_SHARE = 0.75  # of a class's threshold, which a detection must reach in the second view
 CLEAR_SCORE = 0.5
 MIN_OBJECTS = 5  # fewer cannot hold a class in place, and may all be mistakes
+HOW_TO_SHOW = (
+    "so distillation has nothing to keep them with. Add images that show them, labelled or not, as "
+    "train.retention.replay_sources, or set train.retention.mode to exact."
+)
 
 
 @dataclass(frozen=True)
@@ -175,7 +179,8 @@ def absent_classes(images: ImageSet, labels: PseudoLabels) -> list[int]:
     return [class_id for class_id in labels.thresholds if real[class_id] + labels.clear_counts[class_id] < MIN_OBJECTS]
 
 
-def describe(images: ImageSet, labels: PseudoLabels, classes: Sequence[str]) -> None:
+def describe(images: ImageSet, labels: PseudoLabels, classes: Sequence[str], advice: str = HOW_TO_SHOW) -> None:
+    """`advice` ends the warning about old classes that the images lack."""
     absent = absent_classes(images, labels)
     lines = [
         (classes[class_id], f"{threshold:.2f}", *labels.counts(class_id))
@@ -188,8 +193,7 @@ def describe(images: ImageSet, labels: PseudoLabels, classes: Sequence[str]) -> 
     if absent:
         warn(
             f"The training images hardly show {', '.join(classes[class_id] for class_id in absent)} (fewer than "
-            f"{MIN_OBJECTS} clear objects each), so distillation has nothing to keep them with. Add images that show "
-            "them, labelled or not, as train.retention.replay_sources, or set train.retention.mode to exact."
+            f"{MIN_OBJECTS} clear objects each), {advice}"
         )
 
 
