@@ -10,6 +10,7 @@ import argparse
 import runpy
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -81,9 +82,11 @@ def run_case(name, config, changes, record):
     state = model.state_dict(prefix=prefix)
     rows = fill_weights(state)
     images, padding = case_batch() if record else make_batch()[:2]
-    (logits, boxes), unpadded = run(images, padding), [layers[-1] for layers in run(images[:1], padding[:1])]
+    with mock.patch("torch.topk", wraps=torch.topk) as ranking:
+        padded, unpadded = run(images, padding), run(images[:1], padding[:1])
     if record:
-        values = {"logits": logits, "boxes": boxes, "unpadded_logits": unpadded[0], "unpadded_boxes": unpadded[1]}
+        values = {"logits": padded[0], "boxes": padded[1]}
+        values |= {"unpadded_logits": unpadded[0][-1], "unpadded_boxes": unpadded[1][-1]}
         values["frozen"] = [prefix + key for key, weight in model.named_parameters() if not weight.requires_grad]
         if indices := [state[key] for key in state if key.endswith(INDEX)]:
             values[INDEX] = indices[0]  # every block has the same
@@ -92,9 +95,18 @@ def run_case(name, config, changes, record):
     with tempfile.TemporaryDirectory() as folder:
         torch.save({"state_dict": state, **extras}, path := Path(folder) / "model.pth")
         ours = dino_extend.load(path)
-    pairs = zip((*ours(images, padding), *ours(images[:1])), (logits[-1], boxes[-1], *unpadded), strict=True)
-    errors = [f"{(own - theirs).abs().max():.1e}" for own, theirs in pairs]
-    print("{}: logits differ by {} and boxes by {}; without padding, by {} and {}".format(name, *errors))
+    chosen = [torch.topk(*call.args, **call.kwargs).indices for call in ranking.call_args_list]
+    print(f"{name}, padded: {difference(ours, ours.encode(images, padding), padded, chosen[0])}")
+    print(f"{name}, unpadded: {difference(ours, ours.encode(images[:1]), unpadded, chosen[1])}")
+
+
+def difference(ours, memory, theirs, chosen):
+    """Under their ranking of the proposals, since rounding can swap two whose scores all but tie."""
+    own, swapped = ours.head(memory).matching, ours.head(memory, chosen=chosen).matching
+    logits, boxes = ((a[1:] - b).abs().max() for a, b in zip(swapped, theirs, strict=True))
+    moved = (own.boxes[0] - swapped.boxes[0]).abs().amax(-1) > 1e-4
+    gap = (own.logits[0].amax(-1) - swapped.logits[0].amax(-1)).abs().max()
+    return f"logits within {logits:.1e}, boxes within {boxes:.1e}; {moved.sum()} proposals swapped, {gap:.1e} apart"
 
 
 def main():

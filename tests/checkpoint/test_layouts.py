@@ -90,7 +90,7 @@ def detr(tmp_path):
     save_file(linear("class_labels_classifier", 4) | linear("bbox_predictor", 4), folder / "model.safetensors")
     config = {"model_type": "detr", "id2label": {"2": "N/A", "0": "N/A", "1": "person"}, "d_model": 4}
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "preprocessor_config.json").write_text("{}")
+    (folder / "preprocessor_config.json").write_text('{"do_resize": true}')
     return folder
 
 
@@ -114,6 +114,6 @@ def test_transformers_refusals(detr):
         remap(detr, "Drone", output=detr)
     with pytest.raises(DinoExtendError, match="folder without"):
         inspect(detr.parent)
-    (detr / "config.json").write_text('{"model_type": "rt_detr"}')
-    with pytest.raises(DinoExtendError, match="'rt_detr', which is not supported"):
+    (detr / "config.json").write_text('{"model_type": "yolos"}')
+    with pytest.raises(DinoExtendError, match="'yolos', which is not supported"):
         inspect(detr)

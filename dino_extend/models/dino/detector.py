@@ -29,6 +29,7 @@ from dino_extend.models.protocol import (
     LossOptions,
     OutputLayers,
     ParameterGroup,
+    check_inputs,
 )
 from dino_extend.spec import ModelSpec
 
@@ -230,7 +231,7 @@ class SharedFeatures:
     def __init__(
         self, detector: Dino, images: Tensor, padding_mask: Tensor | None, given: FrozenFeatures | None = None
     ) -> None:
-        _check_inputs(images, padding_mask)
+        check_inputs(images, padding_mask)
         self.detector, self.images, self.padding_mask = detector, images, padding_mask
         self._maps = pad_maps(given.images) if given and given.depth == "encoder" else None
         is_memory = given and given.depth == "decoder"
@@ -251,15 +252,3 @@ class SharedFeatures:
             return self.memory()
         maps = head.backbone(self.images) if head.depth == "backbone" else self.maps()
         return head.encoder(*head.pyramid(maps, self.padding_mask))
-
-
-def _check_inputs(images: Tensor, padding_mask: Tensor | None) -> None:
-    if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
-        raise ValueError(
-            f"images must be normalised floats of shape (B, 3, H, W), not {images.dtype} {list(images.shape)}"
-        )
-    expected = [images.shape[0], *images.shape[2:]]
-    if padding_mask is not None and (padding_mask.dtype != torch.bool or list(padding_mask.shape) != expected):
-        raise ValueError(
-            f"padding_mask must be boolean, of shape {expected}, not {padding_mask.dtype} {list(padding_mask.shape)}"
-        )
