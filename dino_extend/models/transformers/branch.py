@@ -82,9 +82,7 @@ class DenseBranch(nn.Module):
             if levels:
                 level = level + F.interpolate(levels[-1], scale_factor=2)[..., : grid[0], : grid[1]]
             levels.append(level)
-            cells.append(
-                _cells(*grid).to(level.device) * torch.tensor([stride / width, stride / height] * 2).to(level.device)
-            )
+            cells.append((_cells(*grid) * torch.tensor([stride / width, stride / height] * 2)).to(level.device))
         features = torch.cat([self.tower(level).flatten(2) for level in levels], dim=2).transpose(1, 2)
         cell = torch.cat(cells)[None]
         reach = in_full_precision(self.box_head, features).clamp(max=8).exp() * cell[..., 2:].tile(2)

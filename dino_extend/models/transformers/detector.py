@@ -11,12 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dino_extend.core.batch import Batch, unpadded
+from dino_extend.core.batch import Batch, Targets, unpadded
 from dino_extend.core.boxes import soft_nms
 from dino_extend.core.detections import DetectorOutput, QuerySet, widen
-from dino_extend.core.errors import require
 from dino_extend.models.architecture import BranchDepth
-from dino_extend.models.dino.encoder import pad_maps
 from dino_extend.models.layers import evaluating
 from dino_extend.models.protocol import (
     Detector,
@@ -29,7 +27,7 @@ from dino_extend.models.protocol import (
     ParameterGroup,
     check_inputs,
 )
-from dino_extend.models.transformers.branch import DenseBranch, dense_loss, pyramid_inputs
+from dino_extend.models.transformers.branch import STRIDES, DenseBranch, dense_loss, pyramid_inputs
 from dino_extend.models.transformers.families import (
     BRANCH_QUERIES,
     CLASS_HEADS,
@@ -37,6 +35,7 @@ from dino_extend.models.transformers.families import (
     DenseBranchConfig,
     TransformersArchitecture,
 )
+from dino_extend.models.transformers.forward import GivenMaps, Inputs, cached_maps, log_odds, run, stretched
 from dino_extend.models.transformers.loss import Response, aligned, distillation_loss, own_loss
 from dino_extend.spec import ModelSpec
 
@@ -44,16 +43,7 @@ _ANY_HEAD = re.compile(rf"(^|\.)({CLASS_HEADS}|{PROPOSAL_HEADS})(\.weight|\.bias
 _HEAD_PARTS = re.compile(r"decoder|query|^class_|^bbox_")
 
 
-class GivenMaps(nn.Module):
-    """Takes the backbone's place in the model, so that its maps can be cached, and shared with a branch."""
-
-    def forward(self, images: Any) -> Any:
-        return require("transformers.modeling_outputs").BackboneOutput(feature_maps=tuple(images.feature_maps))
-
-
 class TransformersDetector(Detector):
-    """Only the backbone and the branches run in half precision under autocast, as the models' heads are not guarded."""
-
     def __init__(self, architecture: TransformersArchitecture, classes: Sequence[str], model: Any) -> None:
         """Takes `model`, a `...ForObjectDetection` with a row for every class, apart."""
         super().__init__()
@@ -69,16 +59,16 @@ class TransformersDetector(Detector):
         del self.branches[len(configs) :]
         for config in configs[len(self.branches) :]:
             with torch.no_grad(), evaluating(self.backbone):
-                maps = pyramid_inputs(self._maps(self._fit(torch.zeros(1, 3, 64, 64))[0]))
+                maps = pyramid_inputs(self.encode(torch.zeros(1, 3, 64, 64)))
             own = deepcopy(self.backbone) if config.depth == "backbone" else None
             self.branches.append(DenseBranch([level.shape[1] for level in maps], len(config.class_ids), own))
         branch_sets = [QuerySet(BRANCH_QUERIES, config.class_ids) for config in configs]
         own_ids = sorted(set(range(len(self.classes))).difference(*(config.class_ids for config in configs)))
         self.query_sets = (QuerySet(self.architecture.num_queries, tuple(own_ids)), *branch_sets)
-        for head in self._class_heads():
+        for head in self._class_heads():  # the rows of the branches' classes stay in the file, and are not used
             vars(head).pop("forward", None)
             if configs:
-                head.forward = partial(_some_rows, head, own_ids + [len(self.classes)] * self.family.softmax)  # type: ignore[method-assign]
+                vars(head)["forward"] = partial(_some_rows, head, own_ids + [len(self.classes)] * self.family.softmax)
 
     def _class_heads(self) -> list[nn.Linear]:
         parts = self.transformer.named_modules()
@@ -86,9 +76,13 @@ class TransformersDetector(Detector):
 
     def model_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The tensors of a state dict of ours that are the model's, under transformers' names."""
-        names = {"backbone": f"{self.family.backbone}.", "transformer": ""}
-        parts = ((*name.split(".", 1), tensor) for name, tensor in state.items())
-        return {names[owner] + name: tensor for owner, name, tensor in parts if owner in names}
+        prefixes = {"backbone.": f"{self.family.backbone}.", "transformer.": ""}
+        return {
+            theirs + name.removeprefix(ours): tensor
+            for ours, theirs in prefixes.items()
+            for name, tensor in state.items()
+            if name.startswith(ours)
+        }
 
     @property
     def newest_head(self) -> nn.Module:
@@ -99,120 +93,107 @@ class TransformersDetector(Detector):
 
     def forward(self, images: Tensor, padding_mask: Tensor | None = None) -> DetectorOutput:
         check_inputs(images, padding_mask)
-        if padding_mask is not None and self.branches:  # a branch takes no padding
-            own = self._own_output(*self._inputs(images, padding_mask, None))
-            each = [self(image[None]) for image in unpadded(images, padding_mask)]
-            rest = (torch.cat(part)[:, self.query_sets[0].size :] for part in zip(*each, strict=True))
-            return DetectorOutput(*(torch.cat(pair, dim=1) for pair in zip(own, rest, strict=True)))
-        return self._predict(*self._inputs(images, padding_mask, None))
+        inputs = self._inputs(images, padding_mask)
+        if padding_mask is None or not self.branches:
+            return self._predict(inputs)
+        # A branch takes no padding.
+        each = [self(image[None]) for image in unpadded(images, padding_mask)]
+        rest = (torch.cat(part)[:, self.query_sets[0].size :] for part in zip(*each, strict=True))
+        return _joined([self._own_output(inputs), DetectorOutput(*rest)])
 
     def forward_from(self, images: Tensor, frozen: FrozenFeatures | None) -> DetectorOutput:
-        return self._predict(*self._inputs(images, None, frozen))
+        return self._predict(self._inputs(images, None, frozen))
 
-    def _predict(self, images: Tensor, padding_mask: Tensor | None, maps: list[Tensor]) -> DetectorOutput:
-        outputs = [self._own_output(images, padding_mask, maps)]
+    def _predict(self, inputs: Inputs) -> DetectorOutput:
+        outputs = [self._own_output(inputs)]
         for branch, queries in zip(self.branches, self.query_sets[1:], strict=True):
-            logits, boxes = branch(*self._branch_inputs(branch, images, maps))[:2]
+            logits, boxes = branch(*self._branch_inputs(branch, inputs.images, inputs.maps))[:2]
             outputs.append(DetectorOutput(widen(soft_nms(logits, boxes), queries.columns, len(self.classes)), boxes))
-        return DetectorOutput(*(torch.cat(parts, dim=1) for parts in zip(*outputs, strict=True)))
+        return _joined(outputs)
 
-    def _own_output(self, images: Tensor, padding_mask: Tensor | None, maps: list[Tensor]) -> DetectorOutput:
-        output = self._run(images, padding_mask, maps)
-        logits = self._log_odds(output.logits)
-        if self.branches:
-            logits = widen(logits, self.query_sets[0].columns, len(self.classes))
-        return DetectorOutput(logits, output.pred_boxes)
+    def _own_output(self, inputs: Inputs) -> DetectorOutput:
+        output = run(self.transformer, inputs)
+        return DetectorOutput(self._own_logits(output.logits, len(self.classes)), output.pred_boxes)
 
-    def _inputs(
-        self, images: Tensor, padding_mask: Tensor | None, frozen: FrozenFeatures | None
-    ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-        """The images and the mask as the model takes them, and the backbone's maps."""
-        is_usable = self.family.takes_padding or padding_mask is None
-        images, padding_mask = self._fit(images, padding_mask)
-        return images, padding_mask, _as_batch(frozen.images) if frozen and is_usable else self._maps(images)
+    def _own_logits(self, logits: Tensor, num_classes: int) -> Tensor:
+        """As log-odds, with a column for each of so many classes."""
+        logits, columns = log_odds(logits) if self.family.softmax else logits, self.query_sets[0].columns
+        return logits if len(columns) == num_classes else widen(logits, columns, num_classes)
 
-    def _fit(self, images: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """A model that takes no padding was trained on stretched images, whose sides are multiples of its stride."""
+    def _inputs(self, images: Tensor, padding_mask: Tensor | None, frozen: FrozenFeatures | None = None) -> Inputs:
+        if not self.family.takes_padding and padding_mask is not None:
+            images, padding_mask, frozen = self._fit(images, padding_mask), None, None  # cached at other sizes
+        images = self._fit(images)
+        return Inputs(images, padding_mask, cached_maps(frozen.images) if frozen else self._maps(images))
+
+    def _fit(self, images: Tensor, padding_mask: Tensor | None = None) -> Tensor:
         if self.family.takes_padding:
-            return images, padding_mask
-        config = self.transformer.config.backbone_config
-        step = config.patch_size * config.num_windows if hasattr(config, "num_windows") else 32
-        size = tuple(max(1, round(int(side) / step)) * step for side in images.shape[2:])
-        if padding_mask is None:
-            return (images if size == images.shape[2:] else F.interpolate(images, size, mode="bilinear")), None
-        each = (F.interpolate(image[None], size, mode="bilinear") for image in unpadded(images, padding_mask))
-        return torch.cat(list(each)), None
+            return images
+        return stretched(images, padding_mask, self.transformer.config.backbone_config)
 
     def _maps(self, images: Tensor, backbone: nn.Module | None = None) -> list[Tensor]:
         maps = (backbone or self.backbone)(images.contiguous(memory_format=torch.channels_last))
         maps = list(getattr(maps, "feature_maps", maps))
-        # These read only the last, and the finest would take most of the cache.
-        return maps[-3:] if self.family.fixed_queries else maps
-
-    def _run(self, images: Tensor, padding_mask: Tensor | None, maps: Sequence[Tensor], **arguments: Any) -> Any:
-        carrier: Any = images.view_as(images)
-        carrier.feature_maps = [level.to(images.dtype) for level in maps]
-        with torch.autocast(images.device.type, enabled=False):
-            return self.transformer(carrier, None if padding_mask is None else (~padding_mask).long(), **arguments)
+        # These families read only the last, and the finest would take most of the cache.
+        return maps[-len(STRIDES) :] if self.family.fixed_queries else maps
 
     def _branch_inputs(self, branch: Any, images: Tensor, maps: list[Tensor] | None) -> tuple[list[Tensor], int, int]:
         if branch.backbone or maps is None:
             maps = self._maps(images, branch.backbone)
         return maps, int(images.shape[2]), int(images.shape[3])
 
-    def _log_odds(self, logits: Tensor) -> Tensor:
-        return log_odds(logits) if self.family.softmax else logits
-
-    def encode(self, images: Tensor, padding_mask: Tensor | None = None) -> Any:
-        return self(images, padding_mask)
+    def encode(self, images: Tensor, padding_mask: Tensor | None = None) -> list[Tensor]:
+        return self._inputs(images, padding_mask).maps
 
     def frozen_features(self, image: Tensor, depth: BranchDepth) -> list[Tensor]:
-        return [level[0].permute(1, 2, 0) for level in self._maps(self._fit(image[None])[0])]
+        return [level[0].permute(1, 2, 0) for level in self.encode(image[None])]
 
     def loss(
         self, batch: Batch, settings: ModelSpec, options: LossOptions, frozen: FrozenFeatures | None = None
     ) -> Losses:
         if self.branches:
-            branch, dense = cast(DenseBranch, self.branches[-1]), []
-            for index, image in enumerate(unpadded(batch.images, batch.padding_mask)):
-                maps = _as_batch([frozen.images[index]]) if frozen else None
-                dense.append(branch.everywhere(*self._branch_inputs(branch, self._fit(image[None])[0], maps)))
-            return dense_loss(dense, batch.targets)
-        inputs, distillation = self._inputs(batch.images, batch.padding_mask, frozen), options.distillation
-        # Where there are only pseudo-labels, the teacher's own outputs are the better target.
-        objects = batch.targets.objects
-        is_labelled = (objects.present & ~objects.is_pseudo).any(1).tolist()
+            return self._branch_loss(batch, frozen)
+        inputs, targets = self._inputs(batch.images, batch.padding_mask, frozen), batch.targets
+        distillation = options.distillation
         distilled = [index for index, path in enumerate(batch.paths) if distillation and path in distillation.images]
+        # Where there are only pseudo-labels, the teacher's own outputs are the better target.
+        is_labelled = (targets.objects.present & ~targets.objects.is_pseudo).any(1).tolist()
         taught = [index for index, labelled in enumerate(is_labelled) if labelled or index not in distilled]
         losses = Losses(batch.images.new_zeros(()), batch.images.new_zeros(1, 3))
         if taught:
             self.transformer.config.auxiliary_loss = settings.aux_loss
-            run = partial(self._run, *_of_images(inputs, taught))
-            losses = own_loss(run, self._class_heads(), batch.targets.of_images(taught), self.family.softmax)
+            forward = partial(run, self.transformer, inputs.of_images(taught))
+            losses = own_loss(forward, self._class_heads(), targets.of_images(taught), self.family.softmax)
         if distillation and distilled:
-            ours = _of_images(inputs, distilled)
-            is_shared = not any(weight.requires_grad for weight in self.backbone.parameters())
-            with torch.no_grad():
-                maps = ours[2] if is_shared else cast(TransformersDetector, distillation.teacher)._maps(ours[0])
-            term = self._distil(ours, maps, batch.targets.of_images(distilled), distillation)
+            ours = theirs = inputs.of_images(distilled)
+            if any(weight.requires_grad for weight in self.backbone.parameters()):
+                theirs = cast(TransformersDetector, distillation.teacher)._inputs(ours.images, ours.padding_mask)
+            term = self._distil(ours, theirs, targets.of_images(distilled), distillation)
             losses = losses._replace(total=losses.total + term * len(distilled) / len(batch.paths))
         return losses
+
+    def _branch_loss(self, batch: Batch, frozen: FrozenFeatures | None) -> Losses:
+        branch, dense = cast(DenseBranch, self.branches[-1]), []
+        for index, image in enumerate(unpadded(batch.images, batch.padding_mask)):
+            maps = cached_maps([frozen.images[index]]) if frozen else None
+            dense.append(branch.everywhere(*self._branch_inputs(branch, self._fit(image[None]), maps)))
+        return dense_loss(dense, batch.targets)
 
     def distillation_loss(
         self, batch: Batch, distillation: Distillation, frozen: FrozenFeatures, teacher_frozen: FrozenFeatures
     ) -> Tensor:
+        ours = self._inputs(batch.images, batch.padding_mask, frozen)
         teacher = cast(TransformersDetector, distillation.teacher)
-        maps = teacher._inputs(batch.images, batch.padding_mask, teacher_frozen)[2]
-        return self._distil(self._inputs(batch.images, batch.padding_mask, frozen), maps, batch.targets, distillation)
+        theirs = teacher._inputs(batch.images, batch.padding_mask, teacher_frozen)
+        return self._distil(ours, theirs, batch.targets, distillation)
 
-    def _distil(self, inputs: Any, teacher_maps: list[Tensor], targets: Any, distillation: Distillation) -> Tensor:
+    def _distil(self, ours: Inputs, theirs: Inputs, targets: Targets, distillation: Distillation) -> Tensor:
         teacher = cast(TransformersDetector, distillation.teacher)
         with torch.no_grad():
-            wanted = teacher._respond(*inputs[:2], teacher_maps)
-        response = self._respond(*inputs)
+            wanted = teacher._respond(theirs, len(self.classes))
+        response = self._respond(ours, len(self.classes))
         # The classes of the teacher's branches count as new: the student has to learn them.
         old_ids = torch.tensor(teacher.query_sets[0].columns, device=response.boxes.device)
-        wanted = wanted._replace(logits=widen(wanted.logits, teacher.query_sets[0].columns, len(self.classes)))
         with torch.autocast(old_ids.device.type, enabled=False):
             if not self.family.fixed_queries:
                 response = aligned(response, wanted, old_ids)
@@ -221,13 +202,14 @@ class TransformersDetector(Detector):
             raise FloatingPointError
         return distillation.weight * loss
 
-    def _respond(self, images: Tensor, padding_mask: Tensor | None, maps: list[Tensor]) -> Response:
+    def _respond(self, inputs: Inputs, num_classes: int) -> Response:
         with evaluating(self.transformer):  # in training, some families have further queries
-            output = self._run(images, padding_mask, maps)
-        memory = getattr(output, "encoder_last_hidden_state", None)
-        levels = maps if memory is None else [memory] if isinstance(memory, Tensor) else memory
-        memory = torch.cat([level.float().flatten(1) for level in levels], dim=1)
-        return Response(self._log_odds(output.logits), output.pred_boxes, output.last_hidden_state, memory)
+            output = run(self.transformer, inputs)
+        memory = getattr(output, "encoder_last_hidden_state", None)  # RF-DETR has no encoder
+        levels = inputs.maps if memory is None else [memory] if isinstance(memory, Tensor) else memory
+        tokens = torch.cat([level.float().flatten(1) for level in levels], dim=1)
+        logits = self._own_logits(output.logits, num_classes)
+        return Response(logits, output.pred_boxes, output.last_hidden_state, tokens)
 
     def parameter_group(self, name: str) -> ParameterGroup:
         if re.match(r"(branches\.\d+\.)?backbone\.", name):
@@ -268,21 +250,18 @@ class TransformersDetector(Detector):
 
     def head_features(self, image: Tensor, frozen: FrozenFeatures | None = None) -> HeadFeatures:
         head = self.output_layers().classes
-        images, _, maps = self._inputs(image[None].to(head.weight.device), None, frozen)
+        inputs = self._inputs(image[None].to(head.weight.device), None, frozen)
         if self.branches:
-            logits, boxes, _, features = self.branches[-1](*self._branch_inputs(self.branches[-1], images, maps))
+            branch = self.branches[-1]
+            logits, boxes, _, features = branch(*self._branch_inputs(branch, inputs.images, inputs.maps))
             logits = soft_nms(logits, boxes)
         else:
-            inputs: list[Tensor] = []
-            with head.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0])):
-                logits, boxes = self._own_output(images, None, maps)
-            features = inputs[-1]
-        return HeadFeatures(
-            logits[0].cpu(),
-            boxes[0].cpu(),
-            features[0].float().cpu(),
-            features.new_zeros(0, *features.shape[1:]).float().cpu(),
-        )
+            seen: list[Tensor] = []
+            with head.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
+                logits, boxes = self._own_output(inputs)
+            features = seen[-1]
+        logits, boxes, features = (part[0].float().cpu() for part in (logits, boxes, features))
+        return HeadFeatures(logits, boxes, features, features.new_zeros(0, *features.shape))
 
     def with_branch(self, class_ids: Sequence[int], depth: BranchDepth = "decoder") -> "TransformersDetector":
         extended = deepcopy(self)
@@ -300,13 +279,8 @@ class TransformersDetector(Detector):
         return plain
 
 
-def log_odds(logits: Tensor) -> Tensor:
-    """(..., C + 1) logits of a softmax -> (..., C), whose sigmoids are the classes' probabilities."""
-    log_shares = logits.log_softmax(-1)
-    leads = log_shares.exp() > 0.5
-    # 1 - p would round to 0 for a confident query, so its leading class takes the sum of the others instead.
-    others = log_shares.masked_fill(leads, -1e4).logsumexp(-1, keepdim=True)
-    return (log_shares - torch.where(leads, others, (1 - log_shares.exp().clamp(max=0.5)).log()))[..., :-1]
+def _joined(outputs: Sequence[DetectorOutput]) -> DetectorOutput:
+    return DetectorOutput(*(torch.cat(parts, dim=1) for parts in zip(*outputs, strict=True)))
 
 
 def _some_rows(head: nn.Linear, rows: list[int], features: Tensor) -> Tensor:
@@ -318,14 +292,3 @@ def _only_rows(rows: list[int], gradient: Tensor) -> Tensor:
     kept = torch.zeros_like(gradient)
     kept[rows] = gradient[rows]
     return kept
-
-
-def _as_batch(images: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    return [level.permute(0, 3, 1, 2) for level in pad_maps(images)]
-
-
-def _of_images(inputs: Any, chosen: list[int]) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-    images, padding_mask, maps = inputs
-    if len(chosen) == len(images):
-        return inputs
-    return images[chosen], None if padding_mask is None else padding_mask[chosen], [level[chosen] for level in maps]

@@ -75,7 +75,8 @@ def aligned(student: Response, teacher: Response, old_ids: Tensor) -> Response:
     )
     costs = torch.cdist(theirs, ours, p=1).nan_to_num().cpu()
     order = torch.stack([torch.from_numpy(linear_sum_assignment(cost)[1]) for cost in costs]).to(ours.device)
-    return Response(*(part.take_along_dim(order[..., None], dim=1) for part in student[:3]), student.memory)
+    logits, boxes, queries = (part.take_along_dim(order[..., None], dim=1) for part in student[:3])
+    return Response(logits, boxes, queries, student.memory)
 
 
 def distillation_loss(

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import dino_extend
 from dino_extend.core.batch import Labels, Sample, collate
 from dino_extend.models.protocol import Distillation, LossOptions
-from dino_extend.models.transformers.detector import log_odds
+from dino_extend.models.transformers.forward import log_odds
 from dino_extend.spec import ModelSpec
 
 IMAGE = torch.rand(3, 64, 64, generator=torch.Generator().manual_seed(0))
