@@ -13,6 +13,7 @@ METADATA_KEY = "dino_extend"
 FORMAT_VERSION = 3
 # The version that added each field. A file is written in the lowest that holds it, so that older releases open it.
 _ADDED_IN = {"backbone": 2, "deep_branches": 3}
+_OPTIONAL = ("thresholds",)  # written only if set. The model is whole without them, so older releases skip them
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,13 @@ class Metadata:
     branches: tuple[tuple[int, ...], ...] = ()  # exact mode: the class ids that each branch predicts
     backbone: ForeignConfig | None = None  # None for a built-in one, which its tensors show
     deep_branches: bool = False  # whether a branch has its own encoder or backbone
+    thresholds: dict[str, float] = field(default_factory=dict)  # by class name: the scores that the report suggests
 
     def to_stored(self) -> dict[str, Any]:
         """Plain values, which both `torch.load(weights_only=True)` and JSON take."""
         version = max((added for name, added in _ADDED_IN.items() if getattr(self, name)), default=1)
         later = {name for name, added in _ADDED_IN.items() if added > version}
+        later |= {name for name in _OPTIONAL if not getattr(self, name)}
         return {"format_version": version, **_ADAPTER.dump_python(self, mode="json", exclude=later)}
 
     @staticmethod

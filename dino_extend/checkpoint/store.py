@@ -128,6 +128,8 @@ def _stored_metadata(weights: Weights, path: Path) -> Metadata:
         metadata = Metadata.from_stored(extras[METADATA_KEY], path)
     if isinstance(layout, Transformers):  # the processor's settings are what transformers goes by
         metadata = replace(metadata, preprocessing=layout.preprocessing(extras, path))
+    elif metadata.preprocessing is None:
+        metadata = replace(metadata, preprocessing=layout.stored_preprocessing(extras))
     if names := layout.stored_names(extras):
         untrained = metadata.untrained_rows if len(names) == len(metadata.classes) else ()
         metadata = replace(metadata, classes=tuple(names), untrained_rows=untrained)

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-_EXTRAS = {"onnx": "export", "onnxruntime": "export", "optuna": "tune", "h5py": "keras"}
+_EXTRAS = {"onnx": "export", "onnxruntime": "export", "optuna": "tune", "h5py": "keras", "av": "video"}
 
 
 class DinoExtendError(Exception):

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from dino_extend.core.detections import Detections, DetectorOutput, QuerySet, select_top
+from dino_extend.core.detections import FILLER_LOGIT, Detections, DetectorOutput, QuerySet, select_top
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.images import open_image
@@ -20,7 +20,6 @@ from dino_extend.deploy.samples import spread
 from dino_extend.deploy.verification.gap import Gap, measure_gap
 from dino_extend.evaluation.predict import input_device, with_progress
 from dino_extend.models import Detector
-from dino_extend.models.dino.detector import FILLER_LOGIT
 
 SAMPLE = 32  # images on which one factor is scored
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dino_extend.core.batch import Batch
 from dino_extend.core.boxes import soft_nms
-from dino_extend.core.detections import DetectorOutput, QuerySet
+from dino_extend.core.detections import DetectorOutput, QuerySet, widen
 from dino_extend.models.architecture import CLASS_TENSOR, Architecture, BranchConfig, BranchDepth
 from dino_extend.models.backbones import backbone_of
 from dino_extend.models.backbones.foreign import ForeignBackbone
@@ -33,7 +33,6 @@ from dino_extend.models.protocol import (
 )
 from dino_extend.spec import ModelSpec
 
-FILLER_LOGIT = -50.0  # for a class that a query does not predict; finite in every precision
 MAX_BRANCH_QUERIES = 100
 MAX_BRANCH_LAYERS = 3
 
@@ -69,7 +68,10 @@ class Dino(Detector):
         all_logits, all_boxes = [], []
         for head, query_set in zip((self.head, *self.branches), self.query_sets, strict=True):
             logits, boxes = (stages[-1] for stages in head(shared.memory_for(head)).matching)
-            all_logits.append(self._widen(logits if head is self.head else soft_nms(logits, boxes), query_set.columns))
+            logits = logits if head is self.head else soft_nms(logits, boxes)
+            all_logits.append(
+                widen(logits, query_set.columns, self.architecture.num_classes) if self.branches else logits
+            )
             all_boxes.append(boxes)
         return DetectorOutput(torch.cat(all_logits, dim=1), torch.cat(all_boxes, dim=1))
 
@@ -199,16 +201,6 @@ class Dino(Detector):
             {key: value for key, value in self.state_dict().items() if not key.startswith("branches.")}
         )
         return plain
-
-    def _widen(self, logits: Tensor, class_ids: tuple[int, ...]) -> Tensor:
-        """One head's logits, with a column for every class."""
-        if not self.branches:
-            return logits
-        # A gather, since the ONNX exporter mistranslates an indexed assignment.
-        places = {class_id: place for place, class_id in enumerate(class_ids)}
-        columns = [places.get(class_id, len(places)) for class_id in range(self.architecture.num_classes)]
-        with_filler = torch.cat([logits, torch.full_like(logits[..., :1], FILLER_LOGIT)], dim=-1)
-        return with_filler.index_select(-1, logits.new_tensor(columns, dtype=torch.long))
 
 
 class Branch(QueryHead):

@@ -11,15 +11,14 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from dino_extend.core.batch import PaddedBoxes, Targets
-from dino_extend.core.boxes import box_ioa, generalized_iou, iou
+from dino_extend.core.boxes import generalized_iou, iou
 from dino_extend.models.dino.decoder import HeadOutput, Stages
 from dino_extend.models.protocol import Losses, LossOptions
+from dino_extend.models.supervision import known_background
 from dino_extend.spec import ModelSpec
 
 UNMATCHED = -1
 ALPHA, GAMMA = 0.25, 2  # of the focal cost, whatever the loss uses
-
-IGNORED_OVERLAP = 0.5
 
 
 class TermWeights(NamedTuple):
@@ -110,7 +109,7 @@ class DinoLoss:
             by_overlap = _by_class(self.iou_targets, False, predictions.logits)[objects.class_ids]
             scores = torch.where(by_overlap, iou(boxes, objects.boxes), 1.0)
             target_scores, positive = _class_targets(predictions.logits, queries, objects.class_ids, scores)
-            supervised = positive | _known_background(predictions.boxes, positive, targets)
+            supervised = positive | known_background(predictions.boxes, positive, targets)
         classes = self._focal(predictions.logits, target_scores, positive) * supervised * class_weights
         return torch.stack([term.flatten(1).sum(1) for term in (classes, l1, giou)], dim=1)
 
@@ -134,20 +133,6 @@ def _class_targets(logits: Tensor, queries: Tensor, class_ids: Tensor, scores: T
         logits.new_full((stages, batch, spare + 1), -1).scatter(2, cells, scores)[..., :spare].reshape(logits.shape)
     )
     return target_scores.clamp(min=0), target_scores >= 0
-
-
-def _known_background(boxes: Tensor, positive: Tensor, targets: Targets) -> Tensor:
-    """(stages, B, Q, C): the unmatched (query, class) pairs that are known to be negatives."""
-    known = targets.exhaustive[:, None] | positive.any(-1, keepdim=True)
-    ignored = targets.ignored
-    if ignored.class_ids.shape[1] == 0:
-        return known
-    pairs = boxes[:, :, :, None], ignored.boxes[:, None]
-    # A crowd holds many objects, so anything inside it counts. An uncertain pseudo-label stands for one.
-    overlap = torch.where(ignored.is_pseudo[:, None], iou(*pairs), box_ioa(*pairs))
-    near = (overlap > IGNORED_OVERLAP) & ignored.present[:, None]  # (stages, B, Q, I)
-    hits = torch.zeros_like(positive, dtype=boxes.dtype)
-    return known & (hits.scatter_add(3, ignored.class_ids[:, None].expand_as(near), near.to(hits.dtype)) == 0)
 
 
 def _denoising_matches(predictions: Stages, objects: PaddedBoxes) -> tuple[Tensor, PaddedBoxes, int]:

@@ -1,0 +1,77 @@
+"""The `dino-extend` command: arguments and printing only. The API is imported when a command runs."""
+
+import io
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, BadParameter, Exit, Option
+
+import dino_extend
+from dino_extend.cli import deploying, preparing, running, training
+from dino_extend.core.errors import DinoExtendError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # plain help is quicker, and shows brackets as typed
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+for _command in (
+    training.demo,
+    preparing.inspect,
+    preparing.remap,
+    preparing.init,
+    preparing.spec,
+    preparing.validate,
+    preparing.preview,
+    training.train,
+    training.tune,
+    running.evaluate,
+    running.inference,
+    training.compare,
+    training.view,
+    deploying.export,
+    deploying.verify,
+    deploying.gen_trt_engine,
+):
+    app.command(_command.__name__)(_command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata  # slow to import, and `--help` does not need it
+
+        try:
+            print("dino-extend", metadata.version("dino-extend"))
+        except metadata.PackageNotFoundError:
+            print("dino-extend, run from a checkout that is not installed")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Add classes to a trained DINO detector without catastrophic forgetting."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command and exit: with 1 after a problem, 2 after wrong usage, and 130 after Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(arguments, prog_name="dino-extend")
+    except (DinoExtendError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)

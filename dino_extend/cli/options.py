@@ -1,0 +1,35 @@
+"""The arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+_SPEC = Option(
+    "-e", "--experiment_spec", "--experiment_spec_file", metavar="SPEC", help="The experiment spec, a YAML file."
+)
+
+SpecPath = Annotated[Path, _SPEC]
+OptionalSpecPath = Annotated[Path | None, _SPEC]
+Overrides = Annotated[
+    list[str] | None, Argument(metavar="KEY=VALUE", help="Changes to the spec, such as train.num_epochs=12.")
+]
+CheckpointPath = Annotated[Path, Argument(metavar="CKPT", help="The checkpoint.")]
+Classes = Annotated[
+    str | None,
+    Option(
+        metavar="NAMES",
+        help="The checkpoint's class names from class id 0: a file, a comma list, 'peoplenet' or 'coco'. "
+        "By default, those that it stores, or labels.txt beside it.",
+    ),
+]
+InputSize = Annotated[
+    str | None,
+    Option(
+        metavar="SIZE",
+        help="The size that the model was trained at: a short side (256), with a cap on the long side (256,448), "
+        "or a width and height (960x544). By default, the one that the checkpoint stores.",
+    ),
+]
+OutputFolder = Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="Where to write.")]
+OutputFile = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Where to write.")]

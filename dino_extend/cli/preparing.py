@@ -1,0 +1,109 @@
+"""The commands that come before training."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Exit, Option
+
+import dino_extend
+from dino_extend.cli.options import (
+    CheckpointPath,
+    Classes,
+    InputSize,
+    OptionalSpecPath,
+    OutputFile,
+    Overrides,
+    SpecPath,
+)
+
+
+def inspect(checkpoint: CheckpointPath, classes: Classes = None) -> None:
+    """Show a checkpoint's family, architecture, input size and classes."""
+    print(dino_extend.inspect(checkpoint, classes=classes))
+
+
+def remap(
+    checkpoint: CheckpointPath,
+    add_class: Annotated[list[str] | None, Option(metavar="NAME", help="A class to add. Repeat for more.")] = None,
+    init_from: Annotated[str | None, Option(metavar="CLASS", help="Start the new classes from this one.")] = None,
+    rename_class: Annotated[
+        list[str] | None, Option(metavar="OLD=NEW", help="A class to rename. Repeat for more.")
+    ] = None,
+    drop_class: Annotated[list[str] | None, Option(metavar="NAME", help="A class to drop. Repeat for more.")] = None,
+    classes: Classes = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Where to write. By default, a new file beside CKPT.")
+    ] = None,
+    input_size: InputSize = None,
+) -> None:
+    """Add, rename or drop classes, in a copy of a checkpoint."""
+    result = dino_extend.remap(
+        checkpoint,
+        add_class or (),
+        output=output,
+        classes=classes,
+        init_from=init_from,
+        rename_class=_renames(rename_class or []) or None,
+        drop_class=drop_class or (),
+        input_size=input_size,
+    )
+    print(result)
+
+
+def _renames(pairs: list[str]) -> dict[str, str]:
+    renames: dict[str, str] = {}
+    for pair in pairs:
+        old, _, new = (part.strip() for part in pair.partition("="))
+        if not old or not new:
+            raise BadParameter(f"{pair!r} is not of the form OLD=NEW.", param_hint="--rename-class")
+        if renames.setdefault(old, new) != new:
+            raise BadParameter(f"{old!r} is given two new names. Keep one.", param_hint="--rename-class")
+    return renames
+
+
+def init(
+    checkpoint: CheckpointPath,
+    data: Annotated[Path, Argument(metavar="DATA", help="A dataset's folder, or its training annotations.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write.")] = Path("train.yaml"),
+    classes: Classes = None,
+    input_size: InputSize = None,
+) -> None:
+    """Write a working spec for a checkpoint and a dataset."""
+    print(dino_extend.init(checkpoint, data, output=output, classes=classes, input_size=input_size))
+
+
+def spec(
+    overrides: Overrides = None,
+    source: OptionalSpecPath = None,
+    schema: Annotated[bool, Option("--schema", help="Print a JSON Schema for editors.")] = False,
+) -> None:
+    """Print a commented starting spec or, with -e, every value of a spec."""
+    print(dino_extend.spec_text(source, overrides or (), schema=schema).rstrip("\n"))
+
+
+def validate(
+    spec: SpecPath,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+    write_fixed: Annotated[
+        Path | None, Option(metavar="DIR", help="Write copies of the annotations with the model's class ids.")
+    ] = None,
+) -> None:
+    """Check a spec, its data and its checkpoint; exit 1 on errors."""
+    with redirect_stdout(sys.stderr):  # whatever a library prints stays out of the report
+        report = dino_extend.validate(spec, overrides or (), write_fixed=write_fixed)
+    print(json.dumps(report.to_json(), indent=2) if as_json else report)
+    raise Exit(0 if report.ok else 1)
+
+
+def preview(
+    spec: SpecPath,
+    overrides: Overrides = None,
+    output: OutputFile = None,
+    count: Annotated[int, Option(metavar="N", min=1, help="How many samples to draw.")] = 12,
+) -> None:
+    """Draw a sheet of augmented training samples with their boxes."""
+    print(dino_extend.preview(spec, overrides or (), output=output, count=count))

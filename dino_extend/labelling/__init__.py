@@ -1,0 +1,1 @@
+"""Model-made labels for images that have none."""
