@@ -10,8 +10,8 @@ from dino_extend.core.files import write_json
 class CocoWriter:
     """Collects a COCO dataset. `categories` maps ids to names, and keyword `fields` are copied into an entry."""
 
-    def __init__(self, categories: Mapping[int, str], description: str | None = None) -> None:
-        self.description = description
+    def __init__(self, categories: Mapping[int, str], description: str | None = None, **fields: Any) -> None:
+        self._info = fields if description is None else {"description": description, **fields}
         self._categories = [{"id": category_id, "name": name} for category_id, name in categories.items()]
         self._images: list[dict[str, Any]] = []
         self._annotations: list[dict[str, Any]] = []
@@ -44,7 +44,7 @@ class CocoWriter:
         )
 
     def to_json(self) -> dict[str, Any]:
-        info = {} if self.description is None else {"info": {"description": self.description}}
+        info = {"info": self._info} if self._info else {}
         return {**info, "categories": self._categories, "images": self._images, "annotations": self._annotations}
 
     def write(self, path: Path) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,8 @@ class Boxes:
     corners: np.ndarray  # (boxes, 4) float64 left, top, right, bottom
     crowd: np.ndarray  # (boxes,) bool
     areas: np.ndarray  # (boxes,) as the file states them, else NaN
+    model_labelled: np.ndarray  # (boxes,) bool
+    scores: np.ndarray  # (boxes,) that model's, else NaN
 
     def __len__(self) -> int:
         return len(self.images)
@@ -45,6 +48,12 @@ class Boxes:
     def moved_to(self, corners: np.ndarray) -> "Boxes":
         return replace(self, corners=corners)
 
+    def provenance(self, index: int) -> dict[str, Any]:
+        """The COCO fields that keep a model's box marked as such when it is written again."""
+        if not self.model_labelled[index]:
+            return {}
+        return {"model_labelled": True} | ({"score": self.scores[index]} if np.isfinite(self.scores[index]) else {})
+
 
 @dataclass
 class BoxList:
@@ -53,14 +62,21 @@ class BoxList:
     _values: list[float] = field(default_factory=list)
 
     def add(
-        self, image: int, category: int, corners: tuple[float, ...], crowd: bool = False, area: float = np.nan
+        self,
+        image: int,
+        category: int,
+        corners: tuple[float, ...],
+        crowd: bool = False,
+        area: float = np.nan,
+        model_labelled: bool = False,
+        score: float = np.nan,
     ) -> None:
-        self._values += (image, category, *corners, crowd, area)
+        self._values += (image, category, *corners, crowd, area, model_labelled, score)
 
     def finish(self) -> Boxes:
-        table = np.array(self._values, dtype=np.float64).reshape(-1, 8)
+        table = np.array(self._values, dtype=np.float64).reshape(-1, 10)
         images, categories = table[:, :2].astype(np.int64).T
-        return Boxes(images, categories, table[:, 2:6], table[:, 6] > 0, table[:, 7])
+        return Boxes(images, categories, table[:, 2:6], table[:, 6] > 0, table[:, 7], table[:, 8] > 0, table[:, 9])
 
 
 @dataclass(frozen=True)

@@ -126,6 +126,9 @@ def clean_boxes(annotations: Annotations, sizes: np.ndarray, findings: Findings)
         if faults[kind].any() and not convention:  # otherwise they would only be symptoms
             message = f"{annotations.origin}: {text.format(counted(faults[kind].sum(), 'box'))}"
             findings.add(level, kind, message, _describe(annotations, boxes, faults[kind]))
+    if by_model := (boxes.model_labelled & ~boxes.crowd & kept).sum():
+        message = f"has {counted(by_model, 'model-labelled box')}. Unless corrected, they are no ground truth for AP."
+        findings.note("model_labelled", f"{annotations.origin} {message}")
     return boxes.moved_to(clipped).select(kept)
 
 

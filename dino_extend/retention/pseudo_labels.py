@@ -51,12 +51,14 @@ def make_pseudo_labels(
     class_ids: Sequence[int],
     fixed_thresholds: Mapping[int, float],
     second_view: Sequence[Detections] | None = None,
+    min_score: float = MIN_SCORE,
 ) -> PseudoLabels:
     """Sort the teacher's detections of the classes `class_ids`. A real box always wins over them.
 
     Given the detections in a `second_view` of each image, only those that recur there can become pseudo-labels.
     """
-    candidates = [_candidates(images, index, found.of_classes(class_ids)) for index, found in enumerate(detections)]
+    plausible = (found.of_classes(class_ids).above(min_score) for found in detections)
+    candidates = [_candidates(images, index, found) for index, found in enumerate(plausible)]
     leading = [_best_class_of_each_object(found) for found in candidates]
     scores = np.concatenate([found.scores[best] for found, best in zip(candidates, leading, strict=True)])
     scored_ids = np.concatenate([found.labels[best] for found, best in zip(candidates, leading, strict=True)])
@@ -93,7 +95,6 @@ def derive_threshold(scores: np.ndarray) -> float:
 
 def _candidates(images: ImageSet, index: int, found: Detections) -> Detections:
     """One box per object and class, where the image's labels neither cover the class nor hold the object."""
-    found = found.above(MIN_SCORE)
     has_area = (found.boxes[:, 2:] > found.boxes[:, :2]).all(1)
     found = found[has_area & (images.coverage[index, found.labels] != Coverage.COMPLETE)]
     boxes, scores, class_ids = map(torch.from_numpy, (found.boxes, found.scores, found.labels))
@@ -203,16 +204,22 @@ def write_coco(path: Path, images: ImageSet, labels: PseudoLabels, classes: Sequ
     coco = CocoWriter({class_id: classes[class_id] for class_id in labels.thresholds}, description)
     for index, (width, height) in enumerate(images.sizes.tolist()):
         coco.add_image(index + 1, file_name=str(images.path(index)), width=width, height=height)
+    add_to_coco(coco, labels)
+    coco.write(path)
+
+
+def add_to_coco(coco: CocoWriter, labels: PseudoLabels, first_category_id: int = 0) -> None:
+    """Image ids count from 1. An ignore region is a crowd, which every COCO tool keeps and none takes for an object."""
     for uncertain, per_image in ((False, labels.confident), (True, labels.uncertain)):
         for image_id, found in enumerate(per_image, 1):
             for box, (_, score, class_id) in zip(coco_boxes(found.boxes), found.entries(), strict=True):
                 coco.add_box(
                     image_id,
-                    class_id,
+                    class_id + first_category_id,
                     [round(value, 2) for value in box],
                     area=round(box[2] * box[3], 2),
+                    iscrowd=uncertain,
                     score=round(score, 4),
                     model_labelled=True,
                     doubtful=uncertain,
                 )
-    coco.write(path)

@@ -137,3 +137,4 @@ def test_the_written_labels_say_that_a_model_made_them(tmp_path):
     assert "Model-labelled" in coco["info"]["description"]
     boxes = [(box["category_id"], box["bbox"], box["model_labelled"], box["doubtful"]) for box in coco["annotations"]]
     assert boxes == [(FACE, [20, 0, 10, 10], True, False), (BAG, [40, 0, 10, 10], True, True)]
+    assert [box["iscrowd"] for box in coco["annotations"]] == [0, 1]

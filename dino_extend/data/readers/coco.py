@@ -134,7 +134,10 @@ def _read_boxes(
             attributes = entry["attributes"] if isinstance(entry.get("attributes"), dict) else {}
             if attributes and (degrees := _number(attributes.get("rotation"))):
                 corners, rotated = _enclose_rotated(corners, degrees), rotated + 1
-            boxes.add(image, category, corners, _is_crowd(entry, attributes), _number(entry.get("area")) or math.nan)
+            crowd, area = _is_crowd(entry, attributes), _number(entry.get("area")) or math.nan
+            by_model = (entry.get("model_labelled") or attributes.get("model_labelled")) in YES
+            score = (by_model and _number(entry.get("score"))) or math.nan
+            boxes.add(image, category, corners, crowd, area, by_model, score)
     if problems:
         message = f"{path}: {counted(len(problems), 'annotation')} cannot be used. Correct or remove them."
         findings.error("bad_label", message, problems)

@@ -1,5 +1,6 @@
 """Reads annotations from a FiftyOne dataset or view."""
 
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -125,6 +126,8 @@ class _Sample(NamedTuple):
     negative: list[str | None] | None  # and as absent
     labels: list[str | None] | None
     boxes: list[list[float] | None] | None
+    model_labelled: list[object] | None
+    scores: list[float | None] | None
     crowd: list[bool]
 
 
@@ -152,7 +155,8 @@ def _read_samples(view: Any, field: str | None) -> Iterator[_Sample]:
     """By column, which spares FiftyOne from building an object for every box."""
     paths = ["id", "filepath", "metadata.width", "metadata.height"]
     verified = [_verified_path(view, field, kind) for kind in ("positive_labels", "negative_labels")]
-    per_box = [field and f"{field}.detections.{name}" for name in ("label", "bounding_box", *_CROWD_FLAGS)]
+    attributes = ("label", "bounding_box", "model_labelled", "confidence", *_CROWD_FLAGS)
+    per_box = [field and f"{field}.detections.{name}" for name in attributes]
     wanted = [*paths, *verified, *per_box]
     present = [path for path in wanted if path]
     columns = dict(zip(present, view.values(present), strict=True))
@@ -193,7 +197,8 @@ def _image(sample: _Sample, names: NamedCategories) -> ImageRecord:
 def _boxes(samples: list[_Sample], names: NamedCategories, origin: str, findings: Findings) -> Boxes:
     boxes, problems = BoxList(), []
     for index, sample in enumerate(samples):
-        for label, box, crowd in zip(sample.labels or (), sample.boxes or (), sample.crowd, strict=True):
+        columns = (sample.labels, sample.boxes, sample.crowd, sample.model_labelled, sample.scores)
+        for label, box, crowd, mark, score in zip(*(column or () for column in columns), strict=True):
             if not (label and label.strip()):
                 problems.append(f"{sample.path}: the box {box} has no label")
             elif not box or len(box) != 4 or None in box:
@@ -202,7 +207,8 @@ def _boxes(samples: list[_Sample], names: NamedCategories, origin: str, findings
                 problems.append(f"{sample.path}: {label} {box} looks like pixels, not fractions")
             else:
                 left, top, width, height = box
-                boxes.add(index, names.index(label), (left, top, left + width, top + height), crowd)
+                corners, by_model = (left, top, left + width, top + height), mark in YES
+                boxes.add(index, names.index(label), corners, crowd, model_labelled=by_model, score=score or math.nan)
     if problems:
         findings.error(
             "bad_label", f"{origin}: {counted(len(problems), 'label')} cannot be used. {_EXPECTED}", problems
