@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dino_extend.commands.inference import inference
     from dino_extend.commands.init import init, spec_text
     from dino_extend.commands.inspect import inspect, load
+    from dino_extend.commands.label import label
     from dino_extend.commands.preview import preview
     from dino_extend.commands.remap import remap
     from dino_extend.commands.train import train
@@ -45,6 +46,7 @@ __all__ = [
     "inference",
     "init",
     "inspect",
+    "label",
     "load",
     "load_spec",
     "loss_mask",

@@ -1,19 +1,13 @@
 """The `dino-extend` command: arguments and printing only. The API is imported when a command runs."""
 
 import io
-import json
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
-from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, BadParameter, Exit, Option
 
-import dino_extend
-from dino_extend.cli import deploying, preparing, running, training
+from dino_extend.cli import deploying, labelling, preparing, running, training
 from dino_extend.core.errors import DinoExtendError
 
 app = typer.Typer(
@@ -27,6 +21,7 @@ app = typer.Typer(
 
 for _command in (
     training.demo,
+    labelling.label,
     preparing.inspect,
     preparing.remap,
     preparing.init,
