@@ -16,6 +16,7 @@ from dino_extend.cli import main
 COMMANDS = ["demo", "inspect", "remap", "validate", "train", "evaluate", "inference", "compare"]
 ROOT = Path(__file__).parents[2]
 SPEC, A, B, OUT = Path("s.yaml"), Path("a.pth"), Path("b.pth"), Path("out")
+LABEL = {"output": Path("labels.json"), **dict.fromkeys(["model", "labels", "threshold", "classes", "backbone"])}
 
 
 @pytest.fixture
@@ -40,6 +41,9 @@ def run(line):
     [
         ("demo", call("demo", Path("demo-results"))),
         ("demo -o out", call("demo", OUT)),
+        ("label out --text a --text 'b=c d'", call("label", [OUT], ["a", "b=c d"], **LABEL)),
+        ("label out --model m --threshold .2", call("label", [OUT], (), **LABEL | {"model": "m", "threshold": 0.2})),
+        ("label out --threshold a=.2", call("label", [OUT], (), **LABEL | {"threshold": {"a": 0.2}})),
         ("inspect a.pth --classes coco", call("inspect", A, classes="coco")),
         (
             "remap a.pth --add-class 'A bat' --add-class x --rename-class p=q --drop-class r --init-from s -o out "
@@ -120,6 +124,8 @@ def test_a_problem_is_one_message(api, capsys, error, status, message):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("label out --threshold high", "NAME=SCORE"),
+        ("label out --threshold 0.2 --threshold a=0.3", "NAME=SCORE"),
         ("train", "Missing option '-e'"),
         ("inference a.pth", "a checkpoint and then images"),
         ("inference a.pth b.jpg --threshold 50", "--threshold"),
