@@ -1,7 +1,8 @@
 """The commands that run a model on images."""
 
+from contextlib import suppress
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
@@ -14,25 +15,55 @@ def evaluate(spec: SpecPath, overrides: Overrides = None) -> None:
     print(dino_extend.evaluate(spec, overrides or ()))
 
 
+def _threshold(text: str) -> float | str:
+    if text == "suggested":
+        return text
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise BadParameter(f"{text} is not in the range 0 to 1, nor 'suggested'.")
+
+
 def inference(
     arguments: Annotated[
         list[str] | None,
         Argument(
             metavar="CKPT IMAGES",
-            help="A checkpoint or ONNX file, then images or folders. With -e, KEY=VALUE changes to the spec instead.",
+            help="A checkpoint or ONNX file, then images, videos or folders. With -e, KEY=VALUE changes instead.",
         ),
     ] = None,
     spec: OptionalSpecPath = None,
     output: OutputFolder = None,
-    threshold: Annotated[float | None, Option(metavar="SCORE", min=0, max=1, help="The lowest score to keep.")] = None,
+    threshold: Annotated[
+        Any,
+        Option(
+            metavar="SCORE",
+            parser=_threshold,
+            help="The lowest score to keep, or 'suggested' for those that training stored for each class.",
+        ),
+    ] = None,
     classes: Classes = None,
     backbone: Annotated[
         str | None, Option(metavar="NAME", help="The factory or Keras file of a checkpoint with your own backbone.")
     ] = None,
+    stride: Annotated[int | None, Option(metavar="N", min=1, help="Run on one frame in N of a video.")] = None,
+    nms_iou: Annotated[
+        float | None, Option(metavar="IOU", min=0, max=1, help="Drop boxes that overlap a better one by more.")
+    ] = None,
+    tile_size: Annotated[
+        str | None, Option(metavar="SIZE", help="For small objects, also run on tiles of this size: 640 or 960x544.")
+    ] = None,
+    tile_overlap: Annotated[
+        float | None, Option(metavar="SHARE", help="How much neighbouring tiles overlap; 0.2 by default.")
+    ] = None,
+    half: Annotated[bool | None, Option("--half", help="Compute in half precision.")] = None,
 ) -> None:
-    """Detect objects; write annotated images and labels."""
+    """Detect objects in images and videos; write annotated copies."""
     arguments = arguments or []
     run = partial(dino_extend.inference, output=output, threshold=threshold, classes=classes, backbone=backbone)
+    options = {"stride": stride, "nms_iou": nms_iou, "tile_size": tile_size, "tile_overlap": tile_overlap}
+    given: dict[str, Any] = {name: value for name, value in (options | {"half": half}).items() if value is not None}
+    run = partial(run, **given)
     if spec:
         result = run(spec, arguments)
     elif len(arguments) >= 2:

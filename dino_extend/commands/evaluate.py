@@ -69,6 +69,7 @@ def evaluate(spec: SpecSource, overrides: Sequence[str] = ()) -> EvaluateResult:
         scores = score(data.images, found, data.classes)
         write_json(detections_file, _coco_results(data, found, list(scores.listed())), indent=None)
         heading = {"format_version": FORMAT_VERSION, "images": len(found), "input_size": preprocessing.size_json()}
+        heading |= spec.evaluate.model_dump(include={"half", "nms_iou", "tile_size", "tile_overlap"})
         write_json(results_file, heading | scores.to_json())
         status.write(kpi={"test_mAP": scores.mAP, "test_mAP50": scores.mAP50})
     return EvaluateResult(scores, results_file, detections_file, preprocessing)

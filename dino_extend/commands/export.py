@@ -134,6 +134,7 @@ def _export(spec: Spec, checkpoint: Checkpoint, samples: Samples, files: ExportF
     trained = spec.preprocessing(checkpoint.metadata.preprocessing)
     size, reason = _input_size(spec, checkpoint, trained, samples.usual_size())
     metadata = describe(detector, replace(trained, stretch_to=size), checkpoint.fingerprint, fp16=spec.export.fp16)
+    metadata = replace(metadata, thresholds=checkpoint.metadata.thresholds)
     if metadata.added_background:
         notice(
             f"Class 0 is {detector.classes[0]}, and DeepStream discards class 0. The export has a leading {BACKGROUND} "

@@ -125,6 +125,8 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder) -> TrainRes
     data, report = module.data, None
     if data.experiment.val and not module.is_validated:  # the last epoch fell between validations, or none was left
         trainer.validate(module, data, verbose=False)
+        if trainer.is_global_zero:
+            folder.store_thresholds(module.validation.thresholds, trainer.global_step)
     retention, evidence = data.spec.train.retention, final_comparison(module)
     depth = retention.branch_depth if retention.mode == "exact" else None
     is_portable = is_transformers(data.experiment.checkpoint) and not module.detector.has_branches

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision.ops import box_convert
+from torchvision.ops import batched_nms, box_convert
 
 FILLER_LOGIT = -50.0  # for a class that a query does not predict; finite in every precision
 
@@ -64,6 +64,12 @@ class Detections:
     def empty() -> "Detections":
         return Detections(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int64))
 
+    @staticmethod
+    def join(parts: Sequence["Detections"]) -> "Detections":
+        """One after another, and so no longer best first."""
+        columns = zip(*((part.boxes, part.scores, part.labels) for part in parts), strict=True)
+        return Detections(*map(np.concatenate, columns))
+
     @property
     def rows(self) -> np.ndarray:
         """Alias of `labels`, kept for compatibility."""
@@ -72,18 +78,23 @@ class Detections:
     def __len__(self) -> int:
         return len(self.scores)
 
-    def __getitem__(self, chosen: np.ndarray | slice) -> "Detections":
-        return Detections(self.boxes[chosen], self.scores[chosen], self.labels[chosen])
+    def __getitem__(self, chosen: np.ndarray | slice) -> Self:
+        return replace(self, boxes=self.boxes[chosen], scores=self.scores[chosen], labels=self.labels[chosen])
 
     def entries(self) -> Iterator[tuple[list[float], float, int]]:
         """Each (box, score, label) as plain numbers."""
         return zip(self.boxes.tolist(), self.scores.tolist(), self.labels.tolist(), strict=True)
 
-    def above(self, threshold: float | np.ndarray) -> "Detections":
+    def above(self, threshold: float | np.ndarray) -> Self:
         """Those that score at least `threshold`: one number, or one per detection."""
         return self[self.scores >= threshold]
 
-    def of_classes(self, class_ids: Sequence[int]) -> "Detections":
+    def nms(self, iou: float) -> Self:
+        """Without the boxes that overlap a better one of their class by more than `iou`."""
+        kept = batched_nms(*map(torch.from_numpy, (self.boxes, self.scores, self.labels)), iou)
+        return self[np.sort(kept.numpy())]
+
+    def of_classes(self, class_ids: Sequence[int]) -> Self:
         return self[np.isin(self.labels, class_ids)]
 
     of_rows = of_classes  # kept for compatibility

@@ -68,13 +68,18 @@ class Preprocessing:
         stretch_to = None if parts[2] in ",:/" else (sides[0], sides[1])
         return replace(self, short_side=min(sides), max_side=max(sides), stretch_to=stretch_to)
 
-    def normalise(self, image: Image.Image) -> torch.Tensor:
-        """An RGB image as a (3, H, W) tensor, at its own size."""
-        mean, std = torch.tensor(self.mean)[:, None, None], torch.tensor(self.std)[:, None, None]
-        return (pil_to_tensor(image) / 255 - mean) / std
+    def resize(self, image: Image.Image) -> Image.Image:
+        return image.resize(self.input_size(*image.size), Image.Resampling.BILINEAR)
+
+    def normalise(self, image: Image.Image | torch.Tensor) -> torch.Tensor:
+        """An RGB image, or its (3, H, W) bytes on any device, as a (3, H, W) tensor at its own size."""
+        pixels = image if isinstance(image, torch.Tensor) else pil_to_tensor(image)
+        # 255 is a tensor too: a GPU would multiply by a number's inverse, and round differently from the CPU.
+        white, mean, std = torch.tensor([(255.0,) * 3, self.mean, self.std], device=pixels.device)[..., None, None]
+        return (pixels / white - mean) / std
 
     def __call__(self, image: Image.Image) -> torch.Tensor:
-        return self.normalise(image.resize(self.input_size(*image.size), Image.Resampling.BILINEAR))
+        return self.normalise(self.resize(image))
 
 
 def fit_size(width: int, height: int, short_side: int, max_side: int | None = None) -> tuple[int, int]:

@@ -15,7 +15,12 @@ from PIL import ExifTags, Image
 
 from dino_extend.core.errors import DinoExtendError
 
+ImageOrPath = Image.Image | Path
+
 IMAGE_SUFFIXES = frozenset({".bmp", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".pgm", ".tif", ".tiff", ".webp"})
+VIDEO_SUFFIXES = frozenset(
+    {".avi", ".flv", ".h264", ".h265", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv"}
+)
 MAX_PIXELS = 170_000_000  # just under the size at which Pillow itself refuses
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -34,10 +39,15 @@ _TAIL_BYTES = 4096
 def open_image(path: str | Path) -> Image.Image:
     """The image in RGB, with its EXIF orientation applied."""
     with _opened(path) as image:
-        image.load()
-        # Not ImageOps.exif_transpose, which writes the EXIF data again and fails on any tag of an odd type.
-        turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-        rgb = as_rgb(image)
+        return upright(image)
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """A copy in RGB, with its EXIF orientation applied."""
+    image.load()
+    # Not ImageOps.exif_transpose, which writes the EXIF data again and fails on any tag of an odd type.
+    turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    rgb = as_rgb(image)
     rgb.info = {}  # so that nothing rotates it a second time
     return rgb if turn is None else rgb.transpose(turn)
 
@@ -83,6 +93,15 @@ def is_image_name(name: str) -> bool:
     return "." + name.rpartition(".")[2].lower() in IMAGE_SUFFIXES
 
 
+def is_video(path: str | Path) -> bool:
+    return Path(path).suffix.lower() in VIDEO_SUFFIXES
+
+
+def list_videos(path: Path) -> list[Path]:
+    """The video named, or those in and below the folder named."""
+    return list(filter(is_video, [path / name for name in files_below(path)] if path.is_dir() else [path]))
+
+
 def files_below(folder: Path) -> list[str]:
     """Sorted relative paths with forward slashes. Hidden files, such as macOS's `._a.jpg`, are left out."""
     names = []
@@ -111,6 +130,11 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
     except Image.DecompressionBombError as error:
         raise DinoExtendError(too_large) from error
     except Image.UnidentifiedImageError as error:
+        if is_video(path):
+            raise DinoExtendError(
+                f"{path} is a video, where an image belongs. `inference`, `predict_video` and "
+                "train.retention.replay_sources take videos."
+            ) from error
         raise DinoExtendError(f"{path} is not an image, or its header is damaged. Replace or remove it.") from error
     except (OSError, SyntaxError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error

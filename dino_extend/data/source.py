@@ -1,6 +1,7 @@
 """Reading one of the spec's data sources, with every check that needs no model."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -8,9 +9,10 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings
 from dino_extend.data.annotations import Annotations, BoxList, ImageRecord
 from dino_extend.data.checks import ImageFiles, check_images, clean_boxes
-from dino_extend.data.images import ImageFolder
+from dino_extend.data.images import ImageFolder, list_videos
 from dino_extend.data.readers import read_coco, read_label_folder
 from dino_extend.data.readers.fiftyone import read_fiftyone
+from dino_extend.data.video import cached_frames
 from dino_extend.spec import DataSource
 
 _FALLBACK_SIDE = 1000  # for an image that cannot be read, so that its boxes raise no further errors
@@ -28,10 +30,10 @@ class Source:
         return self.role in ("train", "replay")
 
 
-def load_source(role: str, spec: DataSource, findings: Findings) -> Source:
-    """Raises only if nothing can be read. Other problems go to `findings`."""
+def load_source(role: str, spec: DataSource, findings: Findings, cache: Path = Path("results/cache")) -> Source:
+    """Raises only if nothing can be read. Other problems go to `findings`. A video's frames go to `cache`."""
     folder = ImageFolder(spec.image_dir) if spec.image_dir else None
-    annotations = _read(role, spec, folder, findings)
+    annotations = _read(role, spec, folder, findings, cache)
     if not annotations.images:
         findings.error("no_images", f"{annotations.origin} has no images. Correct the path, or remove the source.")
     files = check_images(annotations, folder, findings)
@@ -48,7 +50,7 @@ def _in_pixels(annotations: Annotations, sizes: np.ndarray) -> Annotations:
     return replace(annotations, boxes=boxes.moved_to(boxes.corners * scale))
 
 
-def _read(role: str, spec: DataSource, folder: ImageFolder | None, findings: Findings) -> Annotations:
+def _read(role: str, spec: DataSource, folder: ImageFolder | None, findings: Findings, cache: Path) -> Annotations:
     if spec.fiftyone or folder is None:
         return read_fiftyone(spec, findings, needs_labels=role != "replay")
     if spec.json_file and spec.label_dir:
@@ -62,5 +64,14 @@ def _read(role: str, spec: DataSource, folder: ImageFolder | None, findings: Fin
         return read_label_folder(spec.label_dir, folder, findings, spec.format, spec.class_names)
     if role != "replay":
         raise DinoExtendError(f"The {role} source {folder.path} has no labels. Set its json_file or label_dir.")
-    images = [ImageRecord(number, name) for number, name in enumerate(folder.names, start=1)]
+    names = [*folder.names, *_video_frames(folder.path, spec.video_frames, cache)]
+    images = [ImageRecord(number, name) for number, name in enumerate(names, start=1)]
     return Annotations(folder.path, "none", [], images, BoxList().finish())
+
+
+def _video_frames(path: Path, limit: int, cache: Path) -> list[str]:
+    """Whole paths. The videos have equal shares of `limit`, and copies of one video count once."""
+    videos = list_videos(path) if limit else []
+    shares = np.diff(np.linspace(0, limit, len(videos) + 1).round()).astype(int).tolist()
+    frames = (cached_frames(video, share, cache) for video, share in zip(videos, shares, strict=True) if share)
+    return list(dict.fromkeys(str(file) for files in frames for file in files))

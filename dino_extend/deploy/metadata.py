@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -75,6 +75,7 @@ class ExportMetadata:
     query_sets: tuple[QuerySet, ...]  # in order; several in exact mode. No set predicts an added background
     fingerprint: str  # of the checkpoint's weights
     fp16: bool = False
+    thresholds: dict[str, float] = field(default_factory=dict)  # by class name, as the checkpoint stores them
 
     def to_properties(self) -> dict[str, str]:
         """For ONNX's `metadata_props`."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -106,6 +106,10 @@ class OnnxRuntime:
             return self.session(images)
         except DinoExtendError as error:
             raise DinoExtendError(f"{self.path}: {error}") from error
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A session cannot be copied or pickled, so a copy makes its own."""
+        return {name: value for name, value in vars(self).items() if name != "session"}
 
     @cached_property
     def session(self) -> Session:

@@ -44,7 +44,9 @@ class DeployedModel:
         return self.runtime.input_shape[0] or 1
 
     def named(self, names: Sequence[str | None]) -> "DeployedModel":
-        return replace(self, metadata=replace(self.metadata, classes=tuple(names)))
+        stored, renames = self.metadata.thresholds, zip(self.classes, display_names(names), strict=False)
+        thresholds = {new: stored[old] for old, new in renames if old in stored}
+        return replace(self, metadata=replace(self.metadata, classes=tuple(names), thresholds=thresholds))
 
     def __call__(self, images: Tensor) -> DetectorOutput:
         """`images` (B, 3, H, W) are normalised. They and the outputs are on the CPU."""
@@ -87,7 +89,7 @@ def model_on(runtime: Runtime, path: Path) -> DeployedModel:
         None if name == f"class_{column - exported.added_background}" else name
         for column, name in enumerate(exported.classes)
     ]
-    metadata = Metadata(tuple(names), preprocessing=exported.preprocessing)
+    metadata = Metadata(tuple(names), preprocessing=exported.preprocessing, thresholds=exported.thresholds)
     return DeployedModel(path, runtime, metadata, exported.query_sets, exported)
 
 

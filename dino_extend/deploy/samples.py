@@ -15,7 +15,7 @@ from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.image_set import ImageSet
-from dino_extend.data.images import list_images, open_image, probe_image
+from dino_extend.data.images import is_video, list_images, open_image, probe_image
 from dino_extend.deploy import tasks
 from dino_extend.spec import Spec
 
@@ -57,7 +57,7 @@ def find_samples(spec: Spec, checkpoint: Checkpoint, given: Path | None) -> tupl
             return Samples(chosen.paths(), chosen), data.checkpoint
     sources = (*dataset.test_data_sources, *dataset.val_data_sources, *dataset.train_data_sources)
     folders = [*(source.image_dir for source in sources), *dataset.infer_data_sources.image_dir]
-    listings = (list_images([folder]) for folder in folders if folder and folder.exists())
+    listings = (list_images([folder]) for folder in folders if folder and folder.exists() and not is_video(folder))
     return _unlabelled(next(filter(None, listings), [])), checkpoint
 
 

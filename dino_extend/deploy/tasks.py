@@ -1,7 +1,7 @@
 """What `evaluate`, `inference`, `compare` and `verify` take from a spec."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,11 +20,14 @@ from dino_extend.data.image_set import Coverage
 from dino_extend.deploy.nvinfer import read_labels
 from dino_extend.deploy.runtime import DeployedModel, is_deployed, open_model
 from dino_extend.evaluation.predict import input_device
+from dino_extend.evaluation.tiles import Tiling
 from dino_extend.models import Detector
+from dino_extend.models.protocol import Predictor
 from dino_extend.prepare.evaluation import EvaluationData, LabelledImages, prepare_evaluation, prepare_for_columns
 from dino_extend.prepare.input_size import GUESS_ADVICE, spec_sets_size
 from dino_extend.prepare.stored_size import stored_size
 from dino_extend.spec import DataSource, Spec
+from dino_extend.spec.tasks import PredictionSpec
 
 Opened = Checkpoint | DeployedModel
 
@@ -137,16 +140,29 @@ def ready_detector(checkpoint: Checkpoint, spec: Spec, task: str) -> Detector:
     return build_detector(checkpoint, spec.model).to(pick_device(getattr(spec, task).gpu_ids))
 
 
-def predict_options(spec: Spec, task: str, model: Detector | DeployedModel) -> dict[str, Any]:
+def predict_options(spec: Spec, task: str, model: Predictor) -> dict[str, Any]:
     """Keyword arguments for `predict`."""
-    own_batch_size = getattr(spec, task).batch_size
-    on_cpu = input_device(model).type == "cpu"
+    settings: PredictionSpec = getattr(spec, task)
+    on_cpu, sides = input_device(model).type == "cpu", settings.tile_size
     return {
         "count": spec.model.num_select,
-        "batch_size": own_batch_size if own_batch_size > 0 else spec.dataset.batch_size,
+        "batch_size": settings.batch_size if settings.batch_size > 0 else spec.dataset.batch_size,
         # On a CPU, loading is a small part of the work, and workers would only take cores from the model.
         "workers": 0 if on_cpu else min(spec.dataset.workers, os.cpu_count() or 1),
+        "half": settings.half and isinstance(model, Detector),  # an exported file has its own precision
+        "tiling": Tiling((sides[0], sides[-1]), settings.tile_overlap) if sides else None,
+        "nms_iou": settings.nms_iou,
     }
+
+
+def suggested_thresholds(stored: Mapping[str, float], classes: Sequence[str], model: object) -> dict[str, float]:
+    """Those of the `stored` that are for these classes. `model` names it in the error."""
+    if thresholds := {name: value for name, value in stored.items() if name in classes}:
+        return thresholds
+    raise DinoExtendError(
+        f"{model} stores no suggested thresholds for its classes. `train` stores them if it has "
+        "dataset.val_data_sources. Give a number as the threshold instead."
+    )
 
 
 def measured_sources(spec: Spec) -> list[DataSource]:

@@ -1,9 +1,11 @@
-"""The files that `inference` writes for each image, laid out as TAO lays them out."""
+"""The files that `inference` writes for each image, laid out as TAO lays them out, and for each video."""
 
+import json
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -14,31 +16,34 @@ from dino_extend.core.detections import Detections
 from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write, printable, write_json, write_text
-from dino_extend.data.images import IMAGE_SUFFIXES, list_images, open_image
+from dino_extend.data.images import IMAGE_SUFFIXES, list_images, list_videos
+from dino_extend.data.video import write_video
 from dino_extend.evaluation.drawing import draw_detections
+from dino_extend.evaluation.prediction import Prediction
 
 FORMAT_VERSION = 1
 IMAGES_FOLDER = "images_annotated"
+VIDEOS_FOLDER = "videos_annotated"
 LABELS_FOLDER = "labels"
 DETECTIONS_FILE = "detections.json"
 
 
-def find_images(inputs: Sequence[Path], output: Path) -> list[Path]:
-    """Each image once, without the annotated ones that earlier runs left below an input folder."""
+def find_inputs(inputs: Sequence[Path], output: Path) -> list[Path]:
+    """Each image and video once, without the annotated ones that earlier runs left below an input folder."""
     found: dict[Path, Path] = {}
-    skipped = 0
+    skipped: Counter[str] = Counter()
     for given in inputs:
-        for path in list_images([given]):
-            if IMAGES_FOLDER in path.relative_to(given).parts:
-                skipped += 1
+        for path in (*list_images([given]), *list_videos(given)):
+            if ours := {IMAGES_FOLDER, VIDEOS_FOLDER}.intersection(path.relative_to(given).parts):
+                skipped[min(ours)] += 1
             else:
                 found.setdefault(path.resolve(), path)
-    if skipped:
-        notice(f"Images in {IMAGES_FOLDER} folders are earlier output, so {skipped} are left out.")
+    for name, count in skipped.items():
+        notice(f"Files in {name} folders are earlier output, so {count} are left out.")
     if not found:
-        raise DinoExtendError(f"There are no images in {', '.join(map(str, inputs))}. Check the path.")
-    annotated = (output / IMAGES_FOLDER).resolve()
-    if inside := next((path for real, path in found.items() if real.is_relative_to(annotated)), None):
+        raise DinoExtendError(f"There are no images or videos in {', '.join(map(str, inputs))}. Check the path.")
+    annotated = {(output / name).resolve() for name in (IMAGES_FOLDER, VIDEOS_FOLDER)}
+    if inside := next((path for real, path in found.items() if annotated.intersection(real.parents)), None):
         raise DinoExtendError(f"{inside} is an input, and inputs are never overwritten. Choose another output folder.")
     return list(found.values())
 
@@ -47,7 +52,7 @@ def refuse_foreign_files(output: Path) -> None:
     """A data set's own `labels` folder must not be taken for earlier output, which has a status.json beside it."""
     if (output / "status.json").exists():
         return
-    for path in (output / LABELS_FOLDER, output / IMAGES_FOLDER, output / DETECTIONS_FILE):
+    for path in (output / LABELS_FOLDER, output / IMAGES_FOLDER, output / VIDEOS_FOLDER, output / DETECTIONS_FILE):
         if path.is_file() or any(path.glob("*")):
             raise DinoExtendError(
                 f"{path} was not written by inference, and could be overwritten. Choose another output folder."
@@ -79,36 +84,74 @@ def kitti_labels(detections: Detections, classes: Sequence[str]) -> str:
     return "".join(lines)
 
 
+def with_video_files(
+    predictions: Iterable[Prediction], path: Path, rate: Fraction, **style: Any
+) -> Iterator[Prediction]:
+    """Passes the frames on, while it writes them to `path`, annotated, and to a JSON lines file beside it."""
+    with atomic_write(path.with_suffix(".jsonl")) as lines, write_video(path, rate) as add_frame:
+        for found in predictions:
+            time, (width, height) = round(found.time or 0, 6), found.size
+            add_frame(draw_detections(found.image, found, found.classes, **style), time)
+            heading = {"format_version": FORMAT_VERSION, "frame": found.frame, "time": time}
+            entry = heading | {"width": width, "height": height, "detections": found.to_json()}
+            lines.write(f"{json.dumps(entry)}\n".encode())
+            yield found
+
+
+@dataclass(frozen=True)
+class VideoFiles:
+    annotated: Path
+    detections_file: Path  # JSON lines, one for each frame
+    frames: int  # that were run
+    counts: Counter[str]  # detections by class name, over all those frames
+
+
 @dataclass(frozen=True)
 class Writer:
     folder: Path
     classes: list[str]
-    colors: dict[int, str]
-    outline_width: int
+    style: dict[str, Any]  # for `draw_detections`
 
-    def write(self, source: Path, stem: str, detections: Detections) -> dict[str, Any]:
+    def write(self, source: Path, stem: str, found: Prediction) -> dict[str, Any]:
         """Write an image's annotated copy and its labels, and return its entry for `write_index`."""
         suffix = source.suffix if source.suffix.lower() in IMAGE_SUFFIXES else ".png"
         copy, labels = f"{IMAGES_FOLDER}/{stem}{suffix}", f"{LABELS_FOLDER}/{stem}.txt"
-        drawn = draw_detections(
-            open_image(source), detections, self.classes, colors=self.colors, outline_width=self.outline_width
-        )
+        drawn = draw_detections(found.image, found, self.classes, **self.style)
         with atomic_write(self.folder / copy) as file:
             drawn.save(file, Image.registered_extensions()[suffix.lower()], quality=90)
-        write_text(self.folder / labels, kitti_labels(detections, self.classes))
+        write_text(self.folder / labels, kitti_labels(found, self.classes))
         return {
             "file": printable(source),
             "width": drawn.width,
             "height": drawn.height,
             "annotated": printable(copy),
             "labels": printable(labels),
-            "detections": [
-                {"class": self.classes[class_id], "row": class_id, "score": score, "box": box}
-                for box, score, class_id in detections.entries()
-            ],
+            "detections": found.to_json(),
         }
 
-    def write_index(self, entries: list[dict[str, Any]], skipped: list[Path], threshold: float) -> None:
-        heading = {"format_version": FORMAT_VERSION, "classes": self.classes, "threshold": threshold}
-        contents = {**heading, "images": entries, "skipped": [printable(path) for path in skipped]}
+    def write_video(self, stem: str, predictions: Iterable[Prediction], rate: Fraction) -> VideoFiles:
+        path, frames, counts = self.folder / VIDEOS_FOLDER / f"{stem}.mp4", 0, Counter[str]()
+        for found in with_video_files(predictions, path, rate, **self.style):
+            frames += 1
+            counts.update(found.names)
+        return VideoFiles(path, path.with_suffix(".jsonl"), frames, counts)
+
+    def write_index(
+        self,
+        settings: dict[str, Any],
+        images: list[dict[str, Any]],
+        videos: dict[Path, VideoFiles],
+        skipped: list[Path],
+    ) -> None:
+        listed = [
+            {
+                "file": printable(source),
+                "frames": files.frames,
+                "annotated": printable(files.annotated.relative_to(self.folder).as_posix()),
+                "detections": printable(files.detections_file.relative_to(self.folder).as_posix()),
+            }
+            for source, files in videos.items()
+        ]
+        heading = {"format_version": FORMAT_VERSION, "classes": self.classes, **settings}
+        contents = {**heading, "images": images, "videos": listed, "skipped": [printable(path) for path in skipped]}
         write_json(self.folder / DETECTIONS_FILE, contents, indent=None)

@@ -1,42 +1,36 @@
 """Run a detector over images. Nothing is padded, so an image's result does not depend on its batch."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
-from typing import NamedTuple
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
+from PIL import Image
 from rich.console import Console
 from rich.markup import escape
-from rich.progress import track
+from rich.progress import Progress
 from torch.utils.data import DataLoader, Dataset
+from torchvision.transforms.v2.functional import pil_to_tensor
 
 from dino_extend.core.detections import Detections, DetectorOutput
 from dino_extend.core.devices import is_out_of_memory
 from dino_extend.core.display import is_main_process
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
-from dino_extend.data.images import open_image
+from dino_extend.data.images import ImageOrPath, open_image
+from dino_extend.evaluation.tiles import Tiling
 from dino_extend.models.layers import evaluating
 from dino_extend.models.protocol import Predictor
 
 
 def predict(
-    model: Predictor,
-    paths: Sequence[Path],
-    preprocessing: Preprocessing,
-    *,
-    count: int = 100,
-    batch_size: int = 1,
-    workers: int = 0,
-    progress: str | None = None,
+    model: Predictor, images: Sequence[ImageOrPath], preprocessing: Preprocessing, **options: Any
 ) -> list[Detections]:
-    """The best `count` detections of each image, on the model's own device. `progress` titles a progress bar."""
-    results = predict_each(
-        model, paths, preprocessing, count=count, batch_size=batch_size, workers=workers, progress=progress
-    )
+    """As `predict_each`, but all at once, and an unreadable image raises its error."""
     found = []
-    for result in results:
+    for result in predict_each(model, images, preprocessing, **options):
         if isinstance(result, DinoExtendError):
             raise result
         found.append(result)
@@ -45,33 +39,83 @@ def predict(
 
 def predict_each(
     model: Predictor,
-    paths: Sequence[Path],
+    images: Sequence[ImageOrPath],
     preprocessing: Preprocessing,
     *,
     count: int = 100,
     batch_size: int = 1,
     workers: int = 0,
     progress: str | None = None,
+    half: bool = False,
+    tiling: Tiling | None = None,
+    nms_iou: float | None = None,
 ) -> Iterator[Detections | DinoExtendError]:
-    """As `predict`, but lazily, and an unreadable image gives its error in place of its detections."""
-    device = input_device(model)
+    """The best `count` detections of each image or tile, on the model's own device. `progress` titles a progress bar.
+
+    An unreadable image gives its error in place of its detections.
+    """
+    run = partial(_run, model, preprocessing, count, batch_size, half)
+    if tiling:
+        results: Iterable = (_tiled(run, image, preprocessing, tiling) for image in with_progress(images, progress))
+    else:
+        # With a generator of its own, the loader leaves the random state of a training run alone.
+        loader = DataLoader(_Inputs(images, preprocessing), None, num_workers=workers, generator=torch.Generator())
+        results = run(with_progress(loader, progress))
+    for result in results:
+        yield result if nms_iou is None or isinstance(result, DinoExtendError) else result.nms(nms_iou)
+
+
+def _run(
+    model: Predictor,
+    preprocessing: Preprocessing,
+    count: int,
+    batch_size: int,
+    half: bool,
+    inputs: Iterable["_Input | DinoExtendError"],
+) -> Iterator[Detections | DinoExtendError]:
+    weight = _first_weight(model)
     # Batches gain nothing on a CPU, and would change the last bits of the results.
-    limit = getattr(model, "batch_size", 1) if device.type == "cpu" else batch_size
-    # With a generator of its own, the loader leaves the random state of a training run alone.
-    loader = DataLoader(_Inputs(paths, preprocessing), None, num_workers=workers, generator=torch.Generator())
-    for batch in _batches(with_progress(loader, progress), limit):
+    limit = getattr(model, "batch_size", 1) if weight.is_cpu else batch_size
+    for batch in _batches(inputs, limit):
         if isinstance(batch, DinoExtendError):
             yield batch
             continue
-        with evaluating(model) if isinstance(model, torch.nn.Module) else nullcontext(), _handle_oom(batch):
-            images = torch.stack([item.tensor for item in batch]).to(device)
-            found = detect(model, images, [(item.width, item.height) for item in batch], count)
+        with _in_eval_mode(model), _precision(weight, half), _handle_oom(batch):
+            images = torch.stack([preprocessing.normalise(item.tensor.to(weight.device)) for item in batch])
+            found = detect(model, images.to(weight.dtype), [(item.width, item.height) for item in batch], count)
         yield from found
 
 
+def _tiled(
+    run: Callable[[Iterable["_Input"]], Iterator], source: ImageOrPath, preprocessing: Preprocessing, tiling: Tiling
+) -> Detections | DinoExtendError:
+    image = _open(source)
+    if isinstance(image, DinoExtendError):
+        return image
+    windows = tiling.windows(*image.size)
+    return tiling.merge(windows, list(run(_input(image.crop(window), preprocessing) for window in windows)))
+
+
 def input_device(model: Predictor) -> torch.device:
-    """A deployed model takes its input from the CPU, wherever it runs."""
-    return next(model.parameters()).device if isinstance(model, torch.nn.Module) else torch.device("cpu")
+    return _first_weight(model).device
+
+
+def _first_weight(model: Predictor) -> torch.Tensor:
+    """A deployed model has none, and takes fp32 from the CPU wherever it runs."""
+    return next(model.parameters(), torch.empty(0)) if isinstance(model, torch.nn.Module) else torch.empty(0)
+
+
+def _in_eval_mode(model: Predictor) -> AbstractContextManager:
+    """Setting every module's mode takes milliseconds, which a GPU's forward pass would notice."""
+    if isinstance(model, torch.nn.Module) and any(module.training for module in model.modules()):
+        return evaluating(model)
+    return nullcontext()
+
+
+def _precision(weight: torch.Tensor, half: bool) -> AbstractContextManager:
+    if not half or weight.dtype != torch.float32:
+        return nullcontext()
+    return torch.autocast(weight.device.type, torch.bfloat16 if weight.is_cpu else torch.float16)
 
 
 @torch.no_grad()
@@ -94,25 +138,33 @@ def to_detections(
 
 
 class _Input(NamedTuple):
-    tensor: torch.Tensor  # (3, H, W)
+    tensor: torch.Tensor  # (3, H, W) bytes, which are a quarter as much to send to a GPU as floats
     width: int  # of the original
     height: int
 
 
 class _Inputs(Dataset):
-    def __init__(self, paths: Sequence[Path], preprocessing: Preprocessing) -> None:
-        self.paths = paths
+    def __init__(self, images: Sequence[ImageOrPath], preprocessing: Preprocessing) -> None:
+        self.images = images
         self.preprocessing = preprocessing
 
     def __len__(self) -> int:
-        return len(self.paths)
+        return len(self.images)
 
     def __getitem__(self, index: int) -> _Input | DinoExtendError:
-        try:
-            image = open_image(self.paths[index])
-        except DinoExtendError as error:
-            return error  # raised in a worker, it would end the loader and gain a traceback
-        return _Input(self.preprocessing(image), *image.size)
+        image = _open(self.images[index])
+        return image if isinstance(image, DinoExtendError) else _input(image, self.preprocessing)
+
+
+def _open(source: ImageOrPath) -> Image.Image | DinoExtendError:
+    try:
+        return source if isinstance(source, Image.Image) else open_image(source)
+    except DinoExtendError as error:
+        return error  # raised in a worker, it would end the loader and gain a traceback
+
+
+def _input(image: Image.Image, preprocessing: Preprocessing) -> _Input:
+    return _Input(pil_to_tensor(preprocessing.resize(image)), *image.size)
 
 
 def _batches(items: Iterable[_Input | DinoExtendError], limit: int) -> Iterator[list[_Input] | DinoExtendError]:
@@ -132,11 +184,14 @@ def _batches(items: Iterable[_Input | DinoExtendError], limit: int) -> Iterator[
         yield batch
 
 
-def with_progress(items: Sequence | DataLoader, title: str | None) -> Iterable:
-    console = Console(stderr=True)
-    if title is None or not console.is_terminal or not is_main_process():
-        return items
-    return track(items, escape(title), console=console, transient=True)
+def with_progress(items: Iterable, title: str | None, total: int | None = None) -> Iterator:
+    """`total` is for items that have no length."""
+    if title is None or not (console := Console(stderr=True)).is_terminal or not is_main_process():
+        yield from items
+        return
+    # What the caller prints meanwhile must still reach the file that standard output is sent to.
+    with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+        yield from bar.track(items, total, description=escape(title))
 
 
 @contextmanager

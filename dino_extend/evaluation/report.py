@@ -203,12 +203,13 @@ def first_files(paths: Sequence[Path]) -> list[Figure]:
     figures = []
     for path in paths[:FILES_SHOWN]:
         with suppress(DinoExtendError):  # a result can outlive its files
-            figures.append(Figure(path.name, [_thumbnail(path)]))
+            figures.append(Figure(path.name, [thumbnail_url(open_image(path))]))
     return figures
 
 
-def _thumbnail(path: Path) -> str:
-    image, jpeg = open_image(path), io.BytesIO()
+def thumbnail_url(image: Image.Image) -> str:
+    """Shrinks `image` in place."""
+    jpeg = io.BytesIO()
     image.thumbnail(IMAGE_SIZE)
     image.save(jpeg, "JPEG", quality=85)
     return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()

@@ -34,7 +34,9 @@ class DataSource(Section):
     """A folder of images and its annotations, or a FiftyOne dataset."""
 
     image_dir: AbsolutePath | None = None
-    """The folder of images. A FiftyOne dataset needs it only if its images have moved."""
+    """The folder of images. For replay, also a video or a folder of them. FiftyOne needs it only for moved images."""
+    video_frames: NonNegativeInt = 300
+    """The most frames to take from the videos of a replay source without labels; 0 leaves them out."""
     json_file: AbsolutePath | None = None
     """The annotations, as a COCO file."""
     label_dir: AbsolutePath | None = None
@@ -72,10 +74,10 @@ class DataSource(Section):
 
 
 class InferenceSources(Section):
-    """The images that `inference` runs on."""
+    """The images and videos that `inference` runs on."""
 
     image_dir: OneOrMore[AbsolutePath] = Field(default=[])
-    """One or more folders of images."""
+    """One or more images, videos or folders of them."""
     classmap: AbsolutePath | None = None
     """TAO's file of class names, whose first line is class id 1."""
 

@@ -19,6 +19,19 @@ from pydantic import (
 
 from dino_extend.spec.base import AbsolutePath, CommaList, Fraction, ModelPath, Section
 
+SUGGESTED = "suggested"  # in place of a threshold
+MIN_TILE = 32
+
+
+def _sides(value: Any) -> Any:
+    """WIDTHxHEIGHT, as other sizes are written."""
+    return value.lower().replace("x", ",") if isinstance(value, str) else value
+
+
+TileSize = Annotated[
+    CommaList[Annotated[int, Field(ge=MIN_TILE)]], Field(min_length=1, max_length=2), BeforeValidator(_sides)
+]
+
 
 class PredictionSpec(Section):
     """What the tasks that run a trained detector have in common."""
@@ -37,6 +50,14 @@ class PredictionSpec(Section):
     """See `input_width`."""
     gpu_ids: CommaList[NonNegativeInt] = Field(default=[0])
     """The first of these GPUs is used."""
+    half: bool = False
+    """Run a checkpoint in half precision: fp16 on a GPU, bf16 on a CPU."""
+    nms_iou: Fraction | None = None
+    """Drop a box that overlaps a better one of its class by more than this IoU. Unset: no NMS."""
+    tile_size: TileSize | None = None
+    """For small objects, also run on tiles of this side, or width and height, in the image's pixels."""
+    tile_overlap: float = Field(default=0.2, ge=0, le=0.9)
+    """The least share of a side that neighbouring tiles have in common."""
 
     @model_validator(mode="after")
     def _size_is_whole(self) -> Self:
@@ -57,6 +78,10 @@ class InferenceSpec(PredictionSpec):
 
     conf_threshold: Fraction = 0.5
     """Lowest score that is drawn and written."""
+    suggested_thresholds: bool = False
+    """Use the thresholds that training stored with the model. A class without one takes `conf_threshold`."""
+    stride: PositiveInt = 1
+    """Run on one frame in so many of a video."""
     color_map: dict[str, str] = Field(default={})
     """Maps a class name to the colour of its boxes."""
     outline_width: PositiveInt = 3

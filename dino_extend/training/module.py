@@ -8,7 +8,7 @@ from pytorch_lightning import Callback
 from torch import Tensor, nn
 
 from dino_extend.checkpoint.detector import checkpoint_of, load_tensors
-from dino_extend.checkpoint.metadata import Metadata
+from dino_extend.checkpoint.metadata import METADATA_KEY, Metadata
 from dino_extend.checkpoint.store import Checkpoint, file_contents
 from dino_extend.core.batch import Batch
 from dino_extend.core.detections import Detections, DetectorOutput
@@ -41,7 +41,7 @@ class DinoModule(LightningModule):
     the AP that the old classes lost. `load` opens any checkpoint that the trainer saves.
 
     Attributes:
-        detector: The model, as `load` returns it.
+        detector: The model, which runs as the one that `load` returns does, but has no `predict`.
         comparison: The starting model against the latest validation, or None before there is one.
     """
 
@@ -108,6 +108,7 @@ class DinoModule(LightningModule):
     def finish(self) -> None:
         """Give the detector its final weights: averaged and refitted. A further training step undoes both."""
         self._refit.apply(self.global_step)
+        self.validation.expire()
 
     def on_fit_start(self) -> None:
         supervision, experiment = self.data.make_supervision(), self.data.experiment
@@ -218,7 +219,10 @@ class DinoModule(LightningModule):
         experiment = self.data.experiment
         source = experiment.checkpoint.trained_fingerprint if experiment.checkpoint else None
         metadata = Metadata(
-            tuple(experiment.classes), preprocessing=experiment.preprocessing, source_fingerprint=source
+            tuple(experiment.classes),
+            preprocessing=experiment.preprocessing,
+            source_fingerprint=source,
+            thresholds=self.validation.thresholds,
         )
         weights = self._averaging.averaged_state()
         self._check_finite(weights)
@@ -235,6 +239,7 @@ class DinoModule(LightningModule):
                 "average": self._averaging.resume_state(),
                 "before_refit": self._refit.resume_state(),
                 "history": self.validation.history,
+                "awaits_validation": not self.is_validated,
             }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -246,7 +251,7 @@ class DinoModule(LightningModule):
         saved = self.to_checkpoint()
         weights = checkpoint[saved.layout.weights_key].items()
         load_tensors(self.detector, {key.removeprefix(saved.prefix): value for key, value in weights}, "The checkpoint")
-        self.validation.resume(run.get("history", []))
+        self.validation.resume(run.get("history", []), checkpoint.get(METADATA_KEY, {}).get("thresholds", {}))
         self._averaging.resume(run.get("average", {}))
         self._refit.resume(run.get("before_refit", {}))
         checkpoint["state_dict"] = self.state_dict()
@@ -271,7 +276,15 @@ class Validation:
         self.history: list[dict[str, Any]] = []
         self.comparison: Comparison | None = None
         self.step: int | None = None  # the optimizer step at which `comparison` was measured
+        self._suggested: dict[str, float] = {}  # the latest pass's thresholds, by class name
         self._found: dict[int, Detections] = {}  # by image number: this rank's share
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """The latest pass's, and the starting model's for the classes that it could not measure."""
+        start = self.data.experiment.checkpoint
+        known = (start.metadata.thresholds if start else {}) | self._suggested
+        return {name: known[name] for name in self.data.experiment.classes if name in known}
 
     def add(self, image: int, found: Detections) -> None:
         self._found[image] = found
@@ -283,8 +296,8 @@ class Validation:
         """The weights have changed without an optimizer step."""
         self.step = None
 
-    def resume(self, history: list[dict[str, Any]]) -> None:
-        self.history = history
+    def resume(self, history: list[dict[str, Any]], thresholds: dict[str, float]) -> None:
+        self.history, self._suggested = history, thresholds
 
     def score_pass(self, epochs_done: int, step: int) -> dict[str, float]:
         """Compare all ranks' detections with the teacher's, and return the metrics to log."""
@@ -297,6 +310,7 @@ class Validation:
         comparison = compare_detections(images, classes, baseline, found, self.data.retention.old_ids, self.history)
         self.comparison, self.step = comparison.recorded_at(epochs_done), step
         self.history = list(self.comparison.history)
+        self._suggested = {each.name: each.threshold for each in comparison.changes if each.threshold is not None}
         metrics = {
             "val_score": comparison.selection_score,
             "val_mAP": comparison.means()["mAP"],

@@ -14,6 +14,7 @@ from pytorch_lightning.plugins import CheckpointIO
 from pytorch_lightning.utilities import move_data_to_device
 
 from dino_extend.checkpoint.files import read_file
+from dino_extend.checkpoint.metadata import METADATA_KEY
 from dino_extend.checkpoint.store import file_contents, save_contents
 from dino_extend.core.display import is_main_process, warn
 from dino_extend.core.errors import DinoExtendError
@@ -90,6 +91,14 @@ class RunFolder:
                 shutil.copyfileobj(source, copy)
         for stale in self._numbered()[::-1][limit:]:
             stale.unlink()
+
+    def store_thresholds(self, thresholds: dict[str, float], step: int) -> None:
+        """In the files that were saved at this step, before it was validated."""
+        for path in filter(Path.exists, [self.latest, *self._numbered()[-1:]]):
+            if _run_in(path).get("awaits_validation") and _contents(path)["global_step"] == step:
+                saved: Any = read_file(path)
+                saved[METADATA_KEY]["thresholds"], saved[RUN_KEY]["awaits_validation"] = thresholds, False
+                save_contents(saved, path)
 
     def remove_partial_files(self) -> None:
         """Delete the half-written files of a killed run."""

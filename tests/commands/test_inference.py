@@ -1,12 +1,18 @@
 import json
+import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import ExifTags, Image
+from typer.testing import CliRunner
 
-from dino_extend import DinoExtendError, inference
-from tests.evaluation.scenes import noise_image
+from dino_extend import DinoExtendError, inference, load
+from dino_extend.cli import app
+from dino_extend.toy import DETECTOR
+from tests.evaluation.scenes import noise_image, with_thresholds
 from tests.tao_cases import tiny_checkpoint
+from tests.videos import grey_video, read_video
 
 SMALL = ["dataset.augmentation.test_random_resize=64"]
 
@@ -141,10 +147,52 @@ def test_with_nothing_found_the_labels_are_empty_and_it_says_so():
     assert Path("out/labels/a.txt").read_text() == ""
 
 
+def test_a_checkpoint_and_images_come_first_as_on_the_command_line():
+    for images in ("photos/a.png", Path("photos"), ["photos"]):
+        result = inference(DETECTOR, images)
+        assert [path.name for path in result.detections] == ["a.png"]
+
+
+def test_it_finds_what_predict_finds():
+    options = {"threshold": 0, "tile_size": (64, 48), "tile_overlap": 0.25, "nms_iou": 0.4}
+    (found,) = run(**options).detections.values()
+    expected = load("named.pth", input_size="64,1333").predict("photos/a.png", **options)
+    np.testing.assert_equal((found.boxes, found.scores, found.rows), (expected.boxes, expected.scores, expected.labels))
+    assert len(found) != len(next(iter(run().detections.values())))
+
+
+def test_a_folders_videos_are_annotated_and_a_damaged_one_is_skipped(capsys):
+    grey_video("photos/a.mov", 5)
+    Path("photos/cut.mp4").write_text("not a video")
+    run(output="photos/out", stride=2)
+    result = run(output="photos/out", stride=2)
+    ((source, video),) = result.videos.items()
+    assert (source.name, [path.name for path in result.skipped]) == ("a.mov", ["cut.mp4"])
+    assert "Cannot read the video" in capsys.readouterr().err
+    lines = [json.loads(line) for line in video.detections_file.read_text().splitlines()]
+    assert [line["frame"] for line in lines] == [0, 2, 4]
+    assert len(read_video(video.annotated)) == video.frames == 3
+    assert video.counts.total() == sum(len(line["detections"]) for line in lines) > 0
+    assert index("photos/out")["videos"][0]["annotated"] == "videos_annotated/a.mp4"
+    with pytest.raises(DinoExtendError, match="is an input"):
+        run(images=video.annotated, output="photos/out")
+
+
+def test_the_command_line_has_the_same_options():
+    grey_video("clip.mp4", 4)
+    line = "inference toy.pth clip.mp4 -o out --stride 3 --tile-size 48x48 --nms-iou 0.5 --half --threshold suggested"
+    with_thresholds("toy.pth", {"circle": 0.0})
+    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+    assert "clip.mp4 (2 frames)" in result.output and "circle" in result.output
+    assert index()["thresholds"] == {"circle": 0.0}
+
+
 @pytest.mark.parametrize(
     ("overrides", "arguments", "message"),
     [
         ([], {"threshold": 50}, "conf_threshold"),
+        ([], {"threshold": "suggested"}, "named.pth stores no suggested thresholds"),
+        ([], {"tile_size": 8}, "tile_size"),
         ([], {"images": None}, "no images to run on"),
         ([], {"images": "absent"}, "absent does not exist"),
         ([], {"checkpoint": None}, r"inference\.checkpoint is not set"),

@@ -2,13 +2,16 @@
 
 import json
 import os
+from dataclasses import replace
 
 import numpy as np
 import yaml
 from PIL import Image
 
+from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
 from dino_extend.core.detections import Detections
 from dino_extend.data.image_set import Coverage, ImageSet
+from dino_extend.toy import DETECTOR
 
 LEFT, MIDDLE, RIGHT = (0, 0, 20, 20), (30, 10, 50, 30), (60, 20, 80, 40)
 
@@ -79,3 +82,10 @@ def labelled_project(folder, checkpoint, categories):
     }
     (folder / "spec.yaml").write_text(yaml.safe_dump({"results_dir": "results", "dataset": dataset}))
     return folder / "spec.yaml"
+
+
+def with_thresholds(path, thresholds, source=DETECTOR):
+    """Write a copy of `source` with these suggested thresholds."""
+    old = open_checkpoint(source)
+    save_checkpoint(replace(old, metadata=replace(old.metadata, thresholds=thresholds)), path)
+    return path

@@ -11,7 +11,7 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import printable, write_json, write_text
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.image_set import ImageSet
-from dino_extend.data.images import list_images
+from dino_extend.data.images import is_video, list_images
 from dino_extend.deploy import tasks
 from dino_extend.deploy.metadata import query_sets_of
 from dino_extend.deploy.nvinfer import NvinferConfig
@@ -228,7 +228,8 @@ def find_images(spec: Spec, source: tasks.Opened) -> tuple[tasks.Opened, ImageSe
         source, data = tasks.named_with_data(spec, source)
         images = data.images
     else:
-        images = without_labels(list_images(spec.dataset.infer_data_sources.image_dir), len(source.metadata.classes))
+        paths = list_images(path for path in spec.dataset.infer_data_sources.image_dir if not is_video(path))
+        images = without_labels(paths, len(source.metadata.classes))
     if not len(images):
         raise DinoExtendError(
             f"{spec.path or 'The spec'} has no images to verify on. Set dataset.test_data_sources or "
