@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dino_extend.core.detections import DetectorOutput
 from dino_extend.core.display import notice
-from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.core.files import refuse_to_overwrite
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.arrays import ImageSource, as_images, is_one_image
@@ -29,6 +29,7 @@ from dino_extend.spec.tasks import SUGGESTED, InferenceSpec
 Threshold = float | Literal["suggested"] | Mapping[str, float]
 
 DEFAULTS = Spec()
+_CAPTURING = "transformers.utils.output_capturing"
 
 
 class Model(nn.Module, ABC):
@@ -136,9 +137,16 @@ class LoadedTransformersDetector(TransformersDetector, Model):
         for module in self.modules():
             vars(module).pop("_output_capturing_hooks_installed", None)
             for key, hook in list(module._forward_hooks.items()):
-                if getattr(hook, "__module__", None) == "transformers.utils.output_capturing":
+                if getattr(hook, "__module__", None) == _CAPTURING:
                     del module._forward_hooks[key]
         return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """It finds those hooks in a registry that only a constructor fills, which a new process has not run."""
+        super().__setstate__(state)
+        for module in self.modules():
+            if outputs := getattr(module, "_can_record_outputs", None):
+                require(_CAPTURING)._CAN_RECORD_REGISTRY[module] = outputs
 
 
 class LoadedExport(Model):

@@ -35,8 +35,6 @@ class DataSource(Section):
 
     image_dir: AbsolutePath | None = None
     """The folder of images. For replay, also a video or a folder of them. FiftyOne needs it only for moved images."""
-    video_frames: NonNegativeInt = 300
-    """The most frames to take from the videos of a replay source without labels; 0 leaves them out."""
     json_file: AbsolutePath | None = None
     """The annotations, as a COCO file."""
     label_dir: AbsolutePath | None = None
@@ -59,6 +57,8 @@ class DataSource(Section):
     """The classes that these images were labelled for. Unset: those that have boxes here."""
     incomplete_classes: CommaList[str] = Field(default=[])
     """Classes of which only some objects have a box here."""
+    video_frames: NonNegativeInt = 300
+    """The most frames to take from the videos of a replay source without labels; 0 leaves them out."""
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:

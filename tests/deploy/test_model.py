@@ -182,7 +182,7 @@ def test_an_exact_model_predicts_its_branchs_class(path):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_transformers_family_predicts_with_a_branch_and_in_half_precision(family, path, tmp_path):
-    pytest.importorskip("transformers")
+    registry = pytest.importorskip("transformers.utils.output_capturing")._CAN_RECORD_REGISTRY
     from bench_families import write_random_model
 
     folder = write_random_model(family, tmp_path / "model")
@@ -191,7 +191,9 @@ def test_every_transformers_family_predicts_with_a_branch_and_in_half_precision(
     np.testing.assert_equal(plain.predict(path, 0).boxes, written.boxes)
     branched = as_model(build_detector(open_checkpoint(folder)).with_branch([1]), plain.preprocessing, {})
     for model in (plain, branched):
-        expected, twin = model.predict(path, 0), pickle.loads(pickle.dumps(model))
+        expected = model.predict(path, 0)
+        registry.clear()  # as in a new process
+        twin = pickle.loads(pickle.dumps(model))
         for each in (twin, model):
             np.testing.assert_equal(each.predict(path, 0).scores, expected.scores)
         for found in (twin.predict(path, 0, half=True), twin.half().predict(path, 0)):
