@@ -5,7 +5,8 @@
 The folder holds train.yaml, images/, replay/, extend.json with the new classes, val_new.json, and val_old.json with
 COCO's. The metrics are COCO AP of the last checkpoint, at the spec's input size. False detections are those of the new
 classes on the COCO images, at the suggested thresholds. The time is that of the whole `train` command, validation
-included. A run that has finished in OUT is read, not repeated.
+included. The modes share one cache, so only the first pays for the starting model's validation. A run that has finished
+in OUT is read, not repeated.
 """
 
 import argparse
@@ -35,6 +36,7 @@ def result(data: Path, model: str, mode: str, output: Path) -> dict:
             "train.pretrained_model_path": start,
             "train.retention.mode": mode,
             "train.retention.replay_sources.image_dir": data / "replay",
+            "train.retention.cache_dir": output / "cache",
             "dataset.val_data_sources": json.dumps(sources),
             # These save time and change no weight. Training always validates its last checkpoint.
             "train.validation_interval": 1000,

@@ -24,7 +24,7 @@ _CLASS_KEYS = ("id2label", "label2id", "num_labels")
 _LEFT_OUT = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config", "dtype")
 # Anchors and positional encodings are then computed for each input, and not for one size.
 _FIXED_SIZES = ("anchor_image_size", "eval_size")
-_USED_KEYS = ("classes", "num_select", "train_backbone", "dropout_ratio", "aux_loss")
+_USED_KEYS = ("classes", "num_select", "train_backbone", "dropout_ratio")  # not aux_loss, which changes what DETR computes
 
 
 def read_architecture(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> TransformersArchitecture:

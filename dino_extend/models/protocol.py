@@ -148,6 +148,10 @@ class Detector(nn.Module, ABC):
     def train_only_classes(self, class_ids: Sequence[int]) -> None:
         """Freeze the other rows of the class heads, if the family forgets less that way."""
 
+    def projected_layers(self) -> dict[str, nn.Linear | nn.Conv2d]:
+        """The linear layers and 1 x 1 convolutions whose updates are projected, if the family trains that way."""
+        return {}
+
     @abstractmethod
     def output_layers(self) -> OutputLayers: ...
 

@@ -24,6 +24,7 @@ from dino_extend.models import Detector
 from dino_extend.models.layers import evaluating
 from dino_extend.models.protocol import SHORT_DENOISING_GROUPS, Distillation, LossOptions
 from dino_extend.retention.cache import FeatureCache
+from dino_extend.retention.projection import Projection
 from dino_extend.retention.refit import choose_images
 from dino_extend.spec import Spec
 
@@ -48,6 +49,7 @@ class HeadTuning:
     options: LossOptions  # training's
     distillation: Distillation
     teacher_features: FeatureCache
+    projection: Projection | None = None
 
     def run(self, detector: Detector, features: FeatureCache, new_ids: Sequence[int], steps_trained: int) -> None:
         """All ranks must call this together. The first trains, and the others take its weights."""
@@ -79,6 +81,8 @@ class HeadTuning:
         strength = DISTILLATION_WEIGHT * self.distillation.weight
         distillation = self.distillation._replace(weight=strength, class_weight=CLASS_WEIGHT)
         optimizer = torch.optim.AdamW(weights, LR_SHARE * self.spec.train.optim.lr, fused=True)
+        if self.projection:
+            self.projection.attach(optimizer)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _lr_factor(step, steps))
         device, random = weights[0].device, np.random.default_rng(0)
         batches = zip(self._batches(new, random, steps), self._batches(old, random, steps), strict=False)

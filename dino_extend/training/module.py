@@ -113,7 +113,10 @@ class DinoModule(LightningModule):
     def on_fit_start(self) -> None:
         supervision, experiment = self.data.make_supervision(), self.data.experiment
         self._loss_options = self.data.retention.loss_options(supervision, self.data.teacher)
-        self._refit.tuning = self.data.retention.head_tuning(supervision, self._loss_options, self.data.teacher)
+        retention, teacher = self.data.retention, self.data.teacher
+        if projection := retention.projection(self.detector, teacher):
+            projection.attach(self.trainer.optimizers[0])
+        self._refit.tuning = retention.head_tuning(supervision, self._loss_options, teacher, projection)
         if self._features:
             pixels = (
                 _input_pixels(images, experiment.preprocessing) for images in (supervision.images, experiment.val)

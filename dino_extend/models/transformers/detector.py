@@ -39,6 +39,7 @@ from dino_extend.models.transformers.forward import GivenMaps, Inputs, cached_ma
 from dino_extend.models.transformers.loss import Response, aligned, distillation_loss, own_loss
 from dino_extend.spec import ModelSpec
 
+NEW_CLASS_MARGIN = 4.0  # in logits
 _ANY_HEAD = re.compile(rf"(^|\.)({CLASS_HEADS}|{PROPOSAL_HEADS})(\.weight|\.bias)?$")
 _HEAD_PARTS = re.compile(r"decoder|query|^class_|^bbox_")
 
@@ -161,7 +162,6 @@ class TransformersDetector(Detector):
         taught = [index for index, labelled in enumerate(is_labelled) if labelled or index not in distilled]
         losses = Losses(batch.images.new_zeros(()), batch.images.new_zeros(1, 3))
         if taught:
-            self.transformer.config.auxiliary_loss = settings.aux_loss
             forward = partial(run, self.transformer, inputs.of_images(taught))
             losses = own_loss(forward, self._class_heads(), targets.of_images(taught), self.family.softmax)
         if distillation and distilled:
@@ -240,6 +240,19 @@ class TransformersDetector(Detector):
         for name, weight in self.transformer.named_parameters():
             if _ANY_HEAD.search(name):
                 weight.register_hook(partial(_only_rows, list(class_ids)))
+        if self.family.softmax:
+            # As a small share of "no object", a class starts at one low score everywhere, as it does under a sigmoid.
+            head = self.output_layers().classes
+            head.weight.data[list(class_ids)] = head.weight.data[-1].clone()
+            head.bias.data[list(class_ids)] = head.bias.data[-1] - NEW_CLASS_MARGIN
+
+    def projected_layers(self) -> dict[str, nn.Linear | nn.Conv2d]:
+        return {
+            name: layer
+            for name, layer in self.transformer.named_modules()
+            if (isinstance(layer, nn.Linear) and not _ANY_HEAD.search(name))
+            or (isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1) and layer.groups == 1)
+        }
 
     def output_layers(self) -> OutputLayers:
         if self.branches:

@@ -21,6 +21,7 @@ from dino_extend.models import Detector
 from dino_extend.models.protocol import LossOptions
 from dino_extend.retention.cache import FeatureCache
 from dino_extend.retention.head_tuning import HeadTuning
+from dino_extend.retention.projection import Projection
 from dino_extend.retention.pseudo_labels import PseudoLabels
 from dino_extend.retention.teacher import Teacher
 from dino_extend.spec import Spec
@@ -124,8 +125,13 @@ class Retention:
     def loss_options(self, supervision: Supervision, teacher: Teacher) -> LossOptions:
         return LossOptions()
 
-    def head_tuning(self, supervision: Supervision, options: LossOptions, teacher: Teacher) -> HeadTuning | None:
-        """`options` are training's."""
+    def projection(self, student: Detector, teacher: Teacher) -> Projection | None:
+        return None
+
+    def head_tuning(
+        self, supervision: Supervision, options: LossOptions, teacher: Teacher, projection: Projection | None = None
+    ) -> HeadTuning | None:
+        """`options` and `projection` are training's."""
         return None
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dino_extend.checkpoint.detector import is_transformers
 from dino_extend.core.classes import quoted, require_class
 from dino_extend.core.detections import Detections
 from dino_extend.core.display import notice
@@ -18,6 +19,7 @@ from dino_extend.models.protocol import Distillation, LossOptions
 from dino_extend.retention import pseudo_labels
 from dino_extend.retention.cache import FeatureCache
 from dino_extend.retention.head_tuning import HeadTuning
+from dino_extend.retention.projection import Projection
 from dino_extend.retention.pseudo_labels import PseudoLabels
 from dino_extend.retention.strategy.base import Retention, TrainingTargets, gap_lines
 from dino_extend.retention.teacher import Teacher
@@ -46,13 +48,17 @@ class Distill(Retention):
     def _transformers_defaults(self) -> dict[str, Any]:
         """A frozen backbone forgets nothing, and the teacher can share its pass."""
         frozen = {} if is_set(self.spec, "train.optim.lr_backbone") else {"model.train_backbone": False}
-        return {"train.optim.lr": 5e-5, **frozen}
+        return {"train.optim.lr": 3e-4 if self._projects else 5e-5, **frozen}
 
     def prepare_model(self, detector: Detector) -> Detector:
         learnt = sorted(set(range(len(self.classes))) - set(detector.query_sets[0].columns) | set(self.new_ids))
         student = super().prepare_model(detector)
         if learnt:
             student.train_only_classes(learnt)
+        if self._projects:  # a bias or a norm acts on every input alike, so no update of it can spare the old domain
+            projected = {layer.weight for layer in student.projected_layers().values()}
+            for name, weight in student.named_parameters():
+                weight.requires_grad &= weight in projected or student.parameter_group(name) != "detector"
         return student
 
     def targets(self, teacher: Teacher) -> TrainingTargets:
@@ -97,14 +103,28 @@ class Distill(Retention):
         batches = math.ceil(len(self.images) / self.spec.dataset.batch_size)
         return batches / self.spec.train.accumulate_grad_batches >= LONG_EPOCH_STEPS
 
-    def head_tuning(self, supervision: Supervision, options: LossOptions, teacher: Teacher) -> HeadTuning | None:
+    @property
+    def _projects(self) -> bool:
+        """Only replay images show the old domain without the new objects, which must stay free to be learnt."""
+        is_distilled = self.is_replay.any() and self.spec.train.retention.distill_weight > 0
+        return bool(is_distilled and self.old_ids and is_transformers(self.checkpoint))
+
+    def projection(self, student: Detector, teacher: Teacher) -> Projection | None:
+        if not self._projects or self.spec.train.is_dry_run:
+            return None
+        replay = np.random.default_rng(0).permutation(np.flatnonzero(self.is_replay))
+        return Projection.of(student, teacher, self.images.select(replay).paths())
+
+    def head_tuning(
+        self, supervision: Supervision, options: LossOptions, teacher: Teacher, projection: Projection | None = None
+    ) -> HeadTuning | None:
         if not self._refits:
             return None
         distillation = options.distillation or self._distillation(supervision, teacher)
         if distillation is None:
             return None
         features = FeatureCache(distillation.teacher, "decoder", teacher.key, teacher.cache)
-        return HeadTuning(self.spec, supervision, teacher.preprocessing, options, distillation, features)
+        return HeadTuning(self.spec, supervision, teacher.preprocessing, options, distillation, features, projection)
 
     def _distillation(self, supervision: Supervision, teacher: Teacher) -> Distillation | None:
         """On the replay images, or else on those with old objects.
