@@ -1,10 +1,12 @@
 """What our checkpoints record beside the weights."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from dino_extend.core.classes import display_names
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.models.architecture import ForeignConfig
@@ -27,6 +29,17 @@ class Metadata:
     backbone: ForeignConfig | None = None  # None for a built-in one, which its tensors show
     deep_branches: bool = False  # whether a branch has its own encoder or backbone
     thresholds: dict[str, float] = field(default_factory=dict)  # by class name: the scores that the report suggests
+
+    def renamed(self, names: Sequence[str | None]) -> "Metadata":
+        """With one new name for each class id."""
+        return self.of_classes(dict(enumerate(names)))
+
+    def of_classes(self, names: Mapping[int, str | None]) -> "Metadata":
+        """With only these classes, under these names, by their present ids. Each keeps its threshold."""
+        classes, old = tuple(names.values()), display_names(self.classes)
+        pairs = zip((old[class_id] for class_id in names), display_names(classes), strict=True)
+        thresholds = {name: self.thresholds[was] for was, name in pairs if was in self.thresholds}
+        return replace(self, classes=classes, thresholds=thresholds)
 
     def to_stored(self) -> dict[str, Any]:
         """Plain values, which both `torch.load(weights_only=True)` and JSON take."""

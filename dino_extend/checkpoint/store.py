@@ -87,7 +87,7 @@ def open_checkpoint(path: str | Path, classes: ClassesSource | None = None) -> C
     if classes is None and None in metadata.classes and (path.parent / LABELS_FILE).is_file():
         found = _named(metadata, path.parent / LABELS_FILE, weights.layout).classes
         names = tuple(stored or name for stored, name in zip(metadata.classes, found, strict=True))
-        metadata = replace(metadata, classes=names)
+        metadata = metadata.renamed(names)
     elif classes is not None:
         metadata = _named(metadata, classes, weights.layout)
     return Checkpoint(path, weights.layout, weights.tensors, weights.prefix, metadata, extras)
@@ -116,7 +116,7 @@ def _named(metadata: Metadata, source: ClassesSource, layout: Layout) -> Metadat
     added = len(metadata.untrained_rows)
     names = names_for_classes(source, metadata.classes, added, background_first=layout.background_first)
     check_names(names, "With the names given, the checkpoint")
-    return replace(metadata, classes=tuple(names))
+    return metadata.renamed(names)
 
 
 def _stored_metadata(weights: Weights, path: Path) -> Metadata:
@@ -131,8 +131,8 @@ def _stored_metadata(weights: Weights, path: Path) -> Metadata:
     elif metadata.preprocessing is None:
         metadata = replace(metadata, preprocessing=layout.stored_preprocessing(extras))
     if names := layout.stored_names(extras):
-        untrained = metadata.untrained_rows if len(names) == len(metadata.classes) else ()
-        metadata = replace(metadata, classes=tuple(names), untrained_rows=untrained)
+        fits = len(names) == len(metadata.classes)
+        metadata = metadata.renamed(names) if fits else replace(metadata, classes=tuple(names), untrained_rows=())
     for place, stated in {**layout.stored_counts(extras), "its list of names": len(metadata.classes)}.items():
         if stated != count:
             warn(f"{path} states {stated} classes in {place}, but its tensors have {count}. The tensors win.")

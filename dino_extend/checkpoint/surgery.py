@@ -1,4 +1,4 @@
-"""Adding, dropping and renaming class rows. Each function returns a new checkpoint and leaves its input as it is."""
+"""Adding, dropping, merging and renaming class rows. Each returns a new checkpoint and leaves its input as it is."""
 
 import math
 import re
@@ -12,13 +12,23 @@ from torch import Tensor
 from dino_extend.checkpoint.layouts import Role
 from dino_extend.checkpoint.layouts.base import map_entries
 from dino_extend.checkpoint.store import Checkpoint
-from dino_extend.core.classes import check_names, find_class, is_background, require_class
+from dino_extend.core.classes import (
+    BACKGROUND,
+    check_names,
+    display_names,
+    find_class,
+    is_background,
+    name_key,
+    quoted,
+    require_class,
+)
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.models.architecture import CLASS_TENSOR
 
 # How far a new row's logit lies below the mean of the rows that it starts from. A mean never exceeds its largest term,
 # so the proposal head needs only a margin over 16-bit rounding. A detection starts at a hundredth of the odds.
 BIAS_DROP = {Role.PROPOSAL_HEAD: 1.0, Role.HEAD: math.log(100)}
+_ABSENT_LOGIT = -math.log(99)  # the focal loss's prior, near which a class stays on anything but its own objects
 
 _BRANCH_KEY = re.compile(r"branches\.(\d+)\.(.+)")
 
@@ -65,13 +75,69 @@ def drop_rows(checkpoint: Checkpoint, rows: Iterable[int]) -> Checkpoint:
 
     edited = _edit_class_tensors(checkpoint, lambda _key, _role, tensor: torch.cat([tensor[kept], tensor[count:]]))
     metadata = replace(
-        metadata,
-        classes=tuple(metadata.classes[row] for row in kept),
+        metadata.of_classes({row: metadata.classes[row] for row in kept}),
         untrained_rows=renumbered(metadata.untrained_rows),
         branches=tuple(filter(None, map(renumbered, metadata.branches))),
     )
     tensors = _drop_from_branches(edited.tensors, checkpoint.metadata.branches, dropped)
     return replace(edited, tensors=tensors, metadata=metadata)
+
+
+def merge_rows(checkpoint: Checkpoint, rows: Sequence[int]) -> Checkpoint:
+    """Make the first of `rows` score the objects of them all. The others stay, for `drop_rows` to remove.
+
+    The highest of their logits would be exact, but is not linear. Their sum is near it once the absent ones are offset.
+    """
+    _check_mergeable(checkpoint, rows)
+
+    def merge(key: str, is_table: bool, tensor: Tensor, places: list[int]) -> Tensor:
+        merged, parts = tensor.clone(), tensor[places].double()
+        offset = (len(places) - 1) * _ABSENT_LOGIT if key.endswith("bias") else 0
+        merged[places[0]] = parts.mean(0) if is_table else parts.sum(0) - offset
+        return merged
+
+    edited = _edit_class_tensors(checkpoint, lambda key, role, t: merge(key, role is Role.LABEL_TABLE, t, list(rows)))
+    tensors = dict(edited.tensors)
+    for key, tensor in edited.tensors.items():
+        if (match := _BRANCH_KEY.fullmatch(key)) and CLASS_TENSOR.fullmatch(match[2]):
+            own = checkpoint.metadata.branches[int(match[1])]
+            if rows[0] in own:
+                tensors[key] = merge(key, "class_head" not in key, tensor, [own.index(row) for row in rows])
+    stale = display_names(checkpoint.metadata.classes)[rows[0]]  # its scores are on another scale now
+    thresholds = {name: score for name, score in checkpoint.metadata.thresholds.items() if name != stale}
+    return replace(edited, tensors=tensors, metadata=replace(checkpoint.metadata, thresholds=thresholds))
+
+
+def with_only_classes(checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
+    """A start for fine-tuning to `names` alone. A class that is among them keeps its rows, and the others follow."""
+    checkpoint = drop_rows(checkpoint, checkpoint.metadata.untrained_rows)
+    known, background = checkpoint.metadata.classes, background_rows(checkpoint)
+    if background and known[0] is None:
+        checkpoint = with_names(checkpoint, known := (BACKGROUND, *known[1:]))
+    wanted = {name_key(name): name for name in names if not is_background(name)}
+    if not wanted:
+        raise DinoExtendError(f"There are no classes to fine-tune {_name_of(checkpoint)} to. Name at least one.")
+    kept = {*background, *(row for row, name in enumerate(known) if name and name_key(name) in wanted)}
+    added = [name for name in wanted.values() if find_class(known, name) is None]
+    dropped = set(range(len(known))) - kept
+    if not kept.isdisjoint(_trunk_rows(checkpoint)):
+        return drop_rows(add_classes(checkpoint, added), dropped)  # in this order, so new rows start from all the old
+    # The teacher is the checkpoint without its untrained rows, and needs one. A silent background row is that one.
+    unnamed = with_names(checkpoint, [name if row in kept else None for row, name in enumerate(known)])
+    grown = add_classes(unnamed, [BACKGROUND, *added])
+    metadata = replace(grown.metadata, untrained_rows=grown.metadata.untrained_rows[1:])
+    return drop_rows(replace(grown, metadata=metadata), dropped)
+
+
+def background_rows(checkpoint: Checkpoint) -> list[int]:
+    """Row 0, if it is the background by the family's convention and by its name."""
+    first = checkpoint.metadata.classes[0]
+    return [0] if checkpoint.layout.background_first and (first is None or is_background(first)) else []
+
+
+def has_softmax(checkpoint: Checkpoint) -> bool:
+    """Whether the classes compete with one another, and with a last row for "no object"."""
+    return checkpoint.layout.spare_head_rows > 0
 
 
 def rename_class(checkpoint: Checkpoint, old: str, new: str) -> Checkpoint:
@@ -89,7 +155,7 @@ def with_names(checkpoint: Checkpoint, names: Sequence[str | None]) -> Checkpoin
         )
     classes = tuple(name and name.strip() for name in names)
     check_names(classes, f"With the new names, {_name_of(checkpoint)}")
-    return replace(checkpoint, metadata=replace(checkpoint.metadata, classes=classes))
+    return replace(checkpoint, metadata=checkpoint.metadata.renamed(classes))
 
 
 def _name_of(checkpoint: Checkpoint) -> str:
@@ -104,6 +170,25 @@ def _refuse_existing(checkpoint: Checkpoint, names: Sequence[str]) -> None:
                 f"Cannot add {name!r}: {_name_of(checkpoint)} already has {classes[row]!r} as row {row}. "
                 "Train on it as it is, or choose another name."
             )
+
+
+def _check_mergeable(checkpoint: Checkpoint, rows: Sequence[int]) -> None:
+    metadata = checkpoint.metadata
+    names = [display_names(metadata.classes)[row] for row in rows]
+    if len(rows) < 2 or len(set(rows)) < len(rows):
+        raise DinoExtendError(f"Cannot merge {quoted(names)}: name two or more different classes.")
+    if has_softmax(checkpoint):
+        reason = "its classes share a softmax, in which one row cannot stand for several and loses most detections"
+    elif any(row in metadata.untrained_rows or is_background(metadata.classes[row]) for row in rows):
+        reason = "one of them is untrained or the background, and has no objects to bring"
+    elif any(0 < len(set(rows).intersection(branch)) < len(rows) for branch in metadata.branches):
+        reason = "an exact branch detects some of them, with other queries than the rest"
+    else:
+        return
+    raise DinoExtendError(
+        f"Cannot merge {quoted(names)} in {_name_of(checkpoint)}: {reason}. Keep one with --drop-class and "
+        "--rename-class, and train it on the boxes of all, with their names in dataset.class_aliases."
+    )
 
 
 def _trunk_rows(checkpoint: Checkpoint) -> list[int]:

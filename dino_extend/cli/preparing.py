@@ -33,13 +33,22 @@ def remap(
         list[str] | None, Option(metavar="OLD=NEW", help="A class to rename. Repeat for more.")
     ] = None,
     drop_class: Annotated[list[str] | None, Option(metavar="NAME", help="A class to drop. Repeat for more.")] = None,
+    keep_class: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A class to keep; the rest are dropped. Repeat for more.")
+    ] = None,
+    merge_class: Annotated[
+        list[str] | None, Option(metavar="A,B=NAME", help="Classes to make one of, approximately. Repeat for more.")
+    ] = None,
+    fresh_classes: Annotated[
+        str | None, Option(metavar="NAMES", help="Have only these classes. Those that CKPT has keep their weights.")
+    ] = None,
     classes: Classes = None,
     output: Annotated[
         Path | None, Option("--output", "-o", help="Where to write. By default, a new file beside CKPT.")
     ] = None,
     input_size: InputSize = None,
 ) -> None:
-    """Add, rename or drop classes, in a copy of a checkpoint."""
+    """Add, rename, merge or drop classes, in a copy of a checkpoint."""
     result = dino_extend.remap(
         checkpoint,
         add_class or (),
@@ -49,8 +58,21 @@ def remap(
         rename_class=_renames(rename_class or []) or None,
         drop_class=drop_class or (),
         input_size=input_size,
+        keep_class=keep_class or (),
+        merge_class=_merges(merge_class or []) or None,
+        fresh_classes=fresh_classes,
     )
     print(result)
+
+
+def _merges(entries: list[str]) -> dict[str, list[str]]:
+    merges: dict[str, list[str]] = {}
+    for entry in entries:
+        parts, _, name = (side.strip() for side in entry.partition("="))
+        if not parts or not name:
+            raise BadParameter(f"{entry!r} is not of the form A,B=NAME.", param_hint="--merge-class")
+        merges.setdefault(name, []).extend(part.strip() for part in parts.split(","))
+    return merges
 
 
 def _renames(pairs: list[str]) -> dict[str, str]:
@@ -70,9 +92,15 @@ def init(
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write.")] = Path("train.yaml"),
     classes: Classes = None,
     input_size: InputSize = None,
+    fresh_classes: Annotated[
+        bool, Option("--fresh-classes", help="Fine-tune to the data's own classes, and drop the checkpoint's others.")
+    ] = False,
 ) -> None:
     """Write a working spec for a checkpoint and a dataset."""
-    print(dino_extend.init(checkpoint, data, output=output, classes=classes, input_size=input_size))
+    result = dino_extend.init(
+        checkpoint, data, output=output, classes=classes, input_size=input_size, fresh_classes=fresh_classes
+    )
+    print(result)
 
 
 def spec(

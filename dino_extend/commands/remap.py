@@ -1,16 +1,26 @@
-"""`dino-extend remap`: add, rename and drop a checkpoint's classes."""
+"""`dino-extend remap`: add, rename, merge and drop a checkpoint's classes."""
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from pathlib import Path
 
 from dino_extend.checkpoint.detector import architecture_of
 from dino_extend.checkpoint.files import CHECKPOINT_SUFFIXES
 from dino_extend.checkpoint.store import Checkpoint, open_checkpoint, save_checkpoint
-from dino_extend.checkpoint.surgery import add_classes, drop_rows, with_names
-from dino_extend.core.classes import display_names, name_key, require_class
+from dino_extend.checkpoint.surgery import (
+    add_classes,
+    background_rows,
+    drop_rows,
+    has_softmax,
+    merge_rows,
+    with_names,
+    with_only_classes,
+)
+from dino_extend.core.classes import display_names, find_class, name_key, read_class_names, require_class, short_list
 from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import refuse_to_overwrite
@@ -43,8 +53,11 @@ def remap(
     rename_class: Mapping[str, str] | None = None,
     drop_class: str | Sequence[str] = (),
     input_size: SizeSource | None = None,
+    keep_class: str | Sequence[str] = (),
+    merge_class: Mapping[str, str | Sequence[str]] | None = None,
+    fresh_classes: str | Path | Sequence[str] | None = None,
 ) -> RemapResult:
-    """Write a copy of a checkpoint with classes dropped, renamed and added, in that order.
+    """Write a copy of a checkpoint with classes merged, dropped, renamed and added, in that order.
 
     Only the tensors that depend on the classes change. Adding a class leaves old-class logits and boxes as they were.
 
@@ -58,36 +71,108 @@ def remap(
         drop_class: Classes to remove. This can change which queries are picked.
         input_size: The size that the model was trained at, to store in the copy: a short side such as 256,
             "256,448" with a cap on the long side, or "960x544" or (960, 544) for a width and height to stretch to.
+        keep_class: The only classes to keep, besides the merged ones and TAO's background.
+        merge_class: A new name, and the classes that become one under it. The result is approximate.
+        fresh_classes: The only classes of the result, given as `classes` is. Those that the checkpoint has keep their
+            weights, and the others are added.
     """
-    added, dropped, renamed = _as_list(add_class), _as_list(drop_class), rename_class or {}
-    if init_from is not None and not added:
-        raise DinoExtendError("--init-from says where a new class starts from, so it needs --add-class.")
-    if not (added or dropped or renamed or classes) and input_size is None:
-        raise DinoExtendError(
-            "There is nothing to change. Give --add-class, --rename-class, --drop-class, --classes or --input-size."
-        )
+    added, dropped, kept = map(_as_list, (add_class, drop_class, keep_class))
+    renamed, merged = rename_class or {}, merge_class or {}
+    edits = {"add": added, "keep": kept, "merge": list(merged), "drop": dropped, "rename": list(renamed.values())}
+    _check_options(edits, init_from, fresh_classes is not None, names_or_size=bool(classes) or input_size is not None)
     source = open_checkpoint(checkpoint, classes)
     assert source.path is not None
-    dropped_ids = {require_class(source.metadata.classes, name) for name in dropped}
-    kept_ids = [class_id for class_id in range(source.num_classes) if class_id not in dropped_ids]
-    edited = _rename(drop_rows(source, dropped_ids), renamed)
-    edited = _with_origin(add_classes(edited, added, init_from), source, input_size)
+    if fresh_classes is None:
+        groups = _merge_groups(source, merged)
+        dropped_ids = _dropped_ids(source, dropped, kept, groups)
+        kept_ids = [class_id for class_id in range(source.num_classes) if class_id not in dropped_ids]
+        edited = add_classes(_rename(_merge_and_drop(source, groups, dropped_ids), renamed), added, init_from)
+        origins = [next((ids for ids in groups.values() if ids[0] == first), [first]) for first in kept_ids]
+    else:
+        edits["fresh"] = read_class_names(fresh_classes)
+        edited = with_only_classes(source, edits["fresh"])
+        origins = _origins_by_name(source, edited)
+    edited = _with_origin(edited, source, input_size)
 
-    label = _slug("add", added) or _slug("drop", dropped) or _slug("rename", list(renamed.values()))
+    label = next(filter(None, (_slug(verb, names) for verb, names in edits.items())), "")
     label = "_".join(filter(None, [label, _size_slug(edited) if input_size else ""])) or "named"
     path = _output_path(source.path, label, output, edited)
     save_checkpoint(edited, path)
-    if dropped_ids:
-        warn(
-            "Dropping a class can change which queries are picked, and so the other classes' detections. "
-            "The later classes have new ids: update any labels file."
-        )
-    report = (f"Wrote {path}", _class_changes(source, edited, kept_ids), _tensor_changes(source, edited))
+    _warn_of_changes(source, origins)
+    report = (f"Wrote {path}", _class_changes(source, edited, origins), _tensor_changes(source, edited))
     return RemapResult(path, edited.metadata.classes, (*report, _size_change(source, edited), _next_step(edited, path)))
 
 
 def _as_list(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
+
+
+def _check_options(edits: Mapping[str, list[str]], init_from: str | None, is_fresh: bool, names_or_size: bool) -> None:
+    given = [f"--{verb}-class" for verb, names in edits.items() if names]
+    if init_from is not None and not edits["add"]:
+        raise DinoExtendError("--init-from says where a new class starts from, so it needs --add-class.")
+    if edits["keep"] and edits["drop"]:
+        raise DinoExtendError("--keep-class drops every other class, so it cannot go with --drop-class. Give one.")
+    if is_fresh and given:
+        raise DinoExtendError(f"--fresh-classes names all the classes, so it cannot go with {given[0]}. Remap twice.")
+    if not (given or is_fresh or names_or_size):
+        options = ", ".join(f"--{verb}-class" for verb in edits)
+        raise DinoExtendError(
+            f"There is nothing to change. Give {options}, --fresh-classes, --classes or --input-size."
+        )
+
+
+def _merge_groups(source: Checkpoint, merged: Mapping[str, str | Sequence[str]]) -> dict[str, list[int]]:
+    """By its new name, the ids of each merge. It takes the place of the lowest."""
+    known, groups = source.metadata.classes, {}
+    for name, parts in merged.items():
+        names = parts.split(",") if isinstance(parts, str) else parts
+        groups[name] = sorted(require_class(known, part) for part in names)
+    uses = Counter(class_id for ids in groups.values() for class_id in set(ids))
+    if shared := [display_names(known)[class_id] for class_id, count in uses.items() if count > 1]:
+        raise DinoExtendError(f"{shared[0]!r} is in two merges. Give each class to one --merge-class.")
+    return groups
+
+
+def _dropped_ids(source: Checkpoint, dropped: list[str], kept: list[str], groups: dict[str, list[int]]) -> set[int]:
+    known, in_merges = source.metadata.classes, set().union(*groups.values())
+    ids = {require_class(known, name) for name in dropped}
+    if both := ids & in_merges:
+        raise DinoExtendError(f"{display_names(known)[min(both)]!r} is both merged and dropped. Choose one.")
+    if kept:
+        wanted = {require_class(known, name) for name in kept if find_class(list(groups), name) is None}
+        ids = set(range(len(known))).difference(wanted, in_merges, background_rows(source))
+    return ids.union(*(others for _, *others in groups.values()))
+
+
+def _merge_and_drop(checkpoint: Checkpoint, groups: dict[str, list[int]], dropped_ids: set[int]) -> Checkpoint:
+    names = dict(enumerate(checkpoint.metadata.classes))
+    for name, ids in groups.items():
+        checkpoint, names[ids[0]] = merge_rows(checkpoint, ids), name
+    kept_names = [name for class_id, name in names.items() if class_id not in dropped_ids]
+    return with_names(drop_rows(checkpoint, dropped_ids), kept_names)
+
+
+def _origins_by_name(source: Checkpoint, edited: Checkpoint) -> list[list[int]]:
+    trained = edited.metadata.classes[: edited.num_classes - len(edited.metadata.untrained_rows)]
+    found = [find_class(source.metadata.classes, name or "") for name in trained]
+    return [background_rows(source) if class_id is None else [class_id] for class_id in found]
+
+
+def _warn_of_changes(source: Checkpoint, origins: list[list[int]]) -> None:
+    if any(len(ids) > 1 for ids in origins):
+        warn(
+            "A merged class is approximate: it scores higher than its parts did, and has more false positives. "
+            "Measure it with `evaluate`, with the parts' names in dataset.class_aliases, or fine-tune it."
+        )
+    if sum(map(bool, origins)) < source.num_classes:
+        effect = "Dropping a class can change which queries are picked, and so the other classes' detections."
+        if has_softmax(source):
+            effect = (
+                "The classes share a softmax, so dropping one raises the others' scores: an object of a dropped class "
+                "can now be detected as a similar class that was kept."
+            )
+        warn(f"{effect} The later classes have new ids: update any labels file.")
 
 
 def _rename(checkpoint: Checkpoint, renamed: Mapping[str, str]) -> Checkpoint:
@@ -153,18 +238,24 @@ def _holds(path: Path, checkpoint: Checkpoint) -> bool:
     return same_names and same_size and existing.fingerprint == checkpoint.fingerprint
 
 
-def _class_changes(source: Checkpoint, edited: Checkpoint, kept_ids: list[int]) -> Table:
+def _class_changes(source: Checkpoint, edited: Checkpoint, origins: list[list[int]]) -> Table:
+    """`origins` has the source's ids of each class, up to the last that came from it."""
     before, after = display_names(source.metadata.classes), display_names(edited.metadata.classes)
     rows: list[tuple[object, str, str]] = []
-    for class_id, name in enumerate(after):
-        if class_id >= len(kept_ids):
+    for class_id, (name, ids) in enumerate(zip_longest(after, origins)):
+        if not ids:
             rows.append((class_id, name, "added, untrained"))
-        elif source.metadata.classes[kept_ids[class_id]] != edited.metadata.classes[class_id]:
-            rows.append((class_id, name, f"renamed from {before[kept_ids[class_id]]}"))
+        elif len(ids) > 1:
+            rows.append((class_id, name, f"merged from {', '.join(before[each] for each in ids)}"))
+        elif source.metadata.classes[ids[0]] != edited.metadata.classes[class_id]:
+            rows.append((class_id, name, f"renamed from {before[ids[0]]}"))
         elif len(after) <= MAX_CLASSES_SHOWN:
-            rows.append((class_id, name, "" if kept_ids[class_id] == class_id else f"was id {kept_ids[class_id]}"))
-    dropped_ids = sorted(set(range(len(before))) - set(kept_ids))
-    rows += [("-", before[class_id], f"dropped from id {class_id}") for class_id in dropped_ids]
+            rows.append((class_id, name, "" if ids[0] == class_id else f"was id {ids[0]}"))
+    dropped_ids = sorted(set(range(len(before))).difference(*origins))
+    if len(dropped_ids) > MAX_CLASSES_SHOWN:
+        rows.append(("-", short_list([before[class_id] for class_id in dropped_ids], 3), "dropped"))
+    else:
+        rows += [("-", before[class_id], f"dropped from id {class_id}") for class_id in dropped_ids]
     note = ""
     if unnamed := edited.metadata.classes.count(None):
         note = f"{unnamed} classes have no name. Give --classes, or training will look for names in the dataset."

@@ -14,6 +14,7 @@ from dino_extend.core.errors import DinoExtendError
 MAX_CLASSES = 100_000
 MAX_NAMES_FILE_BYTES = 10_000_000
 PRESETS = ("peoplenet", "coco")
+BACKGROUND = "BG"
 
 _BACKGROUND = re.compile(r"bg|_*background_*")
 _FILLER = re.compile(r"n/a|unused_\d+")
@@ -113,7 +114,7 @@ def names_for_classes(
     lacks_background = background_first and not any(_matches(_BACKGROUND, name) for name in names)
     if len(names) not in counts and len(names) + 1 in counts and lacks_background:
         notice(f"{_describe(source)} is one name short and has no background class, so class 0 is taken to be BG.")
-        names = ["BG", *names]
+        names = [BACKGROUND, *names]
     if len(names) not in counts:
         raise DinoExtendError(
             f"{_describe(source)} has {len(names)} names ({short_list(names)}), but the checkpoint has "

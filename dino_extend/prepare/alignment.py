@@ -14,6 +14,7 @@ from dino_extend.data.annotations import Annotations, Boxes, ImageRecord
 from dino_extend.data.image_set import Coverage, ImageSet
 from dino_extend.data.source import Source, load_source
 from dino_extend.prepare.class_names import Vocabulary
+from dino_extend.prepare.parents import with_parent_boxes
 from dino_extend.prepare.start import Start
 from dino_extend.spec import DataSource
 
@@ -24,6 +25,7 @@ class Aligned:
     class_ids: list[int | None]  # of each category; None if it is ignored or the model lacks it
     boxes: Boxes  # the source's own form of the boxes in `images`, in the same order
     images: ImageSet
+    with_parents: ImageSet  # the same, and a box of its parent class on each object of a kind
 
 
 def align(source: Source, classes: Sequence[str], vocabulary: Vocabulary, findings: Findings) -> Aligned:
@@ -52,7 +54,7 @@ def align(source: Source, classes: Sequence[str], vocabulary: Vocabulary, findin
     ]:
         message = f"{annotations.origin} has boxes of {quoted(unseen)}, which stands for no object."
         findings.warn("background_boxes", f"{message} Rename that category, or add it to dataset.ignore_classes.")
-    return Aligned(source, class_ids, boxes, images)
+    return Aligned(source, class_ids, boxes, images, with_parent_boxes(images, source, classes, vocabulary))
 
 
 def note_lacking(source: Source, classes: Sequence[str], vocabulary: Vocabulary, findings: Findings) -> None:
@@ -176,7 +178,7 @@ def join_images(parts: Sequence[Aligned], num_classes: int) -> ImageSet:
         class_ids=np.zeros(0, dtype=np.int64),
         crowd=np.zeros(0, dtype=bool),
     )
-    return ImageSet.join([nothing, *(part.images for part in parts)])
+    return ImageSet.join([nothing, *(part.with_parents for part in parts)])
 
 
 def note_names_from_data(start: Start, findings: Findings) -> None:

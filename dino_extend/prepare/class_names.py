@@ -1,18 +1,24 @@
-"""What the data's category names mean, once the spec's aliases and ignored classes are applied."""
+"""What the data's category names mean, once the spec's aliases, parents and ignored classes are applied."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from dino_extend.core.classes import is_background, name_key
+from dino_extend.core.classes import BACKGROUND, is_background, name_key
 from dino_extend.data.annotations import Category
 from dino_extend.data.source import Source
-
-BACKGROUND = "BG"
+from dino_extend.spec import Spec
 
 
 class Vocabulary:
-    def __init__(self, aliases: Mapping[str, str], ignored: Iterable[str]) -> None:
+    def __init__(
+        self, aliases: Mapping[str, str], ignored: Iterable[str], parents: Mapping[str, str] | None = None
+    ) -> None:
         self._aliases = {name_key(name): meaning.strip() for name, meaning in aliases.items()}
         self._ignored = set(map(name_key, ignored))
+        self._parents = {name_key(self.meaning(name)): self.meaning(parent) for name, parent in (parents or {}).items()}
+
+    @staticmethod
+    def of(spec: Spec) -> "Vocabulary":
+        return Vocabulary(spec.dataset.class_aliases, spec.dataset.ignore_classes, spec.model.class_parents)
 
     def meaning(self, name: str) -> str:
         return self._aliases.get(name_key(name), name)
@@ -22,6 +28,15 @@ class Vocabulary:
 
     def is_ignored(self, name: str) -> bool:
         return not self._ignored.isdisjoint(map(name_key, (name, self.meaning(name))))
+
+    def ancestors(self, name: str) -> list[str]:
+        """The classes that `name` is a kind of, nearest first. In a cycle, it is among them."""
+        found: list[str] = []
+        key = name_key(self.meaning(name))
+        while key in self._parents and self._parents[key] not in found:
+            found.append(self._parents[key])
+            key = name_key(found[-1])
+        return found
 
     def class_ids(self, names: Iterable[str], classes: Sequence[str]) -> list[int | None]:
         """The class id of each of the data's names; None if it is ignored or the model lacks it."""

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dino_extend.checkpoint.store import Checkpoint
-from dino_extend.core.classes import display_names
+from dino_extend.core.classes import BACKGROUND, display_names
 from dino_extend.core.display import notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings
 from dino_extend.data.annotations import Identifier
 from dino_extend.data.image_set import ImageSet
 from dino_extend.prepare.alignment import Aligned, align, join_images, load_sources, note_lacking, note_names_from_data
-from dino_extend.prepare.class_names import BACKGROUND, Vocabulary, names_from_data
+from dino_extend.prepare.class_names import Vocabulary, names_from_data
 from dino_extend.prepare.evidence import check_by_evidence
 from dino_extend.prepare.report import raise_on_errors
 from dino_extend.prepare.start import Start, StartChooser
@@ -37,7 +37,7 @@ def prepare_evaluation(spec: Spec, checkpoint: Checkpoint, sources: Sequence[Dat
     if not sources:
         raise DinoExtendError("There is nothing to evaluate on. Set dataset.test_data_sources.")
     findings = Findings()
-    vocabulary = Vocabulary(spec.dataset.class_aliases, spec.dataset.ignore_classes)
+    vocabulary = Vocabulary.of(spec)
     loaded = load_sources({"test": sources}, findings)
     start = StartChooser(loaded, vocabulary, spec.dataset.num_classes, findings).for_evaluation(checkpoint)
     aligned = [align(source, start.classes, vocabulary, findings) for source in loaded]
@@ -53,7 +53,7 @@ def prepare_for_columns(
 ) -> LabelledImages:
     """As `prepare_evaluation`, for an ONNX file or an engine whose columns have the `known` names."""
     findings = Findings()
-    vocabulary = Vocabulary(spec.dataset.class_aliases, spec.dataset.ignore_classes)
+    vocabulary = Vocabulary.of(spec)
     loaded = load_sources({"test": sources}, findings)
     classes = display_names(known)
     if None in known:

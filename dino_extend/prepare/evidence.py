@@ -21,6 +21,7 @@ from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.image_set import Coverage
 from dino_extend.evaluation.predict import predict
 from dino_extend.prepare.alignment import Aligned
+from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.prepare.start import ASK_FOR_NAMES, Start
 from dino_extend.spec import Spec, TrainSpec
 
@@ -88,7 +89,7 @@ def check_by_evidence(
         overlaps = box_iou(torch.tensor(images.boxes[images.span(image)]), torch.tensor(found.boxes).float())
         views[source].append(TeacherView(image, found, overlaps.numpy()))
     for source, seen in views.items():
-        confused = _report_confusion(start, sources[source], seen, findings)
+        confused = _report_confusion(start, sources[source], seen, Vocabulary.of(spec), findings)
         if sources[source].source.is_trained_on and not confused:
             _report_unboxed(start, sources[source], seen, findings)
 
@@ -113,7 +114,9 @@ def _detections_of(class_id: int, category: int, aligned: Aligned, views: Sequen
     )
 
 
-def _report_confusion(start: Start, aligned: Aligned, views: Sequence[TeacherView], findings: Findings) -> bool:
+def _report_confusion(
+    start: Start, aligned: Aligned, views: Sequence[TeacherView], vocabulary: Vocabulary, findings: Findings
+) -> bool:
     """Returns whether an old class was taken for another."""
     annotations, confused = aligned.source.annotations, False
     for category, votes in sorted(_votes(aligned, views).items()):
@@ -121,14 +124,18 @@ def _report_confusion(start: Start, aligned: Aligned, views: Sequence[TeacherVie
         other, count = votes.most_common(1)[0]
         if other is None or other == class_id or count < MIN_CONFUSED or count <= votes.total() / 2:
             continue
+        if other in vocabulary.class_ids(vocabulary.ancestors(name), start.classes):
+            continue
         if _detections_of(other, category, aligned, views) > MAX_DETECTIONS_PER_MATCH * count:
             continue
         seen = (
             f'{annotations.origin}: the teacher detects {count} of {votes.total()} sampled boxes of "{name}" '
             f'as class {other} ("{start.classes[other]}")'
         )
-        if class_id in start.new_ids:
-            findings.note("new_class_resembles_old", f"{seen}. Training has to teach it the difference.")
+        if class_id is not None and class_id in start.new_ids:
+            entry = f"{{{quoted([start.classes[class_id]])}: {quoted([start.classes[other]])}}}"
+            advice = f"Training has to teach it the difference. If they are both, set model.class_parents: {entry}"
+            findings.note("new_class_resembles_old", f"{seen}. {advice}")
             continue
         confused = True
         if start.named_by_data:

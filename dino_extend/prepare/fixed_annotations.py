@@ -64,8 +64,9 @@ def as_coco(
         coco.add_image(image_id, file_name=name, width=width, height=height, **_lvis_fields(aligned, index))
     bboxes = np.round(coco_boxes(boxes.corners), 4).tolist()
     columns = zip(boxes.images.tolist(), aligned.images.class_ids.tolist(), bboxes, boxes.crowd, strict=True)
-    for image, class_id, bbox, crowd in columns:
-        coco.add_box(image_ids[image], class_id, bbox, area=round(bbox[2] * bbox[3], 4), iscrowd=crowd)
+    for index, (image, class_id, bbox, crowd) in enumerate(columns):
+        area = round(bbox[2] * bbox[3], 4)
+        coco.add_box(image_ids[image], class_id, bbox, area=area, iscrowd=crowd, **boxes.provenance(index))
     return coco
 
 

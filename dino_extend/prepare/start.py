@@ -1,4 +1,4 @@
-"""The detector that a task starts from: the spec's checkpoint, its remap, or itself grown in memory."""
+"""The detector that a task starts from: the spec's checkpoint, its remap, or itself with other classes in memory."""
 
 import json
 import shlex
@@ -7,11 +7,21 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from dino_extend.checkpoint.store import Checkpoint, find_remaps
-from dino_extend.checkpoint.surgery import add_classes, with_names
-from dino_extend.core.classes import MAX_CLASSES, check_names, display_names, name_key, nearest, quoted, short_list
+from dino_extend.checkpoint.surgery import add_classes, with_names, with_only_classes
+from dino_extend.core.classes import (
+    BACKGROUND,
+    MAX_CLASSES,
+    check_names,
+    display_names,
+    is_background,
+    name_key,
+    nearest,
+    quoted,
+    short_list,
+)
 from dino_extend.core.findings import Findings
 from dino_extend.data.source import Source
-from dino_extend.prepare.class_names import BACKGROUND, Vocabulary, listed_classes, names_from_data
+from dino_extend.prepare.class_names import Vocabulary, listed_classes, names_from_data
 from dino_extend.prepare.stored_size import stored_size, with_stored_size
 
 ASK_FOR_NAMES = (
@@ -80,6 +90,25 @@ class StartChooser:
         if named is None or (named.named_by_data and self._expects_new_class(base, remaps)):
             return self._unnamed(base)
         return self._requiring_every_class(named)
+
+    def asks_for_fewer(self, base: Checkpoint) -> bool:
+        """Whether num_classes is below the checkpoint's and counts the data's classes, as in a spec for TAO."""
+        return (self.num_classes or base.num_classes) < base.num_classes and self._counted_classes() is not None
+
+    def with_fresh_classes(self, base: Checkpoint) -> Start:
+        """`base` with the data's classes alone."""
+        fresh = with_only_classes(base, self._counted_classes() or self._lacking([BACKGROUND]))
+        start = Start(with_stored_size(fresh, stored_size(base)), display_names(fresh.metadata.classes))
+        kept = [name for name in start.classes if name not in start.new_classes and not is_background(name)]
+        outcome = f"keeps its weights for {short_list(kept)}" if kept else "has none of them by name"
+        message = f"Fine-tuning to the data's own classes: {base.path} {outcome}, and its other classes are dropped."
+        self.findings.note("start", f"{message} The file is unchanged.")
+        return start
+
+    def _counted_classes(self) -> list[str] | None:
+        """The data's classes, if num_classes is their number with or without a background."""
+        choices = self._further_classes([BACKGROUND])
+        return next((names for extra in (1, 0) for names in choices if len(names) + extra == self.num_classes), None)
 
     def for_evaluation(self, checkpoint: Checkpoint) -> Start:
         """The checkpoint itself, named as training would name its classes."""
@@ -185,6 +214,8 @@ def lacking_classes(
         lines += ["For a new class, run this and try again:", f"  {remap_command(checkpoint, lacking)}"]
     if checkpoint and num_classes:
         lines.append(f"Or change dataset.num_classes from {num_classes} to {len(classes) + len(lacking)}.")
+    if checkpoint:
+        lines.append("To fine-tune to the data's classes alone, set train.fresh_classes: true")
     aliases = json.dumps(guesses or {lacking[0]: "ITS CLASS"}, ensure_ascii=False)
     lines.append(f"For another name of a class, set dataset.class_aliases: {aliases}")
     lines.append(f"To leave the boxes out, set dataset.ignore_classes: [{quoted(lacking)}]")

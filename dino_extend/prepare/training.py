@@ -21,6 +21,7 @@ from dino_extend.prepare.checks import summarise_classes, try_transforms
 from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.prepare.evidence import check_by_evidence
 from dino_extend.prepare.input_size import check_input_size
+from dino_extend.prepare.parents import check_parents
 from dino_extend.prepare.report import Report, summarise_source
 from dino_extend.prepare.start import Start, StartChooser
 from dino_extend.retention.strategy import Retention, strategy_of
@@ -66,7 +67,7 @@ def prepare(
     spec: Spec, by_role: Mapping[str, Sequence[DataSource]], checkpoint: Path | None, findings: Findings
 ) -> tuple[Experiment, list[Aligned]]:
     """The experiment, and each of its sources. With no training source, it is checked as for evaluation."""
-    vocabulary = Vocabulary(spec.dataset.class_aliases, spec.dataset.ignore_classes)
+    vocabulary = Vocabulary.of(spec)
     sources = load_sources(by_role, findings)
     trains = bool(by_role["train"])
     deciding = [source for source in sources if source.is_trained_on or not trains]
@@ -93,6 +94,7 @@ def prepare(
             baseline = check_input_size(start.checkpoint, aligned, spec, preprocessing, findings)
     if start.settled and trained and not vocabulary.lacking(deciding, start.classes):
         _check_something_to_learn(train, deciding, findings)
+        check_parents(spec, start, vocabulary, findings)
         checks.check_new_classes(classes, findings)
         retention.check_data({one.name: one.gaps() for one in classes if one.at_risk}, findings)
     if trains:
@@ -130,6 +132,10 @@ def _choose_start(spec: Spec, path: Path | None, chooser: StartChooser, trains: 
         if path is None:
             return chooser.without_detector(read_class_names(spec.model.classes) if spec.model.classes else ())
         checkpoint = open_checkpoint(path, spec.model.classes)
+        if trains and (
+            spec.train.fresh_classes or (not keeps_old_classes(spec) and chooser.asks_for_fewer(checkpoint))
+        ):
+            return chooser.with_fresh_classes(checkpoint)
         return chooser.for_training(checkpoint) if trains else chooser.for_evaluation(checkpoint)
     return Start(None, [], settled=False)
 

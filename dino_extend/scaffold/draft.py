@@ -19,6 +19,8 @@ _HEADER = """\
 _COMMENTS = {
     "model.classes": "the checkpoint's, from class id 0",
     "dataset.augmentation.test_random_resize": "should be the size that the model was trained at",
+    "dataset.infer_data_sources.image_dir": "what `inference` runs on",
+    "train.fresh_classes": "the checkpoint's classes that the data lacks are dropped",
     "train.optim.lr_steps": "the learning rates drop to a tenth after this epoch",
     "train.retention.mode": "distill if the images show every old class, else exact; off is plain fine-tuning",
 }
@@ -34,6 +36,7 @@ class Draft:
     sources: Mapping[str, DataSource]  # by role
     size: ChosenSize
     has_own_rates: bool = False  # the family's default learning rates are not TAO's
+    fresh_classes: bool = False
 
     def text(self, folder: Path) -> str:
         """For a file in `folder`."""
@@ -43,9 +46,10 @@ class Draft:
             "dataset": self._dataset(folder),
             "train": {
                 "pretrained_model_path": _relative(self.checkpoint, folder),
+                **({"fresh_classes": True} if self.fresh_classes else {}),
                 "num_epochs": 12,
                 "optim": ({} if self.has_own_rates else {"lr": 2e-4, "lr_backbone": 2e-5}) | {"lr_steps": [11]},
-                "retention": {"mode": "auto"},
+                "retention": {"mode": "off" if self.fresh_classes else "auto"},
             },
             "evaluate": {"checkpoint": Reference("${results_dir}/train/dino_model_latest.pth")},
             "inference": {"checkpoint": Reference("${evaluate.checkpoint}")},
@@ -68,7 +72,9 @@ class Draft:
         }
         if "val" in self.sources:
             keys.setdefault("test_data_sources", Reference("${dataset.val_data_sources}"))
-        if self.new_classes:
+        shown = self.sources.get("test") or self.sources.get("val") or self.sources["train"]
+        keys["infer_data_sources"] = {"image_dir": _entry(shown, folder)["image_dir"]}
+        if self.new_classes and not self.fresh_classes:
             keys["num_classes"] = len(self.old_classes) + len(self.new_classes)
         sizes = self.size.keys()
         keys["batch_size"] = 2 if max(sizes.get("scales", [800])) > 512 else 4

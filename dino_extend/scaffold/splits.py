@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 
@@ -111,9 +112,11 @@ def listed_splits(tree: DatasetTree, source: Source) -> dict[str, list[int]]:
     return splits if all(splits.values()) else {}
 
 
-def as_coco(source: Source, images: list[int]) -> CocoWriter:
-    """The images at these indices. Image and category ids count from 1."""
+def as_coco(source: Source, images: list[int]) -> dict[str, Any]:
+    """The images at these indices. A COCO file keeps its ids and all its fields; otherwise ids count from 1."""
     annotations = source.annotations
+    if source.spec.json_file:
+        return _part_of(source.spec.json_file, {_id_text(annotations.images[index].id) for index in images})
     coco = CocoWriter({number: category.name for number, category in enumerate(annotations.categories, 1)})
     for index in images:
         width, height = source.files.sizes[index].tolist()
@@ -122,7 +125,20 @@ def as_coco(source: Source, images: list[int]) -> CocoWriter:
     columns = zip(boxes.images.tolist(), boxes.categories.tolist(), coco_boxes(boxes.corners), boxes.crowd, strict=True)
     for image, category, bbox, crowd in columns:
         coco.add_box(image + 1, category + 1, bbox, iscrowd=crowd)
-    return coco
+    return coco.to_json()
+
+
+def _part_of(path: Path, image_ids: set[str]) -> dict[str, Any]:
+    contents = json.loads(read_bytes(path, MAX_COCO_BYTES))
+    return contents | {
+        section: [entry for entry in contents.get(section) or [] if _id_text(entry.get(key)) in image_ids]
+        for section, key in (("images", "id"), ("annotations", "image_id"))
+    }
+
+
+def _id_text(identifier: object) -> str:
+    """To the reader, 1, 1.0 and "1" are one id."""
+    return str(identifier).strip().removesuffix(".0")
 
 
 def _read_list(path: Path) -> set[str]:

@@ -22,6 +22,8 @@ class ModelSpec(Section):
 
     classes: ClassNames | None = None
     """The checkpoint's class names from class id 0: a file, a list, a comma list, `peoplenet` or `coco`."""
+    class_parents: dict[str, str] = Field(default={})
+    """Maps a class to the old class that it is a kind of. Its boxes then count for that class too."""
     pretrained_backbone_path: AbsolutePath | None = None
     """Backbone weights to start from, when there is no starting detector or its backbone is swapped."""
 

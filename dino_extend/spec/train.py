@@ -110,6 +110,8 @@ class TrainSpec(Section):
 
     pretrained_model_path: ModelPath | None = None
     """The detector to start from: a file, a transformers folder or a hub id."""
+    fresh_classes: bool = False
+    """Fine-tune to the data's own classes. The starting detector's others are dropped."""
     resume_training_checkpoint_path: AbsolutePath | None = None
     """A training checkpoint to resume from. Unset: the latest in the output folder."""
     results_dir: AbsolutePath | None = None

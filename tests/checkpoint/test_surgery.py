@@ -9,7 +9,14 @@ from torch.nn.functional import layer_norm, linear
 from dino_extend import DinoExtendError
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import new_checkpoint, open_checkpoint, save_checkpoint
-from dino_extend.checkpoint.surgery import add_classes, drop_rows, rename_class, with_names
+from dino_extend.checkpoint.surgery import (
+    add_classes,
+    drop_rows,
+    merge_rows,
+    rename_class,
+    with_names,
+    with_only_classes,
+)
 from tests.checkpoint import samples
 
 NAMES = ("BG", "Person", "Face", "Bag")
@@ -132,9 +139,33 @@ def test_dropping_rows_keeps_branches_consistent():
         (lambda c: rename_class(c, "Face", ""), "empty class name"),
         (lambda c: drop_rows(c, range(4)), "every class"),
         (lambda c: drop_rows(c, [4]), "no row 4"),
+        (lambda c: merge_rows(c, [1, 1]), "two or more different"),
+        (lambda c: merge_rows(c, [0, 1]), "the background"),
+        (lambda c: merge_rows(add_classes(c, ["Bat"]), [1, 4]), "untrained"),
+        (lambda c: with_only_classes(c, ["BG"]), "no classes to fine-tune"),
         (lambda c: with_names(c, ["a"]), "has 4 class rows"),
     ],
 )
 def test_refusals(edit, message):
     with pytest.raises(DinoExtendError, match=message):
         edit(sample())
+
+
+def test_classes_merge_within_a_branch_and_not_across_query_sets():
+    checkpoint = sample([*NAMES, "Bat", "Ball"])
+    checkpoint.tensors.update(samples.linear("branches.0.class_head", 2))
+    checkpoint = replace(checkpoint, metadata=replace(checkpoint.metadata, branches=((4, 5),)))
+    merged = drop_rows(merge_rows(checkpoint, [4, 5]), [5])
+    key = "branches.0.class_head.weight"
+    torch.testing.assert_close(merged.tensors[key], checkpoint.tensors[key].sum(0, keepdim=True))
+    assert merged.metadata.branches == ((4,),)
+    with pytest.raises(DinoExtendError, match=r'"Bag", "Bat".*exact branch'):
+        merge_rows(checkpoint, [3, 4])
+
+
+def test_fresh_classes_keep_matching_rows_and_start_the_others_from_all_the_old():
+    checkpoint = add_classes(sample(), ["Stale"])
+    fresh, old = with_only_classes(checkpoint, ["Bat", "bag"]), checkpoint.tensors["class_embed.0.weight"]
+    assert (fresh.metadata.classes, fresh.metadata.untrained_rows) == (("BG", "Bag", "Bat"), (2,))
+    torch.testing.assert_close(fresh.tensors["class_embed.0.weight"], torch.stack([old[0], old[3], old[1:4].mean(0)]))
+    assert with_only_classes(sample([None] * 4), ["Bat"]).metadata.classes == ("BG", "Bat")

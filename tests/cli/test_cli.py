@@ -47,7 +47,7 @@ def run(line):
         ("inspect a.pth --classes coco", call("inspect", A, classes="coco")),
         (
             "remap a.pth --add-class 'A bat' --add-class x --rename-class p=q --drop-class r --init-from s -o out "
-            "--input-size 256",
+            "--input-size 256 --keep-class k --merge-class 'a, b=c' --fresh-classes f,g",
             call(
                 "remap",
                 A,
@@ -58,11 +58,14 @@ def run(line):
                 rename_class={"p": "q"},
                 drop_class=["r"],
                 input_size="256",
+                keep_class=["k"],
+                merge_class={"c": ["a", "b"]},
+                fresh_classes="f,g",
             ),
         ),
         (
-            "init a.pth out --input-size 256",
-            call("init", A, OUT, output=Path("train.yaml"), classes=None, input_size="256"),
+            "init a.pth out --input-size 256 --fresh-classes",
+            call("init", A, OUT, output=Path("train.yaml"), classes=None, input_size="256", fresh_classes=True),
         ),
         ("validate -e s.yaml a=1 --write-fixed out", call("validate", SPEC, ["a=1"], write_fixed=OUT)),
         ("train a=1 -e s.yaml +b=[1,2]", call("train", SPEC, ["a=1", "+b=[1,2]"])),

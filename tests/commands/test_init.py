@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from jsonschema import Draft7Validator
 
-from dino_extend import DinoExtendError, init, load_spec, remap, spec_text, train, validate
+from dino_extend import DinoExtendError, inference, init, load_spec, remap, spec_text, train, validate
 from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.models.architecture import FeatureMap, ForeignConfig
@@ -17,7 +18,7 @@ from dino_extend.spec.keys import FIELDS, SECTIONS, can_hold
 from dino_extend.spec.values import CONDITIONS, applies, is_set, value_of
 from dino_extend.toy import DETECTOR, INPUT_SIDE, NEW_CLASS
 from dino_extend.toy.scenes import write_scenes
-from tests.datasets import BAT, CORNERS, OLD, coco, load, named_boxes, one_box_each, write_coco
+from tests.datasets import BAT, BOX, CORNERS, OLD, coco, load, named_boxes, one_box_each, write_coco
 from tests.scaffold.layouts import LAYOUTS, PASCAL_VOC, YAML_NAMES, YOLO, coco_split, label_split, write_tree
 from tests.sizes import toy_storing
 from tests.tao_cases import tiny_checkpoint
@@ -76,6 +77,41 @@ def test_the_spec_validates_and_trains_after_the_whole_folder_has_moved(tmp_path
     assert INPUT_SIDE in load_spec(path).dataset.augmentation.scales
     assert validate(path).ok
     assert "dry run passed" in str(train(path, ["train.is_dry_run=true", "dataset.workers=0"]))
+
+
+def test_without_a_validation_set_each_class_gives_a_seeded_share(checkpoint, tmp_path):
+    boxes = [*one_box_each(*[BAT] * 20, "Face", "Face"), [("Bag", BOX), (BAT, BOX)], *[[]] * 5]
+    contents = coco({7: BAT, 8: "Face", 9: "Bag"}, boxes) | {"info": {"description": "mine"}}
+    write_coco(tmp_path / "set", contents)
+    first, again = (init(checkpoint, "set", output=name).sources for name in ("a.yaml", "b.yaml"))
+    trained, held = (json.loads(first[role].json_file.read_text()) for role in ("train", "val"))
+    assert sorted(box["category_id"] for box in held["annotations"]) == [7, 7, 7, 7, 8]  # the only bag trains
+    assert (len(held["images"]), held["info"]) == (6, contents["info"])
+    for key in ("images", "annotations"):
+        assert sorted(trained[key] + held[key], key=lambda entry: entry["id"]) == contents[key]
+    assert again["val"].json_file.read_bytes() == first["val"].json_file.read_bytes()
+
+
+@pytest.mark.slow
+def test_a_spec_for_fresh_classes_trains_reports_and_infers_as_written(tmp_path):
+    write_scenes(tmp_path / "scenes", 10, seed=0, labelled=[NEW_CLASS])
+    path = init(DETECTOR, "scenes", classes="circle,square", fresh_classes=True).path
+    result = train(path, ["train.num_epochs=1", "dataset.workers=0", "model.dn_number=1"])
+    assert [change.name for change in result.comparison.changes] == [NEW_CLASS] and result.report.is_file()
+    found = inference(path)
+    assert (found.classes, len(found.detections)) == (["BG", NEW_CLASS], 10)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("backbone.0.body.levels.0.weight", 1.0), ("transformer.level_embed", float("nan"))]
+)
+def test_a_checkpoint_that_cannot_train_is_refused(key, value, checkpoint, tmp_path):
+    opened = open_checkpoint(checkpoint)
+    broken = torch.full_like(opened.tensors["transformer.level_embed"], value)
+    save_checkpoint(replace(opened, tensors=opened.tensors | {key: broken}), tmp_path / "broken.pth")
+    with pytest.raises(DinoExtendError, match=r"cannot train here\. .*broken\.pth"):
+        init(tmp_path / "broken.pth", write_tree(tmp_path / "set", PASCAL_VOC))
+    assert not list(tmp_path.glob("train.*"))
 
 
 def test_a_flat_folder_names_its_candidates_and_takes_one_as_data(shared):

@@ -1,11 +1,13 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from dino_extend import DinoExtendError, inspect, remap
 from dino_extend.checkpoint.detector import build_detector
-from dino_extend.checkpoint.store import open_checkpoint
+from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
 from dino_extend.core.preprocessing import Preprocessing
-from tests.checkpoint.samples import dino_weights, save, tao_file
+from tests.checkpoint.samples import dino_weights, mmdetection_weights, save, tao_file
 from tests.tao_cases import tiny_checkpoint
 
 
@@ -122,6 +124,11 @@ def test_a_backbone_that_does_not_train_here(tmp_path):
         ({"init_from": "1"}, "needs --add-class"),
         ({"drop_class": "Face"}, "--classes"),
         ({"add_class": "Bag", "classes": "peoplenet"}, "already has 'Bag'"),
+        ({"keep_class": "1", "drop_class": "2"}, "cannot go with --drop-class"),
+        ({"fresh_classes": "a,b", "add_class": "c"}, "cannot go with --add-class"),
+        ({"merge_class": {"a": "1,2", "b": "2,3"}}, "'class_2' is in two merges"),
+        ({"merge_class": {"a": "1,2"}, "drop_class": "2"}, "both merged and dropped"),
+        ({"merge_class": {"Bag": "Person,Face"}, "classes": "peoplenet"}, "class ids 1 and 2"),
         ({"add_class": [""]}, "empty class name"),
         ({"add_class": "Bat", "classes": "a,b"}, "2 names.*4 class rows"),
     ],
@@ -130,3 +137,44 @@ def test_refusals_write_nothing(source, options, message):
     with pytest.raises(DinoExtendError, match=message):
         remap(source, **options)
     assert list(source.parent.iterdir()) == [source]
+
+
+def test_keeping_classes_drops_the_rest_but_taos_background(source, tmp_path):
+    kept = remap(source, keep_class=["Bag", "person"], classes="peoplenet")
+    assert (kept.classes, kept.output.name) == (("BG", "Person", "Bag"), "ckpt_keep_bag_person.pth")
+    assert inspect(kept.output).fingerprint == inspect(remap(source, drop_class="2").output).fingerprint
+    assert remap(source, keep_class="3").classes == (None, None)
+    other = save(tmp_path / "mm.pth", {"state_dict": mmdetection_weights()})
+    assert remap(other, keep_class="c", classes="a,b,c").classes == ("c",)
+
+
+def test_a_merged_class_scores_the_objects_of_each_part(source, capsys):
+    result = remap(source, classes="peoplenet", merge_class={"Thing": ["Bag", "Person"]}, keep_class="thing")
+    assert result.classes == ("BG", "Thing") and "merged from Person, Bag" in str(result)
+    assert "approximate" in capsys.readouterr().err
+    old, new = (open_checkpoint(path).tensors for path in (source, result.output))
+    for head in ("class_embed.0", "transformer.enc_out_class_embed"):
+        wanted = torch.tensor([[2.0, -4.6], [-4.6, 1.0], [-4.6, -4.6]])  # of the parts: one each, and neither
+        features = (wanted - old[f"{head}.bias"][[1, 3]]) @ old[f"{head}.weight"][[1, 3]].pinverse().T
+        logits = features @ new[f"{head}.weight"][1] + new[f"{head}.bias"][1]
+        torch.testing.assert_close(logits, wanted.amax(1), rtol=0, atol=0.02)
+
+
+def test_thresholds_follow_their_classes(source):
+    opened, thresholds = open_checkpoint(source, "peoplenet"), {"Person": 0.1, "Face": 0.2, "Bag": 0.3}
+    save_checkpoint(replace(opened, metadata=replace(opened.metadata, thresholds=thresholds)), source)
+    for edit, expected in [
+        ({"drop_class": "Face", "rename_class": {"Person": "Bag", "Bag": "Face"}}, {"Bag": 0.1, "Face": 0.3}),
+        ({"drop_class": "Face", "add_class": "Face"}, {"Person": 0.1, "Bag": 0.3}),
+        ({"merge_class": {"Person": "Person,Face"}}, {"Bag": 0.3}),
+        ({"classes": "BG,a,b,c"}, {"a": 0.1, "b": 0.2, "c": 0.3}),
+        ({"fresh_classes": "Bag,Bat"}, {"Bag": 0.3}),
+    ]:
+        assert open_checkpoint(remap(source, **edit).output).metadata.thresholds == expected
+
+
+def test_fresh_classes_without_any_old_one_leave_a_silent_background(tmp_path):
+    source = save(tmp_path / "mm.pth", {"state_dict": mmdetection_weights()})
+    assert remap(source, fresh_classes="x,b", classes="a,b,c").classes == ("b", "x")
+    fresh = inspect(remap(source, fresh_classes="x,y", classes="a,b,c").output)
+    assert (fresh.classes, fresh.untrained_rows) == (("BG", "x", "y"), (1, 2))

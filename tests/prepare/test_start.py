@@ -5,7 +5,18 @@ import yaml
 
 from dino_extend.prepare import prepare_training
 from dino_extend.spec import load_spec
-from tests.datasets import BAT, OLD, coco, found, one_box_each, prepare, write_coco, write_labels, write_remap
+from tests.datasets import (
+    BAT,
+    OLD,
+    coco,
+    found,
+    make_spec,
+    one_box_each,
+    prepare,
+    write_coco,
+    write_labels,
+    write_remap,
+)
 
 
 @pytest.fixture
@@ -142,3 +153,19 @@ def test_the_motivating_spec_needs_only_its_paths_changed(shared, nameless, bats
     assert experiment.report.ok
     assert (experiment.checkpoint.path, experiment.classes) == (remap, [*OLD, BAT])
     assert "model.num_queries is 100" in found(experiment.report, "note")["spec_contradiction"]
+
+
+@pytest.mark.parametrize("kind", ["named", "nameless"])
+@pytest.mark.parametrize("override", ["train.fresh_classes=true", "dataset.num_classes=3", "dataset.num_classes=2"])
+def test_fine_tuning_to_the_datas_own_classes(request, kind, override, tmp_path):
+    source = write_coco(tmp_path, coco(["Bag", BAT], one_box_each("Bag", BAT)))
+    spec = make_spec(request.getfixturevalue(kind), source, retention={"mode": "off"})
+    experiment = prepare_training(load_spec(spec, [override]))
+    assert experiment.report.ok and experiment.classes == ["BG", "Bag", BAT]
+    assert experiment.retention.old_ids == ([1] if kind == "named" else [])
+    assert "data's own classes" in found(experiment.report, "note")["start"]
+
+
+def test_a_smaller_num_classes_drops_nothing_while_retention_is_on(named, tmp_path):
+    report = prepare(named, write_coco(tmp_path, coco(["Bag", BAT], one_box_each("Bag", BAT))), num_classes=3).report
+    assert "train.fresh_classes" in found(report, "error")["unknown_class"]

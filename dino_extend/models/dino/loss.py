@@ -18,6 +18,7 @@ from dino_extend.models.supervision import known_background
 from dino_extend.spec import ModelSpec
 
 UNMATCHED = -1
+SAME_BOX = 1e-5  # the most by which two copies of a box differ after augmentation
 ALPHA, GAMMA = 0.25, 2  # of the focal cost, whatever the loss uses
 
 
@@ -28,10 +29,17 @@ class TermWeights(NamedTuple):
 
 
 @torch.no_grad()
-def match(predictions: Stages, targets: Targets, weights: TermWeights) -> Tensor:
-    """(stages, B, T): the query of each object, or UNMATCHED for padding and objects that outnumber the queries."""
-    cost = _cost(predictions, targets, weights)
-    # A last column shows NaNs even where there are no objects. This is the step's one copy to the host.
+def match(predictions: Stages, targets: Targets, weights: TermWeights, twins: Tensor | None = None) -> Tensor:
+    """(stages, B, T): the query of each object, or UNMATCHED for padding and objects that outnumber the queries.
+
+    Of `twins` (B, T, T), only the first gets a query, by their mean cost.
+    """
+    cost, wanted = _cost(predictions, targets, weights), [np.arange(count) for count in targets.counts]
+    if twins is not None:
+        cost = cost.double() @ (twins / twins.sum(1, keepdim=True)).double()  # which autocast leaves alone
+        is_first = ~twins.tril(-1).any(-1).cpu().numpy()
+        wanted = [objects[is_first[image, objects]] for image, objects in enumerate(wanted)]
+    # A last column shows NaNs even where there are no objects. Without twins, this is the step's one copy to the host.
     probe = (predictions.logits.sum(-1) + predictions.boxes.sum(-1))[..., None]
     costs = torch.cat([cost, probe], dim=-1).cpu().numpy()
     if not np.isfinite(costs).all():
@@ -39,9 +47,15 @@ def match(predictions: Stages, targets: Targets, weights: TermWeights) -> Tensor
     stages, batch, _, max_objects = cost.shape
     queries = np.full((stages, batch, max_objects), UNMATCHED)
     for stage, image in np.ndindex(stages, batch):
-        chosen, objects = linear_sum_assignment(costs[stage, image, :, : targets.counts[image]])
-        queries[stage, image, objects] = chosen
+        chosen, objects = linear_sum_assignment(costs[stage, image][:, wanted[image]])
+        queries[stage, image, wanted[image][objects]] = chosen
     return torch.from_numpy(queries).to(cost.device, non_blocking=True)
+
+
+def _twins(objects: PaddedBoxes) -> Tensor:
+    """(B, T, T): which targets have the same box, and so are one object with several classes. Each is its own twin."""
+    same = (objects.boxes[:, :, None] - objects.boxes[:, None]).abs().amax(-1) <= SAME_BOX
+    return same & (objects.present[:, :, None] == objects.present[:, None])
 
 
 def _cost(predictions: Stages, targets: Targets, weights: TermWeights) -> Tensor:
@@ -68,6 +82,7 @@ class DinoLoss:
     iou_targets: tuple[bool, ...] = ()  # these three are as in LossOptions
     class_weights: tuple[float, ...] = ()
     sync_ranks: bool = True
+    multi_label: bool = False  # targets with the same box share one query, which is a positive for all their classes
 
     @staticmethod
     def of(settings: ModelSpec, options: LossOptions) -> "DinoLoss":
@@ -80,11 +95,12 @@ class DinoLoss:
             iou_targets=options.iou_targets,
             class_weights=options.class_weights,
             sync_ranks=options.sync_ranks,
+            multi_label=bool(settings.class_parents),
         )
 
     def __call__(self, output: HeadOutput, targets: Targets) -> Losses:
         count = _objects_per_rank(targets, self.sync_ranks)
-        queries = match(output.matching, targets, self.weights)
+        queries = match(output.matching, targets, self.weights, _twins(targets.objects) if self.multi_label else None)
         matching = self._terms(output.matching, queries, targets.objects, targets) / count
         total = self._weigh(matching[1:]) + self._weigh(matching[:1], self.proposal_box_loss) * self.proposal_weight
         if output.denoising is None:
@@ -106,9 +122,12 @@ class DinoLoss:
         l1 = (boxes - objects.boxes).abs().sum(-1) * counted
         giou = (1 - generalized_iou(boxes, objects.boxes)) * counted
         with torch.no_grad():
-            by_overlap = _by_class(self.iou_targets, False, predictions.logits)[objects.class_ids]
-            scores = torch.where(by_overlap, iou(boxes, objects.boxes), 1.0)
-            target_scores, positive = _class_targets(predictions.logits, queries, objects.class_ids, scores)
+            class_ids = objects.class_ids[..., None]  # (B, T, K) all the classes of each object
+            if self.multi_label:
+                class_ids = torch.where(_twins(objects), class_ids.mT, class_ids)
+            by_overlap = _by_class(self.iou_targets, False, predictions.logits)[class_ids]
+            scores = torch.where(by_overlap, iou(boxes, objects.boxes)[..., None], 1.0)
+            target_scores, positive = _class_targets(predictions.logits, queries[..., None], class_ids, scores)
             supervised = positive | known_background(predictions.boxes, positive, targets)
         classes = self._focal(predictions.logits, target_scores, positive) * supervised * class_weights
         return torch.stack([term.flatten(1).sum(1) for term in (classes, l1, giou)], dim=1)
@@ -128,9 +147,11 @@ def _class_targets(logits: Tensor, queries: Tensor, class_ids: Tensor, scores: T
     """The target score per query and class, and the mask of positives; both shaped as `logits`."""
     stages, batch, count, classes = logits.shape
     spare = count * classes  # unmatched objects land here, and are cut off
-    cells = torch.where(queries == UNMATCHED, spare, queries * classes + class_ids)
+    cells = torch.where(queries == UNMATCHED, spare, queries * classes + class_ids).flatten(2)
     target_scores = (
-        logits.new_full((stages, batch, spare + 1), -1).scatter(2, cells, scores)[..., :spare].reshape(logits.shape)
+        logits.new_full((stages, batch, spare + 1), -1)
+        .scatter(2, cells, scores.flatten(2))[..., :spare]
+        .reshape(logits.shape)
     )
     return target_scores.clamp(min=0), target_scores >= 0
 

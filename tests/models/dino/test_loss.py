@@ -90,3 +90,17 @@ def test_matching_handles_uneven_images_and_more_objects_than_queries():
 def test_a_nan_never_reaches_the_solver(image):
     with pytest.raises(FloatingPointError):
         match(stages([[float("nan"), 0.5, 0.1, 0.1]]), targets(image), TermWeights())
+
+
+def test_an_object_with_two_classes_has_one_query_that_is_a_positive_for_both():
+    wanted = targets(labels((HERE, 2, 1, OBJECT), (THERE, 0, 1, OBJECT), (HERE, 1, 1, OBJECT)))
+    boxes = [HERE, THERE, [0.21, 0.2, 0.2, 0.2]]
+    assert pushes(boxes, wanted, DinoLoss(multi_label=True)) == [[-1, 1, 1], [1, -1, -1], [-1, -1, -1]]
+    assert [row.count(1) for row in pushes(boxes, wanted)] == [1, 1, 1]
+
+
+def test_the_denoising_queries_of_such_an_object_are_positives_for_both():
+    noisy = stages([HERE] * 4)  # a positive for each of two targets, then their negatives
+    wanted = targets(labels((HERE, 2, 1, OBJECT), (HERE, 1, 1, OBJECT)))
+    DinoLoss(multi_label=True)(HeadOutput(stages([HERE]), noisy), wanted).total.backward()
+    assert (-noisy.logits.grad[-1, 0].sign()).tolist() == [[-1, 1, 1]] * 2 + [[-1, -1, -1]] * 2
