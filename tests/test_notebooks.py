@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import dino_extend
+from dino_extend.toy import DETECTOR
+from dino_extend.toy.scenes import write_scenes
 from tests.open_images import write_open_images
 from tests.pages import Page
 from tests.tao_cases import tiny_checkpoint
@@ -17,7 +20,13 @@ nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
-NAMES = ["add_a_class", "export_and_verify", "own_backbone_and_augmentations", "peoplenet_baseball_bat"]
+NAMES = [
+    "add_a_class",
+    "export_and_verify",
+    "name_to_video",
+    "own_backbone_and_augmentations",
+    "peoplenet_baseball_bat",
+]
 
 
 def read(name):
@@ -152,3 +161,26 @@ def test_export_and_verify(run):
     assert verified.column("Checkpoint, AP") == measured.column("AP")
     assert "Passed" in verified.text and verified.column("DeepStream, AP")
     assert "square is shown as nothing" in " ".join(ran.page("failed =").text.split())
+
+
+@pytest.mark.slow
+def test_name_to_video(run, tmp_path):
+    av, hub = pytest.importorskip("av"), pytest.importorskip("huggingface_hub")
+    pytest.importorskip("transformers")
+    try:
+        hub.hf_hub_download("google/owlvit-base-patch32", "config.json")
+    except OSError:
+        pytest.skip("google/owlvit-base-patch32 cannot be downloaded")
+    images = Path(write_scenes(tmp_path / "scenes", 10, seed=1)["image_dir"])
+    with av.open(tmp_path / "clip.mp4", "w") as video:
+        stream = video.add_stream("mpeg4", 10, width=256, height=256)
+        for path in sorted(images.iterdir()):
+            video.mux(stream.encode(av.VideoFrame.from_image(Image.open(path))))
+        video.mux(stream.encode())
+    parameters = {"NAMES": ["triangle"], "IMAGES": str(images), "DETECTOR": str(DETECTOR), "EPOCHS": 1}
+    ran = run("name_to_video", parameters, classes="model.classes", verdict="trained.verdict.status")
+    assert ran.facts == {"classes": ["circle", "square", "triangle"], "verdict": "kept"}
+    lines = (tmp_path / "annotated.jsonl").read_text().splitlines()
+    assert [json.loads(line)["frame"] for line in lines] == [0, 2, 4, 6, 8]
+    with av.open(tmp_path / "annotated.mp4") as video:
+        assert len(list(video.decode())) == 5

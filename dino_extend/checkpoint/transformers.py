@@ -24,7 +24,8 @@ _CLASS_KEYS = ("id2label", "label2id", "num_labels")
 _LEFT_OUT = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config", "dtype")
 # Anchors and positional encodings are then computed for each input, and not for one size.
 _FIXED_SIZES = ("anchor_image_size", "eval_size")
-_USED_KEYS = ("classes", "num_select", "train_backbone", "dropout_ratio")  # not aux_loss, which changes what DETR computes
+# Not aux_loss: turning it on changes what DETR's decoder computes.
+_USED_KEYS = ("classes", "class_parents", "num_select", "train_backbone", "dropout_ratio")
 
 
 def read_architecture(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> TransformersArchitecture:

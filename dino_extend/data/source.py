@@ -30,7 +30,7 @@ class Source:
         return self.role in ("train", "replay")
 
 
-def load_source(role: str, spec: DataSource, findings: Findings, cache: Path = Path("results/cache")) -> Source:
+def load_source(role: str, spec: DataSource, findings: Findings, cache: Path | None = None) -> Source:
     """Raises only if nothing can be read. Other problems go to `findings`. A video's frames go to `cache`."""
     folder = ImageFolder(spec.image_dir) if spec.image_dir else None
     annotations = _read(role, spec, folder, findings, cache)
@@ -50,7 +50,9 @@ def _in_pixels(annotations: Annotations, sizes: np.ndarray) -> Annotations:
     return replace(annotations, boxes=boxes.moved_to(boxes.corners * scale))
 
 
-def _read(role: str, spec: DataSource, folder: ImageFolder | None, findings: Findings, cache: Path) -> Annotations:
+def _read(
+    role: str, spec: DataSource, folder: ImageFolder | None, findings: Findings, cache: Path | None
+) -> Annotations:
     if spec.fiftyone or folder is None:
         return read_fiftyone(spec, findings, needs_labels=role != "replay")
     if spec.json_file and spec.label_dir:
@@ -64,7 +66,7 @@ def _read(role: str, spec: DataSource, folder: ImageFolder | None, findings: Fin
         return read_label_folder(spec.label_dir, folder, findings, spec.format, spec.class_names)
     if role != "replay":
         raise DinoExtendError(f"The {role} source {folder.path} has no labels. Set its json_file or label_dir.")
-    names = [*folder.names, *_video_frames(folder.path, spec.video_frames, cache)]
+    names = [*folder.names, *(_video_frames(folder.path, spec.video_frames, cache) if cache else [])]
     images = [ImageRecord(number, name) for number, name in enumerate(names, start=1)]
     return Annotations(folder.path, "none", [], images, BoxList().finish())
 

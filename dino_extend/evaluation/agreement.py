@@ -7,7 +7,7 @@ import numpy as np
 
 from dino_extend.core.detections import Detections
 from dino_extend.data.image_set import ImageSet
-from dino_extend.evaluation.metrics import best_overlap, match
+from dino_extend.evaluation.metrics import match, overlaps
 
 CONFIDENT = 0.4
 SURVIVING = 0.3  # lower, so that a small change in a score near CONFIDENT does not count as a loss
@@ -48,11 +48,12 @@ def agreement(
 
 
 def confident_detections(images: ImageSet, index: int, found: Detections, new_ids: Sequence[int]) -> Detections:
-    """Leaves out detections on ground truth of a new class: those are the old model's false positives."""
-    span = images.span(index)
-    new_objects = images.boxes[span][np.isin(images.class_ids[span], new_ids) & ~images.crowd[span]]
-    confident = found.above(CONFIDENT)
-    return confident[best_overlap(confident.boxes, new_objects) < MISTAKEN_IOU]
+    """Leaves out detections on ground truth of a new class as false positives, unless it is of their class too."""
+    span, confident = images.span(index), found.above(CONFIDENT)
+    class_ids = images.class_ids[span]
+    on = (overlaps(confident.boxes, images.boxes[span]) >= MISTAKEN_IOU) & ~images.crowd[span]  # (detections, boxes)
+    is_labelled_so = (on & (confident.labels[:, None] == class_ids)).any(1)
+    return confident[is_labelled_so | ~(on & np.isin(class_ids, new_ids)).any(1)]
 
 
 def survivors(old: Detections, new: Detections) -> np.ndarray:

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -157,14 +158,16 @@ def _apply_statements(
             levels[class_id] = Coverage.INCOMPLETE
 
 
-def load_sources(by_role: Mapping[str, Sequence[DataSource]], findings: Findings) -> list[Source]:
-    """The sources that can be read. One that has two roles is read once."""
+def load_sources(
+    by_role: Mapping[str, Sequence[DataSource]], findings: Findings, cache: Path | None = None
+) -> list[Source]:
+    """The sources that can be read. One that has two roles is read once. A replay video's frames go to `cache`."""
     sources: list[Source] = []
     for role, specs in by_role.items():
         for spec in specs:
             same = next((source for source in sources if source.spec == spec and source.role != "replay"), None)
             with findings.catching("unreadable_source"):
-                sources.append(replace(same, role=role) if same else load_source(role, spec, findings))
+                sources.append(replace(same, role=role) if same else load_source(role, spec, findings, cache))
     return sources
 
 

@@ -24,6 +24,7 @@ from dino_extend.prepare.input_size import check_input_size
 from dino_extend.prepare.parents import check_parents
 from dino_extend.prepare.report import Report, summarise_source
 from dino_extend.prepare.start import Start, StartChooser
+from dino_extend.retention.cache import cache_folder
 from dino_extend.retention.strategy import Retention, strategy_of
 from dino_extend.spec import DataSource, Spec
 from dino_extend.spec.values import keeps_old_classes
@@ -68,7 +69,7 @@ def prepare(
 ) -> tuple[Experiment, list[Aligned]]:
     """The experiment, and each of its sources. With no training source, it is checked as for evaluation."""
     vocabulary = Vocabulary.of(spec)
-    sources = load_sources(by_role, findings)
+    sources = load_sources(by_role, findings, cache_folder(spec))
     trains = bool(by_role["train"])
     deciding = [source for source in sources if source.is_trained_on or not trains]
     start = _choose_start(
