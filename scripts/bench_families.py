@@ -1,9 +1,10 @@
 """Each of transformers' detector families learns a class and keeps the old ones, on a tiny model of its own.
 
-    python scripts/bench_families.py -o OUT [--families rt_detr d_fine] [--modes off distill exact]
+    python scripts/bench_families.py -o OUT [--families rt_detr d_fine] [--modes distill exact]
 
-A model is first trained from random weights on generated circles and squares. It then gains triangles, from scenes in
-which squares have no boxes. The metrics are COCO AP on 60 further scenes. What has finished in OUT is not repeated.
+A model is first trained on generated circles and squares, from random weights and with transformers alone. It then gains
+triangles, from scenes in which squares have no boxes.
+The metrics are COCO AP on 60 further scenes. What has finished in OUT is not repeated.
 """
 
 import argparse
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from PIL import Image
 
 from dino_extend import remap, train
 from dino_extend.core.display import text_table
@@ -20,8 +22,8 @@ from dino_extend.toy import INPUT_SIDE, NEW_CLASS, OLD_CLASSES
 from dino_extend.toy.scenes import write_scenes
 
 WIDTH, CHANNELS = 64, [16, 32, 48, 64]
-OLD_SCENES, OLD_EPOCHS = 1600, 5
-NEW_SCENES, NEW_EPOCHS = 320, 8
+OLD_SCENES, OLD_STEPS = 1600, 800
+NEW_SCENES, NEW_EPOCHS = 320, 6
 RATE = 5e-4  # a tiny model takes higher learning rates than a real one
 
 LAYERS = {"d_model": WIDTH, "decoder_layers": 2, "decoder_ffn_dim": 2 * WIDTH, "num_queries": 12}
@@ -40,6 +42,7 @@ HYBRID = {
     "hidden_expansion": 0.25,
     "decoder_in_channels": [WIDTH] * 3,
     "num_denoising": 4,
+    "freeze_backbone_batch_norms": False,
     **ENCODER,
 }
 SETTINGS = {
@@ -81,8 +84,40 @@ def write_random_model(family: str, folder: Path, **changes) -> Path:
     if FAMILIES[family].takes_padding:
         processor = transformers.DetrImageProcessor(size={"shortest_edge": INPUT_SIDE, "longest_edge": 2 * INPUT_SIDE})
     else:
-        processor = transformers.RTDetrImageProcessor(size={"height": INPUT_SIDE, "width": INPUT_SIDE})
+        kind = transformers.RfDetrImageProcessor if family == "rf_detr" else transformers.RTDetrImageProcessor
+        processor = kind(size={"height": INPUT_SIDE, "width": INPUT_SIDE})
     processor.save_pretrained(folder)
+    return folder
+
+
+def pretrain(folder: Path, scenes: dict) -> Path:
+    model = transformers.AutoModelForObjectDetection.from_pretrained(folder, dropout=0.0).train()
+    processor, coco = (
+        transformers.AutoImageProcessor.from_pretrained(folder),
+        json.loads(Path(scenes["json_file"]).read_bytes()),
+    )
+    boxes = {image["id"]: [] for image in coco["images"]}
+    for box in coco["annotations"]:
+        boxes[box["image_id"]].append(box | {"category_id": box["category_id"] - 1})
+    samples = [
+        processor(
+            Image.open(Path(scenes["image_dir"], image["file_name"])),
+            {"image_id": 0, "annotations": own},
+            return_tensors="pt",
+        )
+        for image in coco["images"]
+        if (own := boxes[image["id"]])
+    ]
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3 * RATE, OLD_STEPS, pct_start=0.1, cycle_momentum=False)
+    for chosen in torch.randint(len(samples), (OLD_STEPS, 8)).tolist():
+        images = torch.cat([samples[index]["pixel_values"] for index in chosen])
+        optimizer.zero_grad()
+        model(images, labels=[samples[index]["labels"][0] for index in chosen]).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        schedule.step()
+    model.save_pretrained(folder)
     return folder
 
 
@@ -114,7 +149,7 @@ def main() -> None:
     parser.add_argument(
         "--families", nargs="+", choices=FAMILIES, default=[name for name in FAMILIES if name != "detr"]
     )
-    parser.add_argument("--modes", nargs="+", choices=("off", "distill", "exact"), default=["off", "distill", "exact"])
+    parser.add_argument("--modes", nargs="+", choices=("off", "distill", "exact"), default=["distill", "exact"])
     args = parser.parse_args()
     old = write_scenes(args.output / "old", OLD_SCENES, seed=100, labelled=OLD_CLASSES)
     new = write_scenes(args.output / "new", NEW_SCENES, seed=1, labelled=[OLD_CLASSES[0], NEW_CLASS])
@@ -122,8 +157,7 @@ def main() -> None:
     for family in args.families:
         folder = args.output / family
         if not (start := folder / "start").exists():
-            spec = training_spec(write_random_model(family, folder / "random"), folder, old, [], "off", OLD_EPOCHS)
-            remap(train(spec).model_folder, NEW_CLASS, output=start)
+            remap(pretrain(write_random_model(family, folder / "old"), old), NEW_CLASS, output=start)
         for mode in args.modes:
             if not (report := folder / mode / "train/report.json").exists():
                 train(training_spec(start, folder / mode, new, validation, mode, NEW_EPOCHS))

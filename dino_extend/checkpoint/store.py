@@ -145,12 +145,15 @@ def find_remaps(checkpoint: Checkpoint) -> list[Checkpoint]:
     """The files beside `checkpoint` that hold its trained weights and further, untrained classes."""
     if checkpoint.path is None:
         return []
-    return [
-        open_checkpoint(path)
-        for path, metadata in _our_files_beside(checkpoint.path)
-        if len(metadata.untrained_rows) > len(checkpoint.metadata.untrained_rows)
-        and metadata.source_fingerprint == checkpoint.trained_fingerprint
-    ]
+    own = checkpoint.metadata
+
+    def only_adds(other: Metadata) -> bool:
+        added = len(other.untrained_rows) - len(own.untrained_rows)
+        is_from_it = other.source_fingerprint == checkpoint.trained_fingerprint
+        return is_from_it and 0 < added == len(other.classes) - len(own.classes)
+
+    found = (open_checkpoint(path) for path, metadata in _our_files_beside(checkpoint.path) if only_adds(metadata))
+    return [other for other in found if only_adds(other.metadata)]  # a folder's entry may be stale
 
 
 def _our_files_beside(source: Path) -> Iterator[tuple[Path, Metadata]]:

@@ -24,6 +24,7 @@ _CLASS_KEYS = ("id2label", "label2id", "num_labels")
 _LEFT_OUT = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config", "dtype")
 # Anchors and positional encodings are then computed for each input, and not for one size.
 _FIXED_SIZES = ("anchor_image_size", "eval_size")
+_CONSTANTS = ("decoder.up", "decoder.reg_scale")  # D-FINE's, which `from_pretrained` makes trainable
 # Not aux_loss: turning it on changes what DETR's decoder computes.
 _USED_KEYS = ("classes", "class_parents", "num_select", "train_backbone", "dropout_ratio")
 
@@ -114,6 +115,8 @@ def _build(
             ) from error
         if lacking := sorted([*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]):
             raise DinoExtendError(f"{damaged}: it lacks, or has another shape for, {short_list(lacking, 3)}.")
+        for name, weight in model.named_parameters():
+            weight.requires_grad &= not name.endswith(_CONSTANTS)
         detector = TransformersDetector(architecture, classes, model)
     branches = {key.removeprefix(_BRANCHES): value for key, value in tensors.items() if key.startswith(_BRANCHES)}
     try:
@@ -133,6 +136,11 @@ def _settings(architecture: TransformersArchitecture) -> dict[str, Any]:
         return {key: usable(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
     settings = {key: value for key, value in usable(architecture.config).items() if key not in _FIXED_SIZES}
+    if settings.get("use_timm_backbone") and settings.get("backbone_kwargs") and not settings.get("backbone_config"):
+        # transformers would ask the hub whether the name is one of its own.
+        name, arguments = settings.pop("backbone", None) or "resnet50", settings.pop("backbone_kwargs")
+        arguments["num_channels"] = arguments.pop("in_chans", 3)
+        settings["backbone_config"] = {"model_type": "timm_backbone", "backbone": name, **arguments}
     backbone = settings.get("backbone_config") or {}
     if architecture.family.fixed_queries and backbone.get("model_type") == "resnet" and "depths" in backbone:
         # The model reads only the last map, and a branch the finer ones too.

@@ -23,6 +23,7 @@ from dino_extend.models import Detector
 from dino_extend.prepare.input_size import GUESS_ADVICE, spec_sets_size
 from dino_extend.prepare.stored_size import stored_size
 from dino_extend.spec import Spec, SpecSource, load_spec
+from dino_extend.spec.base import is_hub_id
 from dino_extend.spec.overrides import path_override
 from dino_extend.spec.tasks import ExportSpec
 
@@ -88,7 +89,7 @@ def export(
     loaded = loaded.model_copy(update={"export": _usable(loaded.export)})
     path = tasks.checkpoint_path(loaded, "export")
     has_folder = spec is not None or loaded.export.results_dir or "results_dir" in loaded.model_fields_set
-    folder = loaded.task_dir("export") if has_folder else path.parent
+    folder = loaded.task_dir("export") if has_folder else Path.cwd() if is_hub_id(path) else path.parent
     files = _files(loaded.export, path, folder)
     name_files = [Path(each) for each in (classes, loaded.model.classes) if isinstance(each, str | Path)]
     name_files += filter(None, [loaded.dataset.infer_data_sources.classmap])

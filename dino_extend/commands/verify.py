@@ -24,6 +24,7 @@ from dino_extend.deploy.verification.report import (
     run_verification,
 )
 from dino_extend.spec import Spec, SpecSource, load_spec
+from dino_extend.spec.base import is_hub_id
 from dino_extend.spec.overrides import path_override
 from dino_extend.toy.scenes import write_scenes
 
@@ -146,7 +147,7 @@ def _onnx_file(spec: Spec) -> Path:
 def _checkpoints(spec: Spec) -> list[Path]:
     """Those that the ONNX file may have come from."""
     paths = (spec.export.checkpoint, spec.evaluate.checkpoint, tasks.latest_checkpoint(spec))
-    return [path for path in paths if path and path.is_file() and not is_deployed(path)]
+    return [path for path in paths if path and (path.exists() or is_hub_id(path)) and not is_deployed(path)]
 
 
 def _protect_inputs(spec: Spec, onnx_file: Path, engine_file: Path) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 import torch
 from PIL import Image
-from torchvision.transforms.v2.functional import pil_to_tensor
+from torchvision.transforms.v2.functional import pil_to_tensor, resize, to_pil_image
 
 from dino_extend.core.errors import DinoExtendError
 
@@ -26,6 +26,7 @@ class Preprocessing:
     max_side: int = 1333
     stretch_to: tuple[int, int] | None = None  # (width, height); replaces the two sides above
     rounding: Literal["tao", "transformers"] = "tao"  # they can differ by a pixel, where `max_side` is reached
+    antialias: bool = True
 
     def input_size(self, width: int, height: int) -> tuple[int, int]:
         """The (width, height) at which the model sees an image of this size."""
@@ -69,7 +70,10 @@ class Preprocessing:
         return replace(self, short_side=min(sides), max_side=max(sides), stretch_to=stretch_to)
 
     def resize(self, image: Image.Image) -> Image.Image:
-        return image.resize(self.input_size(*image.size), Image.Resampling.BILINEAR)
+        size = self.input_size(*image.size)
+        if self.antialias:
+            return image.resize(size, Image.Resampling.BILINEAR)
+        return to_pil_image(resize(pil_to_tensor(image), list(size[::-1]), antialias=False))
 
     def normalise(self, image: Image.Image | torch.Tensor) -> torch.Tensor:
         """An RGB image, or its (3, H, W) bytes on any device, as a (3, H, W) tensor at its own size."""

@@ -66,14 +66,21 @@ def _read(
         return read_label_folder(spec.label_dir, folder, findings, spec.format, spec.class_names)
     if role != "replay":
         raise DinoExtendError(f"The {role} source {folder.path} has no labels. Set its json_file or label_dir.")
-    names = [*folder.names, *(_video_frames(folder.path, spec.video_frames, cache) if cache else [])]
+    names = [*folder.names, *(_video_frames(folder.path, spec.video_frames, cache, findings) if cache else [])]
     images = [ImageRecord(number, name) for number, name in enumerate(names, start=1)]
     return Annotations(folder.path, "none", [], images, BoxList().finish())
 
 
-def _video_frames(path: Path, limit: int, cache: Path) -> list[str]:
+def _video_frames(path: Path, limit: int, cache: Path, findings: Findings) -> list[str]:
     """Whole paths. The videos have equal shares of `limit`, and copies of one video count once."""
     videos = list_videos(path) if limit else []
     shares = np.diff(np.linspace(0, limit, len(videos) + 1).round()).astype(int).tolist()
-    frames = (cached_frames(video, share, cache) for video, share in zip(videos, shares, strict=True) if share)
-    return list(dict.fromkeys(str(file) for files in frames for file in files))
+    frames: list[Path] = []
+    for video, share in zip(videos, shares, strict=True):
+        try:
+            frames += cached_frames(video, share, cache) if share else []
+        except DinoExtendError as error:
+            if video == path:
+                raise
+            findings.warn("unreadable_video", f"{error} It is left out. To leave out all videos, set video_frames: 0.")
+    return list(dict.fromkeys(map(str, frames)))

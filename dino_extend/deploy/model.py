@@ -91,6 +91,8 @@ class Model(nn.Module, ABC):
     ) -> Iterator[Prediction]:
         """As `predict`, but it yields a video's detections frame by frame, each with its `.frame` and `.time`.
 
+        Nothing runs, and nothing is written, until you loop over the result.
+
         Args:
             path: A video file.
             threshold: As for `predict`.

@@ -1,6 +1,6 @@
 """What `predict` returns for an image or a video frame."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +30,17 @@ class Prediction(Detections, Displayed):
     source: Path | Image.Image = field(repr=False)  # a file is not kept open, so that a long list stays small
     frame: int | None = None  # in a video, from 0
     time: float | None = None  # in a video, in seconds
+
+    def __getitem__(self, chosen: np.ndarray | slice) -> Any:
+        if isinstance(chosen, int | np.integer):
+            raise DinoExtendError(
+                f"One image gives one prediction, and not a list, so it needs no [{chosen}]. "
+                "For one of its detections, take a slice such as found[:1], or found.boxes[0]."
+            )
+        return super().__getitem__(chosen)
+
+    def __iter__(self) -> Iterator["Prediction"]:
+        return (self[index : index + 1] for index in range(len(self)))
 
     @property
     def names(self) -> list[str]:

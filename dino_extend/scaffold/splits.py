@@ -28,6 +28,8 @@ _LINE_WITH_A_BOX = re.compile(
 )  # KITTI's calib has colons
 _NAMES_KEY = re.compile(rb"^(\xef\xbb\xbf)?names *:", re.MULTILINE)
 
+PART_KEY = "dino_extend_part"  # marks a split that `init` wrote, whose images are in its source too
+
 _LISTS = {"train": ("train.txt",), "val": ("val.txt", "valid.txt", "validation.txt")}
 _OTHER_VOC_TASKS = {"Layout", "Segmentation", "Action"}
 
@@ -86,7 +88,8 @@ def _could_be_coco(path: Path) -> bool:
         contents = json.loads(read_bytes(path, MAX_COCO_BYTES))
     except (ValueError, RecursionError):
         return True  # so that a damaged split is reported, and not passed over
-    return isinstance(contents, dict) and "images" in contents and bool(contents.get("annotations"))
+    is_coco = isinstance(contents, dict) and "images" in contents and bool(contents.get("annotations"))
+    return is_coco and PART_KEY not in contents
 
 
 def _has_labels(folder: Path, names: Sequence[str]) -> bool:
@@ -116,7 +119,8 @@ def as_coco(source: Source, images: list[int]) -> dict[str, Any]:
     """The images at these indices. A COCO file keeps its ids and all its fields; otherwise ids count from 1."""
     annotations = source.annotations
     if source.spec.json_file:
-        return _part_of(source.spec.json_file, {_id_text(annotations.images[index].id) for index in images})
+        part = _part_of(source.spec.json_file, {_id_text(annotations.images[index].id) for index in images})
+        return part | {PART_KEY: True}
     coco = CocoWriter({number: category.name for number, category in enumerate(annotations.categories, 1)})
     for index in images:
         width, height = source.files.sizes[index].tolist()
@@ -125,7 +129,7 @@ def as_coco(source: Source, images: list[int]) -> dict[str, Any]:
     columns = zip(boxes.images.tolist(), boxes.categories.tolist(), coco_boxes(boxes.corners), boxes.crowd, strict=True)
     for image, category, bbox, crowd in columns:
         coco.add_box(image + 1, category + 1, bbox, iscrowd=crowd)
-    return coco.to_json()
+    return coco.to_json() | {PART_KEY: True}
 
 
 def _part_of(path: Path, image_ids: set[str]) -> dict[str, Any]:

@@ -134,3 +134,29 @@ def test_a_models_own_code_is_not_run_and_missing_weights_are_named(tmp_path):
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(DinoExtendError, match=r"lacks, or has another shape for, bbox_predictor\.layers\.0\.bias"):
         load(folder)
+
+
+def test_our_entry_does_not_describe_weights_that_were_trained_elsewhere(detr):
+    output = remap(detr(), "bat").output
+    assert inspect(output).untrained_rows == (2,)
+    save_file(head("class_labels_classifier", 4), output / "model.safetensors")
+    assert inspect(output).untrained_rows == ()
+    assert find_remaps(open_checkpoint(output.with_name("detr"))) == []
+
+
+def test_a_remap_that_also_drops_classes_is_not_taken_for_the_source(detr):
+    source = detr()
+    remap(source, "bat", drop_class="dog")
+    assert find_remaps(open_checkpoint(source)) == []
+
+
+def test_a_folder_of_other_files_is_not_written_into(detr, tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    with pytest.raises(DinoExtendError, match="holds files that are not a model's"):
+        remap(detr(), "bat", output=tmp_path)
+    assert (tmp_path / "config.json").read_text() == "mine"
+
+
+def test_without_a_processor_the_size_is_called_a_guess(detr, caplog):
+    inspect(detr())
+    assert "has no preprocessor_config.json, so DETR's usual input size is a guess" in caplog.text

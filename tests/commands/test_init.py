@@ -92,6 +92,13 @@ def test_without_a_validation_set_each_class_gives_a_seeded_share(checkpoint, tm
     assert again["val"].json_file.read_bytes() == first["val"].json_file.read_bytes()
 
 
+def test_an_earlier_held_out_part_is_not_taken_for_a_validation_set(checkpoint, tmp_path):
+    write_coco(tmp_path / "set", coco([BAT], one_box_each(*[BAT] * 10)))
+    init(checkpoint, "set", output="set/a.yaml")
+    again = init(checkpoint, "set", output="set/b.yaml").sources
+    assert [source.json_file.name for source in again.values()] == ["b.train.json", "b.val.json"]
+
+
 @pytest.mark.slow
 def test_a_spec_for_fresh_classes_trains_reports_and_infers_as_written(tmp_path):
     write_scenes(tmp_path / "scenes", 10, seed=0, labelled=[NEW_CLASS])

@@ -98,3 +98,5 @@ def test_a_replay_source_is_a_video_or_a_folder_whose_videos_share_the_limit(tmp
     Image.new("RGB", (64, 48), "white").save(folder / "still.png")
     assert replay(folder, video_frames=4) == pytest.approx([255, 0, 40, 100, 140], abs=2)
     assert replay(folder, video_frames=0) == [255]
+    (folder / "a.mp4").write_bytes(b"damaged")
+    assert replay(folder, video_frames=4) == pytest.approx([255, 100, 140], abs=2)

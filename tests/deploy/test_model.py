@@ -63,6 +63,13 @@ def test_it_finds_the_labelled_objects_and_writes_nothing(model, scenes, path, t
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_prediction_is_not_a_list_but_yields_its_detections(model, path):
+    found = model.predict(path)
+    assert [name for one in found for name in one.names] == found.names != []
+    with pytest.raises(DinoExtendError, match=r"needs no \[0\]"):
+        found[0]
+
+
 def test_every_kind_of_source_gives_the_same(model, path):
     expected, image = model.predict(str(path)), Image.open(path)
     array, tensor = np.asarray(image), pil_to_tensor(image)

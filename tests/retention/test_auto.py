@@ -69,11 +69,17 @@ def probe_results(monkeypatch):
         ("circles", False, "distill", "no new class to train a branch for"),
     ],
 )
-def test_auto_chooses_and_says_why(make_spec, probe_results, capsys, images, replay, mode, reason):
+def test_auto_chooses_and_says_why(make_spec, probe_results, monkeypatch, capsys, images, replay, mode, reason):
+    monkeypatch.setattr(strategy.auto, "FEW_BOXES", 13)  # above the 12 of "alone"
     assert DinoDataModule(make_spec(images, replay)).spec.train.retention.mode == mode
     said = capsys.readouterr().err
     assert f"auto chose {mode}" in said and reason in said
     assert ("For a file that TAO loads" in said) == (mode == "exact")
+
+
+def test_few_boxes_get_a_branch(make_spec, probe_results, capsys):
+    assert DinoDataModule(make_spec("scenes")).spec.train.retention.mode == "exact"
+    assert "auto chose exact, as the new classes have only" in capsys.readouterr().err
 
 
 def test_a_named_mode_is_kept_and_warned_of(make_spec, capsys):

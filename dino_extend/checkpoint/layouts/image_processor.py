@@ -48,7 +48,9 @@ def _preprocessing(settings: dict[str, Any]) -> Preprocessing:
         short, long = sides["shortest_edge"], sides.get("longest_edge", MAX_SIDE)
     else:
         short, long = sorted(stretch_to or (sides["max_width"], sides["max_height"]))
-    return Preprocessing(mean, std, short, long, stretch_to, rounding="transformers")
+    return Preprocessing(
+        mean, std, short, long, stretch_to, rounding="transformers", antialias=given.get("antialias", True)
+    )
 
 
 def updated_processor(settings: dict[str, Any], family: Family, wanted: Preprocessing | None) -> dict[str, Any]:

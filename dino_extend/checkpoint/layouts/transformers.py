@@ -3,10 +3,11 @@
 Training's own files hold the same three things in one `.pth`.
 """
 
+import hashlib
 import json
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
 import safetensors.torch
 
@@ -15,6 +16,7 @@ from dino_extend.checkpoint.layouts.base import Extras, Layout, Role, Tensors
 from dino_extend.checkpoint.layouts.image_processor import read_processor, updated_processor
 from dino_extend.checkpoint.metadata import METADATA_KEY, Metadata
 from dino_extend.core.classes import display_names
+from dino_extend.core.display import warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write, write_json
 from dino_extend.core.preprocessing import Preprocessing
@@ -22,6 +24,7 @@ from dino_extend.models.transformers.families import CLASS_HEADS, FAMILIES, LABE
 
 CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_HEAD_DIGEST = "head_digest"  # in a folder's copy of our metadata: of the weights that it describes
 
 
 class Transformers(Layout):
@@ -51,7 +54,13 @@ class Transformers(Layout):
         return {}
 
     def preprocessing(self, extras: Extras, path: Path) -> Preprocessing:
-        return read_processor(self.family.processor | extras.get("processor", {}), path)
+        preprocessing = read_processor(self.family.processor | extras.get("processor", {}), path)
+        if not extras.get("processor"):
+            warn(
+                f"{path} has no {PROCESSOR}, so {self.family.title}'s usual input size is a guess: "
+                f"{preprocessing.size_text}. Save the image processor there, or run `remap` with --input-size."
+            )
+        return preprocessing
 
     def updated_extras(self, extras: Extras, tensors: Tensors, prefix: str, metadata: Metadata) -> Extras:
         names = display_names(metadata.classes)
@@ -78,7 +87,12 @@ class Transformers(Layout):
         if contents["processor"]:
             write_json(path / PROCESSOR, contents["processor"])
         # Last, so that a new folder is not taken for a model before it is whole.
-        return write_json(path / CONFIG, contents["config"] | {METADATA_KEY: contents[METADATA_KEY]})
+        ours = contents[METADATA_KEY] | {_HEAD_DIGEST: self.head_digest(tensors)}
+        return write_json(path / CONFIG, contents["config"] | {METADATA_KEY: ours})
+
+    def head_digest(self, tensors: Tensors) -> str:
+        heads = {tensor.float().numpy().tobytes() for key, tensor in tensors.items() if self.role_of(key) is Role.HEAD}
+        return hashlib.sha256(b"".join(sorted(heads))).hexdigest()[:16]
 
 
 def family_of(config: object, source: object) -> Family:
@@ -107,10 +121,14 @@ def read_folder(folder: Path) -> dict[str, Any]:
             "give the checkpoint file itself, or a folder that transformers saved."
         )
     config = read_settings(folder / CONFIG)
-    family_of(config, folder)
-    ours = {METADATA_KEY: config.pop(METADATA_KEY)} if METADATA_KEY in config else {}
+    family, tensors = family_of(config, folder), cast(Tensors, read_file(weights))
     processor = read_settings(folder / PROCESSOR) if (folder / PROCESSOR).is_file() else {}
-    return {Transformers.weights_key: read_file(weights), "config": config, "processor": processor, **ours}
+    ours = {METADATA_KEY: config.pop(METADATA_KEY)} if METADATA_KEY in config else {}
+    entry = ours.get(METADATA_KEY)
+    digest = entry.get(_HEAD_DIGEST) if isinstance(entry, dict) else None
+    if digest and digest != Transformers(family, tensors, folder).head_digest(tensors):
+        ours = {}  # transformers keeps our entry in the config of a model that it has trained further
+    return {Transformers.weights_key: tensors, "config": config, "processor": processor, **ours}
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -128,7 +128,8 @@ class DinoLoss:
             by_overlap = _by_class(self.iou_targets, False, predictions.logits)[class_ids]
             scores = torch.where(by_overlap, iou(boxes, objects.boxes)[..., None], 1.0)
             target_scores, positive = _class_targets(predictions.logits, queries[..., None], class_ids, scores)
-            supervised = positive | known_background(predictions.boxes, positive, targets)
+            # With kinds, an object of one class may be of another too, so a match says nothing of the others.
+            supervised = positive | known_background(predictions.boxes, positive & (not self.multi_label), targets)
         classes = self._focal(predictions.logits, target_scores, positive) * supervised * class_weights
         return torch.stack([term.flatten(1).sum(1) for term in (classes, l1, giou)], dim=1)
 

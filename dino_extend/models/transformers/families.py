@@ -39,7 +39,12 @@ FAMILIES = {
     "rt_detr_v2": Family("RT-DETRv2", "RTDetrV2ForObjectDetection", **_RT_DETR),
     "d_fine": Family("D-FINE", "DFineForObjectDetection", **_RT_DETR),
     "rf_detr": Family(
-        "RF-DETR", "RfDetrForObjectDetection", "class_embed", backbone="model.backbone.backbone", takes_padding=False
+        "RF-DETR",
+        "RfDetrForObjectDetection",
+        "class_embed",
+        backbone="model.backbone.backbone",
+        takes_padding=False,
+        processor={"antialias": False},
     ),
 }
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,7 @@ QUERY_WEIGHT = 30.0
 BOX_WEIGHT = 10.0
 NEW_OBJECT_IOU = 0.3
 MIN_SIDE = 0.01
+_IS_DISTRIBUTED = "transformers.loss.loss_lw_detr._is_torch_distributed_initialized"
 
 
 def own_loss(run: Callable[..., Any], heads: Sequence[nn.Module], targets: Targets, softmax: bool) -> Losses:
@@ -38,6 +40,8 @@ def own_loss(run: Callable[..., Any], heads: Sequence[nn.Module], targets: Targe
     with ExitStack() as hooks:
         for head in heads:
             hooks.enter_context(head.register_forward_hook(keep))
+        # RF-DETR's loss would wait for the other ranks, which may have only replay images, or no head to tune.
+        hooks.enter_context(patch(_IS_DISTRIBUTED, return_value=False, create=True))
         output = run(labels=labels)
     boxes, exhaustive = output.pred_boxes.detach(), targets.exhaustive[:, None]
     known = known_background(boxes[None], boxes.new_zeros(1, *boxes.shape[:2], exhaustive.shape[-1]).bool(), targets)[0]

@@ -18,6 +18,7 @@ from dino_extend.spec.target import Kind, kind_of
 
 AUTO_MAX_IMAGES = 256  # a class that is rarer than 5 objects in so many is hard to hold anyway
 AUTO_CHUNK = 32
+FEW_BOXES = 30  # of the new classes. With fewer, exact learnt more and forgot less; the crossover is not measured
 
 
 class Auto(Distill):
@@ -44,6 +45,13 @@ class Auto(Distill):
                 f"The old outputs stay identical, but {self.framework} cannot load the result. For a file that "
                 f"{self.framework} loads, add images that show those classes, labelled or not, as "
                 "train.retention.replay_sources."
+            )
+            return {MODE_KEY: "exact"}
+        boxes = self.images.box_counts()[self.new_ids].sum()
+        if not reason and boxes < FEW_BOXES and not self.is_replay.any():
+            notice(
+                f"Retention mode auto chose exact, as the new classes have only {boxes} boxes, and it learns more from "
+                f"so few. For a file that {self.framework} loads, set {MODE_KEY} to distill."
             )
             return {MODE_KEY: "exact"}
         reason = reason or "the images show every old class"

@@ -1,5 +1,6 @@
 """Every family through the commands, with transformers itself as the judge."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from dino_extend.models.transformers.families import FAMILIES
 
 pytestmark = pytest.mark.slow
 transformers = pytest.importorskip("transformers")
-from bench_families import training_spec  # noqa: E402
+from bench_families import training_spec, write_random_model  # noqa: E402
 
 TWO_STAGE = {"two_stage": True, "with_box_refine": True, "two_stage_num_proposals": 12}
 VARIANTS = [*((family, {}) for family in FAMILIES), ("deformable_detr", TWO_STAGE)]
@@ -109,3 +110,21 @@ def test_preprocessing_is_the_image_processors(tiny, scenes, family, size):
     image = Image.open(next(Path(scenes["image_dir"]).iterdir())).resize(size)
     expected = transformers.AutoImageProcessor.from_pretrained(tiny(family), backend="pil")(image, return_tensors="pt")
     torch.testing.assert_close(dino_extend.inspect(tiny(family)).preprocessing(image), expected.pixel_values[0])
+
+
+def test_rf_detr_is_resized_without_antialiasing(tiny, scenes):
+    image = Image.open(next(Path(scenes["image_dir"]).iterdir()))
+    expected = transformers.AutoImageProcessor.from_pretrained(tiny("rf_detr"))(image, return_tensors="pt")
+    ours = dino_extend.inspect(tiny("rf_detr")).preprocessing(image)
+    torch.testing.assert_close(ours, expected.pixel_values[0], rtol=0, atol=0.02)  # one level of 255, normalised
+
+
+def test_a_timm_backbone_as_earlier_releases_saved_it(tmp_path):
+    timm = {"model_type": "timm_backbone", "backbone": "resnet10t", "out_indices": [1, 2, 3, 4]}
+    source = write_random_model("detr", tmp_path / "model", backbone_config=timm)
+    with torch.no_grad():
+        expected = dino_extend.load(source)(IMAGES)
+    config = json.loads((source / "config.json").read_bytes()) | {"backbone_config": None, "use_timm_backbone": True}
+    config |= {"backbone": "resnet10t", "backbone_kwargs": {"in_chans": 3, "out_indices": [1, 2, 3, 4]}}
+    (source / "config.json").write_text(json.dumps(config))
+    assert torch.equal(dino_extend.load(source)(IMAGES).pred_boxes, expected.pred_boxes)
