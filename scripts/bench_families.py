@@ -2,8 +2,8 @@
 
     python scripts/bench_families.py -o OUT [--families rt_detr d_fine] [--modes distill exact]
 
-A model is first trained on generated circles and squares, from random weights and with transformers alone. It then gains
-triangles, from scenes in which squares have no boxes.
+A model is first trained on generated circles and squares, from random weights and with transformers alone. It then
+gains triangles, from scenes in which squares have no boxes.
 The metrics are COCO AP on 60 further scenes. What has finished in OUT is not repeated.
 """
 

@@ -28,9 +28,9 @@ SECOND_VIEW_SCALE = 0.9
 class SecondView(Preprocessing):
     """Mirrored and a little smaller. Real objects are still detected in it, and most false positives are not."""
 
-    def __call__(self, image: Image.Image) -> torch.Tensor:
+    def resize(self, image: Image.Image) -> Image.Image:
         size = [max(1, round(side * SECOND_VIEW_SCALE)) for side in self.input_size(*image.size)]
-        return self.normalise(ImageOps.mirror(image).resize(size, Image.Resampling.BILINEAR))
+        return ImageOps.mirror(image).resize(size, Image.Resampling.BILINEAR)
 
 
 @dataclass(frozen=True)
