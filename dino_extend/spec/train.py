@@ -13,7 +13,7 @@ class RetentionSpec(Section):
     """How the old classes are kept while new ones are learned."""
 
     mode: Literal["auto", "distill", "exact", "off"] = "auto"
-    """How to protect the old classes. `auto` is `distill` if the images show them all, else `exact`."""
+    """How to protect the old classes. `auto` is `exact` if images lack some or new boxes are few, else `distill`."""
     replay_sources: OneOrMore[DataSource] = Field(default=[])
     """More images of the old classes. They need only `image_dir`."""
     replay_negatives: bool = True

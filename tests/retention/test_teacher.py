@@ -1,9 +1,17 @@
 from itertools import islice
+from pathlib import Path
 
 import pytest
+import torch
 
 from dino_extend import DinoDataModule
+from dino_extend.checkpoint.store import open_checkpoint
+from dino_extend.evaluation.metrics import best_overlap
 from dino_extend.retention import teacher
+from dino_extend.retention.cache import Cache
+from dino_extend.spec import Spec
+from dino_extend.toy import DETECTOR
+from dino_extend.toy.scenes import SCENE_SIDE, write_scenes
 from tests.datasets import write_image
 from tests.training.runs import write_experiment
 
@@ -73,3 +81,12 @@ def test_a_damaged_entry_is_computed_again(tmp_path, passes):
     after = DinoDataModule(spec).detect_baseline()
     assert passes == [3, 1]
     assert [found.boxes.tolist() for found in after] == [found.boxes.tolist() for found in before]
+
+
+def test_the_second_view_finds_the_objects_where_the_first_does(tmp_path):
+    images = Path(write_scenes(tmp_path, 1, seed=1)["image_dir"])
+    checkpoint = open_checkpoint(DETECTOR)
+    toy = teacher.Teacher(checkpoint, Spec(), checkpoint.metadata.preprocessing, torch.device("cpu"), Cache(None))
+    (first,) = toy.detect([images / "0001.jpg"], 10, 0.5, "")
+    (second,) = toy.detect_again([images / "0001.jpg"], [SCENE_SIDE], 10, 0.1)
+    assert len(first) and best_overlap(first.boxes, second.boxes).min() > 0.7
