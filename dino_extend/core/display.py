@@ -5,8 +5,12 @@ import logging
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
+from typing import Any
+
+MAX_ROWS = 30  # a longer table of classes is shortened
+SHORT_ROWS = 15
 
 logger = logging.getLogger("dino_extend")
 
@@ -16,7 +20,7 @@ class _StandardError(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if is_main_process():
-            print(record.getMessage(), file=sys.stderr)
+            print(f"{record.getMessage()}\n", end="", file=sys.stderr)  # one write, as a thread logs progress
 
 
 logger.addHandler(_StandardError())
@@ -63,6 +67,22 @@ class Table:
     rows: Sequence[Sequence[object]]
     title: str = ""  # the line above
     note: str = ""  # the line below
+
+    def shortened(self, hint: str = "", ranks: Sequence[Any] | None = None, totals: int = 0) -> "Table":
+        """If it is long, only its first rows and a count of the rest.
+
+        Args:
+            hint: Joins the note of a shortened table, to say which rows are shown and where the rest are.
+            ranks: A sort key for each row, the lowest for the one that matters most.
+            totals: So many last rows always stay, and have no rank.
+        """
+        count = len(self.rows) - totals
+        if count <= MAX_ROWS:
+            return self
+        order = range(count) if ranks is None else sorted(range(count), key=ranks.__getitem__)
+        rest = [f"{count - SHORT_ROWS:,} more", *[""] * (len(self.headers) - 1)]
+        rows = [*(self.rows[index] for index in order[:SHORT_ROWS]), rest, *self.rows[count:]]
+        return replace(self, rows=rows, note="\n".join(filter(None, [hint, self.note])))
 
     def __str__(self) -> str:
         return "\n".join(filter(None, [self.title, text_table(self.headers, self.rows), self.note]))
