@@ -1,11 +1,16 @@
 """Device selection, out-of-memory detection, and gathering results across DDP ranks."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
+from dino_extend.core import gpus
+from dino_extend.core.display import warn
 from dino_extend.core.errors import DinoExtendError
 
 # The driver, cuBLAS, cuDNN and the CPU's allocator raise plain RuntimeErrors.
@@ -16,13 +21,59 @@ R = TypeVar("R")
 
 
 def pick_device(gpu_ids: Sequence[int] = ()) -> torch.device:
-    """The first of `gpu_ids` (by default GPU 0), or the CPU on a machine with no GPU."""
+    """The first of `gpu_ids` (by default GPU 0), or else the CPU, with the reason if the machine has a GPU."""
     if not torch.cuda.is_available():
+        mention_unusable_gpu()
         return torch.device("cpu")
     index, count = gpu_ids[0] if gpu_ids else 0, torch.cuda.device_count()
     if not 0 <= index < count:
         raise DinoExtendError(f"gpu_ids asks for GPU {index}, which is not here. Choose from {list(range(count))}.")
-    return torch.device("cuda", index)
+    if (reason := gpus.why_no_kernels(index)) is None:
+        return torch.device("cuda", index)
+    if usable := [other for other in range(count) if gpus.why_no_kernels(other) is None]:
+        raise DinoExtendError(
+            f"GPU {index} cannot be used. Choose from {usable}, with gpu_ids or CUDA_VISIBLE_DEVICES. {reason}"
+        )
+    warn_once(f"Running on the CPU. {reason}")
+    return torch.device("cpu")
+
+
+def mention_unusable_gpu() -> None:
+    """For work on the CPU: warns if the machine has a GPU that PyTorch does not see."""
+    if not torch.cuda.is_available() and (reason := gpus.why_unavailable()):
+        warn_once(f"Running on the CPU. {reason}")
+
+
+@contextmanager
+def explained_gpu_errors() -> Iterator[None]:
+    """Around a move that the user asked for, and which may be to a GPU that PyTorch does not see."""
+    try:
+        yield
+    except (RuntimeError, AssertionError) as error:  # a CPU-only build raises the second
+        if not re.search("CUDA|NVIDIA", str(error)) or torch.cuda.is_available():
+            raise
+        if (reason := gpus.why_unavailable()) is None:
+            raise
+        raise DinoExtendError(reason) from error
+
+
+def require_kernels(device: torch.device) -> None:
+    if device.type == "cuda" and (reason := gpus.why_no_kernels(device.index)):
+        raise DinoExtendError(reason)
+
+
+def half_precision(device: torch.device) -> torch.autocast:
+    """For inference: bf16 on a CPU, and fp16 on a GPU that has tensor cores."""
+    if device.type == "cuda" and not gpus.has_tensor_cores(device):
+        warn_once(f"The {torch.cuda.get_device_name(device)} has no tensor cores, so `half` is ignored.")
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, torch.bfloat16 if device.type == "cpu" else torch.float16)
+
+
+@cache
+def warn_once(text: str) -> None:
+    """A run asks for its device and its precision many times."""
+    warn(text)
 
 
 def is_out_of_memory(error: Exception) -> bool:

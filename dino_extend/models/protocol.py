@@ -1,15 +1,16 @@
 """The model interface for training, retention, evaluation and export. A detector family implements `Detector`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
 from dino_extend.core.batch import Batch
 from dino_extend.core.detections import DetectorOutput, QuerySet, select_top
+from dino_extend.core.devices import explained_gpu_errors, require_kernels
 from dino_extend.models.architecture import BranchDepth
 from dino_extend.spec import ModelSpec
 
@@ -93,6 +94,13 @@ class Detector(nn.Module, ABC):
     @abstractmethod
     def forward_from(self, images: Tensor, frozen: FrozenFeatures | None) -> DetectorOutput:
         """As `forward` without padding, but what is in `frozen` is not computed again."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every `to` and `cuda` ends here, a Trainer's too. A GPU that cannot run the model is refused."""
+        with explained_gpu_errors():
+            moved = super()._apply(fn, recurse)
+        require_kernels(next(self.parameters()).device)
+        return moved
 
     def select(self, output: DetectorOutput, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """Scores (B, K), labels (B, K) and corner boxes (B, K, 4) in 0..1: each query set's top `count`."""

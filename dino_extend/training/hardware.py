@@ -11,15 +11,15 @@ from pytorch_lightning.plugins.environments import SLURMEnvironment
 from timm.layers import BatchNormAct2d, convert_sync_batchnorm
 from torch import Tensor, nn
 
-from dino_extend.core.devices import pick_device
+from dino_extend.core.devices import pick_device, warn_once
 from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.gpus import has_bf16, has_tensor_cores
 from dino_extend.models import Detector
 from dino_extend.models.layers import evaluating
 from dino_extend.spec import Spec, TrainSpec
 from dino_extend.spec.dataset import DatasetSpec
 
-FIRST_WITH_FP16, FIRST_WITH_BF16 = (7, 0), (8, 0)  # CUDA capabilities; earlier GPUs only emulate them
 BF16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16")
 FIRST_LOSS_SCALE = 2.0**8  # from PyTorch's 2 ** 16, a short run would lose its first steps to overflows
 
@@ -32,15 +32,18 @@ CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 def device_arguments(train: TrainSpec) -> dict[str, Any]:
     launched, nodes = _launched() or (0, train.num_nodes)
+    count = launched or max(train.num_gpus, len(train.gpu_ids))
+    gpu_ids = list(train.gpu_ids) if len(train.gpu_ids) == count else list(range(count))
     devices: int | list[int]
-    if torch.cuda.is_available() and train.num_gpus:
-        count = launched or max(train.num_gpus, len(train.gpu_ids))
-        devices = list(train.gpu_ids) if len(train.gpu_ids) == count else list(range(count))
-        pick_device([max(devices)])  # raises if there is no such GPU
-        accelerator = "cuda"
+    # Each is checked, the highest first: of several that are not here, that one says most.
+    if train.num_gpus and all(pick_device([index]).type == "cuda" for index in sorted(gpu_ids, reverse=True)):
+        accelerator, devices = "cuda", gpu_ids
     else:
         if train.num_gpus > 1 and not launched:
-            notice(f"train.num_gpus is {train.num_gpus}, but there is no GPU. Training runs in one process on the CPU.")
+            notice(
+                f"train.num_gpus is {train.num_gpus}, but there is no GPU to use. "
+                "Training runs in one process on the CPU."
+            )
         accelerator, devices, count = "cpu", launched or 1, launched or 1
     return {
         "accelerator": accelerator,
@@ -66,13 +69,29 @@ def choose_precision(asked: str, device: torch.device) -> str:
     if device.type != "cuda":
         native = any(map(torch.cpu.get_capabilities().get, BF16_INSTRUCTIONS))
         return asked if asked != "auto" else "bf16" if native else "fp32"
-    capability = torch.cuda.get_device_capability(device)
-    if asked == "bf16" and capability < FIRST_WITH_BF16:
+    if asked == "bf16" and not has_bf16(device):
         name = torch.cuda.get_device_name(device)
         raise DinoExtendError(f"train.precision is bf16, which the {name} lacks. Set it to auto, fp16 or fp32.")
     if asked != "auto":
         return asked
-    return "bf16" if capability >= FIRST_WITH_BF16 else "fp16" if capability >= FIRST_WITH_FP16 else "fp32"
+    return "bf16" if has_bf16(device) else "fp16" if has_tensor_cores(device) else "fp32"
+
+
+def check_trainer_precision(precision: str, device: torch.device) -> None:
+    """`precision` is Lightning's name. A user's own Trainer takes any, whatever the GPU."""
+    if device.type != "cuda":
+        return
+    if precision.startswith("bf16") and not has_bf16(device):
+        better = "16-mixed" if has_tensor_cores(device) else "32-true"
+        warn_once(
+            f"The {torch.cuda.get_device_name(device)} only emulates bf16, which is slow and takes far more memory. "
+            f'Give the Trainer precision="{better}".'
+        )
+    elif precision.startswith("16") and not has_tensor_cores(device):
+        warn_once(
+            f"The {torch.cuda.get_device_name(device)} has no tensor cores, so fp16 gains no speed, and may give NaN. "
+            'Set train.precision to auto, or give your own Trainer precision="32-true".'
+        )
 
 
 def precision_plugins(precision: str, device: torch.device) -> list[Any]:

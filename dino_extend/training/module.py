@@ -28,7 +28,7 @@ from dino_extend.prepare.student import build_student, fresh_parts
 from dino_extend.spec import Spec
 from dino_extend.spec.values import value_of
 from dino_extend.training.data_module import DinoDataModule
-from dino_extend.training.hardware import needs_recompute
+from dino_extend.training.hardware import check_trainer_precision, needs_recompute
 from dino_extend.training.identity import RUN_KEY, Run, describe_run, stored_run
 from dino_extend.training.loading import UnreadableImages
 from dino_extend.training.optimizer import Schedule, build_optimizer, lr_factor
@@ -111,6 +111,7 @@ class DinoModule(LightningModule):
         self.validation.expire()
 
     def on_fit_start(self) -> None:
+        check_trainer_precision(self.trainer.precision, self.device)
         supervision, experiment = self.data.make_supervision(), self.data.experiment
         self._loss_options = self.data.retention.loss_options(supervision, self.data.teacher)
         retention, teacher = self.data.retention, self.data.teacher

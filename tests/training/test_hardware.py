@@ -1,6 +1,7 @@
 """The choices made for GPUs, on a machine that only claims to have them."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -8,9 +9,10 @@ from timm.layers import BatchNormAct2d
 from torch import nn
 
 from dino_extend import DinoDataModule, DinoExtendError, DinoModule
+from dino_extend.core.devices import warn_once
 from dino_extend.spec import TrainSpec
 from dino_extend.training import trainer
-from dino_extend.training.hardware import SyncedNorms, choose_precision, device_arguments
+from dino_extend.training.hardware import SyncedNorms, check_trainer_precision, choose_precision, device_arguments
 from tests.training.runs import write_experiment
 
 GPU = torch.device("cuda", 0)
@@ -52,10 +54,42 @@ def test_without_a_gpu_one_process_trains(monkeypatch, capsys):
     assert "there is no GPU" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("capability", "expected"), [((6, 1), "fp32"), ((7, 5), "fp16"), ((8, 0), "bf16")])
-def test_auto_precision(monkeypatch, capability, expected):
+def claim_card(monkeypatch, name, capability):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert choose_precision("auto", GPU) == expected
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+
+
+@pytest.mark.parametrize(
+    ("names", "capability", "expected"),
+    [
+        (["GeForce GTX 1080 Ti"], (6, 1), "fp32"),
+        (["Tesla V100-SXM2-16GB"], (7, 0), "fp16"),
+        (["NVIDIA GeForce RTX 2080", "Tesla T4", "Quadro RTX 4000", "NVIDIA T4G", "NVIDIA TITAN RTX"], (7, 5), "fp16"),
+        (["NVIDIA GeForce GTX 1660 SUPER", "GeForce GTX 1650 Ti with Max-Q Design", "GeForce MX450"], (7, 5), "fp32"),
+        (["Quadro T2000", "NVIDIA T1000 8GB", "NVIDIA T400", "NVIDIA T550 Laptop GPU"], (7, 5), "fp32"),
+        (["NVIDIA RTX A2000"], (8, 6), "bf16"),
+    ],
+)
+def test_auto_precision(monkeypatch, names, capability, expected):
+    for name in names:
+        claim_card(monkeypatch, name, capability)
+        assert choose_precision("auto", GPU) == expected, name
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "advice"),
+    [
+        ("RTX 2080", "bf16-mixed", ["16-mixed"]),
+        ("RTX 2080", "16-mixed", []),
+        ("GTX 1650", "16-mixed", ["32-true"]),
+        ("GTX 1650", "bf16-mixed", ["32-true"]),
+    ],
+)
+def test_a_users_trainer_is_told_which_precision_suits_the_card(monkeypatch, capsys, name, precision, advice):
+    claim_card(monkeypatch, name, (7, 5))
+    warn_once.cache_clear()
+    check_trainer_precision(precision, GPU)
+    assert re.findall(r'precision="(.*)"', capsys.readouterr().err) == advice
 
 
 @pytest.mark.parametrize(
@@ -67,8 +101,7 @@ def test_auto_precision_on_a_cpu(monkeypatch, instructions, expected):
 
 
 def test_emulated_bf16_is_refused(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "RTX 2070")
+    claim_card(monkeypatch, "RTX 2070", (7, 5))
     with pytest.raises(DinoExtendError, match="which the RTX 2070 lacks"):
         choose_precision("bf16", GPU)
 
