@@ -214,8 +214,10 @@ class RetentionReport(Callback):
                 if isinstance(callback, RetentionAveraging):  # wherever it is in the list
                     callback.swap_in()
             with evaluating(trainer.lightning_module):  # also undoes an `eval()` in the user's function
-                after = self._student.run(self._images.items)
-            found = compare_detections(self._images, self.classes, self._before, after, self._old_ids, self._history)
+                after = self._student.run(self._images.items, "Measuring the model")
+            found = compare_detections(
+                self._images, self.classes, self._before, after, self._old_ids, self._history, earlier=self.comparison
+            )
             self.comparison = replace(found.recorded_at(epochs_done), advice=ADVICE)
             self._history, self._step = self.comparison.history, trainer.global_step
         return self.comparison

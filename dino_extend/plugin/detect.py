@@ -16,8 +16,8 @@ from dino_extend.core.classes import is_background, require_class
 from dino_extend.core.detections import Detections
 from dino_extend.core.devices import map_across_ranks
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.progress import with_progress
 from dino_extend.data.user_dataset import UserDataset, read_boxes
-from dino_extend.evaluation.predict import with_progress
 from dino_extend.lightning_bases import TRAINERS
 from dino_extend.models.layers import evaluating
 

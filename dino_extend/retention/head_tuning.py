@@ -18,8 +18,8 @@ from dino_extend.core.batch import Batch, collate
 from dino_extend.core.devices import map_across_ranks
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.core.progress import with_progress
 from dino_extend.data.dataset import Supervision, plain_sample
-from dino_extend.evaluation.predict import with_progress
 from dino_extend.models import Detector
 from dino_extend.models.layers import evaluating
 from dino_extend.models.protocol import SHORT_DENOISING_GROUPS, Distillation, LossOptions

@@ -10,10 +10,11 @@ import torch
 from dino_extend.core.batch import Sample, collate
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.core.progress import with_progress
 from dino_extend.data.dataset import Supervision, plain_sample
 from dino_extend.data.image_set import ImageSet
 from dino_extend.evaluation.metrics import score
-from dino_extend.evaluation.predict import to_detections, with_progress
+from dino_extend.evaluation.predict import to_detections
 from dino_extend.models import Detector
 from dino_extend.models.protocol import LossOptions
 from dino_extend.retention.cache import FeatureCache, content_key

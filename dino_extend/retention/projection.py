@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 
 from dino_extend.core.devices import map_across_ranks
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.progress import with_progress
 from dino_extend.data.images import open_image
-from dino_extend.evaluation.predict import with_progress
 from dino_extend.models import Detector
 from dino_extend.retention.teacher import Teacher
 

@@ -18,9 +18,9 @@ from dino_extend.core.boxes import box_ioa, iou
 from dino_extend.core.devices import map_across_ranks
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.core.progress import with_progress
 from dino_extend.data.dataset import Supervision
 from dino_extend.data.images import open_image
-from dino_extend.evaluation.predict import with_progress
 from dino_extend.models import Detector
 from dino_extend.models.layers import evaluating, inverse_sigmoid
 from dino_extend.models.protocol import OutputLayers

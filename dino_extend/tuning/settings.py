@@ -76,13 +76,16 @@ def with_values(spec: Spec, values: Mapping[str, Any]) -> Spec:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Suppresses the notices and warnings already shown for the study's own spec."""
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    """Suppresses the notices and warnings already shown for the study's own spec. Progress has its own logger."""
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    logger.addFilter(is_error)
     try:
         yield
     finally:
-        logger.setLevel(level)
+        logger.removeFilter(is_error)
 
 
 def _steps(key: str) -> list[str]:
