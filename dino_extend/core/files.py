@@ -3,8 +3,11 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+import re
+import signal
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from types import TracebackType
@@ -13,26 +16,106 @@ from typing import Any, BinaryIO, Self
 from dino_extend.core.display import is_main_process
 from dino_extend.core.errors import DinoExtendError
 
+_STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A binary file that replaces `path` only if the block succeeds, so readers never see a partial file."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = _hidden(path, "partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with _explained(path):
+            with _synced(partial) as file:
+                yield file
+            partial.replace(path)
+    finally:
+        _remove(partial)
+
+
+def write_together(contents: Mapping[Path, bytes]) -> None:
+    """Replace all of these files or none. A signal to stop waits until that is over.
+
+    The first is the main file. It leaves first and arrives last, so even a killed process never leaves it beside
+    another version of the rest. What such a process leaves hidden is removed by the next write.
+    """
+    with _stop_signals_held():
+        _remove_hidden(contents)
+        with ExitStack() as undo:
+            for path, data in contents.items():
+                undo.callback(_remove, _hidden(path, "partial"))
+                with _explained(path), _synced(_hidden(path, "partial")) as file:
+                    file.write(data)
+            for path in filter(Path.is_file, contents):
+                undo.callback(_restore, path)
+                with _explained(path):
+                    path.rename(_hidden(path, "earlier"))
+            for path in reversed(list(contents)):
+                undo.callback(_remove, path)
+                with _explained(path):
+                    _hidden(path, "partial").replace(path)
+            undo.pop_all()
+        _remove_hidden(contents)
+
+
+def _hidden(path: Path, ending: str) -> Path:
+    return path.with_name(f".{path.name}.{os.getpid()}.{ending}")
+
+
+def _restore(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        _hidden(path, "earlier").rename(path)
+
+
+def _remove_hidden(paths: Iterable[Path]) -> None:
+    """Those of any process."""
+    for path in paths:
+        for other in path.parent.glob(".*"):
+            if re.fullmatch(rf"\.{re.escape(path.name)}\.[0-9]+\.(partial|earlier)", other.name):
+                _remove(other)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
+
+
+@contextmanager
+def _synced(path: Path) -> Iterator[BinaryIO]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise DinoExtendError(
             f"Cannot write {path}: {error.strerror or error}. Any earlier file of that name is unchanged. "
             "Free some space or choose a folder that you can write to."
         ) from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+
+
+@contextmanager
+def _stop_signals_held() -> Iterator[None]:
+    """They take effect when the block ends. A signal mask would not do, since any other thread may receive them."""
+    received: list[int] = []
+
+    def deliver() -> None:
+        for number in dict.fromkeys(received):
+            signal.raise_signal(number)
+
+    with ExitStack() as afterwards:
+        afterwards.callback(deliver)
+        if threading.current_thread() is threading.main_thread():  # only it can set handlers
+            for number in _STOP_SIGNALS:
+                if (handler := signal.getsignal(number)) is not None:  # one from outside Python cannot be put back
+                    afterwards.callback(signal.signal, number, handler)
+                    signal.signal(number, lambda number, _: received.append(number))
+        yield
 
 
 def write_text(path: Path, text: str) -> None:
