@@ -1,7 +1,7 @@
 """`dino-extend export`."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
@@ -11,12 +11,14 @@ from dino_extend.checkpoint.surgery import with_names
 from dino_extend.core.classes import short_list
 from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError, require
-from dino_extend.core.files import StatusLog, atomic_write
+from dino_extend.core.files import StatusLog, write_together
 from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.core.progress import working
 from dino_extend.deploy import tasks
 from dino_extend.deploy.checked_export import Checks, checked_graph
 from dino_extend.deploy.graph import OPSETS
 from dino_extend.deploy.metadata import BACKGROUND, TAO_SIZE, Size, choose_input_size, describe
+from dino_extend.deploy.parser_library import advice_for
 from dino_extend.deploy.samples import Samples, find_samples
 from dino_extend.deploy.sidecar_files import ExportFiles, onnx_name, sidecar_texts
 from dino_extend.models import Detector
@@ -46,9 +48,11 @@ class ExportResult(Displayed):
         width, height = self.input_size
         table = Table(["File", "Path"], list(zip(_FILE_TITLES, astuple(self.files), strict=True)))
         reason = f" ({self.size_reason})" if self.size_reason else ""
-        return [f"Input: {width} x {height}{reason}\nClasses: {short_list(self.classes)}\n{self.checks}", table]
+        summary = f"Input: {width} x {height}{reason}\nClasses: {short_list(self.classes)}\n{self.checks}"
+        return [summary, table, advice_for(len(self.classes))]
 
 
+@working("Exporting")
 def export(
     spec: SpecSource | None = None,
     overrides: Sequence[str] = (),
@@ -143,9 +147,9 @@ def _export(spec: Spec, checkpoint: Checkpoint, samples: Samples, files: ExportF
         )
     model, checks = checked_graph(detector, metadata, size, samples, spec)
     texts = sidecar_texts(files, metadata, size, spec)
-    _write_together({files.onnx: model.SerializeToString()} | {path: text.encode() for path, text in texts.items()})
     if files.engine.exists():
         warn(f"{files.engine} was built from an earlier export, and DeepStream would use it. Build it again.")
+    write_together({files.onnx: model.SerializeToString()} | {path: text.encode() for path, text in texts.items()})
     return ExportResult(files, metadata.classes, size, checks, reason)
 
 
@@ -177,12 +181,3 @@ def _detector(checkpoint: Checkpoint, spec: Spec) -> Detector:
     if untrained := [detector.classes[class_id] for class_id in checkpoint.metadata.untrained_rows]:
         warn(f"{checkpoint.path} has not been trained for {short_list(untrained)} yet.")
     return detector
-
-
-def _write_together(contents: dict[Path, bytes]) -> None:
-    """No file is renamed into place until all are written. The first is renamed last."""
-    with ExitStack() as partial_files:
-        for path, data in contents.items():
-            file = partial_files.enter_context(atomic_write(path))
-            file.write(data)
-            file.flush()

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from dino_extend.core.display import Displayed, notice
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import StatusLog
+from dino_extend.core.progress import working
 from dino_extend.deploy import tasks
 from dino_extend.deploy.engine import EngineRuntime, build_engine, record_path, require_tensorrt
 from dino_extend.deploy.nvinfer import read_nvinfer
@@ -31,6 +32,7 @@ from dino_extend.toy.scenes import write_scenes
 GENERATED_IMAGES = 8
 
 
+@working("Verifying")
 def verify(
     checkpoint: str | Path,
     model: str | Path,
@@ -97,6 +99,7 @@ class EngineResult(Displayed):
         return "\n".join(map(str, self._paragraphs()))
 
 
+@working("Building the engine")
 def gen_trt_engine(spec: SpecSource, overrides: Sequence[str] = ()) -> EngineResult:
     """Build a TensorRT engine from an ONNX file, and verify it. Needs the tensorrt package and a GPU.
 

@@ -1,8 +1,9 @@
 """Building and running TensorRT engines."""
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
@@ -14,11 +15,11 @@ from torch import Tensor
 from dino_extend.core.devices import pick_device
 from dino_extend.core.display import notice, warn
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.core.files import atomic_write, write_json
-from dino_extend.deploy.metadata import INPUT, OUTPUTS, Precision, Shape, check_interface
+from dino_extend.core.files import write_together
+from dino_extend.deploy.metadata import INPUT, OUTPUTS, TAO_SIZE, Precision, Shape, check_interface
 from dino_extend.deploy.onnx_runtime import OnnxRuntime
 from dino_extend.deploy.precision import has_half_tensors
-from dino_extend.spec.tasks import EngineSpec
+from dino_extend.spec.tasks import EngineSpec, TensorRTSpec
 
 MIN_TENSORRT = 10
 
@@ -39,8 +40,9 @@ def record_path(engine: Path) -> Path:
     return engine.with_name(f"{engine.name}.json")
 
 
-def write_record(engine: Path, plan: bytes, precision: Precision, properties: dict[str, str]) -> None:
-    write_json(record_path(engine), asdict(EngineRecord(1, hashlib.sha256(plan).hexdigest(), precision, properties)))
+def _record_bytes(plan: bytes, precision: Precision, properties: dict[str, str]) -> bytes:
+    record = EngineRecord(1, hashlib.sha256(plan).hexdigest(), precision, properties)
+    return TypeAdapter(EngineRecord).dump_json(record, indent=2) + b"\n"
 
 
 def read_record(engine: Path, plan: bytes) -> EngineRecord | None:
@@ -74,8 +76,8 @@ def require_tensorrt(gpu_ids: Sequence[int]) -> tuple[Any, torch.device]:
     device = pick_device(gpu_ids)
     if device.type != "cuda":
         raise DinoExtendError(
-            "Engines need a GPU, and PyTorch sees none. Run this on the machine that you deploy on, with a CUDA "
-            "build of PyTorch. Without a GPU, use the ONNX file."
+            "Engines need a GPU, and PyTorch sees none that it can use. Run this on the machine that you deploy on, "
+            "with a CUDA build of PyTorch. Without a GPU, use the ONNX file."
         )
     return trt, device
 
@@ -171,21 +173,20 @@ def build_engine(source: OnnxRuntime, output: Path, settings: EngineSpec) -> Pre
         config = builder.create_builder_config()
         precision = _set_precision(trt, config, source, settings, is_typed)
         _parse(parser, source.path)
-        if settings.tensorrt.workspace_size:
-            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.tensorrt.workspace_size * MEBIBYTE)
-        _set_batch_sizes(builder, config, source, settings)
+        largest_input = _set_batch_sizes(builder, config, source, settings)
+        if workspace := workspace_size(settings.tensorrt, largest_input):
+            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace * MEBIBYTE)
         timings = _attach_timings(config, settings.timing_cache) if settings.timing_cache else None
         built = builder.build_serialized_network(network, config)
         if built is None:
             raise DinoExtendError(
                 f"TensorRT {trt.__version__} could not build an engine from {source.path}; its log says why. If memory "
-                "is short, raise gen_trt_engine.tensorrt.workspace_size or lower max_batch_size."
+                "is short, lower max_batch_size, or set gen_trt_engine.tensorrt.workspace_size to 0 for no limit."
             )
         plan = bytes(built)
-        _write(output, plan)
-        write_record(output, plan, precision, source.properties)
+        write_together({output: plan, record_path(output): _record_bytes(plan, precision, source.properties)})
         if settings.timing_cache and timings is not None:
-            _write(settings.timing_cache, bytes(timings.serialize()))
+            write_together({settings.timing_cache: bytes(timings.serialize())})
     return precision
 
 
@@ -212,18 +213,28 @@ def _parse(parser: Any, path: Path) -> None:
         raise DinoExtendError(f"TensorRT cannot read {path}. If it lacks a plugin, export without one.{reasons}")
 
 
-def _set_batch_sizes(builder: Any, config: Any, source: OnnxRuntime, settings: EngineSpec) -> None:
+def workspace_size(settings: TensorRTSpec, largest_input: tuple[int, int, int]) -> int:
+    """In MiB, for an input of this (batch, height, width). The default is for one image of at most TAO's size."""
+    if "workspace_size" in settings.model_fields_set:
+        return settings.workspace_size
+    batch, height, width = largest_input
+    return math.ceil(settings.workspace_size * batch * max(1, height * width / math.prod(TAO_SIZE)))
+
+
+def _set_batch_sizes(builder: Any, config: Any, source: OnnxRuntime, settings: EngineSpec) -> tuple[int, int, int]:
+    """Returns the (batch, height, width) of the largest input."""
     fixed, _, height, width = source.input_shape
-    sizes = (settings.batch_size,) * 3 if settings.batch_size > 0 else settings.tensorrt.batch_sizes
+    sizes = settings.batch_sizes
     if height is None or width is None:
         raise DinoExtendError(f"{source.path} takes images of any size, and an engine needs one. Export it again.")
     if fixed:
         if sizes != (fixed,) * 3:
             notice(f"{source.path} takes only batches of {fixed}, so the engine does too.")
-        return
+        return fixed, height, width
     profile = builder.create_optimization_profile()
     profile.set_shape(INPUT, *((size, 3, height, width) for size in sizes))
     config.add_optimization_profile(profile)
+    return sizes[-1], height, width
 
 
 def _attach_timings(config: Any, path: Path) -> Any:
@@ -237,8 +248,3 @@ def _attach_timings(config: Any, path: Path) -> Any:
         warn(f"{path} is not a timing cache for this GPU and TensorRT. It is neither used nor changed.")
         return None
     return cache
-
-
-def _write(path: Path, contents: bytes) -> None:
-    with atomic_write(path) as file:
-        file.write(contents)

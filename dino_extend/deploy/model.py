@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from dino_extend.core.detections import DetectorOutput
+from dino_extend.core.devices import mention_unusable_gpu
 from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.core.files import refuse_to_overwrite
@@ -111,6 +112,8 @@ class Model(nn.Module, ABC):
         return with_video_files(predictions, output, video.rate / settings.stride)
 
     def _runner(self, threshold: Threshold, settings: InferenceSpec) -> Runner:
+        if isinstance(self, Detector):
+            mention_unusable_gpu()
         by_name: Mapping[str, float] = {}
         if isinstance(threshold, Mapping):
             by_name = {name: _score(value) for name, value in threshold.items()}

@@ -5,13 +5,14 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, TypeVar
 
 import yaml
 
 from dino_extend.core.display import warn
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.deploy import parser_library
 
 DEFAULT_THRESHOLD = 0.2  # nvinfer's
 Value = TypeVar("Value")
@@ -35,8 +36,11 @@ class NvinferConfig:
     keeps_aspect: bool
     pads_both_sides: bool
     labels_file: Path | None
-    class_count: int | None  # classes from this number on are discarded
-    discards_class_zero: bool
+    class_count: int | None
+    filtered_out: tuple[int, ...]  # classes
+    has_taos_parser: bool  # the function, which either library may supply
+    library: str | None  # the file's name, without its folder
+    strongly_typed: bool
     limits: dict[int | None, ClassLimit]  # by class; None for the rest
 
     def limit(self, column: int) -> ClassLimit:
@@ -81,7 +85,10 @@ def read_nvinfer(path: Path) -> NvinferConfig:
         pads_both_sides=bool(main.get("symmetric-padding", _switch, "0 or 1")),
         labels_file=_labels_file(path, main.values.get("labelfile-path")),
         class_count=main.get("num-detected-classes", int, "a whole number"),
-        discards_class_zero=main.values.get("parse-bbox-func-name") == "NvDsInferParseCustomDDETRTAO",
+        filtered_out=main.get("filter-out-class-ids", _whole_numbers, "class ids, such as 0;2") or (),
+        has_taos_parser=main.get("parse-bbox-func-name", str, "a name") == parser_library.FUNCTION,
+        library=main.get("custom-lib-path", lambda text: PureWindowsPath(text).name, "a path"),  # takes either slash
+        strongly_typed=bool(main.get("strongly-typed", _switch, "0 or 1")),
         limits=_limits(path, groups),
     )
 
@@ -155,6 +162,10 @@ def _limit(group: _Group) -> ClassLimit:
 
 def _items(text: str) -> list[str]:
     return [item.strip() for item in text.split(";") if item.strip()]
+
+
+def _whole_numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, _items(text)))
 
 
 def _three_numbers(text: str) -> tuple[float, ...]:

@@ -8,12 +8,13 @@ from statistics import fmean
 
 from dino_extend.core.classes import short_list
 from dino_extend.core.display import notice
+from dino_extend.deploy import parser_library
+from dino_extend.deploy.engine import workspace_size
 from dino_extend.deploy.metadata import INPUT, ExportMetadata
 from dino_extend.spec import Spec
 from dino_extend.spec.tasks import ExportSpec
 
-PARSER_LIBRARY = "/opt/nvidia/deepstream/deepstream/lib/libnvds_infercustomparser_tao.so"
-PARSER_LIMIT = 200  # detections that it keeps per frame
+NO_WORKSPACE_LIMIT = 2**20  # in MiB, since to nvinfer 0 means its default
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ def _deepstream_labels(classes: tuple[str, ...]) -> list[str]:
 
 
 def _nvinfer(files: ExportFiles, metadata: ExportMetadata, size: tuple[int, int], spec: Spec) -> list[str]:
+    _, batch, largest_batch = _batch_sizes(spec)
+    workspace = workspace_size(spec.gen_trt_engine.tensorrt, (largest_batch, size[1], size[0]))
     return [
         "# For DeepStream's nvinfer. Paths start from this file's folder. Build the engine with the trtexec script.",
         "[property]",
@@ -67,9 +70,10 @@ def _nvinfer(files: ExportFiles, metadata: ExportMetadata, size: tuple[int, int]
         f"onnx-file={_key_file_text(files.onnx.name)}",
         f"model-engine-file={_key_file_text(files.engine.name)}",
         f"labelfile-path={_key_file_text(files.labels.name)}",
-        f"batch-size={_batch_sizes(spec)[1]}",
-        "# Used only if there is no engine: 0 is FP32, 2 is FP16 in any layer that TensorRT chooses.",
-        f"network-mode={2 if metadata.fp16 else 0}",
+        f"batch-size={batch}",
+        "# For an engine that nvinfer builds, if it finds none for that batch. The workspace must grow with the batch.",
+        f"workspace-size={workspace or NO_WORKSPACE_LIMIT}",
+        *_precision(metadata.fp16),
         "network-type=0",
         f"infer-dims=3;{size[1]};{size[0]}",
         "model-color-format=0",
@@ -80,14 +84,26 @@ def _nvinfer(files: ExportFiles, metadata: ExportMetadata, size: tuple[int, int]
         "scaling-filter=1",
         f"num-detected-classes={len(metadata.classes)}",
         "output-blob-names=pred_boxes;pred_logits",
-        "parse-bbox-func-name=NvDsInferParseCustomDDETRTAO",
-        f"custom-lib-path={PARSER_LIBRARY}",
+        f"parse-bbox-func-name={parser_library.FUNCTION}",
+        *(f"# {line}" for line in parser_library.advice_for(len(metadata.classes)).splitlines()),
+        f"custom-lib-path={parser_library.TAO_LIBRARY_PATH}",
         "# No clustering: DINO needs no NMS.",
         "cluster-mode=4",
         "",
         "[class-attrs-all]",
         f"pre-cluster-threshold={spec.inference.conf_threshold:g}",
-        f"topk={PARSER_LIMIT}",
+        f"topk={parser_library.MAX_DETECTIONS}",
+    ]
+
+
+def _precision(fp16: bool) -> list[str]:
+    if not fp16:
+        return ["# 0 is FP32, and 2 is FP16 in any layer that TensorRT chooses.", "network-mode=0"]
+    return [
+        "# The graph says which layers are FP16. With network-mode=2, any layer could be.",
+        "# DeepStream before 9.1 may not know strongly-typed: there, build the engine with the trtexec script.",
+        "strongly-typed=1",
+        "network-mode=0",
     ]
 
 
@@ -126,4 +142,4 @@ def _trtexec(files: ExportFiles, metadata: ExportMetadata, size: tuple[int, int]
 def _batch_sizes(spec: Spec) -> tuple[int, int, int]:
     """Smallest, best and largest."""
     fixed = spec.export.batch_size
-    return (fixed, fixed, fixed) if fixed > 0 else spec.gen_trt_engine.tensorrt.batch_sizes
+    return (fixed, fixed, fixed) if fixed > 0 else spec.gen_trt_engine.batch_sizes

@@ -51,7 +51,9 @@ def checkpoint_path(spec: Spec, task: str) -> Path:
 
 
 def latest_checkpoint(spec: Spec) -> Path:
-    return spec.task_dir("train") / "dino_model_latest.pth"
+    """The final weights stand in for it once the training state has been deleted."""
+    latest, final = (spec.task_dir("train") / f"dino_model_{name}.pth" for name in ("latest", "final"))
+    return final if final.is_file() and not latest.is_file() else latest
 
 
 def open_named(path: Path, spec: Spec) -> Checkpoint:

@@ -127,7 +127,8 @@ class TensorRTSpec(Section):
     data_type: Annotated[Literal["fp32", "fp16", "int8"], BeforeValidator(_lower_case)] = "fp32"
     """The engine's precision. `gen_trt_engine` refuses `int8`."""
     workspace_size: NonNegativeInt = 1024
-    """Scratch memory that TensorRT may use, in MiB; 0 for no limit."""
+    """Scratch memory that TensorRT may use, in MiB; 0 for no limit. Unset: 1024 for each image of the largest batch,
+    and more in proportion for an input larger than 960 x 544."""
     min_batch_size: PositiveInt = 1
     """Smallest batch that the engine takes."""
     opt_batch_size: PositiveInt | None = None
@@ -167,6 +168,11 @@ class EngineSpec(Section):
     """Print TensorRT's whole log."""
     tensorrt: TensorRTSpec = Field(default_factory=TensorRTSpec)
     """How TensorRT builds the engine."""
+
+    @property
+    def batch_sizes(self) -> tuple[int, int, int]:
+        """Smallest, best and largest, for a file whose batch is dynamic."""
+        return (self.batch_size,) * 3 if self.batch_size > 0 else self.tensorrt.batch_sizes
 
 
 class Range(BaseModel):

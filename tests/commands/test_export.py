@@ -2,6 +2,7 @@ import json
 import shutil
 from copy import deepcopy
 from dataclasses import astuple, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -97,6 +98,7 @@ def test_a_training_spec_exports_what_it_trained_at_its_size(spec, tmp_path):
     assert last_status(tmp_path / "export") == "SUCCESS"
     assert "64 x 64 (from the checkpoint's size" in str(result)
     assert "infer-dims=3;64;64" in result.files.nvinfer.read_text()
+    assert "deepstream_tao_apps/post_processor" in str(result) and "wrong boxes for this one's 3" in str(result)
 
 
 @pytest.mark.slow
@@ -172,6 +174,21 @@ def test_a_mismatch_leaves_an_earlier_export_as_it_was(spec, tmp_path, monkeypat
         with pytest.raises(DinoExtendError, match=r"boxes by up to 1\.0e-02.*No model was written"):
             export(spec, ["inference.conf_threshold=0.1"], output=output)
     assert contents(tmp_path / "export") == before and last_status(tmp_path / "export") == "FAILURE"
+
+
+def test_an_interruption_leaves_an_earlier_export_as_it_was(spec, tmp_path, monkeypatch):
+    export(spec)
+    before, rename = contents(tmp_path / "export"), Path.replace
+
+    def interrupted(source, target):
+        if target.suffix == ".onnx":
+            raise KeyboardInterrupt
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        export(spec, classes=["BG", "ring", "box"])
+    assert contents(tmp_path / "export") == before
 
 
 @pytest.mark.slow

@@ -12,10 +12,11 @@ import dino_extend
 from dino_extend import DinoExtendError, gen_trt_engine
 from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
 from dino_extend.core.devices import pick_device
-from dino_extend.deploy.engine import build_engine
+from dino_extend.deploy.engine import build_engine, workspace_size
 from dino_extend.deploy.graph import fix_batch
 from dino_extend.deploy.onnx_runtime import OnnxRuntime, read_onnx
 from dino_extend.deploy.precision import to_half
+from dino_extend.spec import load_spec
 from dino_extend.spec.tasks import EngineSpec
 from dino_extend.toy import DETECTOR, OLD_CLASSES
 from dino_extend.toy.scenes import write_scenes
@@ -155,7 +156,8 @@ def test_tied_proposals_do_not_fail_a_correct_export(toy, tmp_path):
 def test_a_real_class_0_is_lost_to_taos_parser(toy, tmp_path):
     model = toy.changed(tmp_path / "no_background.onnx", columns(1, 2), as_taos)
     (tmp_path / "labels.txt").write_text("circle\nsquare\n")
-    result = toy.verify(model, deepstream_config=config(toy, tmp_path / "nvinfer.txt", "labelfile-path=labels.txt"))
+    nvinfer = config(toy, tmp_path / "nvinfer.txt", "labelfile-path=labels.txt", "num-detected-classes=2")
+    result = toy.verify(model, deepstream_config=nvinfer)
     assert titles(result) == ["class order (class 0)"] and report(result)["routes"][0]["ok"]
 
 
@@ -180,6 +182,19 @@ def test_a_fault_in_the_config_is_named(toy, tmp_path, lines, named):
     result = toy.verify(deepstream_config=config(toy, tmp_path / "nvinfer.txt", *lines), tolerance=0.5)
     assert not result.ok and titles(result)[0] == named[0] and set(named) <= set(titles(result))
     assert report(result)["routes"][0]["ok"]
+
+
+def test_what_deepstream_cannot_parse_fails_at_any_tolerance(toy, tmp_path):
+    lines = ["custom-lib-path=libnvds_infercustomparser.so", "num-detected-classes=4", "filter-out-class-ids=0;2"]
+    result = toy.verify(deepstream_config=config(toy, tmp_path / "nvinfer.txt", *lines), tolerance=100)
+    assert not result.ok
+    assert [cause.factor for cause in result.causes] == [
+        "custom-lib-path",
+        "num-detected-classes",
+        "filter-out-class-ids",
+    ]
+    assert "\n  cd deepstream_tao_apps/post_processor\n" in str(result)
+    assert [entry["AP"] > 0 for entry in report(result)["routes"][1]["per_class"]] == [True, False]
 
 
 def test_padding_is_named(toy, tmp_path):
@@ -298,6 +313,13 @@ def test_a_failed_build_leaves_the_earlier_engine(engine_toy, trt, build, tmp_pa
         with pytest.raises(DinoExtendError, match=rf"gen_trt_engine\.{key}: still \?\?\?"):
             gen_trt_engine(engine_toy.spec | {"gen_trt_engine": {key: "???"}})
     assert (tmp_path / "engine_toy.engine").read_bytes() == b"earlier"
+
+
+def test_the_default_workspace_fits_the_largest_batch(engine_toy, trt, tmp_path):
+    spec = load_spec(load_spec({}), ["gen_trt_engine.tensorrt.max_batch_size=8"])
+    build_engine(OnnxRuntime(read_onnx(engine_toy.onnx), engine_toy.onnx), tmp_path / "e.engine", spec.gen_trt_engine)
+    assert trt.built.workspace == 8 * 2**30
+    assert workspace_size(spec.gen_trt_engine.tensorrt, (2, 1088, 1920)) == 8 * 1024
 
 
 def test_the_timing_cache_grows_but_another_file_is_left_alone(engine_toy, trt, tmp_path):

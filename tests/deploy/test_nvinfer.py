@@ -13,6 +13,8 @@ model-color-format=1
 infer-dims=3;544;960
 maintain-aspect-ratio=1
 labelfile-path=labels.txt
+filter-out-class-ids=0;2
+custom-lib-path=/opt/lib/parser.so
 [class-attrs-all]
 topk=20
 [class-attrs-2]
@@ -26,6 +28,8 @@ property:
   infer-dims: [3, 544, 960]
   maintain-aspect-ratio: true
   labelfile-path: /in/a/container/labels.txt
+  filter-out-class-ids: [0, 2]
+  custom-lib-path: "../parser.so"
 class-attrs-all: {topk: 20}
 class-attrs-2: {pre-cluster-threshold: 0.6}
 """
@@ -48,6 +52,7 @@ def test_the_keys_are_read(read, tmp_path):
     assert (config.bgr, config.keeps_aspect, config.pads_both_sides) == (True, True, False)
     assert (config.limit(1), config.limit(2)) == (ClassLimit(0.2, 20), ClassLimit(0.6, 20))
     assert config.labels_file == tmp_path / "labels.txt"
+    assert (config.filtered_out, config.library) == ((0, 2), "parser.so")
 
 
 def test_absent_keys_have_nvinfers_defaults(read):
@@ -80,6 +85,7 @@ def test_other_spellings_give_the_same(read, text, name):
         (INI.replace("0.0174", "1/255"), "net-scale-factor=1/255. It must be one number"),
         (INI.replace("0.0174", "0"), "above 0"),
         (INI.replace(";116.28;", ",116.28,"), "three numbers"),
+        (INI.replace("=0;2", "=Face"), "class ids, such as 0;2"),
         (INI.replace("3;544;960", "544;960;3"), "3;height;width"),
         (INI.replace("format=1", "format=2"), "three channels"),
         (INI.replace("[property]", "[property]\nmean-file=mean.ppm"), "mean-file"),

@@ -68,6 +68,36 @@ def test_the_config_follows_the_models_own_normalisation(tmp_path, capsys):
     assert "one scale" not in capsys.readouterr().err
 
 
+def test_the_config_names_taos_parser_library_and_says_how_to_build_it(tmp_path):
+    files, texts = texts_of(tmp_path / "m.onnx")
+    assert parsed(texts[files.nvinfer])["property"]["custom-lib-path"].endswith("/libnvds_infercustomparser_tao.so")
+    assert "deepstream_tao_apps/post_processor" in texts[files.nvinfer]
+
+
+@pytest.mark.parametrize(("fp16", "strongly_typed"), [(True, "1"), (False, None)])
+def test_nvinfer_never_chooses_the_fp16_layers(tmp_path, fp16, strongly_typed):
+    files, texts = texts_of(tmp_path / "m.onnx", fp16=fp16)
+    values = parsed(texts[files.nvinfer])["property"]
+    assert (values.get("strongly-typed"), values["network-mode"]) == (strongly_typed, "0")
+
+
+@pytest.mark.parametrize(
+    ("override", "batch", "workspace"),
+    [
+        ("export.batch_size=-1", 1, 1024),
+        ("export.batch_size=4", 4, 4096),
+        ("gen_trt_engine.batch_size=2", 2, 2048),
+        ("gen_trt_engine.tensorrt.max_batch_size=8", 1, 8192),
+        ("gen_trt_engine.tensorrt.workspace_size=500", 1, 500),
+        ("gen_trt_engine.tensorrt.workspace_size=0", 1, 2**20),
+    ],
+)
+def test_the_configs_workspace_fits_the_batch(tmp_path, override, batch, workspace):
+    files, texts = texts_of(tmp_path / "m.onnx", override)
+    values = parsed(texts[files.nvinfer])["property"]
+    assert (values.getint("batch-size"), values.getint("workspace-size")) == (batch, workspace)
+
+
 def test_a_file_name_reaches_trtexec_as_text(tmp_path):
     name = 'it\'s $HOME; a "model"'
     assert trtexec_call(tmp_path / f"{name}.onnx", "gen_trt_engine.tensorrt.max_batch_size=8") == [

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from dino_extend.core.detections import FILLER_LOGIT, Detections, DetectorOutput, QuerySet, select_top
 from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.core.progress import with_progress
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.images import open_image
 from dino_extend.deploy.metadata import Size
 from dino_extend.deploy.runtime import DeployedModel, one_set
 from dino_extend.deploy.samples import spread
 from dino_extend.deploy.verification.gap import Gap, measure_gap
-from dino_extend.evaluation.predict import input_device, with_progress
+from dino_extend.evaluation.predict import input_device
 from dino_extend.models import Detector
 
 SAMPLE = 32  # images on which one factor is scored

@@ -8,16 +8,15 @@ import numpy as np
 
 from dino_extend.core.classes import find_class, is_background, short_list
 from dino_extend.core.detections import Detections
-from dino_extend.core.display import notice
+from dino_extend.core.display import notice, warn
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.deploy.metadata import Size, size_text
+from dino_extend.deploy import parser_library
+from dino_extend.deploy.metadata import Size
 from dino_extend.deploy.nvinfer import NvinferConfig, read_labels
-from dino_extend.deploy.verification.bench import Bench, Columns, Pipeline, numbers
-from dino_extend.deploy.verification.gap import Cause, Trial
-
-Suspects = Iterator[tuple[Cause, Pipeline]]
-
-_RESIZE = "Export with export.input_width and input_height {}, or train at the deployed size."
+from dino_extend.deploy.onnx_runtime import OnnxRuntime
+from dino_extend.deploy.runtime import DeployedModel
+from dino_extend.deploy.verification.bench import Columns, Pipeline
+from dino_extend.deploy.verification.gap import Cause
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,13 @@ def pipeline_of(config: NvinferConfig, deployed: Pipeline, input_size: Size | No
     return Pipeline(preprocessing, config.bgr, "centre" if config.pads_both_sides else "corner")
 
 
+def misfits(config: NvinferConfig, model: DeployedModel) -> list[Cause]:
+    """Settings that do not fit the model's input or outputs."""
+    count = len(model.classes)
+    causes = wrong_size(config, model.input_size), _wrong_library(config, count), _wrong_class_count(config, count)
+    return list(filter(None, causes))
+
+
 def wrong_size(config: NvinferConfig, input_size: Size | None) -> Cause | None:
     if config.size is None or input_size in (None, config.size):
         return None
@@ -47,31 +53,79 @@ def wrong_size(config: NvinferConfig, input_size: Size | None) -> Cause | None:
     return Cause("preprocessing", "infer-dims", problem, f"Set infer-dims={taken}.", fatal=True)
 
 
-def effects_of(config: NvinferConfig, classes: Sequence[str], columns: Columns) -> list[Effect]:
+def _wrong_library(config: NvinferConfig, column_count: int) -> Cause | None:
+    stock, classes = parser_library.STOCK_LIBRARY, parser_library.STOCK_CLASSES
+    if not config.has_taos_parser or config.library != stock or column_count == classes:
+        return None
+    problem = (
+        f"{config.path} names DeepStream's stock {stock}, which takes every model to have {classes} classes. This one "
+        f"has {column_count}, so its boxes would get other queries' classes and scores. The tables leave that out."
+    )
+    fix = (
+        f"Set custom-lib-path={parser_library.TAO_LIBRARY_PATH}. DeepStream does not ship that library. "
+        f"{parser_library.HOW_TO_BUILD}"
+    )
+    return Cause("postprocessing", "custom-lib-path", problem, fix, fatal=True)
+
+
+def _wrong_class_count(config: NvinferConfig, column_count: int) -> Cause | None:
+    if config.class_count == column_count or (config.class_count is None and not config.has_taos_parser):
+        return None
+    problem = (
+        f"num-detected-classes is {'not set' if config.class_count is None else config.class_count}, but the model "
+        f"has {column_count} classes, counting any background. From DeepStream 8.0, TAO's parser then fails on every "
+        "frame."
+    )
+    return Cause("class order", "num-detected-classes", problem, f"Set it to {column_count}.", fatal=True)
+
+
+def warn_of_unchecked(config: NvinferConfig, model: DeployedModel) -> None:
+    """What may be wrong, depending on files that are not here."""
+    if not config.has_taos_parser or config.library not in (parser_library.TAO_LIBRARY, parser_library.STOCK_LIBRARY):
+        warn(
+            f"{config.path} does not name {parser_library.FUNCTION} in {parser_library.TAO_LIBRARY} "
+            "(parse-bbox-func-name and custom-lib-path), so how it parses the model's outputs is not checked."
+        )
+    if isinstance(model.runtime, OnnxRuntime) and model.runtime.precision == "FP16" and not config.strongly_typed:
+        warn(
+            f"{config.path} lacks strongly-typed=1, so an engine that nvinfer builds may not keep this FP16 file's "
+            "float32 layers. Add it with network-mode=0 (DeepStream 9.1 or later), or build the engine beforehand."
+        )
+
+
+def effects_of(config: NvinferConfig, classes: Sequence[str], columns: Columns, column_count: int) -> list[Effect]:
     """In the order in which they act."""
     placed = {class_id: column for class_id, column in enumerate(columns) if column is not None}
     objects = {class_id: column for class_id, column in placed.items() if not is_background(classes[class_id])}
-    return [*_discarded(config, classes, objects), *_topk(config, objects), *_labels(config, classes, objects)]
+    discarded = _discarded(config, classes, objects, column_count)
+    return [*discarded, *_topk(config, objects), *_labels(config, classes, objects)]
 
 
-def _discarded(config: NvinferConfig, classes: Sequence[str], columns: dict[int, int]) -> Iterator[Effect]:
-    def without(class_ids: list[int], factor: str, why: str, fix: str) -> Effect:
-        cause = Cause(
-            "class order",
-            factor,
-            f"{why}: {short_list([classes[class_id] for class_id in class_ids])}.",
-            fix,
-            fatal=True,
-        )
-        return Effect(cause, lambda found: found[~np.isin(found.labels, class_ids)])
+def _discarded(
+    config: NvinferConfig, classes: Sequence[str], columns: dict[int, int], column_count: int
+) -> Iterator[Effect]:
+    def losing(is_lost: Callable[[int], bool], factor: str, why: str, fix: str) -> Iterator[Effect]:
+        if class_ids := [class_id for class_id, column in columns.items() if is_lost(column)]:
+            names = short_list([classes[class_id] for class_id in class_ids])
+            yield Effect(Cause("class order", factor, f"{why}: {names}.", fix, fatal=True), _without(class_ids))
 
-    count = config.class_count
-    if count is not None and (class_ids := [class_id for class_id, column in columns.items() if column >= count]):
-        why = f"num-detected-classes is {count}, so nvinfer discards the later classes"
-        yield without(class_ids, "num-detected-classes", why, f"Set it to {max(columns.values()) + 1}.")
-    if config.discards_class_zero and (class_ids := [class_id for class_id, column in columns.items() if column == 0]):
+    count, cause = config.class_count, _wrong_class_count(config, column_count)
+    if cause and count is not None and (later := [class_id for class_id, column in columns.items() if column >= count]):
+        yield Effect(cause, _without(later))  # at best, before DeepStream 8.0
+    if config.has_taos_parser:
+        why = "TAO's parser discards class 0, and here that is a real one"
         fix = "Use `dino-extend export`, which adds a background column."
-        yield without(class_ids, "class 0", "TAO's parser discards class 0, and here that is a real one", fix)
+        yield from losing(lambda column: column == 0, "class 0", why, fix)
+    if_meant = "If that is meant, verify a copy of the config without it."
+    why = f"filter-out-class-ids is {';'.join(map(str, config.filtered_out))}, so nvinfer discards"
+    fix = f"Remove those ids, which count from column 0. {if_meant}"
+    yield from losing(lambda column: column in config.filtered_out, "filter-out-class-ids", why, fix)
+    why, fix = "pre-cluster-threshold is 1 or more, so nvinfer discards", f"Lower it. {if_meant}"
+    yield from losing(lambda column: config.limit(column).threshold >= 1, "pre-cluster-threshold", why, fix)
+
+
+def _without(class_ids: list[int]) -> Callable[[Detections], Detections]:
+    return lambda found: found[~np.isin(found.labels, class_ids)]
 
 
 def _topk(config: NvinferConfig, columns: dict[int, int]) -> Iterator[Effect]:
@@ -117,64 +171,3 @@ def _labels(config: NvinferConfig, classes: Sequence[str], columns: dict[int, in
         fix = "List one name per line from column 0, with the background; TAO's classmap starts at 1 and does not fit."
         cause = Cause("class order", "labels", f"By {config.labels_file}, {short_list(mistakes, 6)}.", fix, fatal=True)
         yield Effect(cause, partial(Detections.renumbered, mapping=shown))
-
-
-def score_geometry(bench: Bench, pipeline: Pipeline) -> list[Trial]:
-    return _scored(bench, _geometry(bench.reference.pipeline, pipeline, bench.sizes), rough=True)
-
-
-def score_colours(bench: Bench, pipeline: Pipeline) -> list[Trial]:
-    return _scored(bench, _colours(bench.reference.pipeline, pipeline), rough=False)
-
-
-def _scored(bench: Bench, suspects: Suspects, *, rough: bool) -> list[Trial]:
-    return [
-        Trial(cause, bench.gap(bench.reference, replace(bench.reference, pipeline=changed), bench.sample, rough=rough))
-        for cause, changed in suspects
-    ]
-
-
-def _geometry(trained: Pipeline, deployed: Pipeline, sizes: list[Size]) -> Suspects:
-    resized = replace(trained, area_like=deployed)
-    if size := _most_changed(trained, resized, sizes):
-        problem = _seen_at(size, trained, deployed, "is seen at")
-        yield Cause("preprocessing", "size", problem, _RESIZE.format("near the checkpoint's size")), resized
-    reshaped = replace(deployed.coloured_as(trained), area_like=trained)
-    if not (size := _most_changed(trained, reshaped, sizes)):
-        return
-    fix = _RESIZE.format("in the images' own proportions")
-    if deployed.padding:
-        problem = _seen_at(size, trained, deployed, "is padded with black, which the graph cannot mask, to")
-        yield Cause("preprocessing", "pad", problem, f"Set maintain-aspect-ratio=0. {fix}"), reshaped
-    else:
-        yield Cause("preprocessing", "stretch", _seen_at(size, trained, deployed, "is stretched to"), fix), reshaped
-
-
-def _most_changed(trained: Pipeline, changed: Pipeline, sizes: list[Size]) -> Size | None:
-    def change(size: Size) -> int:
-        return int(np.abs(np.subtract(trained.layout(size), changed.layout(size))).max())
-
-    return max(filter(change, sizes), key=change, default=None)
-
-
-def _seen_at(size: Size, trained: Pipeline, deployed: Pipeline, how: str) -> str:
-    original, given, wanted = map(size_text, (size, deployed.layout(size).canvas, trained.layout(size).canvas))
-    return f"An image of {original} {how} {given}, where the checkpoint sees it at {wanted}."
-
-
-def _colours(trained: Pipeline, deployed: Pipeline) -> Suspects:
-    wanted, given = trained.preprocessing, deployed.preprocessing
-    if deployed.bgr:
-        problem = "The channels arrive as blue, green, red, and the model was trained on red, green, blue."
-        fix = "Set model-color-format=0, with offsets in the order red, green, blue."
-        yield Cause("preprocessing", "BGR", problem, fix, fatal=True), replace(trained, bgr=True)
-    if not np.allclose(given.mean, wanted.mean, atol=1e-4):
-        problem = f"The mean is {numbers(given.mean)}, and training's was {numbers(wanted.mean)}."
-        offsets = ";".join(f"{255 * value:g}" for value in wanted.mean)
-        fix = f"Use training's in dataset.augmentation.input_mean; for nvinfer that is offsets={offsets}."
-        yield Cause("preprocessing", "mean", problem, fix), trained.normalising(given.mean, wanted.std)
-    if not np.allclose(given.std, wanted.std, atol=1e-4):
-        problem = f"The std is {numbers(given.std)}, and training's was {numbers(wanted.std)}."
-        nearest = f"net-scale-factor={1 / (255 * np.mean(wanted.std)):.6g}"
-        fix = f"Use training's in dataset.augmentation.input_std; the nearest for nvinfer is {nearest}."
-        yield Cause("preprocessing", "deviation", problem, fix), trained.normalising(wanted.mean, given.std)

@@ -13,8 +13,8 @@ from dino_extend.deploy.nvinfer import NvinferConfig
 from dino_extend.deploy.runtime import DeployedModel
 from dino_extend.deploy.verification import deepstream
 from dino_extend.deploy.verification.bench import Bench, Pipeline, Setup
-from dino_extend.deploy.verification.deepstream import score_colours, score_geometry
 from dino_extend.deploy.verification.gap import Cause, Gap, Trial, blame
+from dino_extend.deploy.verification.preprocessing_trials import score_colours, score_geometry
 from dino_extend.deploy.verification.repairs import claimed_columns
 from dino_extend.deploy.verification.same_input import PROBES, GraphCheck, SameInput
 
@@ -87,7 +87,7 @@ def diagnose(
         _judge_size(diagnosis, bench, sized.reference)
     _judge(diagnosis, same_input, graph, plain, gap, always_score=False)
     if config and configured:
-        diagnosis.add([deepstream.wrong_size(config, model.input_size)])
+        diagnosis.add(deepstream.misfits(config, model))
         resized = sized.sized_as(configured.setup.pipeline)
         if resized is not sized:
             _judge_size(diagnosis, bench, resized.reference)
@@ -97,9 +97,11 @@ def diagnose(
 
 
 def _through_deepstream(bench: Bench, model: DeployedModel, deployed: Setup, config: NvinferConfig) -> Route:
+    deepstream.warn_of_unchecked(config, model)
     runner = bench.reference if deepstream.wrong_size(config, model.input_size) else deployed
     setup = replace(runner, pipeline=deepstream.pipeline_of(config, deployed.pipeline, model.input_size))
-    return Route("DeepStream", setup, deepstream.effects_of(config, bench.classes, deployed.columns))
+    effects = deepstream.effects_of(config, bench.classes, deployed.columns, len(model.classes))
+    return Route("DeepStream", setup, effects)
 
 
 def _judge_size(diagnosis: Diagnosis, bench: Bench, sized: Setup) -> None:

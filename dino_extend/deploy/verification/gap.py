@@ -44,6 +44,11 @@ class ClassGap:
         return None if self.expected_ap is None or self.found_ap is None else 100 * (self.found_ap - self.expected_ap)
 
     @property
+    def cost(self) -> float:
+        """The points of AP that count against it."""
+        return max(0, -(self.change or 0)) if self.rough else abs(self.change or 0)
+
+    @property
     def agreement(self) -> float | None:
         return self.agreeing / self.compared if self.compared else None
 
@@ -52,9 +57,7 @@ class ClassGap:
         return self.compared - self.agreeing <= max(1, SHARE_PER_POINT * self._allowed(tolerance) * self.compared)
 
     def keeps_ap(self, tolerance: float) -> bool:
-        if self.change is None or (self.rough and self.change > 0):
-            return True
-        return abs(self.change) <= self._allowed(tolerance) * max(1, FEW_BOXES / self.boxes)
+        return self.change is None or self.cost <= self._allowed(tolerance) * max(1, FEW_BOXES / self.boxes)
 
     def within(self, tolerance: float) -> bool:
         return self.keeps_ap(tolerance) and self.agrees(tolerance)
@@ -94,9 +97,10 @@ class Gap:
 
     @property
     def harm(self) -> float:
-        """For ranking causes: the share of detections that disagree, plus the change of mAP from 0 to 1."""
+        """For ranking causes: the share of detections that disagree, plus the cost in mAP."""
         total = self.total
-        return (total.compared - total.agreeing) / max(1, total.compared) + abs(total.change or 0) / 100
+        per_point = SHARE_PER_POINT if total.rough else 0.01  # even a harmless new size loses some detections
+        return (total.compared - total.agreeing) / max(1, total.compared) + per_point * total.cost
 
     def agrees(self, tolerance: float) -> bool:
         return all(entry.agrees(tolerance) for entry in (*self.per_class, self.total))
@@ -214,7 +218,15 @@ class Trial:
 
 def blame(trials: Sequence[Trial], tolerance: float, *, at_least_one: bool) -> list[Cause]:
     """The causes that exceed the tolerance alone, worst first. If none does, `at_least_one` blames them together."""
-    ranked = sorted(trials, key=lambda trial: -trial.gap.harm)
+    ranked = sorted(_without_gains(trials), key=lambda trial: -trial.gap.harm)
     notable = [trial for trial in ranked if trial.gap.harm >= min(PLAIN_HARM, MINOR_SHARE * ranked[0].gap.harm)]
     guilty = [trial for trial in notable if not trial.gap.within(tolerance)]
     return [trial.cause for trial in guilty or (notable if at_least_one else [])]
+
+
+def _without_gains(trials: Sequence[Trial]) -> Sequence[Trial]:
+    """Any new size or shape loses some detections. One that raises mAP is not at fault while another lowers it."""
+    totals = [trial.gap.total for trial in trials]
+    if not any(total.cost for total in totals):
+        return trials
+    return [trial for trial, total in zip(trials, totals, strict=True) if not (total.rough and (total.change or 0) > 0)]

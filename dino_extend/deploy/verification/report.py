@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from textwrap import fill
+from textwrap import TextWrapper, fill
 from typing import Any
 
 from dino_extend.checkpoint.store import Checkpoint
@@ -82,9 +82,13 @@ def paragraphs(diagnosis: Diagnosis, reference: str) -> list[object]:
         lines = [(trial.cause.title, trial.images, *_metric_cells(trial.gap.total)) for trial in diagnosis.trials]
         parts.append(Table(["One factor at a time", "Images", "AP without", "AP with", "Change", "Agree"], lines))
     heading = "Within the tolerance" if diagnosis.ok else "Cause"
-    wrapping = {"subsequent_indent": "  ", "break_long_words": False, "break_on_hyphens": False}
-    parts += [fill(f"{heading}, {cause}", WIDTH, **wrapping) for cause in diagnosis.causes]  # type: ignore[arg-type]
-    return parts
+    return parts + [_wrapped(f"{heading}, {cause}") for cause in diagnosis.causes]
+
+
+def _wrapped(text: str) -> str:
+    """Line by line, so that commands can be copied."""
+    wrapper = TextWrapper(WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    return "\n".join(map(wrapper.fill, text.splitlines()))
 
 
 def _sizes_line(reference: str, sizes: Sizes) -> str:
@@ -157,7 +161,8 @@ def _class_table(outcome: Outcome, reference: str, tolerance: float) -> Table:
     shown = ranked[:SHOWN_CLASSES] + [entry for entry in ranked[SHOWN_CLASSES:] if entry.boxes or entry.compared]
     lines = [(entry.name, entry.boxes, *_metric_cells(entry)) for entry in (*shown, outcome.gap.total)]
     sides = (f"{name}, AP" for name in (outcome.against or reference, outcome.name))
-    return Table(["Class", "Boxes", *sides, "Change", "Still found" if outcome.gap.total.rough else "Agree"], lines)
+    table = Table(["Class", "Boxes", *sides, "Change", "Still found" if outcome.gap.total.rough else "Agree"], lines)
+    return table.shortened("report.json has every class.", totals=1)
 
 
 def _metric_cells(entry: ClassGap) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 import pytest
 
-from dino_extend.deploy.verification.gap import ClassGap
+from dino_extend.deploy.verification.gap import Cause, ClassGap, Gap, Trial, blame
 
 
 @pytest.mark.parametrize(
@@ -24,3 +24,26 @@ def test_the_limits_of_one_point(boxes, ap, compared, agreeing, passes):
 )
 def test_a_rough_gap_counts_only_losses_and_allows_five_times_as_much(ap, agreeing, passes):
     assert ClassGap("cat", 100, 0.5, ap, 100, agreeing, rough=True).within(1) is passes
+
+
+@pytest.mark.parametrize(
+    ("size", "stretch", "blamed"),
+    [
+        ((-4, 98), (+3, 70), ["size"]),
+        ((+3, 70), (-4, 98), ["stretch"]),
+        ((-6, 100), (-0.1, 76), ["size"]),
+        ((-12, 90), (-6, 70), ["size", "stretch"]),
+        ((-3, 90), (-4, 90), ["stretch", "size"]),
+        ((+1, 99), (+1, 60), ["stretch"]),
+    ],
+)
+def test_the_blame_follows_the_table(size, stretch, blamed):
+    """Each factor has its change in AP, and how many of 100 detections are still found."""
+    trials = [
+        Trial(
+            Cause("preprocessing", factor, "", ""),
+            Gap([ClassGap("cat", 100, 0.5, 0.5 + change / 100, 100, found, rough=True)], []),
+        )
+        for factor, (change, found) in {"size": size, "stretch": stretch}.items()
+    ]
+    assert [cause.factor for cause in blame(trials, 1, at_least_one=True)] == blamed
