@@ -12,6 +12,7 @@ from dino_extend.core.display import Displayed, Figure, notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import StatusLog, printable
 from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.core.progress import working
 from dino_extend.deploy import tasks
 from dino_extend.deploy.runtime import DeployedModel
 from dino_extend.evaluation.comparison import Comparison, compare_detections
@@ -52,6 +53,7 @@ class CompareResult(Displayed):
         return f"\nFailed: {worst.name} lost {worst.drop:.2f} {worst.loss_unit}. The limit is {self.max_drop:g}."
 
 
+@working("Comparing")
 def compare(
     old: str | Path, new: str | Path, spec: SpecSource, overrides: Sequence[str] = (), *, max_drop: float | None = None
 ) -> CompareResult:

@@ -10,6 +10,7 @@ from dino_extend.commands.train import train
 from dino_extend.core.display import Displayed, Figure, logger
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write, write_json, write_text
+from dino_extend.core.progress import working
 from dino_extend.evaluation.comparison import Comparison
 from dino_extend.evaluation.report import gains_and_losses
 from dino_extend.toy import DETECTOR, NEW_CLASS, TRAIN_YAML
@@ -27,6 +28,7 @@ class DemoResult(Displayed):
     images: Path
     report: Path
     spec: Path
+    weights: Path | None = None  # those of `checkpoint`, without the training state
 
     pictures = property(attrgetter("images"))  # the older name
 
@@ -34,7 +36,7 @@ class DemoResult(Displayed):
         return [
             self.comparison,
             "Triangles are the new class. Squares were in the training images, but had no boxes.",
-            f"Images: {self.images}\nReport: {self.report}\nWeights: {self.checkpoint}\n"
+            f"Images: {self.images}\nReport: {self.report}\nWeights: {self.weights or self.checkpoint}\n"
             f"To repeat this by hand, see the top of {self.spec}",
         ]
 
@@ -42,6 +44,7 @@ class DemoResult(Displayed):
         return gains_and_losses(self.comparison)
 
 
+@working("Preparing the demo")
 def demo(output_dir: str | Path = "demo-results") -> DemoResult:
     """Teach triangles to a tiny detector of circles and squares. Needs no download and no GPU.
 
@@ -49,7 +52,7 @@ def demo(output_dir: str | Path = "demo-results") -> DemoResult:
         output_dir: A new or empty folder, or an earlier demo's. It ends up as a worked example to run by hand.
 
     Returns:
-        The before-and-after `.comparison`, and the paths `.images`, `.report`, `.checkpoint` and `.spec`.
+        The before-and-after `.comparison`, and the paths `.images`, `.report`, `.weights`, `.checkpoint` and `.spec`.
     """
     folder = Path(output_dir).expanduser().absolute()
     _claim(folder)
@@ -67,7 +70,7 @@ def demo(output_dir: str | Path = "demo-results") -> DemoResult:
     trained = train(spec)
     assert trained.checkpoint and trained.comparison and trained.report
     images = write_sheet(trained.comparison, folder / "before_after.png")
-    return DemoResult(trained.checkpoint, trained.comparison, images, trained.report, spec)
+    return DemoResult(trained.checkpoint, trained.comparison, images, trained.report, spec, trained.weights)
 
 
 def _claim(folder: Path) -> None:

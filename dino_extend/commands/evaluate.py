@@ -1,14 +1,15 @@
 """`dino-extend evaluate`."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from dino_extend.core.detections import Detections, coco_boxes
 from dino_extend.core.display import Displayed, warn
-from dino_extend.core.files import StatusLog, write_json
+from dino_extend.core.files import StatusLog, atomic_write, write_json
 from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.core.progress import with_progress, working
 from dino_extend.deploy import tasks
 from dino_extend.evaluation.metrics import Scores, score
 from dino_extend.evaluation.predict import predict
@@ -38,6 +39,7 @@ class EvaluateResult(Displayed):
         return [self.scores, f"{size}Metrics: {self.results_file}\nDetections: {self.detections_file}"]
 
 
+@working("Evaluating")
 def evaluate(spec: SpecSource, overrides: Sequence[str] = ()) -> EvaluateResult:
     """Measure the COCO AP of a checkpoint, an ONNX file or an engine, class by class.
 
@@ -65,9 +67,10 @@ def evaluate(spec: SpecSource, overrides: Sequence[str] = ()) -> EvaluateResult:
         tasks.mention_size(opened, spec, "evaluate", preprocessing)
         options = tasks.predict_options(spec, "evaluate", model)
         found = predict(model, data.images.paths(), preprocessing, progress="Evaluating", **options)
-        found = [detections.above(spec.evaluate.conf_threshold) for detections in found]
+        for index, detections in enumerate(found):  # in place, as a second list would double the memory
+            found[index] = detections.above(spec.evaluate.conf_threshold)
         scores = score(data.images, found, data.classes)
-        write_json(detections_file, _coco_results(data, found, list(scores.listed())), indent=None)
+        _write_coco_results(detections_file, data, found, list(scores.listed()))
         heading = {"format_version": FORMAT_VERSION, "images": len(found), "input_size": preprocessing.size_json()}
         heading |= spec.evaluate.model_dump(include={"half", "nms_iou", "tile_size", "tile_overlap"})
         write_json(results_file, heading | scores.to_json())
@@ -75,19 +78,24 @@ def evaluate(spec: SpecSource, overrides: Sequence[str] = ()) -> EvaluateResult:
     return EvaluateResult(scores, results_file, detections_file, preprocessing)
 
 
-def _coco_results(data: LabelledImages, found: list[Detections], class_ids: list[int]) -> list[dict[str, Any]]:
-    """In the data set's own ids, so a class that it does not list is left out."""
+def _write_coco_results(path: Path, data: LabelledImages, found: list[Detections], class_ids: list[int]) -> None:
+    """In the data set's own ids, so a class that it does not list is left out. Only one image's are held as text."""
     if len(set(data.image_ids)) < len(data.image_ids):
         warn(
             "The sources share image ids, so detections.json cannot tell their images apart. The metrics are "
             "not affected. To pass that file to another tool, evaluate one source at a time."
         )
-    class_ids = [class_id for class_id in class_ids if class_id in data.category_ids]
-    results = []
-    for image_id, detections in zip(data.image_ids, found, strict=True):
-        kept = detections.of_classes(class_ids)
-        results += [
-            {"image_id": image_id, "category_id": data.category_ids[class_id], "bbox": box, "score": confidence}
-            for box, confidence, class_id in zip(coco_boxes(kept.boxes), kept.scores.tolist(), kept.labels, strict=True)
-        ]
-    return results
+    category_ids = {class_id: data.category_ids[class_id] for class_id in class_ids if class_id in data.category_ids}
+    with atomic_write(path) as file:
+        file.write(b"[")
+        separator = ""
+        for image_id, each in zip(with_progress(data.image_ids, f"Writing {path.name}"), found, strict=True):
+            columns = coco_boxes(each.boxes), each.scores.tolist(), each.labels.tolist()
+            if results := [
+                {"image_id": image_id, "category_id": category_ids[class_id], "bbox": box, "score": confidence}
+                for box, confidence, class_id in zip(*columns, strict=True)
+                if class_id in category_ids
+            ]:
+                file.write((separator + json.dumps(results, ensure_ascii=False, allow_nan=False)[1:-1]).encode())
+                separator = ", "
+        file.write(b"]\n")

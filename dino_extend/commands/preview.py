@@ -13,6 +13,7 @@ from dino_extend.core.display import notice, text_table, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write, refuse_to_overwrite
 from dino_extend.core.findings import counted
+from dino_extend.core.progress import working
 from dino_extend.evaluation.drawing import Kind, draw_sheet, unpack
 from dino_extend.spec import SpecSource, load_spec
 from dino_extend.training.run_folder import data_to_look_at
@@ -39,6 +40,7 @@ class PreviewResult:
         return png.getvalue()
 
 
+@working("Preparing the preview")
 def preview(
     spec: SpecSource, overrides: Sequence[str] = (), *, output: str | Path | None = None, count: int = 12
 ) -> PreviewResult:

@@ -8,10 +8,12 @@ from textwrap import fill
 from pytorch_lightning import Trainer
 
 from dino_extend.checkpoint.detector import is_transformers
-from dino_extend.checkpoint.store import save_checkpoint
+from dino_extend.checkpoint.store import file_contents, save_checkpoint, save_contents
 from dino_extend.core.display import Displayed, Figure, is_main_process, notice
+from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import StatusLog, refuse_to_overwrite, write_text
 from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.core.progress import working
 from dino_extend.evaluation.comparison import Comparison, size_note
 from dino_extend.evaluation.held_out import HeldOut
 from dino_extend.evaluation.report import gains_and_losses, write_report
@@ -21,7 +23,7 @@ from dino_extend.retention.strategy import INFERENCE_COSTS
 from dino_extend.spec import SpecSource, load_spec
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.final_check import final_comparison
-from dino_extend.training.identity import describe_run
+from dino_extend.training.identity import RUN_KEY, describe_run
 from dino_extend.training.module import DinoModule
 from dino_extend.training.progress import EpochReporter
 from dino_extend.training.run_folder import RunFolder, Saver
@@ -34,7 +36,7 @@ EXACT_NOTE = "This is an exact-mode file: on the same input its old outputs do n
 
 @dataclass(frozen=True)
 class TrainResult(Displayed):
-    checkpoint: Path | None  # the final weights; None after a dry run
+    checkpoint: Path | None  # the final weights with the state to resume from; None after a dry run
     best_checkpoint: Path | None = None  # this and the next are None without validation data
     comparison: Comparison | None = None
     report: Path | None = None  # None if there is neither validation data nor a starting detector
@@ -46,14 +48,20 @@ class TrainResult(Displayed):
     branch_depth: str | None = None  # only in exact mode
     model_folder: Path | None = None  # for `from_pretrained`; only of a transformers detector without a branch
     framework: str = "TAO"  # that the starting model came from
+    weights: Path | None = None  # those of `checkpoint`, without the training state
 
     def _paragraphs(self) -> list[object]:
         if not is_main_process():  # every process of a distributed run prints its result
             return []
         if self.checkpoint is None:
             return ["The dry run passed. Nothing was saved."]
-        files = {"Weights": self.checkpoint, "Best by validation": self.best_checkpoint, "Report": self.report}
-        files["For transformers"] = self.model_folder
+        files = {
+            "Weights": self.weights,
+            "Best by validation": self.best_checkpoint,
+            "To resume from": self.checkpoint,
+            "Report": self.report,
+            "For transformers": self.model_folder,
+        }
         lines = [f"{name}: {path}" for name, path in files.items() if path] + [
             EXACT_NOTE.format(self.framework)
         ] * self.exact
@@ -66,18 +74,20 @@ class TrainResult(Displayed):
         return gains_and_losses(self.comparison) if self.comparison else []
 
 
+@working("Preparing to train")
 def train(spec: SpecSource, overrides: Sequence[str] = ()) -> TrainResult:
     """Validate, train, and compare the result with the starting model. A rerun resumes.
 
-    Writes to `<results_dir>/train/`, where the final weights are `dino_model_latest.pth`.
+    Writes to `<results_dir>/train/`, where the final weights are `dino_model_final.pth`.
 
     Args:
         spec: A YAML file, a mapping with the same keys, or a loaded spec.
         overrides: `key=value` changes, as on the command line.
 
     Returns:
-        The paths `.checkpoint`, `.best_checkpoint` and `.report`, the before-and-after `.comparison`, and the
-        `.verdict`, whose `.status` says whether the old classes were `kept`, `lost` or `not verified`.
+        The paths `.weights`, `.checkpoint` (the same with the training state), `.best_checkpoint` and `.report`, the
+        before-and-after `.comparison`, and the `.verdict`, whose `.status` says whether the old classes were `kept`,
+        `lost` or `not verified`.
     """
     given = load_spec(spec, overrides, task="train")
     folder = RunFolder(given.task_dir("train"))
@@ -114,6 +124,11 @@ def _claim(folder: RunFolder, data: DinoDataModule, processes: int) -> Path | No
     resume_from = folder.resume_point(describe_run(data, processes), spec)
     if resume_from:
         notice(f"Resuming from {resume_from}, in retention mode {spec.train.retention.mode}.")
+    elif folder.final.exists():
+        raise DinoExtendError(
+            f"{folder.final} is the result of a finished run whose training state has been deleted, so training would "
+            "start again and replace it. Choose another folder with results_dir=NAME, or move this one away."
+        )
     if is_main_process():
         folder.remove_partial_files()
         if spec.path is None or spec.path.resolve() != copy.resolve():
@@ -121,6 +136,7 @@ def _claim(folder: RunFolder, data: DinoDataModule, processes: int) -> Path | No
     return resume_from
 
 
+@working("Finishing")
 def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder) -> TrainResult:
     data, report = module.data, None
     if data.experiment.val and not module.is_validated:  # the last epoch fell between validations, or none was left
@@ -132,20 +148,22 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder) -> TrainRes
     is_portable = is_transformers(data.experiment.checkpoint) and not module.detector.has_branches
     model_folder = folder.path / MODEL_FOLDER if is_portable else None
     if trainer.is_global_zero:
+        trained = module.to_checkpoint()
+        save_contents(file_contents(trained) | {RUN_KEY: module.run}, folder.final)
         if model_folder:
-            save_checkpoint(module.to_checkpoint(), model_folder)
+            save_checkpoint(trained, model_folder)
         if module.comparison or evidence.verdict:
-            subtitle = f"The starting model against {folder.latest}. {_mode_note(retention.mode, depth)}."
+            subtitle = f"The starting model against {folder.final}. {_mode_note(retention.mode, depth)}."
             report = write_report(evidence, folder.path, subtitle)
         if retention.write_labels and (labels := data.make_targets().pseudo_labels):
             path = folder.path / "model_labels.json"
             write_coco(path, data.experiment.train, labels, data.experiment.classes)
             notice(f"The pseudo-labels are in {path}.")
     trainer.strategy.barrier()  # so that every rank returns to files that are there
-    final = folder.latest if folder.latest.exists() else data.spec.train.resume_training_checkpoint_path
+    latest = folder.latest if folder.latest.exists() else data.spec.train.resume_training_checkpoint_path
     best = folder.best if folder.best.exists() else None
     return TrainResult(
-        final,
+        latest,
         best,
         evidence if module.comparison else None,
         report,
@@ -157,6 +175,7 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder) -> TrainRes
         branch_depth=depth,
         model_folder=model_folder,
         framework=data.retention.framework,
+        weights=folder.final,
     )
 
 

@@ -17,6 +17,7 @@ from dino_extend.core.display import logger, notice
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import counted
 from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.core.progress import working
 from dino_extend.data.readers.fiftyone import connect
 from dino_extend.data.source import Source
 from dino_extend.deploy import tasks
@@ -30,7 +31,7 @@ from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.spec import DataSource, SpecSource, load_spec
 from dino_extend.spec.view_stages import is_collection, source_keys
 from dino_extend.training.data_module import DinoDataModule
-from dino_extend.training.run_folder import RunFolder, data_to_look_at
+from dino_extend.training.run_folder import data_to_look_at
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,9 +78,10 @@ def view(
     connect()
     if launch:
         review.free_the_port(port)  # before the models run, which takes a while
-    data = data_to_look_at(spec)
-    dataset = build_dataset(_splits(data, _new_checkpoint(data, checkpoint)), data.experiment.classes)
-    ranked = forgotten_first(dataset)
+    with working("Building the dataset"):
+        data = data_to_look_at(spec)
+        dataset = build_dataset(_splits(data, _new_checkpoint(data, checkpoint)), data.experiment.classes)
+        ranked = forgotten_first(dataset)
     result = ViewResult(dataset, ranked, review.launch_app(ranked, port) if launch else None)
     if launch and wait:
         logger.info("%s\nPress Ctrl-C to close it.", result)
@@ -88,7 +90,7 @@ def view(
 
 
 def _new_checkpoint(data: DinoDataModule, given: str | Path | None) -> Checkpoint | None:
-    latest, classes = RunFolder(data.spec.task_dir("train")).latest, data.experiment.classes
+    latest, classes = tasks.latest_checkpoint(data.spec), data.experiment.classes
     if given is None and not latest.is_file():
         notice(f"Training has left no {latest}, so there is no new model to show.")
         return None
@@ -140,6 +142,7 @@ def _run(
     return [detections.renumbered(class_ids) for detections in found]
 
 
+@working("Exporting")
 def export_coco(
     samples: Any,
     output_dir: str | Path,

@@ -7,7 +7,6 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision.ops import batched_nms, box_convert
 
 FILLER_LOGIT = -50.0  # for a class that a query does not predict; finite in every precision
 
@@ -39,6 +38,8 @@ def select_top(output: DetectorOutput, query_sets: Sequence[QuerySet], count: in
 
     Each query set gives its own top `count`, so a branch never crowds out older classes.
     """
+    from torchvision.ops import box_convert  # slow to import, and `inspect` and `remap` need none of it
+
     chosen, start = [], 0
     for each in query_sets:
         scores = output.pred_logits[:, start : start + each.size, list(each.columns)].float().sigmoid().flatten(1)
@@ -91,6 +92,8 @@ class Detections:
 
     def nms(self, iou: float) -> Self:
         """Without the boxes that overlap a better one of their class by more than `iou`."""
+        from torchvision.ops import batched_nms
+
         kept = batched_nms(*map(torch.from_numpy, (self.boxes, self.scores, self.labels)), iou)
         return self[np.sort(kept.numpy())]
 
@@ -105,7 +108,17 @@ class Detections:
         return replace(kept, labels=np.array([mapping[label] for label in kept.labels], dtype=np.int64))
 
 
+def indices_by_class(labels: np.ndarray, class_count: int) -> list[np.ndarray]:
+    """For each class id, where `labels` has it, in order. One sort takes the place of a pass for each class."""
+    return np.split(labels.argsort(kind="stable"), np.bincount(labels, minlength=class_count).cumsum()[:-1])
+
+
+def corner_and_size(boxes: np.ndarray) -> np.ndarray:
+    """Corners as COCO's left, top, width, height, in float64 and in the row order that pycocotools assumes."""
+    sized = boxes.astype(np.float64, order="C")
+    sized[:, 2:] -= sized[:, :2]
+    return sized
+
+
 def coco_boxes(boxes: np.ndarray) -> list[list[float]]:
-    """Corners as COCO's left, top, width, height."""
-    corners = boxes.astype(np.float64)
-    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).tolist()
+    return corner_and_size(boxes).tolist()

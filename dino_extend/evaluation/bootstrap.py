@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from dino_extend.evaluation.metrics import Matches
+from dino_extend.core.progress import working
+from dino_extend.evaluation.matching import Matches
+from dino_extend.evaluation.metrics import RECALLS
 
 RESAMPLES = 1000
 CONFIDENCE = 0.95
 SEED = 0
 MAX_CELLS = 2**21  # of a (resamples, images or detections) array: 16 MB
-RECALLS = np.linspace(0, 1, 101)  # COCO's
 
 
 class Interval(NamedTuple):
@@ -69,6 +70,7 @@ class WeightedAp:
         return np.where(boxes[:, 0] > 0, total / (len(self.hits) * len(RECALLS)), np.nan)
 
 
+@working("Resampling for the intervals")
 def bootstrap(image_count: int, before: Mapping[int, Matches], after: Mapping[int, Matches]) -> Intervals:
     """Percentile intervals of `after` less `before`, which are by class id and share every resample.
 
@@ -98,7 +100,8 @@ def resamples(image_count: int, chunk: int) -> Iterator[np.ndarray]:
     random = np.random.default_rng(SEED)
     for start in range(0, RESAMPLES, chunk):
         draws = (random.integers(image_count, size=image_count) for _ in range(min(chunk, RESAMPLES - start)))
-        yield np.array([np.bincount(drawn, minlength=image_count) for drawn in draws], dtype=np.float64)
+        # Column-major, or each class's sparse product would copy it.
+        yield np.array([np.bincount(drawn, minlength=image_count) for drawn in draws], dtype=np.float64, order="F")
 
 
 def _interval(changes: np.ndarray) -> Interval | None:

@@ -8,14 +8,14 @@ from textwrap import fill
 from typing import Any, Literal
 
 from dino_extend.core.detections import Detections
-from dino_extend.core.display import Displayed, Table
+from dino_extend.core.display import SHORT_ROWS, Displayed, Table
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.image_set import ImageSet
 from dino_extend.evaluation.agreement import CONFIDENT, SURVIVING, Agreement, agreement
 from dino_extend.evaluation.agreement import survivors as survivors
 from dino_extend.evaluation.bootstrap import CONFIDENCE, RESAMPLES, SEED, Interval, Intervals, bootstrap
 from dino_extend.evaluation.held_out import HeldOut
-from dino_extend.evaluation.metrics import NOT_MEASURED, ClassScore, mean_of_measured, points, score
+from dino_extend.evaluation.metrics import ClassScore, mean_of_measured, points, score
 from dino_extend.evaluation.verdict import SPEC_ADVICE, Advice, Verdict, judge
 
 FORMAT_VERSION = 1
@@ -201,12 +201,7 @@ class Comparison(Displayed):
     def _accuracy(self) -> Table:
         headers = ["Class", "Status", "Boxes", "AP before", "AP after", "Change", INTERVAL_TITLE, "Threshold"]
         intervals = self.intervals
-        unmeasured = [change for change in self.changes if change.status == "old" and change.after.ap is None]
-        left_out = {change.class_id for change in unmeasured[SHOWN_CLASSES:]}
-        shown = [change for change in self.changes if change.class_id not in left_out]
-        lines = [change.cells(intervals.per_class.get(change.class_id)) for change in shown]
-        if left_out:
-            lines.append([f"{len(left_out)} more", "old", "0", NOT_MEASURED, NOT_MEASURED, "", "", ""])
+        lines = [change.cells(intervals.per_class.get(change.class_id)) for change in self.changes]
         means = self.means()
         before, after = means["old_mAP_before"], means["old_mAP_after"]
         if before is not None and after is not None:
@@ -215,16 +210,26 @@ class Comparison(Displayed):
         if (learnt := means["new_mAP"]) is not None:
             spread = interval_text(intervals.new_mean, is_change=False)
             lines.append(["Mean of new", "", "", "", points(learnt), "", spread, ""])
-        return Table(headers, lines)
+        hint = "These are the new classes and the largest losses. The report has every class."
+        return Table(headers, lines).shortened(hint, self._ranks(), totals=len(lines) - len(self.changes))
+
+    def _ranks(self) -> list[tuple[bool, int]]:
+        """Which of `changes` a shortened table shows. New classes cannot take more than half of it from the losses."""
+        shown_new = self.new[: SHORT_ROWS // 2]
+        worst_first = sorted(self.old, key=lambda change: -(change.drop or 0))
+        order = [*shown_new, *worst_first, *self.new[len(shown_new) :]]
+        places = {change.class_id: place for place, change in enumerate(order)}
+        return [
+            (change.status == "old" and change.after.ap is None, places[change.class_id]) for change in self.changes
+        ]
 
     def _agreement(self) -> list[object]:
-        lines = [
-            (change.name, found.confident, found.survived, f"{found.share:.1%}")
-            for change in self.old
-            if (found := change.agreement)
-        ]
-        headers = ["Old class without boxes", "Confident before", "Still found", "Agreement"]
-        return [Table(headers, lines), fill(AGREEMENT_NOTE, 100)] if lines else []
+        agreeing = [(change.name, change.agreement) for change in self.old if change.agreement]
+        lines = [(name, found.confident, found.survived, f"{found.share:.1%}") for name, found in agreeing]
+        table = Table(["Old class without boxes", "Confident before", "Still found", "Agreement"], lines).shortened(
+            "These agree least. The report has every class.", [found.share for _, found in agreeing]
+        )
+        return [table, fill(AGREEMENT_NOTE, 100)] if lines else []
 
 
 def signed(change: float) -> str:
@@ -261,15 +266,20 @@ def compare_detections(
     old_ids: Sequence[int],
     history: Sequence[dict[str, Any]] = (),
     removed_ids: Sequence[int] = (),
+    earlier: Comparison | None = None,
 ) -> Comparison:
     """Compare two models' detections, both labelled with indices into `classes`.
 
     `old_ids` are the classes that the first model knew, and `removed_ids` those of them that the second lacks.
     `history` holds {"epoch": number, "ap": {name: AP from 0 to 1, or None}} for the report to draw.
+    `earlier` is a comparison with the same first model. If it is of all these images, they are not scored again.
     """
-    then = score(images, before, classes).per_class if len(old_ids) else []
+    if earlier and len(earlier.images) == len(images):
+        then = {change.class_id: change.before for change in earlier.old}
+    else:
+        then = score(images, before, classes).listed() if len(old_ids) else {}
     now = score(images, after, classes).listed()
-    new_ids = [class_id for class_id in now if class_id not in old_ids]
+    new_ids = sorted(now.keys() - set(old_ids))
     unmeasured = [class_id for class_id in now if class_id in old_ids and now[class_id].ap is None]
     agreements = agreement(images, before, after, unmeasured, new_ids)
     changes = [

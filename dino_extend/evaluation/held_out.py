@@ -54,7 +54,7 @@ class HeldOut(Displayed):
         return " ".join(sentences)
 
     def tables(self) -> list[Table]:
-        """The old classes that either model detects, worst first, and then the new classes."""
+        """The old classes that either model detects, and then the new classes, each worst first."""
         seen = [entry for entry in self.old.values() if entry.agreement or entry.added]
         old = [
             (entry.name, found.confident, found.survived, f"{found.share:.1%}", entry.added)
@@ -69,7 +69,7 @@ class HeldOut(Displayed):
                 entry.false_positives,
                 f"{entry.images_with_false_positives} of {self.images}",
             )
-            for entry in self.new.values()
+            for entry in sorted(self.new.values(), key=lambda entry: -entry.false_positives)
         ]
         tables = [
             Table(["Old class", "Confident before", "Still found", "Agreement", "Added"], old),
@@ -86,7 +86,8 @@ class HeldOut(Displayed):
         return {"images": self.images, "old_classes": old, "new_classes": new}
 
     def _paragraphs(self) -> list[object]:
-        return [fill(f"{self.title}. {self.note}", 100), *self.tables()]
+        tables = (table.shortened("The report has every class.") for table in self.tables())
+        return [fill(f"{self.title}. {self.note}", 100), *tables]
 
 
 def check_held_out(
@@ -104,11 +105,13 @@ def check_held_out(
         for class_id, found in agreement(images, after, before, old_ids, new_ids=[]).items()
     }
     old = {class_id: OldClass(classes[class_id], kept.get(class_id), added.get(class_id, 0)) for class_id in old_ids}
-    new = {}
+    new, detected = {}, [set(found.labels.tolist()) for found in after]
     for class_id, suggested in thresholds.items():
         threshold = FALLBACK_THRESHOLD if suggested is None else suggested
         counts = [
-            _false_positives(images, index, class_id, found.above(threshold)) for index, found in enumerate(after)
+            _false_positives(images, index, class_id, found.above(threshold))
+            for index, found in enumerate(after)
+            if class_id in detected[index]
         ]
         new[class_id] = NewClass(
             classes[class_id], threshold, suggested is not None, sum(counts), sum(map(bool, counts))

@@ -1,33 +1,23 @@
-"""COCO average precision, computed by pycocotools."""
+"""COCO average precision. The tests hold it equal to pycocotools'."""
 
-import io
 from collections.abc import Iterable, Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
 import numpy as np
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
-from pycocotools.mask import iou
 
 from dino_extend.core.classes import is_background
-from dino_extend.core.coco import CocoWriter
-from dino_extend.core.detections import Detections, coco_boxes
+from dino_extend.core.detections import Detections
 from dino_extend.core.display import Displayed, Table
-from dino_extend.data.image_set import Coverage, ImageSet
+from dino_extend.core.progress import working
+from dino_extend.data.image_set import ImageSet
+from dino_extend.evaluation.matching import Matches, match_classes, overlaps
 
 SAME_OBJECT_IOU = 0.5
+RECALLS = np.linspace(0, 1, 101)  # COCO's
 
 NOT_MEASURED = "not measured"
-
-
-def overlaps(first: np.ndarray, second: np.ndarray, *, crowd: bool = False) -> np.ndarray:
-    """(first, second) IoU of corner boxes. With `crowd`, the intersection over the first box's area."""
-    if not len(first) or not len(second):
-        return np.zeros((len(first), len(second)))
-    return iou(coco_boxes(first), coco_boxes(second), [crowd] * len(second))
 
 
 def best_overlap(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -58,17 +48,6 @@ class OperatingPoint:
     threshold: float
     precision: float
     recall: float
-
-
-@dataclass(frozen=True)
-class Matches:
-    """COCO's matching of one class, with the detections of all images ranked best first."""
-
-    scores: np.ndarray  # (detections,)
-    owners: np.ndarray  # (detections,) image indices
-    hits: np.ndarray  # (10 IoU thresholds, detections) bool: true positives
-    ignored: np.ndarray  # the same shape: inside a crowd, so neither true nor false
-    box_owners: np.ndarray  # (boxes,) image indices, without crowds
 
 
 @dataclass(frozen=True)
@@ -112,9 +91,12 @@ class Scores(Displayed):
         return {"mAP": self.mAP, "mAP50": self.mAP50, "per_class": per_class}
 
     def _paragraphs(self) -> list[object]:
-        lines = [(entry.name, entry.boxes, points(entry.ap), points(entry.ap50)) for entry in self.listed().values()]
+        listed = self.listed().values()
+        lines = [(entry.name, entry.boxes, points(entry.ap), points(entry.ap50)) for entry in listed]
         total = ("Mean", sum(entry.boxes for entry in self.per_class), points(self.mAP), points(self.mAP50))
-        return [Table(["Class", "Boxes", "AP", "AP50"], [*lines, total])]
+        table = Table(["Class", "Boxes", "AP", "AP50"], [*lines, total])
+        hint = "These have the most boxes. results.json has every class."
+        return [table.shortened(hint, [-entry.boxes for entry in listed], totals=1)]
 
 
 def points(fraction: float | None) -> str:
@@ -127,66 +109,31 @@ def mean_of_measured(values: Iterable[float | None]) -> float | None:
     return fmean(measured) if measured else None
 
 
+@working("Scoring")
 def score(images: ImageSet, detections: Sequence[Detections], classes: Sequence[str]) -> Scores:
     """AP over IoU 0.5 to 0.95 for each class, on the images that are labelled for it."""
-    counted = images.coverage != Coverage.UNLABELLED  # (images, classes)
-    owners = images.owners()
-    counts = np.bincount(images.class_ids[counted[owners, images.class_ids] & ~images.crowd], minlength=len(classes))
     per_class = [ClassScore(name, 0) for name in classes]
-    for class_id in np.flatnonzero(counts).tolist():
-        evaluation = _evaluate(images, detections, class_id, np.flatnonzero(counted[:, class_id]).tolist())
-        per_class[class_id] = _class_score(classes[class_id], int(counts[class_id]), evaluation)
+    for class_id, matches in match_classes(images, detections).items():
+        per_class[class_id] = _class_score(classes[class_id], matches)
     return Scores(per_class)
 
 
-def _evaluate(images: ImageSet, detections: Sequence[Detections], class_id: int, indices: list[int]) -> COCOeval:
-    """One class, on the images at `indices`."""
-    truth, found = CocoWriter({class_id: ""}), CocoWriter({class_id: ""})
-    for index in indices:
-        truth.add_image(index)
-        found.add_image(index)
-        span, predicted = images.span(index), detections[index]
-        if (chosen := images.class_ids[span] == class_id).any():
-            for box, crowd in zip(coco_boxes(images.boxes[span][chosen]), images.crowd[span][chosen], strict=True):
-                truth.add_box(index, class_id, box, iscrowd=crowd)
-        if (chosen := predicted.labels == class_id).any():
-            scores = predicted.scores[chosen].tolist()
-            for box, confidence in zip(coco_boxes(predicted.boxes[chosen]), scores, strict=True):
-                found.add_box(index, class_id, box, score=confidence)
-    with redirect_stdout(io.StringIO()):  # pycocotools prints at every step
-        evaluation = COCOeval(_indexed(truth), _indexed(found), "bbox")
-        evaluation.params.areaRng, evaluation.params.areaRngLbl = evaluation.params.areaRng[:1], ["all"]
-        evaluation.params.maxDets = [100]
-        evaluation.evaluate()
-        evaluation.accumulate()
-    return evaluation
+def _class_score(name: str, matches: Matches) -> ClassScore:
+    boxes = len(matches.box_owners)
+    # (10 IoU thresholds, 101 recalls)
+    precision = np.array(
+        [_precisions(hits[~ignored], boxes) for hits, ignored in zip(matches.hits, matches.ignored, strict=True)]
+    )
+    curve, best = tuple(precision[0].tolist()), _best_f1(matches, boxes)
+    return ClassScore(name, boxes, float(precision.mean()), float(precision[0].mean()), curve, best, matches)
 
 
-def _indexed(contents: CocoWriter) -> COCO:
-    dataset = COCO()
-    dataset.dataset = contents.to_json()
-    dataset.createIndex()
-    return dataset
-
-
-def _class_score(name: str, boxes: int, evaluation: COCOeval) -> ClassScore:
-    precision = evaluation.eval["precision"][:, :, 0, 0, 0]  # (10 IoU thresholds, 101 recalls)
-    at_half, matches = precision[0], _matches([image for image in evaluation.evalImgs if image])
-    curve, best = tuple(at_half.tolist()), _best_f1(matches, boxes)
-    return ClassScore(name, boxes, float(precision.mean()), float(at_half.mean()), curve, best, matches)
-
-
-def _matches(images: list[dict[str, Any]]) -> Matches:
-    def joined(key: str) -> np.ndarray:
-        return np.concatenate([image[key] for image in images], axis=-1)
-
-    def owners(key: str) -> np.ndarray:
-        return np.repeat([image["image_id"] for image in images], [len(image[key]) for image in images])
-
-    scores, ignored = joined("dtScores"), joined("dtIgnore").astype(bool)
-    hits, order = (joined("dtMatches") > 0) & ~ignored, np.argsort(-scores, kind="stable")  # ties rank as in COCO
-    box_owners = owners("gtIgnore")[joined("gtIgnore") == 0]
-    return Matches(scores[order], owners("dtScores")[order], hits[:, order], ignored[:, order], box_owners)
+def _precisions(hits: np.ndarray, boxes: int) -> np.ndarray:
+    """For each of RECALLS, the best precision at that recall or above, which is always at a true positive."""
+    ranks = np.flatnonzero(hits) + 1
+    found = np.arange(1, len(ranks) + 1)
+    envelope = np.maximum.accumulate((found / ranks)[::-1])[::-1]
+    return np.append(envelope, 0)[np.searchsorted(found / boxes, RECALLS)]
 
 
 def _best_f1(matches: Matches, boxes: int) -> OperatingPoint | None:

@@ -17,6 +17,7 @@ from dino_extend.core.detections import Detections
 from dino_extend.core.display import Figure, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import printable, write_json, write_text
+from dino_extend.core.progress import working
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.images import open_image
 from dino_extend.evaluation.comparison import (
@@ -39,6 +40,7 @@ PAIRS_SHOWN = 2  # of gains, and of losses
 FILES_SHOWN = 4
 
 
+@working("Writing the report")
 def write_report(comparison: Comparison, folder: str | Path, subtitle: str = "") -> Path:
     """Write report.json and report.html in `folder`, and return the page's path."""
     outcomes = find_outcomes(comparison)

@@ -13,9 +13,10 @@ from dino_extend.core.classes import is_background, require_class
 from dino_extend.core.detections import Detections
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.core.progress import with_progress
 from dino_extend.data.images import ImageOrPath, probe_image
 from dino_extend.data.video import Video
-from dino_extend.evaluation.predict import predict_each, with_progress
+from dino_extend.evaluation.predict import predict_each
 from dino_extend.evaluation.prediction import Prediction
 from dino_extend.models.protocol import Predictor
 

@@ -5,7 +5,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from dino_extend.core.classes import is_background
+from dino_extend.core.classes import is_background, short_list
 from dino_extend.core.display import Displayed, Table, plain_text
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings, Level, counted
@@ -41,6 +41,12 @@ class CategorySummary:
             return self.id, self.name, "-", "(ignored)" if self.ignored else "-", self.boxes
         return self.id, self.name, self.class_id, classes[self.class_id], self.boxes
 
+    def rank(self, classes: list[ClassSummary]) -> tuple[bool, bool, int]:
+        """Lowest for boxes that match no class, then for new classes, and then for the most boxes."""
+        is_unmatched = self.class_id is None and self.boxes > 0 and not self.ignored
+        is_new = self.class_id is not None and classes[self.class_id].status == "new"
+        return not is_unmatched, not is_new, -self.boxes
+
 
 @dataclass(frozen=True)
 class SourceSummary:
@@ -53,12 +59,17 @@ class SourceSummary:
 
     pictures = property(attrgetter("images"))  # the older name
 
-    def paragraph(self, classes: list[str]) -> str | Table:
-        title = f"{self.role}: {self.path} ({counted(self.images, 'image')})"
-        cells = [category.cells(classes) for category in self.categories]
-        lacking = ", ".join(self.classes_without_boxes)
+    def paragraph(self, classes: list[ClassSummary]) -> str | Table:
+        title, names = f"{self.role}: {self.path} ({counted(self.images, 'image')})", [one.name for one in classes]
+        if not self.categories:
+            return title
+        lacking = short_list(self.classes_without_boxes)
         note = f"The model has, and this source lacks: {lacking}" if lacking else ""
-        return Table(("id", "category", "class id", "class", "boxes"), cells, title, note) if cells else title
+        cells = [category.cells(names) for category in self.categories]
+        return Table(("id", "category", "class id", "class", "boxes"), cells, title, note).shortened(
+            "These are unmatched, new or have the most boxes. `validate --json` lists every category.",
+            [category.rank(classes) for category in self.categories],
+        )
 
 
 def summarise_source(aligned: Aligned, start: Start, vocabulary: Vocabulary) -> SourceSummary:
@@ -119,7 +130,7 @@ class Report(Displayed):
 
     def _details(self, levels: tuple[Level, ...]) -> list[object]:
         parts: list[object] = [f"Checkpoint: {self.checkpoint}"] if self.checkpoint else []
-        parts += [source.paragraph([summary.name for summary in self.classes]) for source in self.sources]
+        parts += [source.paragraph(self.classes) for source in self.sources]
         lines = [f"{level.capitalize()}: {finding}" for level in levels for finding in self.findings.at(level)]
         lines += [f"Wrote {path}" for path in self.written]
         return [*parts, "\n".join(lines)]

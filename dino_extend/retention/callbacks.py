@@ -10,6 +10,7 @@ from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
 from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.core.progress import working
 from dino_extend.data.dataset import Supervision
 from dino_extend.lightning_bases import Callback
 from dino_extend.models import Detector
@@ -150,7 +151,7 @@ class HeadRefit(Callback):
         if self.class_ids and not self._replaced:
             parameters = dict(self.detector.newest_head.named_parameters())
             before = {name: tensor.detach().clone() for name, tensor in parameters.items()}
-            with self._features() as features:
+            with working("Refitting the new classes"), self._features() as features:
                 if self.tuning and features:
                     self.tuning.run(self.detector, features, self.class_ids, steps_trained)
                 refit(self.detector, self.supervision(), self.preprocessing, self.class_ids, features)

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 from torchvision.ops import batched_nms, box_iou, nms
 
+from dino_extend.core.classes import short_list
 from dino_extend.core.coco import CocoWriter
-from dino_extend.core.detections import Detections, coco_boxes
-from dino_extend.core.display import notice, text_table, warn
+from dino_extend.core.detections import Detections, coco_boxes, indices_by_class
+from dino_extend.core.display import Table, notice, warn
+from dino_extend.core.progress import working
 from dino_extend.data.dataset import Supervision
 from dino_extend.data.image_set import Coverage, ImageSet
 
@@ -39,12 +42,16 @@ class PseudoLabels:
 
     def counts(self, class_id: int) -> tuple[int, int]:
         """The confident and the uncertain boxes of a class."""
-        confident, uncertain = (
-            sum(int((d.labels == class_id).sum()) for d in kind) for kind in (self.confident, self.uncertain)
-        )
-        return confident, uncertain
+        confident, uncertain = self._counts
+        return confident[class_id], uncertain[class_id]
+
+    @cached_property
+    def _counts(self) -> list[list[int]]:
+        labels = (Detections.join([Detections.empty(), *kind]).labels for kind in (self.confident, self.uncertain))
+        return [np.bincount(each, minlength=len(self.clear_counts)).tolist() for each in labels]
 
 
+@working("Filtering the pseudo-labels")
 def make_pseudo_labels(
     images: ImageSet,
     detections: Sequence[Detections],
@@ -57,22 +64,25 @@ def make_pseudo_labels(
 
     Given the detections in a `second_view` of each image, only those that recur there can become pseudo-labels.
     """
-    plausible = (found.of_classes(class_ids).above(min_score) for found in detections)
+    class_count = images.coverage.shape[1]
+    is_old = np.isin(np.arange(class_count), class_ids)
+    plausible = (found[is_old[found.labels] & (found.scores >= min_score)] for found in detections)
     candidates = [_candidates(images, index, found) for index, found in enumerate(plausible)]
     leading = [_best_class_of_each_object(found) for found in candidates]
     scores = np.concatenate([found.scores[best] for found, best in zip(candidates, leading, strict=True)])
     scored_ids = np.concatenate([found.labels[best] for found, best in zip(candidates, leading, strict=True)])
+    by_class = indices_by_class(scored_ids, class_count)
     thresholds = {
-        class_id: fixed_thresholds.get(class_id, derive_threshold(scores[scored_ids == class_id]))
-        for class_id in class_ids
+        class_id: fixed_thresholds.get(class_id, derive_threshold(scores[by_class[class_id]])) for class_id in class_ids
     }
 
-    confident, uncertain, clear_counts = [], [], np.zeros(images.coverage.shape[1], np.int64)
+    confident, uncertain, clear_counts = [], [], np.zeros(class_count, np.int64)
+    threshold_of = np.array([thresholds.get(class_id, np.inf) for class_id in range(class_count)])
     for index, (found, best) in enumerate(zip(candidates, leading, strict=True)):
-        threshold = np.array([thresholds[class_id] for class_id in found.labels])
+        threshold = threshold_of[found.labels]
         again = found.scores if second_view is None else _scores_again(found, second_view[index])
         recurs = (found.scores >= threshold) & (again >= CONFIRMING_SHARE * threshold)
-        sure = best & recurs & ~_near_new_object(images, index, found, class_ids)
+        sure = best & recurs & ~_near_new_object(images, index, found, is_old)
         confident.append(found[sure])
         np.add.at(clear_counts, found.labels[sure & (np.minimum(found.scores, again) >= CLEAR_SCORE)], 1)
         uncertain.append(found[~sure & (found.scores >= IGNORE_SHARE * threshold)])
@@ -106,10 +116,10 @@ def _candidates(images: ImageSet, index: int, found: Detections) -> Detections:
     return found[distinct[~taken].numpy()]
 
 
-def _near_new_object(images: ImageSet, index: int, found: Detections, old_ids: Sequence[int]) -> np.ndarray:
+def _near_new_object(images: ImageSet, index: int, found: Detections, is_old: np.ndarray) -> np.ndarray:
     """(K,) bool. Such a box may be that object or a true neighbour, so it can be at most an ignore region."""
     span = images.span(index)
-    new = images.boxes[span][~images.crowd[span] & ~np.isin(images.class_ids[span], old_ids)]
+    new = images.boxes[span][~images.crowd[span] & ~is_old[images.class_ids[span]]]
     return (box_iou(torch.from_numpy(found.boxes), torch.from_numpy(new)) > SUSPECT_IOU).any(1).numpy()
 
 
@@ -182,18 +192,21 @@ def absent_classes(images: ImageSet, labels: PseudoLabels) -> list[int]:
 
 def describe(images: ImageSet, labels: PseudoLabels, classes: Sequence[str], advice: str = HOW_TO_SHOW) -> None:
     """`advice` ends the warning about old classes that the images lack."""
-    absent = absent_classes(images, labels)
+    absent, has_gaps = absent_classes(images, labels), (images.coverage != Coverage.COMPLETE).any(0)
     lines = [
         (classes[class_id], f"{threshold:.2f}", *labels.counts(class_id))
         for class_id, threshold in labels.thresholds.items()
-        if (images.coverage[:, class_id] != Coverage.COMPLETE).any() and any(labels.counts(class_id))
+        if has_gaps[class_id] and any(labels.counts(class_id))
     ]
     if lines:
-        table = text_table(("class", "threshold", "pseudo-labels", "ignore regions"), lines)
+        table = Table(("class", "threshold", "pseudo-labels", "ignore regions"), lines).shortened(
+            "These have the most pseudo-labels. train.retention.write_labels writes them all.",
+            [-confident for _, _, confident, _ in lines],
+        )
         notice(f"The teacher labelled what the training labels lack:\n{table}")
     if absent:
         warn(
-            f"The training images hardly show {', '.join(classes[class_id] for class_id in absent)} (fewer than "
+            f"The training images hardly show {short_list([classes[class_id] for class_id in absent])} (fewer than "
             f"{MIN_OBJECTS} clear objects each), {advice}"
         )
 

@@ -9,6 +9,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.spec.train import EarlyStoppingSpec
+from dino_extend.training.identity import is_same_validation
 from dino_extend.training.module import DinoModule
 
 MONITORS = get_args(EarlyStoppingSpec.model_fields["monitor"].annotation)
@@ -74,4 +75,4 @@ def stays_stopped(checkpoint: Mapping[str, Any], run: Mapping[str, Any], spec: E
 
 def _stored_metrics(state: Mapping[str, Any], run: Mapping[str, Any]) -> list[dict[str, float]]:
     """Metrics measured on other validation data are ignored."""
-    return state["figures"] if state and state["validation"] == run["validation"] else []
+    return state["figures"] if state and is_same_validation(state["validation"], run) else []

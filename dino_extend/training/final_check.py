@@ -8,6 +8,7 @@ from dino_extend.core.detections import Detections
 from dino_extend.core.devices import map_across_ranks
 from dino_extend.core.display import warn
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.progress import working
 from dino_extend.evaluation.agreement import SURVIVING
 from dino_extend.evaluation.comparison import Comparison, compare_detections
 from dino_extend.evaluation.held_out import HeldOut, check_held_out
@@ -16,6 +17,7 @@ from dino_extend.evaluation.predict import predict_each
 from dino_extend.training.module import DinoModule
 
 
+@working("Checking the old classes")
 def final_comparison(module: DinoModule) -> Comparison:
     """The last validation, or one of no images, with the rest of the evidence. All ranks must call this together."""
     data, experiment = module.data, module.data.experiment

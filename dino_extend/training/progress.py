@@ -1,7 +1,8 @@
-"""Reports progress: a bar and a line per epoch for people, and TAO's status file for programs."""
+"""Reports progress: a bar or lines for people, and TAO's status file for programs."""
 
 import sys
 import time
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
@@ -10,6 +11,7 @@ from pytorch_lightning.callbacks import TQDMProgressBar
 
 from dino_extend.core.display import logger
 from dino_extend.core.files import StatusLog
+from dino_extend.core.progress import Phase, during
 from dino_extend.evaluation.metrics import points
 from dino_extend.training.module import DinoModule
 
@@ -44,6 +46,39 @@ class EpochBar(TQDMProgressBar):
         return {}  # they would be the last epoch's, whose line is just above
 
 
+class EpochPhases(Callback):
+    """Tells the progress lines which epoch is training or being validated, and how far it is."""
+
+    def __init__(self) -> None:
+        self._phase: Phase | None = None
+        self._open = ExitStack()
+
+    def on_train_batch_start(self, trainer: Trainer, _: LightningModule, batch: Any, index: int) -> None:
+        title = f"Training epoch {trainer.current_epoch + 1} of {trainer.max_epochs}, batches"
+        self._count(trainer, title, index, trainer.num_training_batches)
+
+    def on_validation_batch_start(self, trainer: Trainer, _: LightningModule, batch: Any, index: int, *__: Any) -> None:
+        self._count(trainer, "Validating", index, trainer.num_val_batches[0])
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        assert self._phase is not None
+        self._phase.done += 1
+
+    on_validation_batch_end = on_train_batch_end
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self._open.close()
+        self._phase = None
+
+    on_exception = teardown
+
+    def _count(self, trainer: Trainer, title: str, done: int, total: float) -> None:
+        if self._phase is None or self._phase.title != title:
+            self._open.close()
+            self._phase = Phase(title, int(total), done, skipped=done, has_bar=bool(trainer.progress_bar_callback))
+            self._open.enter_context(during(self._phase))
+
+
 class EpochReporter(Callback):
     def __init__(self, status: StatusLog) -> None:
         self.status = status
@@ -65,4 +100,6 @@ class EpochReporter(Callback):
         if module.is_validated and module.comparison:
             shown = [*module.comparison.new, *module.comparison.old][:CLASSES_PER_LINE]
             parts.append("AP: " + ", ".join(f"{change.name} {points(change.after.ap)}" for change in shown))
+            if len(module.comparison.changes) > len(shown):
+                parts.append(f"mAP of all {len(module.comparison.changes):,}: {points(kpi.get('val_mAP'))}")
         logger.info("Epoch %d of %d (%s)  %s", epoch, trainer.max_epochs, taken, "  ".join(parts))

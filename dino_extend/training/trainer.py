@@ -18,6 +18,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from dino_extend.core.devices import is_out_of_memory
 from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError, OutOfMemoryError
+from dino_extend.core.memory import explained_worker_loss
 from dino_extend.ops import backend_name
 from dino_extend.spec import Spec, TrainSpec
 from dino_extend.spec.target import TARGET_KEY, Target
@@ -25,7 +26,7 @@ from dino_extend.spec.user_code import instantiate
 from dino_extend.training.early_stopping import EarlyStop
 from dino_extend.training.hardware import SyncedNorms, choose_precision, device_arguments, precision_plugins
 from dino_extend.training.module import DinoModule
-from dino_extend.training.progress import EpochBar
+from dino_extend.training.progress import EpochBar, EpochPhases
 from dino_extend.training.run_folder import SafeCheckpointIO
 
 DRY_RUN_BATCHES = 2
@@ -78,9 +79,9 @@ def _all_callbacks(module: DinoModule, ours: Sequence[Callback], saves: bool) ->
     watched = sys.stdout.isatty() or "ipykernel" in sys.modules  # in a log file, a bar is only noise
     bars = [EpochBar()] if watched else []
     if train.is_dry_run:  # the spec's callbacks are checked but not run, as they might write files
-        return [*bars, *ours]
+        return [EpochPhases(), *bars, *ours]
     monitors = [] if _has(theirs, LearningRateMonitor) else [LearningRateMonitor()]
-    return [*([] if _has(theirs, ProgressBar) else bars), *stoppers, *ours, *monitors, *theirs]
+    return [EpochPhases(), *([] if _has(theirs, ProgressBar) else bars), *stoppers, *ours, *monitors, *theirs]
 
 
 def _has(callbacks: Sequence[Callback], kind: type) -> bool:
@@ -124,7 +125,8 @@ def quiet_lightning() -> Iterator[None]:
 def handle_oom(spec: Spec) -> Iterator[None]:
     """Turns out-of-memory and full-disk errors into messages that say what to do."""
     try:
-        yield
+        with explained_worker_loss():
+            yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise

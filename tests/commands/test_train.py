@@ -1,6 +1,8 @@
 import csv
+import filecmp
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -9,10 +11,12 @@ from pytorch_lightning import Callback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dino_extend
-from dino_extend import DinoExtendError, load, train
+from dino_extend import DinoExtendError, DinoModule, load, train
+from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.cli import main
+from dino_extend.core import progress
 from dino_extend.evaluation.comparison import Comparison
-from tests.datasets import BAT
+from tests.datasets import BAT, BOX, OLD, coco, write_coco
 from tests.tao_cases import tiny_checkpoint
 from tests.training.runs import (
     CLASSES,
@@ -62,7 +66,7 @@ def test_remap_and_train_connect_with_the_motivating_spec(shared, spec, tmp_path
     cli(capsys, "remap", "nameless.pth", "--add-class", BAT)
     printed = cli(capsys, "train", "-e", "bat.yaml", "train.num_epochs=1", *smaller)
     assert "the remap of" in printed and "Epoch 1 of 1" in printed
-    trained = tmp_path / "results" / "train" / "dino_model_latest.pth"
+    trained = tmp_path / "results" / "train" / "dino_model_final.pth"
     assert f"Weights: {trained}" in printed
     assert load(trained).classes == CLASSES
 
@@ -75,12 +79,56 @@ def test_remap_and_train_connect_with_the_motivating_spec(shared, spec, tmp_path
 def test_every_checkpoint_opens_safely_and_old_ones_are_pruned(finished):
     spec, result = finished
     files = sorted(output(spec).glob("*.pth"))
-    names = ["dino_model_best", "dino_model_latest", "model_epoch_002", "model_epoch_003"]
+    names = ["dino_model_best", "dino_model_final", "dino_model_latest", "model_epoch_002", "model_epoch_003"]
     assert [file.stem for file in files] == names
     for file in files:
         stored = torch.load(file, weights_only=True)["dino_extend"]
         assert stored["classes"] == load(file).classes == CLASSES and stored["untrained_rows"] == []
     assert not changed(result.checkpoint, files[-1])
+
+
+def test_the_final_weights_are_the_latest_without_the_training_state(finished):
+    _, result = finished
+    assert f"Weights: {result.weights}" in str(result) and f"To resume from: {result.checkpoint}" in str(result)
+    final, latest = open_checkpoint(result.weights), open_checkpoint(result.checkpoint)
+    assert (final.fingerprint, final.metadata) == (latest.fingerprint, latest.metadata)
+    assert result.weights.stat().st_size < 0.4 * result.checkpoint.stat().st_size
+
+
+def test_the_final_weights_alone_can_be_evaluated_and_are_never_trained_over(finished, tmp_path, capsys):
+    spec, result = finished
+    (tmp_path / "train").mkdir()
+    kept = shutil.copy(result.weights, tmp_path / "train")
+    dino_extend.evaluate(spec, [f"results_dir={tmp_path}"])
+    assert f"{kept} is used" in capsys.readouterr().err
+    with pytest.raises(DinoExtendError, match="training state has been deleted"):
+        train(spec, [f"results_dir={tmp_path}"])
+    assert filecmp.cmp(kept, result.weights, shallow=False)
+
+
+def test_with_many_classes_the_output_is_short_and_every_phase_has_progress_lines(spec, capsys, monkeypatch):
+    old = [*OLD, *(f"kind {number}" for number in range(300))]
+    tiny_checkpoint(spec.with_name("base.pth"), old)
+    for split in ("train", "val"):
+        write_coco(spec.parent / split, coco([*old, BAT], [[(name, BOX) for name in [BAT, *old[1:150]]]] * 2, split))
+    phases, baselines = set(), []
+
+    def watch(owner, name, note):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, **kwargs: (note(*args), original(*args, **kwargs))[1])
+
+    for hook in ("training_step", "validation_step"):
+        watch(DinoModule, hook, lambda *_: phases.add(str(progress._phases.get()[-1]).partition(" (")[0]))
+    watch(DinoModule, "on_train_epoch_end", lambda module: baselines.append(module.comparison.old[0].before))
+    printed = cli(capsys, "train", "-e", spec, f"dataset.num_classes={len(old) + 1}", "train.num_epochs=2")
+    assert {"Training epoch 2 of 2, batches: 0 of 1", "Validating: 1 of 2"} <= phases
+    assert baselines[0] is baselines[1]
+    evaluated = cli(capsys, "evaluate", "-e", spec)
+    compared = cli(capsys, "compare", spec.with_name("base.pth"), output(spec) / "dino_model_final.pth", "-e", spec)
+    for text, most_lines in ((printed, 150), (evaluated, 40), (compared, 80)):
+        lines = text.splitlines()
+        assert len(lines) < most_lines and max(map(len, lines)) < 700, text
+    assert len(json.loads((output(spec) / "report.json").read_text())["per_class"]) == len(old)
 
 
 def test_all_of_the_network_learns_but_its_batch_statistics(finished):
@@ -145,7 +193,7 @@ def test_without_validation_data(spec):
     result = train(spec, [NO_VALIDATION])
     assert (result.best_checkpoint, result.comparison) == (None, None) and result.report.is_file()
     assert str(result).startswith("Old classes: not verified")
-    assert f"Weights: {result.checkpoint}" in str(result) and saved_step(result.checkpoint) == 3
+    assert f"Weights: {result.weights}" in str(result) and saved_step(result.checkpoint) == 3
 
 
 def test_a_dry_run_writes_nothing(spec):

@@ -9,7 +9,8 @@ from dino_extend.data.image_set import Coverage
 from dino_extend.evaluation import bootstrap, comparison
 from dino_extend.evaluation.bootstrap import WeightedAp, resamples
 from dino_extend.evaluation.comparison import compare_detections
-from dino_extend.evaluation.metrics import Matches, score
+from dino_extend.evaluation.matching import Matches
+from dino_extend.evaluation.metrics import score
 from tests.evaluation.scenes import LEFT, found, image_set
 
 CLASSES, IMAGES = ["BG", "Cat", "Dog", "Fox"], 6

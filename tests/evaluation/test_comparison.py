@@ -94,5 +94,25 @@ def test_the_input_size_is_printed_and_a_difference_is_named():
 def test_the_table_cuts_a_long_list_of_unmeasured_classes_short():
     classes = [f"kind {class_id}" for class_id in range(91)]
     comparison = compare_detections(image_set([[(90, LEFT)]], 91), classes, [found()], [found()], range(90))
-    assert [line[:7] for line in str(comparison).splitlines()[-4:-1]] == ["kind 11", "kind 90", "78 more"]
+    rows = [line[:7].strip() for line in str(comparison).split("\n\n")[1].splitlines()[2:]]
+    assert rows[:2] == ["kind 90", "kind 0"] and rows[15:17] == ["76 more", "Mean of"]
     assert len(comparison.to_json()["per_class"]) == 91
+
+
+def test_a_long_table_shows_the_largest_loss_however_many_classes_are_new():
+    classes, every = [f"kind {class_id}" for class_id in range(100)], [(n, LEFT, 0.9) for n in range(100)]
+    images, after = image_set([[(n, LEFT) for n in range(100)]], 100), found(*every[:41], *every[42:])
+    text = str(compare_detections(images, classes, [found(*every[:50])], [after], range(50)))
+    rows = [line.split() for line in text.split("\n\n")[1].splitlines()[2:]]
+    assert [row[2] for row in rows[:8]] == ["new"] * 7 + ["old"] and rows[7][1] == "41"
+    assert rows[16][:6] == ["Mean", "of", "old", "100.0", "98.0", "-2.0"]
+
+
+def test_an_earlier_comparison_lends_its_baseline_only_if_it_is_of_all_the_images():
+    first = compared(ALL_LABELLED, [CAT], [CAT])
+    second = compared(ALL_LABELLED, [CAT], [DOG], earlier=first)
+    assert second.old[0].before is first.old[0].before
+    assert second.to_json() == compared(ALL_LABELLED, [CAT], [DOG]).to_json()
+    both = ALL_LABELLED.select([0, 0])
+    longer = compare_detections(both, CLASSES, [found(CAT), found()], [found()] * 2, OLD_ROWS, earlier=first)
+    assert longer.old[0].before.ap == pytest.approx(51 / 101)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,7 +7,9 @@ from hypothesis import strategies as st
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from dino_extend.core.detections import coco_boxes
 from dino_extend.data.image_set import Coverage
+from dino_extend.evaluation.matching import overlaps
 from dino_extend.evaluation.metrics import score
 from tests.evaluation.scenes import LEFT, MIDDLE, RIGHT, found, image_set
 
@@ -77,3 +81,48 @@ def test_metrics_equal_pycocotools_with_its_own_settings(seed):
     oracle.evaluate(), oracle.accumulate(), oracle.summarize()
     scores = score(image_set(objects, 3), detections, CLASSES)
     assert [scores.mAP, scores.mAP50] == pytest.approx(oracle.stats[:2], abs=1e-12)
+
+
+@given(st.integers(0, 10_000))
+def test_each_class_equals_pycocotools_with_ties_crowds_gaps_and_over_100_detections(seed):
+    random = np.random.default_rng(seed)
+
+    def entries(most, last):
+        """On a coarse grid, so that overlaps tie and fall exactly on the thresholds. Some have no area."""
+        corners = random.integers(0, 3, (random.integers(most), 2))
+        boxes = np.hstack([corners, corners + random.choice([0, 3, 4, 4, 5, 5], corners.shape)])
+        return [(random.choice(3, p=[0.7, 0.2, 0.1]), box, *last()) for box in boxes]
+
+    images = image_set([entries(9, lambda: ["crowd"] * (random.random() < 0.15)) for _ in range(4)], 3)
+    images.coverage[random.random(images.coverage.shape) < 0.2] = Coverage.UNLABELLED
+    detections = [found(*entries(most, lambda: [random.integers(1, 9) / 8])) for most in (250, 1, 8, 30)]
+    truth = zip(images.owners(), images.class_ids, coco_boxes(images.boxes), images.crowd, strict=True)
+    results = [
+        (index, label, box, 0, confidence)
+        for index, each in enumerate(detections)
+        for label, box, confidence in zip(each.labels, coco_boxes(each.boxes), each.scores, strict=True)
+    ]
+    sides = as_coco(truth, len(images)), as_coco(results, len(images))
+    for class_id, entry in enumerate(score(images, detections, ["A", "B", "C"]).per_class):
+        oracle = COCOeval(*sides, "bbox")
+        oracle.params.catIds, oracle.params.imgIds = [class_id], np.flatnonzero(images.coverage[:, class_id]).tolist()
+        oracle.params.areaRng = oracle.params.areaRng[:1]
+        oracle.evaluate(), oracle.accumulate()
+        precision = oracle.eval["precision"][:, :, 0, 0, -1]
+        assert (-1 if entry.ap is None else entry.ap) == pytest.approx(precision.mean(), abs=1e-12)
+        assert entry.ap is None or entry.curve == pytest.approx(precision[0], abs=1e-12)
+
+
+def as_coco(rows, image_count):
+    coco, keys = COCO(), ("image_id", "category_id", "bbox", "iscrowd", "score")
+    annotations = [{"id": n, "area": 1, **dict(zip(keys, row, strict=False))} for n, row in enumerate(rows, 1)]
+    coco.dataset = {"images": [{"id": n} for n in range(image_count)], "categories": [], "annotations": annotations}
+    coco.createIndex()
+    return coco
+
+
+def test_boxes_that_are_stored_column_by_column_score_the_same():
+    images, detections = image_set([[(1, LEFT), (1, RIGHT)]], 3), found((1, RIGHT, 0.9), (1, LEFT, 0.8))
+    transposed = replace(detections, boxes=np.asfortranarray(detections.boxes))
+    assert overlaps(transposed.boxes, images.boxes).tolist() == [[0, 1], [1, 0]]
+    assert score(images, [transposed], CLASSES).mAP == 1

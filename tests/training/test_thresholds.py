@@ -35,7 +35,7 @@ def test_every_file_has_the_reports_thresholds_and_the_old_ones_that_it_lacks(sp
     result = dino_extend.train(spec, [f"train.validation_interval={interval}"])
     assert "circle" in suggested(result) and "square" not in suggested(result)
     files = list(result.checkpoint.parent.glob("*.pth"))
-    assert [dino_extend.inspect(file).thresholds for file in files] == [START | suggested(result)] * 3
+    assert [dino_extend.inspect(file).thresholds for file in files] == [START | suggested(result)] * 4
     assert f"suggested threshold {suggested(result)['circle']:.3f}" in str(dino_extend.inspect(result.checkpoint))
 
 
