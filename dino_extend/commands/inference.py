@@ -16,6 +16,7 @@ from dino_extend.core.display import Displayed, Figure, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import StatusLog
 from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.core.progress import working
 from dino_extend.data.images import is_video
 from dino_extend.data.video import Video
 from dino_extend.deploy import tasks
@@ -51,7 +52,7 @@ class InferenceResult(Displayed):
         lines += [f"Video: {files.annotated} ({files.frames} frames)" for files in self.videos.values()]
         lines[-1] += f" ({len(self.skipped)} more could not be read)" if self.skipped else ""
         lines += [f"Input size: {self.preprocessing.size_text}"] if self.preprocessing else []
-        table = Table(["Class", "Detections"], counts.most_common())
+        table = Table(["Class", "Detections"], counts.most_common()).shortened("detections.json has every class.")
         return [
             table if counts else f"Nothing scored {lowest} or more. Try a lower threshold.",
             "\n".join([*lines, f"Output: {self.folder}"]),
@@ -61,6 +62,7 @@ class InferenceResult(Displayed):
         return first_files(self._annotated)
 
 
+@working("Detecting")
 def inference(
     spec: SpecSource | None = None,
     overrides: str | Path | Sequence[str | Path] = (),

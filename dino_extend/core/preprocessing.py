@@ -6,7 +6,6 @@ from typing import Any, Literal, Self
 
 import torch
 from PIL import Image
-from torchvision.transforms.v2.functional import pil_to_tensor, resize, to_pil_image
 
 from dino_extend.core.errors import DinoExtendError
 
@@ -27,6 +26,9 @@ class Preprocessing:
     stretch_to: tuple[int, int] | None = None  # (width, height); replaces the two sides above
     rounding: Literal["tao", "transformers"] = "tao"  # they can differ by a pixel, where `max_side` is reached
     antialias: bool = True
+    deep_pixels: Literal["usual_or_own_range"] = (
+        "usual_or_own_range"  # how more than 8 bits become 8: data/bit_depth.py
+    )
 
     def input_size(self, width: int, height: int) -> tuple[int, int]:
         """The (width, height) at which the model sees an image of this size."""
@@ -73,10 +75,15 @@ class Preprocessing:
         size = self.input_size(*image.size)
         if self.antialias:
             return image.resize(size, Image.Resampling.BILINEAR)
+        # Imported here, as it takes seconds that `inspect` and `remap` would wait too.
+        from torchvision.transforms.v2.functional import pil_to_tensor, resize, to_pil_image
+
         return to_pil_image(resize(pil_to_tensor(image), list(size[::-1]), antialias=False))
 
     def normalise(self, image: Image.Image | torch.Tensor) -> torch.Tensor:
         """An RGB image, or its (3, H, W) bytes on any device, as a (3, H, W) tensor at its own size."""
+        from torchvision.transforms.v2.functional import pil_to_tensor
+
         pixels = image if isinstance(image, torch.Tensor) else pil_to_tensor(image)
         # 255 is a tensor too: a GPU would multiply by a number's inverse, and round differently from the CPU.
         white, mean, std = torch.tensor([(255.0,) * 3, self.mean, self.std], device=pixels.device)[..., None, None]

@@ -9,7 +9,9 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from dino_extend.core.display import warn
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.data.bit_depth import loses_its_detail, to_bytes
 from dino_extend.data.images import ImageOrPath, list_images, upright
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
@@ -50,13 +52,21 @@ def _from_array(source: np.ndarray | Tensor) -> Image.Image:
     else:
         pixels = source
     if pixels.ndim == 2:
-        return Image.fromarray(_as_bytes(pixels)).convert("RGB")
+        return _from_grey(pixels)
     axes = (0, 2) if isinstance(source, Tensor) else (2, 0)  # each library's own layout first
     axis = next((axis for axis in axes if pixels.ndim == 3 and pixels.shape[axis] in _CHANNELS), None)
     if axis is None or not pixels.size:
         raise DinoExtendError(f"An array of shape {list(pixels.shape)} is not an image. Give (H, W, 3) or (3, H, W).")
-    pixels = np.moveaxis(_as_bytes(pixels), axis, 2)
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels[..., :3]).convert("RGB")
+    pixels = np.moveaxis(pixels, axis, 2)
+    return _from_grey(pixels[..., 0]) if pixels.shape[2] == 1 else Image.fromarray(_as_bytes(pixels[..., :3]))
+
+
+def _from_grey(pixels: np.ndarray) -> Image.Image:
+    """As a file of these pixels is read. No file holds int64, which is what Python's integers become."""
+    is_deep = pixels.dtype.kind in "buif" and pixels.dtype != np.uint8
+    if pixels.dtype == np.int64:
+        is_deep = not 0 <= pixels.min(initial=0) <= pixels.max(initial=0) <= 255
+    return Image.fromarray(to_bytes(pixels) if is_deep else _as_bytes(pixels)).convert("RGB")
 
 
 def _as_bytes(pixels: np.ndarray) -> np.ndarray:
@@ -68,5 +78,10 @@ def _as_bytes(pixels: np.ndarray) -> np.ndarray:
         raise DinoExtendError(
             f"An image of {pixels.dtype} has values from {low:g} to {high:g}. "
             "Give integers from 0 to 255 or floats from 0 to 1, without normalising them."
+        )
+    if white == 1 and loses_its_detail(pixels):
+        warn(
+            f"A colour image of {pixels.dtype} has values only from {pixels.min():g} to {pixels.max():g}, so it is "
+            "nearly flat in 8 bits. Scale it to fill 0 to 1, or give it as one grey channel."
         )
     return (pixels * (255 / white)).round().clip(0, 255).astype(np.uint8)

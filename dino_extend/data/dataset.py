@@ -18,7 +18,7 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.augmentation import augment, flip, leave_plain, resize
 from dino_extend.data.image_set import ImageSet
-from dino_extend.data.images import open_image
+from dino_extend.data.images import UnreadableImageError, open_image
 from dino_extend.data.transforms import UserTransforms
 from dino_extend.spec import AugmentationSpec
 
@@ -124,7 +124,7 @@ class TrainingBatches(Dataset):
         for candidate in ((index + step) % len(images) for step in range(MAX_READ_ATTEMPTS)):
             try:
                 return candidate, open_image(images.path(candidate))
-            except DinoExtendError as error:
+            except UnreadableImageError as error:
                 unreadable[str(images.path(candidate))] = str(error)
         raise DinoExtendError(f"{MAX_READ_ATTEMPTS} images in a row cannot be read. {unreadable.popitem()[1]}")
 
@@ -178,5 +178,5 @@ class ValidationImages(Dataset):
     def __getitem__(self, index: int) -> ValidationImage:
         try:
             return ValidationImage(index, self.preprocessing(open_image(self.images.path(index))))
-        except DinoExtendError as error:
+        except UnreadableImageError as error:
             return ValidationImage(index, str(error))

@@ -11,16 +11,16 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
+import numpy as np
 from PIL import ExifTags, Image
 
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.memory import SHRINK_IMAGE, has_room, reading
+from dino_extend.data.bit_depth import MIN_COLOUR_LEVELS, is_deep_colour, is_deep_grey, to_bytes
+from dino_extend.data.media import IMAGE_SUFFIXES, Media, foreign_kind, is_raw, is_video, warn_of_left_out
 
 ImageOrPath = Image.Image | Path
 
-IMAGE_SUFFIXES = frozenset({".bmp", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".pgm", ".tif", ".tiff", ".webp"})
-VIDEO_SUFFIXES = frozenset(
-    {".avi", ".flv", ".h264", ".h265", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv"}
-)
 MAX_PIXELS = 170_000_000  # just under the size at which Pillow itself refuses
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -34,6 +34,13 @@ _TO_UPRIGHT = {
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _TAIL_BYTES = 4096
+_DECODER_BYTES = 8  # that a decoder may need for each pixel, beside the image itself
+_MAX_WEBP_PIXELS = 16383**2
+_DEEP_MODES = {"F": "floats", "I": "signed or wide integers"}
+
+
+class UnreadableImageError(DinoExtendError):
+    """The fault is the file's, so a task may go on without it. Running out of memory is never this."""
 
 
 def open_image(path: str | Path) -> Image.Image:
@@ -44,7 +51,7 @@ def open_image(path: str | Path) -> Image.Image:
 
 def upright(image: Image.Image) -> Image.Image:
     """A copy in RGB, with its EXIF orientation applied."""
-    image.load()
+    _load(image)
     # Not ImageOps.exif_transpose, which writes the EXIF data again and fails on any tag of an odd type.
     turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     rgb = as_rgb(image)
@@ -53,15 +60,32 @@ def upright(image: Image.Image) -> Image.Image:
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    """A plain conversion would clip 16-bit grey to white."""
-    is_deep = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
-    return (image.convert("I").point(lambda value: value / 257) if is_deep else image).convert("RGB")
+    """A plain conversion would clip deep grey to black or white."""
+    _load(image)
+    return (Image.fromarray(to_bytes(np.asarray(image))) if is_deep_grey(image) else image).convert("RGB")
+
+
+def _load(image: Image.Image) -> None:
+    loses_bits = is_deep_colour(image)
+    image.load()
+    if loses_bits and (levels := int(np.ptp(np.asarray(image.convert("RGB")))) + 1) <= MIN_COLOUR_LEVELS:
+        raise UnreadableImageError(
+            f"{getattr(image, 'filename', '') or 'An image'} is in 16-bit colour and uses little of that range. Pillow "
+            f"reads only its upper 8 bits, which span {levels} of 256 levels. Scale it to 8 bits, or save it as grey."
+        )
+
+
+def deep_mode(path: str | Path) -> str | None:
+    """What the file's pixels are, if `as_rgb` has to scale them."""
+    with _opened(path) as image:
+        return _DEEP_MODES.get(image.mode, "16 bits") if is_deep_grey(image) else None
 
 
 def probe_image(path: str | Path) -> tuple[tuple[int, int], int]:
     """The (width, height) that `open_image` would give, and a positive number that equal files share.
 
-    Reads the header and the last bytes. Only a file that does not end as its format should is decoded.
+    Reads the header and the last bytes. A file is decoded only if it does not end as its format should, or is in
+    16-bit colour.
     """
     with _opened(path) as image:
         width, height = image.size
@@ -71,30 +95,40 @@ def probe_image(path: str | Path) -> tuple[tuple[int, int], int]:
         with Path(path).open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
             tail = file.read()
-        if not tail.endswith(_ENDINGS.get(image.format or "", b"")):
-            image.load()
+        if not tail.endswith(_ENDINGS.get(image.format or "", b"")) or is_deep_colour(image):
+            _load(image)
     return (height, width) if turned else (width, height), 1 + zlib.crc32(tail)
 
 
 def list_images(paths: Iterable[str | Path]) -> list[Path]:
-    """The files named, and the images in and below the folders named, in a stable order."""
+    """The files named, and the images in and below the folders named, in a stable order. Warns of other media there."""
     found: list[Path] = []
     for path in map(Path, paths):
         if path.is_dir():
-            found += [path / name for name in files_below(path) if is_image_name(name)]
-        elif path.exists():
-            found.append(path)
+            media = ImageFolder(path).media
+            found += [path / name for name in media.images]
+            warn_of_left_out(media.left_out())
         else:
-            raise DinoExtendError(f"{path} does not exist. Give an image or a folder of images.")
+            found.append(_existing(path))
     return found
+
+
+def list_media(path: Path) -> list[Path]:
+    """The file named, or the images and then the other media files in and below the folder named, readable or not."""
+    if not path.is_dir():
+        return [_existing(path)]
+    media = ImageFolder(path).media
+    return [path / name for name in (*media.images, *media.others)]
+
+
+def _existing(path: Path) -> Path:
+    if not path.exists():
+        raise DinoExtendError(f"{path} does not exist. Give an image or a folder of images.")
+    return path
 
 
 def is_image_name(name: str) -> bool:
     return "." + name.rpartition(".")[2].lower() in IMAGE_SUFFIXES
-
-
-def is_video(path: str | Path) -> bool:
-    return Path(path).suffix.lower() in VIDEO_SUFFIXES
 
 
 def list_videos(path: Path) -> list[Path]:
@@ -120,25 +154,44 @@ def files_below(folder: Path) -> list[str]:
 @contextmanager
 def _opened(path: str | Path) -> Iterator[Image.Image]:
     too_large = f"{path} has more than {MAX_PIXELS:,} pixels, which is the limit. Shrink it or cut it into tiles."
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Pillow's remarks on odd EXIF data and large sizes
+    if is_raw(path):
+        raise _not_an_image(path)
+    pixels = 0
+    with reading(path, SHRINK_IMAGE), warnings.catch_warnings(action="ignore"):  # on odd EXIF data and large sizes
+        try:
             with Image.open(path) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    raise DinoExtendError(too_large)
+                if (pixels := image.width * image.height) > MAX_PIXELS:
+                    raise UnreadableImageError(too_large)
+                if image.format == "EPS":  # Pillow would run Ghostscript on it
+                    raise _not_an_image(path)
                 yield image
-    except Image.DecompressionBombError as error:
-        raise DinoExtendError(too_large) from error
-    except Image.UnidentifiedImageError as error:
-        if is_video(path):
-            raise DinoExtendError(
-                f"{path} is a video, where an image belongs. `inference`, `predict_video` and "
-                "train.retention.replay_sources take videos."
-            ) from error
-        raise DinoExtendError(f"{path} is not an image, or its header is damaged. Replace or remove it.") from error
-    except (OSError, SyntaxError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise DinoExtendError(f"Cannot read the image {path}: {cause}. Replace or remove it.") from error
+        except Image.DecompressionBombError as error:
+            raise UnreadableImageError(too_large) from error
+        except Image.UnidentifiedImageError as error:
+            raise _not_an_image(path) from error
+        except (OSError, SyntaxError, ValueError, RuntimeError, IndexError) as error:
+            if _lacked_memory(error, pixels):
+                raise MemoryError from error
+            cause = getattr(error, "strerror", None) or error
+            raise UnreadableImageError(f"Cannot read the image {path}: {cause}. Replace or remove it.") from error
+
+
+def _lacked_memory(error: Exception, pixels: int) -> bool:
+    """Most decoders report a failed allocation as broken data, so only the memory that is left tells the two apart."""
+    if "could not create decoder" in str(error):  # WebP allocates before its size is known
+        pixels = _MAX_WEBP_PIXELS
+    return "memory" in str(getattr(error, "strerror", None) or error) or not has_room(1 + _DECODER_BYTES * pixels)
+
+
+def _not_an_image(path: str | Path) -> UnreadableImageError:
+    if is_video(path):
+        return UnreadableImageError(
+            f"{path} is a video, where an image belongs. `inference`, `predict_video` and "
+            "train.retention.replay_sources take videos."
+        )
+    if kind := foreign_kind(path):
+        return UnreadableImageError(f"{path} is {kind}. To read it as an image, convert it to PNG or JPEG.")
+    return UnreadableImageError(f"{path} is not an image, or its header is damaged. Replace or remove it.")
 
 
 class ImageFolder:
@@ -146,9 +199,14 @@ class ImageFolder:
         self.path = path
 
     @cached_property
+    def media(self) -> Media:
+        """Listed only when needed, as the folder may be huge."""
+        return Media.among(self.path, files_below(self.path))
+
+    @property
     def names(self) -> list[str]:
-        """Every image in and below the folder. Listed only when needed, as the folder may be huge."""
-        return [name for name in files_below(self.path) if is_image_name(name)]
+        """Every image in and below the folder."""
+        return self.media.images
 
     def find(self, file_name: str) -> list[str]:
         """The full paths of the files that fit best. More than one means that the name is ambiguous."""
@@ -160,16 +218,23 @@ class ImageFolder:
         return [str(self.path / fit) for fit in fits]
 
     def with_stem(self, stem: str) -> list[str]:
-        """The relative names of the images that a label file belongs to, given its name without the suffix."""
-        return _best_fits(stem, self._by_stem)
+        """The relative names of the images that a label file belongs to, given its name without the suffix.
+
+        Failing those, of other media files, so that the error says what they are and not that they are missing.
+        """
+        return _best_fits(stem, self._by_stem) or _best_fits(stem, self._others_by_stem)
 
     @cached_property
     def _by_name(self) -> dict[str, list[str]]:
-        return _by_ending({name: name for name in self.names})
+        return _by_ending({name: name for name in (*self.names, *self.media.others)})
 
     @cached_property
     def _by_stem(self) -> dict[str, list[str]]:
-        return _by_ending({name: name.rpartition(".")[0] for name in self.names})
+        return _by_stem(self.names)
+
+    @cached_property
+    def _others_by_stem(self) -> dict[str, list[str]]:
+        return _by_stem(self.media.others)
 
 
 def _path_in_url(url: str) -> str:
@@ -181,6 +246,10 @@ def _endings(path: str) -> list[str]:
     """a/b/c gives a/b/c, b/c and c. Windows ignores case, and macOS decomposes accents."""
     parts = unicodedata.normalize("NFC", path).casefold().split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _by_stem(names: Iterable[str]) -> dict[str, list[str]]:
+    return _by_ending({name: os.path.splitext(name)[0] for name in names})  # noqa: PTH122 - as in `find`
 
 
 def _by_ending(keys: dict[str, str]) -> dict[str, list[str]]:

@@ -20,6 +20,7 @@ from dino_extend.core.coco import CocoWriter
 from dino_extend.core.detections import coco_boxes
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write, write_text
+from dino_extend.data.bit_depth import loses_its_detail, to_bytes
 from dino_extend.data.image_set import Coverage, ImageSet
 from dino_extend.data.images import as_rgb
 
@@ -57,8 +58,10 @@ class Item:
         return F.to_dtype(F.to_image(image), torch.float32, scale=True).as_subclass(Tensor)
 
     def rgb(self) -> Image.Image:
-        """In 8-bit RGB. Normalised values are stretched over that range."""
+        """In 8-bit RGB. Grey is scaled as in a file, and normalised values are stretched."""
         pixels = self.pixels()
+        if len(pixels) == 1:
+            return Image.fromarray(to_bytes(pixels[0].numpy())).convert("RGB")
         if _is_normalised(pixels):
             pixels = (pixels - pixels.min()) / (pixels.max() - pixels.min())
         return F.to_pil_image((255 * pixels.clamp(0, 1)).round().to(torch.uint8)).convert("RGB")
@@ -182,8 +185,11 @@ def write_source(items: UserDataset, folder: Path) -> Path:
     Files are named by their contents, so a rerun writes nothing, and changed data never passes for the old.
     """
     coco = CocoWriter({label: name for label, name in enumerate(items.classes) if name != "N/A"})
+    all_flat = True
     for index, item in enumerate(items):
-        if _is_normalised(pixels := item.pixels()):
+        pixels = item.pixels()
+        all_flat = all_flat and len(pixels) > 1 and loses_its_detail(pixels[:3].numpy())
+        if len(pixels) > 1 and _is_normalised(pixels):
             raise DinoExtendError(
                 f"Item {index} of {items.name} has pixels from {pixels.min():.3g} to {pixels.max():.3g}. Give uint8, "
                 "or floats in 0..1: the detector's own normalisation is applied later."
@@ -196,6 +202,11 @@ def write_source(items: UserDataset, folder: Path) -> Path:
         coco.add_image(index, file_name=name, width=image.width, height=image.height)
         for box, label, crowd in zip(coco_boxes(item.boxes), item.labels.tolist(), item.crowd, strict=True):
             coco.add_box(index, label, box, iscrowd=crowd)
+    if all_flat:
+        raise DinoExtendError(
+            f"The images of {items.name} use so little of their range that they are nearly flat in 8 bits. "
+            "Scale them to fill 0..1, or give them as one grey channel."
+        )
     text = json.dumps(coco.to_json())
     if not (path := folder / f"{_digest(text.encode())}.json").is_file():
         write_text(path, text)

@@ -14,6 +14,8 @@ from PIL import Image, ImageOps
 from dino_extend.core.display import notice, warn
 from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.core.files import atomic_write, write_json
+from dino_extend.core.memory import reading
+from dino_extend.data.bit_depth import to_bytes
 
 DEFAULT_RATE = 25  # FFmpeg's own, for a stream that states none
 TIME_BASE = Fraction(1, 60_000)  # holds the usual frame rates exactly, NTSC's too
@@ -52,7 +54,7 @@ class Video:
             time = float(number / self.rate) if frame.time is None else frame.time  # a raw stream has no timestamps
             start = time if start is None else start
             if number % stride == 0:
-                yield Frame(number, time - start, frame.to_image().rotate(frame.rotation, expand=True))
+                yield Frame(number, time - start, _as_image(frame).rotate(frame.rotation, expand=True))
         if start is None:
             raise DinoExtendError(f"{self.path} has no frame that can be decoded. Replace or remove it.")
 
@@ -72,7 +74,8 @@ class Video:
     def _opened(self) -> Iterator[Any]:
         av = require("av")
         try:
-            with av.open(str(self.path.absolute())) as container:  # FFmpeg would take `cam:1.mp4` for a URL
+            # By its whole path, since FFmpeg would take `cam:1.mp4` for a URL.
+            with reading(self.path, "Free some memory."), av.open(str(self.path.absolute())) as container:
                 if not container.streams.video:
                     raise DinoExtendError(f"{self.path} has no video stream. Replace or remove it.")
                 yield container.streams.best("video") or container.streams.video[0]
@@ -80,6 +83,13 @@ class Video:
             raise DinoExtendError(
                 f"Cannot read the video {self.path}: {error.strerror or error}. Check the path, or replace the file."
             ) from error
+
+
+def _as_image(frame: Any) -> Image.Image:
+    """FFmpeg would keep only the upper 8 bits of a thermal camera's frame."""
+    if frame.format.name.startswith("gray") and frame.format.components[0].bits > 8:
+        return Image.fromarray(to_bytes(frame.to_ndarray(format="gray16le"))).convert("RGB")
+    return frame.to_image()
 
 
 @contextmanager
@@ -124,7 +134,7 @@ def cached_frames(path: Path, limit: int, cache: Path) -> list[Path]:
     stride = max(1, math.ceil(video.count_frames() / limit), round(video.rate / CACHED_PER_SECOND))
     notice(f"One frame in {stride} of {path} is being written to {index.parent}.")
     for _, frame in zip(range(limit), video.frames(stride), strict=False):
-        files.append(index.with_name(f"{key}_{frame.number:06}.jpg"))  # a run knows its images by their names
+        files.append(index.with_name(f"{key}_{frame.number:06}.jpg"))  # the release's runs knew images by name
         with atomic_write(files[-1]) as file:
             frame.image.save(file, "JPEG", quality=95)
     write_json(index, [file.name for file in files])

@@ -1,6 +1,5 @@
 """Run a detector over images. Nothing is padded, so an image's result does not depend on its batch."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -8,17 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import Progress
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms.v2.functional import pil_to_tensor
 
 from dino_extend.core.detections import Detections, DetectorOutput
-from dino_extend.core.devices import is_out_of_memory
-from dino_extend.core.display import is_main_process
-from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.devices import half_precision, is_out_of_memory
+from dino_extend.core.errors import DinoExtendError, OutOfMemoryError
+from dino_extend.core.memory import explained_worker_loss
 from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.core.progress import with_progress
 from dino_extend.data.images import ImageOrPath, open_image
 from dino_extend.evaluation.tiles import Tiling
 from dino_extend.models.layers import evaluating
@@ -52,7 +49,7 @@ def predict_each(
 ) -> Iterator[Detections | DinoExtendError]:
     """The best `count` detections of each image or tile, on the model's own device. `progress` titles a progress bar.
 
-    An unreadable image gives its error in place of its detections.
+    An unreadable image gives its error in place of its detections. Running out of memory is raised.
     """
     run = partial(_run, model, preprocessing, count, batch_size, half)
     if tiling:
@@ -61,8 +58,11 @@ def predict_each(
         # With a generator of its own, the loader leaves the random state of a training run alone.
         loader = DataLoader(_Inputs(images, preprocessing), None, num_workers=workers, generator=torch.Generator())
         results = run(with_progress(loader, progress))
-    for result in results:
-        yield result if nms_iou is None or isinstance(result, DinoExtendError) else result.nms(nms_iou)
+    with explained_worker_loss():
+        for result in results:
+            if isinstance(result, OutOfMemoryError):
+                raise result
+            yield result if nms_iou is None or isinstance(result, DinoExtendError) else result.nms(nms_iou)
 
 
 def _run(
@@ -115,7 +115,7 @@ def _in_eval_mode(model: Predictor) -> AbstractContextManager:
 def _precision(weight: torch.Tensor, half: bool) -> AbstractContextManager:
     if not half or weight.dtype != torch.float32:
         return nullcontext()
-    return torch.autocast(weight.device.type, torch.bfloat16 if weight.is_cpu else torch.float16)
+    return half_precision(weight.device)
 
 
 @torch.no_grad()
@@ -134,7 +134,9 @@ def to_detections(
             "use an earlier checkpoint, or train with a lower train.optim.lr."
         )
     pixels = boxes.float().clamp(0, 1) * torch.tensor(sizes).repeat(1, 2)[:, None]  # (B, K, 4)
-    return [Detections(*parts) for parts in zip(pixels.numpy(), scores.float().numpy(), class_ids.numpy(), strict=True)]
+    # Copies, since small tensors that are kept for every image would fragment the heap.
+    columns = (part.numpy().copy() for part in (pixels, scores.float(), class_ids))
+    return [Detections(*parts) for parts in zip(*columns, strict=True)]
 
 
 class _Input(NamedTuple):
@@ -182,16 +184,6 @@ def _batches(items: Iterable[_Input | DinoExtendError], limit: int) -> Iterator[
             batch.append(item)
     if batch:
         yield batch
-
-
-def with_progress(items: Iterable, title: str | None, total: int | None = None) -> Iterator:
-    """`total` is for items that have no length."""
-    if title is None or not (console := Console(stderr=True)).is_terminal or not is_main_process():
-        yield from items
-        return
-    # What the caller prints meanwhile must still reach the file that standard output is sent to.
-    with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
-        yield from bar.track(items, total, description=escape(title))
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from dino_extend.data.image_set import ImageSet
 from dino_extend.prepare.alignment import Aligned, align, join_images, load_sources, note_lacking, note_names_from_data
 from dino_extend.prepare.class_names import Vocabulary, names_from_data
 from dino_extend.prepare.evidence import check_by_evidence
+from dino_extend.prepare.negatives import with_negatives
 from dino_extend.prepare.report import raise_on_errors
 from dino_extend.prepare.start import Start, StartChooser
 from dino_extend.spec import DataSource, Spec
@@ -38,7 +39,7 @@ def prepare_evaluation(spec: Spec, checkpoint: Checkpoint, sources: Sequence[Dat
         raise DinoExtendError("There is nothing to evaluate on. Set dataset.test_data_sources.")
     findings = Findings()
     vocabulary = Vocabulary.of(spec)
-    loaded = load_sources({"test": sources}, findings)
+    loaded = load_sources({"test": sources}, findings, skip_broken=spec.dataset.skip_broken)
     start = StartChooser(loaded, vocabulary, spec.dataset.num_classes, findings).for_evaluation(checkpoint)
     aligned = [align(source, start.classes, vocabulary, findings) for source in loaded]
     if start.named_by_data:
@@ -54,7 +55,7 @@ def prepare_for_columns(
     """As `prepare_evaluation`, for an ONNX file or an engine whose columns have the `known` names."""
     findings = Findings()
     vocabulary = Vocabulary.of(spec)
-    loaded = load_sources({"test": sources}, findings)
+    loaded = load_sources({"test": sources}, findings, skip_broken=spec.dataset.skip_broken)
     classes = display_names(known)
     if None in known:
         # A data set seldom lists the background, which is column 0 by TAO's convention.
@@ -76,6 +77,7 @@ def _joined(
     aligned: Sequence[Aligned], classes: list[str], vocabulary: Vocabulary, findings: Findings
 ) -> LabelledImages:
     raise_on_errors(findings)
+    aligned = [with_negatives(part, classes, findings) for part in aligned]
     loaded = [part.source for part in aligned]
     for source in loaded:
         note_lacking(source, classes, vocabulary, findings)

@@ -16,12 +16,14 @@ from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.core.classes import is_background, quoted
 from dino_extend.core.detections import Detections
 from dino_extend.core.devices import pick_device
+from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.image_set import Coverage
-from dino_extend.evaluation.predict import predict
+from dino_extend.evaluation.predict import predict_each
 from dino_extend.prepare.alignment import Aligned
 from dino_extend.prepare.class_names import Vocabulary
+from dino_extend.prepare.negatives import holds_negatives
 from dino_extend.prepare.start import ASK_FOR_NAMES, Start
 from dino_extend.spec import Spec, TrainSpec
 
@@ -50,7 +52,11 @@ class TeacherView:
 def detect_old_classes(
     checkpoint: Checkpoint, spec: Spec, paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device
 ) -> list[Detections]:
-    detections = predict(teacher_detector(checkpoint, spec.model).to(device), paths, preprocessing)
+    detections = []
+    for found in predict_each(teacher_detector(checkpoint, spec.model).to(device), paths, preprocessing):
+        if isinstance(found, DinoExtendError) and not spec.dataset.skip_broken:  # damage that its header did not show
+            raise DinoExtendError(f"{found} To go on without it, set dataset.skip_broken to true.") from found
+        detections.append(Detections.empty() if isinstance(found, DinoExtendError) else found)
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.empty_cache()
@@ -188,6 +194,9 @@ def choose_sample(sources: Sequence[Aligned], new_ids: Sequence[int], glance: bo
         if origins[number] in origins[:number]:
             continue
         decides = (aligned.source.is_trained_on and not glance) or not trains
+        if decides and holds_negatives(aligned.source):  # old objects in them would be taught as background
+            readable = np.random.default_rng(0).permutation(np.flatnonzero(aligned.source.files.signatures))
+            old.append([(number, image) for image in readable[:SAMPLE_SIZE].tolist()])
         for category, images in _images_by_category(aligned):
             queue = [(number, image) for image in images]
             if aligned.class_ids[category] not in new_ids:

@@ -15,12 +15,22 @@ from dino_extend.core.findings import Findings
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.source import Source
+from dino_extend.data.source_media import report_media
 from dino_extend.prepare import checks
-from dino_extend.prepare.alignment import Aligned, align, join_images, load_sources, note_lacking, note_names_from_data
+from dino_extend.prepare.alignment import (
+    Aligned,
+    align,
+    join_images,
+    load_sources,
+    note_ids_for_tao,
+    note_lacking,
+    note_names_from_data,
+)
 from dino_extend.prepare.checks import summarise_classes, try_transforms
 from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.prepare.evidence import check_by_evidence
 from dino_extend.prepare.input_size import check_input_size
+from dino_extend.prepare.negatives import holds_negatives, with_negatives
 from dino_extend.prepare.parents import check_parents
 from dino_extend.prepare.report import Report, summarise_source
 from dino_extend.prepare.start import Start, StartChooser
@@ -46,6 +56,8 @@ class Experiment:
     retention: Retention
     held_out: ImageSet  # replay images that are not in `train`
     baseline_preprocessing: Preprocessing  # what suits the starting model, so that a loss from another size shows
+    former_train: ImageSet  # this and the next are as earlier releases knew them, with no source taken as negatives
+    former_val: ImageSet | None
 
 
 def prepare_training(spec: Spec) -> Experiment:
@@ -69,7 +81,9 @@ def prepare(
 ) -> tuple[Experiment, list[Aligned]]:
     """The experiment, and each of its sources. With no training source, it is checked as for evaluation."""
     vocabulary = Vocabulary.of(spec)
-    sources = load_sources(by_role, findings, cache_folder(spec))
+    sources = load_sources(by_role, findings, cache_folder(spec), skip_broken=spec.dataset.skip_broken)
+    for source in sources:
+        report_media(source, findings)
     trains = bool(by_role["train"])
     deciding = [source for source in sources if source.is_trained_on or not trains]
     start = _choose_start(
@@ -77,13 +91,14 @@ def prepare(
     )
     preprocessing = spec.preprocessing(start.checkpoint.metadata.preprocessing if start.checkpoint else None)
 
-    aligned = [align(source, start.classes, vocabulary, findings) for source in sources]
+    stated = [align(source, start.classes, vocabulary, findings) for source in sources]
+    aligned = [with_negatives(part, start.classes, findings) for part in stated]
     trained = [part for part in aligned if part.source.is_trained_on]
     train = join_images(trained, len(start.classes))
     classes = summarise_classes(start, train)
     checks.check_leaks(sources, findings)
     replay = np.repeat([part.source.role == "replay" for part in trained], [len(part.images) for part in trained])
-    kept, held_out = _hold_out(replay.astype(bool), spec)
+    kept, held_out = _hold_out(trained, spec)
     retention = strategy_of(spec)(spec, start.checkpoint, start.classes, train.select(kept), replay[kept].astype(bool))
     if trains:
         retention.check_spec(findings)
@@ -103,8 +118,11 @@ def prepare(
 
     summaries = [summarise_source(part, start, vocabulary) for part in aligned]
     report = Report((start.checkpoint and start.checkpoint.path) or checkpoint, classes, summaries, findings)
-    validated = [part for part in aligned if part.source.role == "val"]
-    val = join_images(validated, len(start.classes)) if validated else None
+    val = _validation_images(aligned, len(start.classes))
+    former = retention.images, val
+    if any(map(holds_negatives, sources)):
+        stated_train = join_images([part for part in stated if part.source.is_trained_on], len(start.classes))
+        former = stated_train.select(kept), _validation_images(stated, len(start.classes))
     experiment = Experiment(
         start.checkpoint,
         start.classes,
@@ -116,16 +134,29 @@ def prepare(
         retention,
         train.select(held_out),
         baseline,
+        *former,
     )
     return experiment, aligned
 
 
-def _hold_out(is_replay: np.ndarray, spec: Spec) -> tuple[np.ndarray, np.ndarray]:
+def _validation_images(aligned: Sequence[Aligned], num_classes: int) -> ImageSet | None:
+    validated = [part for part in aligned if part.source.role == "val"]
+    return join_images(validated, num_classes) if validated else None
+
+
+def _hold_out(trained: Sequence[Aligned], spec: Spec) -> tuple[np.ndarray, np.ndarray]:
     """The indices of the images to train on, and of the replay images that check the result."""
-    replay = np.flatnonzero(is_replay)
+    replay, total = np.zeros(0, np.int64), 0
+    for part in trained:
+        if part.source.role == "replay":
+            # A folder is listed in a fixed order, but the entries of an annotation file can move between runs.
+            is_folder = part.source.annotations.format == "none"
+            order = np.arange(len(part.images)) if is_folder else part.images.encoded_paths.argsort(kind="stable")
+            replay = np.append(replay, total + order)
+        total += len(part.images)
     count = min(int(spec.train.retention.replay_holdout * len(replay)), MAX_HELD_OUT) if keeps_old_classes(spec) else 0
     held_out = np.sort(np.random.default_rng(0).permutation(replay)[:count])
-    return np.setdiff1d(np.arange(len(is_replay)), held_out), held_out
+    return np.setdiff1d(np.arange(total), held_out), held_out
 
 
 def _choose_start(spec: Spec, path: Path | None, chooser: StartChooser, trains: bool) -> Start:
@@ -155,9 +186,9 @@ def _check_against_model(
         message = f"dataset.num_classes is {spec.dataset.num_classes}, but the model has {len(start.classes)} classes."
         findings.note("spec_contradiction", f"{message} The model's number is used.")
     _check_thresholds(spec, start.classes, findings)
+    if retention.framework == "TAO":
+        note_ids_for_tao(aligned, len(start.classes), findings)
     for part in aligned:
-        if retention.framework == "TAO":
-            checks.check_ids(part, len(start.classes), findings)
         if not part.source.is_trained_on:
             note_lacking(part.source, start.classes, vocabulary, findings)
     with findings.catching("checkpoint"):

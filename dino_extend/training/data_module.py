@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -33,6 +34,7 @@ from dino_extend.spec import Spec, SpecSource, load_spec
 from dino_extend.spec.migration import MODE_KEY, left_open, pin
 from dino_extend.spec.overrides import path_override
 from dino_extend.spec.values import value_of
+from dino_extend.training.data_identity import DataIdentity, file_digest
 from dino_extend.training.hardware import choose_precision
 from dino_extend.training.loading import leave_signals_to_parent, worker_count
 
@@ -80,6 +82,7 @@ class DinoDataModule(LightningDataModule):
         self.experiment.report.raise_on_errors()
         self._baseline: list[Detections] | None = None
         self._targets: TrainingTargets | None = None
+        self._identities: tuple[DataIdentity, DataIdentity | None] | None = None
         if is_unknown(self.experiment.checkpoint, self.spec):
             is_stored_run = MODE_KEY in pinned  # which goes on at the size that it began with
             size = self.experiment.preprocessing if is_stored_run else self.experiment.baseline_preprocessing
@@ -114,6 +117,22 @@ class DinoDataModule(LightningDataModule):
         checkpoint, preprocessing, device = self.experiment.checkpoint, self.experiment.preprocessing, self._device
         precision = choose_precision(self.spec.train.precision, device)
         return Teacher(checkpoint, self.spec, preprocessing, device, self.cache, self._workers, precision)
+
+    @property
+    def identities(self) -> tuple[DataIdentity, DataIdentity | None]:
+        """Of the training and the validation data. Read once, so a file that goes bad later changes neither."""
+        if self._identities is None:
+            experiment = self.experiment
+            val, former_val = experiment.val, experiment.former_val
+            validation = DataIdentity.of(val, former_val) if val and former_val else None
+            self._identities = DataIdentity.of(experiment.train, experiment.former_train), validation
+        return self._identities
+
+    @cached_property
+    def backbone_digest(self) -> str | None:
+        """Of the file in model.pretrained_backbone_path."""
+        path = self.spec.model.pretrained_backbone_path
+        return file_digest(path) if path else None
 
     @property
     def size_is_guess(self) -> bool:

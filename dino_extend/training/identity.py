@@ -1,12 +1,10 @@
 """What a checkpoint records of its run, so that a rerun can tell whether it is the same experiment."""
 
-import hashlib
-import os
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.data.image_set import ImageSet
 from dino_extend.prepare.student import backbone_identity
 from dino_extend.spec import Spec
 from dino_extend.spec.migration import DEPTH_KEY, MODE_KEY, former_values, left_open
@@ -15,7 +13,8 @@ from dino_extend.spec.values import IMPLIED, applies, keeps_old_classes, value_o
 from dino_extend.training.data_module import DinoDataModule
 
 Run = dict[str, Any]  # from `describe_run`; a checkpoint adds its "score" or its training state
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 knew its data by file names
+TRAINING_DATA = "training data"
 RUN_KEY = "dino_extend_optimizer"  # by this name, `remap` drops it with the rest of the optimizer's state
 _ARCHITECTURE = {
     *("backbone", "num_queries", "num_feature_levels", "return_interm_indices", "hidden_dim", "nheads"),
@@ -40,12 +39,16 @@ _ADJUSTABLE: dict[str, Any] = {
 
 
 def describe_run(data: DinoDataModule, processes: int) -> Run:
+    train, val = data.identities
     return {
         "format_version": FORMAT_VERSION,
         "pinned": data.pinned,
         "experiment": _experiment(data, processes),
         "settings": _settings(data.spec),
-        "validation": _digest(data.experiment.val) if data.experiment.val else None,
+        "validation": val and val.digest,
+        "images": train.images,
+        # What version 1 stored for the same inputs.
+        "former": {TRAINING_DATA: train.former, "validation data": val and val.former, "backbone's weights": None},
         "resumed_from": str(data.spec.train.resume_training_checkpoint_path),
     }
 
@@ -65,6 +68,23 @@ def stored_run(contents: Mapping[str, Any]) -> Run:
     model = {MODE_KEY: experiment["retention mode"], DEPTH_KEY: experiment.get("branch depth") or "decoder"}
     pinned = model | stored.get("pinned", {}) | former
     return stored | {"settings": stored["settings"] | former, "pinned": pinned}
+
+
+def differences(stored: Run, run: Run, unreadable: Collection[str] = ()) -> list[str]:
+    """The names of what differs. The images that had the digests `unreadable` may have been repaired."""
+    former = run["former"] if stored["format_version"] == 1 else {}
+    then, now = stored["experiment"], run["experiment"] | former
+    differing = [name for name in run["experiment"] if then.get(name) != now[name]]
+    if TRAINING_DATA in differing and "images" in stored:
+        before, after = (Counter(each["images"].split()) for each in (stored, run))
+        if before.total() == after.total() and (before - after).keys() <= set(unreadable):
+            differing.remove(TRAINING_DATA)
+    return differing
+
+
+def is_same_validation(digest: str | None, run: Mapping[str, Any]) -> bool:
+    """Whether a stored digest, of either version, is that of the run's validation data."""
+    return digest in (run["validation"], run["former"]["validation data"])
 
 
 def changed_settings(stored: Run, spec: Spec) -> list[str]:
@@ -92,11 +112,13 @@ def _experiment(data: DinoDataModule, processes: int) -> dict[str, str | None]:
     regrouped = optim.lr_class_heads is not None and not keeps_old_classes(spec)  # saved state follows the groups
     is_deep = applies(spec, DEPTH_KEY) and retention.branch_depth != "decoder"
     has_negatives = experiment.replay.any() and keeps_old_classes(spec) and retention.replay_negatives
+    backbone = backbone_identity(spec, experiment)
     return {
         "starting model": experiment.checkpoint.trained_fingerprint if experiment.checkpoint else _blueprint(spec),
-        "backbone": backbone_identity(spec, experiment),
+        "backbone": backbone,
+        "backbone's weights": data.backbone_digest if backbone or not experiment.checkpoint else None,
         "classes": "\n".join(experiment.classes),
-        "training data": _digest(experiment.train),
+        TRAINING_DATA: data.identities[0].digest,
         "retention mode": spec.train.retention.mode,
         "branch depth": retention.branch_depth if is_deep else None,  # None, as in runs that predate these two
         "use of replay": "as negatives" if has_negatives else None,
@@ -115,13 +137,6 @@ def _blueprint(spec: Spec) -> str:
     keys = spec.model.model_dump(include=_ARCHITECTURE)
     keys["backbone"] = keys["backbone"] and short_name(keys["backbone"])
     return f"{backbone and backbone.name} {keys}"
-
-
-def _digest(images: ImageSet) -> str:
-    digest = hashlib.sha256(b"/".join(map(os.path.basename, images.encoded_paths.tolist())))
-    for column in (images.starts, images.boxes, images.class_ids, images.crowd, images.coverage):
-        digest.update(column.tobytes())
-    return digest.hexdigest()
 
 
 def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:

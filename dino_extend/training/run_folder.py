@@ -3,7 +3,7 @@
 import math
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,17 +16,19 @@ from pytorch_lightning.utilities import move_data_to_device
 from dino_extend.checkpoint.files import read_file
 from dino_extend.checkpoint.metadata import METADATA_KEY
 from dino_extend.checkpoint.store import file_contents, save_contents
-from dino_extend.core.display import is_main_process, warn
+from dino_extend.core.batch import Batch
+from dino_extend.core.display import is_main_process, notice, warn
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.core.files import atomic_write
+from dino_extend.core.files import atomic_write, printable, write_text
 from dino_extend.spec import Spec, TrainSpec
 from dino_extend.spec.migration import DEPTH_KEY
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.early_stopping import stays_stopped
-from dino_extend.training.identity import RUN_KEY, Run, changed_settings, stored_run
+from dino_extend.training.identity import RUN_KEY, Run, changed_settings, differences, is_same_validation, stored_run
 from dino_extend.training.module import DinoModule
 from dino_extend.training.signals import StopRequest
 
+_UNREADABLE = "unreadable_images"
 _ELSEWHERE = "Choose another folder with results_dir=NAME, or move this one away."
 
 
@@ -41,6 +43,10 @@ class RunFolder:
     @property
     def best(self) -> Path:
         return self.path / "dino_model_best.pth"
+
+    @property
+    def final(self) -> Path:
+        return self.path / "dino_model_final.pth"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -61,7 +67,7 @@ class RunFolder:
 
     def checkpoints(self) -> list[Path]:
         """The newest first."""
-        return [path for path in (self.latest, *self._numbered()[::-1], self.best) if path.exists()]
+        return [path for path in (self.latest, *self._numbered()[::-1], self.final, self.best) if path.exists()]
 
     def resume_point(self, run: Run, spec: Spec) -> Path | None:
         """The checkpoint to resume from, if any. Raises rather than mix two experiments in one folder."""
@@ -82,7 +88,7 @@ class RunFolder:
     def best_score(self, run: Run) -> float:
         """Stored in the best checkpoint, so the two always match. Scores on other validation data are ignored."""
         stored = _run_in(self.best) if self.best.exists() else {}
-        return stored.get("score", -math.inf) if stored.get("validation") == run["validation"] else -math.inf
+        return stored.get("score", -math.inf) if is_same_validation(stored.get("validation"), run) else -math.inf
 
     def keep_numbered(self, name: str, limit: int) -> None:
         """Copy the latest checkpoint under `name`, and remove the oldest copies beyond `limit`."""
@@ -100,6 +106,12 @@ class RunFolder:
                 saved[METADATA_KEY]["thresholds"], saved[RUN_KEY]["awaits_validation"] = thresholds, False
                 save_contents(saved, path)
 
+    def record_unreadable(self, digest: str, reason: str) -> None:
+        """An image that training skipped may be repaired without making the run another experiment."""
+        if not (path := self.path / _UNREADABLE / f"{digest}.txt").exists():
+            with suppress(DinoExtendError):  # a full disk is for the next save to report
+                write_text(path, f"{printable(reason)}\n")
+
     def remove_partial_files(self) -> None:
         """Delete the half-written files of a killed run."""
         for partial in self.path.glob(".*.partial"):
@@ -113,9 +125,9 @@ class RunFolder:
         if path is None:
             return None, {}
         stored = _run_in(path)
-        if difference := _difference(stored, run):
+        if difference := _difference(path, run):
             raise DinoExtendError(f"{self.path} holds another experiment: {path.name} {difference}. {_ELSEWHERE}")
-        # The best has no training state. It is alone if a run was killed just after its first validation.
+        # The final and the best have no training state. A run killed just after its first validation leaves the best.
         return (path if "epochs_done" in stored else None), stored
 
 
@@ -126,7 +138,7 @@ def data_to_look_at(spec: Spec) -> DinoDataModule:
 
 def _asked_state(path: Path, run: Run) -> Run:
     stored = _run_in(path)
-    if difference := _difference(stored, run) if "epochs_done" in stored else "holds no training state to resume":
+    if difference := _difference(path, run) if "epochs_done" in stored else "holds no training state to resume":
         raise DinoExtendError(
             f"train.resume_training_checkpoint_path is {path}, which {difference}. "
             "To start a new run from its weights, give it as train.pretrained_model_path instead."
@@ -146,6 +158,8 @@ def _check_continuation(path: Path, stored: Run, run: Run, spec: Spec) -> None:
         raise DinoExtendError(f"{path} is the finished run of another experiment: {changes}. {_ELSEWHERE}")
     if changes:
         warn(f"The run goes on with changed settings: {changes}.")
+    if "images" not in stored:
+        notice(f"{path} knows its images only by name, so it cannot tell whether they have been replaced.")
 
 
 def _run_in(path: Path) -> Run:
@@ -157,10 +171,10 @@ def _contents(path: Path) -> dict[str, Any]:
     return contents if isinstance(contents, dict) else {}
 
 
-def _difference(stored: Run, run: Run) -> str | None:
-    if not stored:
+def _difference(path: Path, run: Run) -> str | None:
+    if not (stored := _run_in(path)):
         return "was not written by a training run of dino-extend's"
-    differing = [name for name, value in run["experiment"].items() if stored["experiment"].get(name) != value]
+    differing = differences(stored, run, [file.stem for file in (path.parent / _UNREADABLE).glob("*.txt")])
     return f"differs from this spec in its {' and '.join(differing)}" if differing else None
 
 
@@ -186,6 +200,11 @@ class Saver(Callback):
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._steps_seen = trainer.global_step
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, batch_idx: int) -> None:
+        for path, reason in batch.unreadable.items() if isinstance(batch, Batch) else ():
+            for digest in module.data.identities[0].by_image[path]:
+                self.folder.record_unreadable(digest, reason)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         stepped, self._steps_seen = trainer.global_step > self._steps_seen, trainer.global_step
@@ -227,6 +246,8 @@ class Saver(Callback):
         return self.spec.checkpoint_interval_unit == unit and count % self.spec.checkpoint_interval == 0
 
     def _save(self, trainer: Trainer, numbered: str | None) -> None:
+        if trainer.is_global_zero:
+            self.folder.final.unlink(missing_ok=True)  # a run that goes on has outdated it
         trainer.save_checkpoint(self.folder.latest, weights_only=False)
         if numbered and trainer.is_global_zero:
             self.folder.keep_numbered(numbered, self.spec.keep_checkpoints)
