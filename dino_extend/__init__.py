@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from dino_extend.commands.export import export
     from dino_extend.commands.inference import inference
     from dino_extend.commands.init import init, spec_text
-    from dino_extend.commands.inspect import inspect, load
+    from dino_extend.commands.inspect import inspect
     from dino_extend.commands.label import label
+    from dino_extend.commands.load import load
     from dino_extend.commands.preview import preview
     from dino_extend.commands.remap import remap
     from dino_extend.commands.train import train
@@ -69,7 +70,6 @@ _MODULES = {
     "RetentionReport": "plugin.callbacks",
     "fetch_open_images": "fiftyone_bridge.open_images",
     "load_spec": "spec",
-    "load": "commands.inspect",
     "spec_text": "commands.init",
     "gen_trt_engine": "commands.verify",
     "export_coco": "commands.view",

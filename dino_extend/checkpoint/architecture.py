@@ -1,4 +1,7 @@
-"""Reads a detector's architecture from its tensors, and the spec for what they cannot show."""
+"""Reads a detector's architecture from its tensors, and the spec for what they cannot show.
+
+It imports no model, so that `inspect` and `remap` start quickly.
+"""
 
 import math
 import re
@@ -7,9 +10,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from dino_extend.checkpoint.layouts.keys import DinoLayout, Keys
+from dino_extend.checkpoint.layouts.transformers import Transformers
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
@@ -25,14 +29,11 @@ from dino_extend.models.architecture import (
     ResNetConfig,
     SwinConfig,
 )
-from dino_extend.models.backbones.foreign import pixel_change
-from dino_extend.models.backbones.opening import FOREIGN_KEYS, new_backbone
-from dino_extend.models.backbones.trust import swaps
+from dino_extend.models.transformers.families import DenseBranchConfig, TransformersArchitecture
 from dino_extend.spec import ModelSpec
-from dino_extend.spec.target import Kind, kind_of, same_backbone
 
 # Key in the spec's model section -> field of Architecture.
-_SPEC_KEYS = {
+SPEC_KEYS = {
     "num_queries": "num_queries",
     "hidden_dim": "width",
     "dim_feedforward": "feedforward_width",
@@ -46,6 +47,25 @@ _SPEC_KEYS = {
 }
 _HIDDEN_SETTINGS = ("num_heads", "pe_temperature_h", "pe_temperature_w", "inverse_sigmoid_eps")
 _RARE_SETTINGS = ("pe_offset", "frozen_stages", "frozen_norms")  # stored only where they are not 0
+_CLASS_KEYS = ("id2label", "label2id", "num_labels")  # of a transformers config
+
+
+def stored_architecture(checkpoint: Checkpoint) -> Architecture | TransformersArchitecture:
+    """Of any family, with no spec. Raises if the checkpoint does not run here."""
+    is_transformers = isinstance(checkpoint.layout, Transformers)
+    return transformers_architecture(checkpoint) if is_transformers else read_architecture(checkpoint)
+
+
+def transformers_architecture(checkpoint: Checkpoint) -> TransformersArchitecture:
+    def has_backbone(index: int) -> bool:
+        return any(key.startswith(f"branches.{index}.backbone.") for key in checkpoint.tensors)
+
+    branches = tuple(
+        DenseBranchConfig(class_ids, "backbone" if has_backbone(index) else "decoder")
+        for index, class_ids in enumerate(checkpoint.metadata.branches)
+    )
+    config = {key: value for key, value in checkpoint.extras["config"].items() if key not in _CLASS_KEYS}
+    return TransformersArchitecture(config, checkpoint.num_classes, branches)
 
 
 def layout_of(checkpoint: Checkpoint) -> DinoLayout:
@@ -74,6 +94,8 @@ def architecture_from_spec(
     model_spec: ModelSpec, num_classes: int, preprocessing: Preprocessing | None = None
 ) -> Architecture:
     """For training with no starting detector."""
+    from dino_extend.models.backbones.opening import new_backbone
+
     name = model_spec.backbone or "resnet_50"
     count = model_spec.num_feature_levels or max(4, len(model_spec.backbone_layers))
     backbone, levels = new_backbone(name, model_spec, count, preprocessing or Preprocessing())
@@ -97,69 +119,13 @@ def hidden_settings(architecture: Architecture) -> dict[str, Any]:
     return settings
 
 
-def contradictions(checkpoint: Checkpoint, model_spec: ModelSpec) -> list[str]:
-    """A message for each spec key that the checkpoint's tensors override."""
-    architecture = read_architecture(checkpoint, model_spec)
-    actual = {key: getattr(architecture, field) for key, field in _SPEC_KEYS.items()}
-    actual["num_feature_levels"] = architecture.num_levels
-    asked = {key: getattr(model_spec, key) for key in actual}
-    if not swaps(checkpoint.metadata.backbone, model_spec):  # or these keys describe the backbone that training adds
-        for key, pair in _backbone_facts(checkpoint, architecture, model_spec).items():
-            asked[key], actual[key] = pair
-    actual["num_queries"] = len(checkpoint.tensors[checkpoint.layout.queries])
-    if model_spec.num_queries == architecture.num_queries:  # perhaps through max_queries
-        del asked["num_queries"]
-    hints = {"num_queries": " To use fewer, set model.max_queries."} if model_spec.max_queries is None else {}
-    hints |= dict.fromkeys(("backbone", *FOREIGN_KEYS), " To train with the spec's, set model.swap_backbone to true.")
-    notices = _assumed(checkpoint) + _awaited_swap(checkpoint, architecture, model_spec)
-    return notices + [
-        f"model.{key} is {getattr(model_spec, key)} in the spec, but {checkpoint.path} has {actual[key]}, which wins."
-        + hints.get(key, "")
-        for key, value in asked.items()
-        if value is not None and value != actual[key]
-    ]
-
-
-def _assumed(checkpoint: Checkpoint) -> list[str]:
-    assumption = layout_of(checkpoint).assumption(checkpoint.extras)
-    is_trained_here = "num_heads" in checkpoint.metadata.settings
-    return [f"{checkpoint.path} {assumption}"] if assumption and not is_trained_here else []
-
-
-def _awaited_swap(checkpoint: Checkpoint, architecture: Architecture, model_spec: ModelSpec) -> list[str]:
-    asked, actual = model_spec.backbone, architecture.backbone_name
-    if asked is None or same_backbone(asked, actual) or not swaps(checkpoint.metadata.backbone, model_spec):
-        return []
-    return [f"model.backbone is {asked} in the spec, but {checkpoint.path} has {actual}. Only training swaps it in."]
-
-
-def _backbone_facts(
-    checkpoint: Checkpoint, architecture: Architecture, model_spec: ModelSpec
-) -> dict[str, tuple[Any, Any]]:
-    """For each key, what the spec asks for, if anything, and what there is."""
-    built_in = model_spec.backbone if kind_of(model_spec.backbone) is Kind.BUILT_IN else None
-    facts: dict[str, tuple[Any, Any]] = {"backbone": (built_in, architecture.backbone_name)}
-    if isinstance(architecture.backbone, ForeignConfig):
-        names = sorted(found.name for found in architecture.backbone.maps)
-        facts["backbone_layers"] = (sorted(model_spec.backbone_layers) or None, names)
-        style, given = model_spec.backbone_preprocessing, checkpoint.metadata.preprocessing or Preprocessing()
-        if style and pixel_change(nn.Module(), style, given) != architecture.backbone.pixels:
-            facts["backbone_preprocessing"] = (style, "another")
-        return facts
-    facts |= {key: (getattr(model_spec, key) or None, "a built-in backbone") for key in FOREIGN_KEYS}
-    if model_spec.return_interm_indices is not None:  # TAO lists the extra level as 4
-        levels = [index for index in model_spec.return_interm_indices if index < 4]
-        facts["return_interm_indices"] = (levels, list(architecture.backbone_levels))
-    return facts
-
-
 def _within_max_queries(architecture: Architecture, model_spec: ModelSpec | None) -> Architecture:
     limit = model_spec.max_queries if model_spec else None
     return replace(architecture, num_queries=min(limit, architecture.num_queries)) if limit else architecture
 
 
 def _fields_set_by(model_spec: ModelSpec | None) -> dict[str, Any]:
-    values = {field: getattr(model_spec, key, None) for key, field in _SPEC_KEYS.items()}
+    values = {field: getattr(model_spec, key, None) for key, field in SPEC_KEYS.items()}
     return {field: value for field, value in values.items() if value is not None}
 
 

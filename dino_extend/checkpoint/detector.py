@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from dino_extend.checkpoint import architecture, dino, transformers
+from dino_extend.checkpoint.contradictions import dino_contradictions
 from dino_extend.checkpoint.layouts.transformers import Transformers
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import Checkpoint
@@ -30,7 +31,7 @@ def architecture_of(
 
 def contradictions(checkpoint: Checkpoint, model_spec: ModelSpec) -> list[str]:
     """Messages for the spec's keys that the checkpoint overrides."""
-    return (transformers if is_transformers(checkpoint) else architecture).contradictions(checkpoint, model_spec)
+    return (transformers.contradictions if is_transformers(checkpoint) else dino_contradictions)(checkpoint, model_spec)
 
 
 def build_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Detector:

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dino_extend.checkpoint.architecture import transformers_architecture
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.core.classes import display_names, short_list
 from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.models.backbones.trust import swaps
 from dino_extend.models.transformers.detector import TransformersDetector
-from dino_extend.models.transformers.families import DenseBranchConfig, TransformersArchitecture
+from dino_extend.models.transformers.families import TransformersArchitecture
 from dino_extend.spec import ModelSpec
 
 _BRANCHES = "branches."
-_CLASS_KEYS = ("id2label", "label2id", "num_labels")
 # With these, a config could have transformers fetch code or other weights, or compute differently.
 _LEFT_OUT = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config", "dtype")
 # Anchors and positional encodings are then computed for each input, and not for one size.
@@ -36,12 +36,7 @@ def read_architecture(checkpoint: Checkpoint, model_spec: ModelSpec | None = Non
             f"model.{key} is {getattr(model_spec, key)}, but only a DINO can be changed so, and {checkpoint.path} is "
             f"a {checkpoint.layout.title}. Remove that key."
         )
-    branches = tuple(
-        DenseBranchConfig(class_ids, "backbone" if _has(checkpoint, f"{_BRANCHES}{index}.backbone.") else "decoder")
-        for index, class_ids in enumerate(checkpoint.metadata.branches)
-    )
-    config = {key: value for key, value in checkpoint.extras["config"].items() if key not in _CLASS_KEYS}
-    return TransformersArchitecture(config, checkpoint.num_classes, branches)
+    return transformers_architecture(checkpoint)
 
 
 def contradictions(checkpoint: Checkpoint, model_spec: ModelSpec) -> list[str]:
@@ -80,10 +75,6 @@ def checkpoint_of(
     tensors |= {key: tensor.to("cpu", copy=True) for key, tensor in own.items()}
     extras = {key: like.extras[key] for key in ("config", "processor")}
     return replace(like, path=None, tensors=tensors, metadata=metadata, extras=extras)
-
-
-def _has(checkpoint: Checkpoint, prefix: str) -> bool:
-    return any(key.startswith(prefix) for key in checkpoint.tensors)
 
 
 def _build(

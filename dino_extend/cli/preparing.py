@@ -20,9 +20,14 @@ from dino_extend.cli.options import (
 )
 
 
-def inspect(checkpoint: CheckpointPath, classes: Classes = None) -> None:
+def inspect(
+    checkpoint: CheckpointPath,
+    classes: Classes = None,
+    every_class: Annotated[bool, Option("--all", help="List every class, even of more than 100.")] = False,
+) -> None:
     """Show a checkpoint's family, architecture, input size and classes."""
-    print(dino_extend.inspect(checkpoint, classes=classes))
+    result = dino_extend.inspect(checkpoint, classes=classes)
+    print(result.full_text() if every_class else result)
 
 
 def remap(

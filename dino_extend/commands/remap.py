@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
 
-from dino_extend.checkpoint.detector import architecture_of
+from dino_extend.checkpoint.architecture import stored_architecture
 from dino_extend.checkpoint.files import CHECKPOINT_SUFFIXES
 from dino_extend.checkpoint.layouts.transformers import WEIGHT_FILES
 from dino_extend.checkpoint.store import Checkpoint, open_checkpoint, save_checkpoint
@@ -26,6 +26,7 @@ from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import refuse_to_overwrite
 from dino_extend.core.preprocessing import Preprocessing, SizeSource
+from dino_extend.core.progress import working
 from dino_extend.prepare.stored_size import stored_size, with_stored_size
 from dino_extend.spec.base import is_hub_id
 from dino_extend.spec.target import is_code
@@ -44,6 +45,7 @@ class RemapResult(Displayed):
         return list(self._report)
 
 
+@working("Remapping")
 def remap(
     checkpoint: str | Path,
     add_class: str | Sequence[str] = (),
@@ -249,7 +251,7 @@ def _class_changes(source: Checkpoint, edited: Checkpoint, origins: list[list[in
         if not ids:
             rows.append((class_id, name, "added, untrained"))
         elif len(ids) > 1:
-            rows.append((class_id, name, f"merged from {', '.join(before[each] for each in ids)}"))
+            rows.append((class_id, name, f"merged from {short_list([before[each] for each in ids])}"))
         elif source.metadata.classes[ids[0]] != edited.metadata.classes[class_id]:
             rows.append((class_id, name, f"renamed from {before[ids[0]]}"))
         elif len(after) <= MAX_CLASSES_SHOWN:
@@ -262,7 +264,9 @@ def _class_changes(source: Checkpoint, edited: Checkpoint, origins: list[list[in
     note = ""
     if unnamed := edited.metadata.classes.count(None):
         note = f"{unnamed} classes have no name. Give --classes, or training will look for names in the dataset."
-    return Table(("Id", "Class", "Change"), rows, f"Classes: {len(before)} -> {len(after)}", note)
+    table = Table(("Id", "Class", "Change"), rows, f"Classes: {len(before)} -> {len(after)}", note)
+    ranks = [(change.startswith("renamed"), change.startswith("added")) for *_, change in rows]  # the bulk goes last
+    return table.shortened("`inspect --all` lists every class.", ranks)
 
 
 def _tensor_changes(source: Checkpoint, edited: Checkpoint) -> str | Table:
@@ -290,7 +294,7 @@ def _size_change(source: Checkpoint, edited: Checkpoint) -> str:
 
 def _next_step(edited: Checkpoint, path: Path) -> str:
     try:
-        architecture_of(edited)
+        stored_architecture(edited)
     except DinoExtendError:
         return f"Next: this model trains in its own framework, not here. {edited.layout.usage(edited.tensors, path)}"
     # Not the stored name: a command that is ready to paste would run it without a word of warning.

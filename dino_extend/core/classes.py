@@ -6,6 +6,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from dino_extend.core.display import notice
@@ -18,8 +19,19 @@ BACKGROUND = "BG"
 
 _BACKGROUND = re.compile(r"bg|_*background_*")
 _FILLER = re.compile(r"n/a|unused_\d+")
+# From id 1. torchvision has them too, but takes seconds to import.
+_COCO = (
+    "person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light, fire hydrant, N/A, "
+    "stop sign, parking meter, bench, bird, cat, dog, horse, sheep, cow, elephant, bear, zebra, giraffe, N/A, "
+    "backpack, umbrella, N/A, N/A, handbag, tie, suitcase, frisbee, skis, snowboard, sports ball, kite, baseball bat, "
+    "baseball glove, skateboard, surfboard, tennis racket, bottle, N/A, wine glass, cup, fork, knife, spoon, bowl, "
+    "banana, apple, sandwich, orange, broccoli, carrot, hot dog, pizza, donut, cake, chair, couch, potted plant, bed, "
+    "N/A, dining table, N/A, N/A, toilet, N/A, tv, laptop, mouse, remote, keyboard, cell phone, microwave, oven, "
+    "toaster, sink, refrigerator, N/A, book, clock, vase, scissors, teddy bear, hair drier, toothbrush"
+)
 
 
+@lru_cache(maxsize=MAX_CLASSES)  # matching long lists asks for each many times
 def name_key(name: str) -> str:
     """The form in which names are compared: it ignores case, surrounding space and Unicode normalisation."""
     return unicodedata.normalize("NFKC", name).casefold().strip()
@@ -146,9 +158,7 @@ def _describe(source: object) -> str:
 
 def _coco_names() -> list[str]:
     """COCO's 91 class ids. Each gap in the numbering gets its own name, so that names are unique."""
-    from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
-
-    names = ["BG", *FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"][1:]]
+    names = [BACKGROUND, *_COCO.split(", ")]
     return [f"unused_{class_id}" if name == "N/A" else name for class_id, name in enumerate(names)]
 
 
@@ -163,6 +173,7 @@ def _read_names_file(path: Path) -> list[str]:
         raise DinoExtendError(f"{path} is not UTF-8 text. Save it as UTF-8, with one class name a line.") from error
     if path.suffix.lower() in (".json", ".yaml", ".yml"):
         raise DinoExtendError(f"{path} is not a plain list of names. Give a text file with one class name a line.")
+    text = re.sub(r"(?m)^[ \t]*#+[ \t]+\S.*$", "", text)  # comment lines; "#" and "#2 pencil" are names
     names = text.strip().splitlines()
     if len(names) == 1:  # DeepStream's "a;b;c", a comma list, or a row from a spreadsheet
         delimiter = next((mark for mark in ";,\t" if mark in text.strip()), ",")
@@ -181,3 +192,8 @@ def _bare(entry: str) -> str:
 def quoted(names: Iterable[str]) -> str:
     """Quoted so that they can be pasted into a spec."""
     return ", ".join(json.dumps(name, ensure_ascii=False) for name in names)
+
+
+def short_quoted(names: Iterable[str]) -> str:
+    """For a sentence, which stays short with any number of classes."""
+    return short_list([quoted([name]) for name in names])

@@ -5,8 +5,8 @@ import torch
 
 import dino_extend
 from dino_extend import DinoExtendError
-from dino_extend.checkpoint.architecture import architecture_from_spec, contradictions, read_architecture
-from dino_extend.checkpoint.detector import build_detector, checkpoint_of, teacher_detector
+from dino_extend.checkpoint.architecture import architecture_from_spec, read_architecture
+from dino_extend.checkpoint.detector import build_detector, checkpoint_of, contradictions, teacher_detector
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.checkpoint.surgery import add_classes

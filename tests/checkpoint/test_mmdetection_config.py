@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from dino_extend import inspect
-from dino_extend.checkpoint.architecture import contradictions, read_architecture
+from dino_extend.checkpoint.architecture import read_architecture
+from dino_extend.checkpoint.detector import contradictions
 from dino_extend.checkpoint.layouts.config_text import edit_config, read_config
 from dino_extend.checkpoint.layouts.mmdetection import MMDetection
 from dino_extend.checkpoint.layouts.mmdetection_config import updated_config

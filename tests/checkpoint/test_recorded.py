@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from dino_extend.checkpoint.architecture import architecture_from_spec, contradictions
-from dino_extend.checkpoint.detector import build_detector, checkpoint_of
+from dino_extend.checkpoint.architecture import architecture_from_spec
+from dino_extend.checkpoint.detector import build_detector, checkpoint_of, contradictions
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import file_contents, open_checkpoint
 from dino_extend.checkpoint.surgery import add_classes, drop_rows

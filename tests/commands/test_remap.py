@@ -178,3 +178,13 @@ def test_fresh_classes_without_any_old_one_leave_a_silent_background(tmp_path):
     assert remap(source, fresh_classes="x,b", classes="a,b,c").classes == ("b", "x")
     fresh = inspect(remap(source, fresh_classes="x,y", classes="a,b,c").output)
     assert (fresh.classes, fresh.untrained_rows) == (("BG", "x", "y"), (1, 2))
+
+
+def test_output_stays_short_with_many_classes(tmp_path):
+    names = [f"product {number}" for number in range(1200)]
+    result = remap(tao_file(tmp_path / "a.pth", 1200), "Bat", classes=names, merge_class={"few": names[1:99]})
+    shown = inspect(result.output)
+    for text in (str(result), str(shown)):
+        assert "Bat" in text and len(text.splitlines()) < 45 and len(text) < 5000
+    assert "merged from" in str(result)
+    assert all(name in shown.full_text() for name in names[99:])

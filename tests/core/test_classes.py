@@ -103,3 +103,16 @@ def test_a_class_is_found_by_name_before_number():
 def test_class_count_limit():
     with pytest.raises(DinoExtendError, match="over the limit"):
         classes.check_names([None] * (classes.MAX_CLASSES + 1), "The list")
+
+
+def test_the_coco_preset_is_torchvisions():
+    from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
+
+    theirs = FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
+    ours = classes.read_class_names("coco")
+    assert ["N/A" if name.startswith("unused_") else name for name in ours[1:]] == theirs[1:]
+
+
+def test_comments_in_a_names_file(tmp_path):
+    (path := tmp_path / "labels.txt").write_text("# Stationery\nBG\n#2 pencil\n#\n# Others\nbolt # 2\n")
+    assert classes.read_class_names(path) == ["BG", "#2 pencil", "#", "bolt # 2"]

@@ -7,7 +7,6 @@ from types import MappingProxyType
 from typing import Any, ClassVar
 
 import torch
-from timm.models.swin_transformer import get_relative_position_index
 from torch import Tensor
 
 from dino_extend.checkpoint.layouts.base import Extras, Layout, Tensors
@@ -131,6 +130,8 @@ class Keys:
         if isinstance(backbone, FanConfig):
             tensors = {name: torch.zeros(shape) for name, shape in _class_token_shapes(backbone.width).items()}
         elif isinstance(backbone, SwinConfig):
+            from timm.models.swin_transformer import get_relative_position_index  # too slow for `inspect` and `remap`
+
             index = get_relative_position_index(backbone.window, backbone.window)
             blocks = ((stage, block) for stage, depth in enumerate(backbone.stage_depths) for block in range(depth))
             tensors = {f"stages.{stage}.blocks.{block}.attn.relative_position_index": index for stage, block in blocks}

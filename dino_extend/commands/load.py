@@ -1,0 +1,52 @@
+"""`load`: a detector to use from Python."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from dino_extend.checkpoint.detector import build_detector
+from dino_extend.checkpoint.store import Checkpoint, open_checkpoint
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.preprocessing import Preprocessing, SizeSource
+from dino_extend.core.progress import working
+from dino_extend.deploy import tasks
+from dino_extend.deploy.model import Model, as_model
+from dino_extend.deploy.runtime import is_deployed, open_model
+from dino_extend.spec import ModelSpec, Spec
+
+
+@working("Loading the model")
+def load(
+    path: str | Path,
+    *,
+    classes: str | Path | Sequence[str] | None = None,
+    backbone: str | Path | None = None,
+    input_size: SizeSource | None = None,
+) -> Model:
+    """Load a detector as an ordinary `nn.Module`, in fp32, on the CPU and in evaluation mode.
+
+    `model.predict(image)` detects objects, and `model.predict_video(path)` does so frame by frame.
+    `model(images, padding_mask=None)` takes normalised (B, 3, H, W) images and a boolean (B, H, W) mask that is
+    true on padding, and returns `.pred_logits` and `.pred_boxes`. `model.classes` names the logits' columns.
+
+    Args:
+        path: A checkpoint of ours or of a supported family, a transformers detector's folder or hub id, or an
+            ONNX file or an engine.
+        classes: Names for a file that stores none: a labels file, a list, a comma list or a preset. By default
+            they come from a `labels.txt` beside it; classes left without a name are called `class_0` and so on.
+        backbone: The factory (`mine.py:name`, `package.module:name`) or Keras file that the checkpoint was trained
+            with. Such a backbone is never opened unless it is named here.
+        input_size: For `predict`, in place of the stored one: a short side, "SHORT,LONG" or "WIDTHxHEIGHT".
+    """
+    path, named = Path(path), ModelSpec(old_backbone=None if backbone is None else str(backbone))
+    opened = (
+        tasks.with_known_names(open_model(path), Spec(), classes)
+        if is_deployed(path)
+        else open_checkpoint(path, classes)
+    )
+    size = tasks.own_size(opened)
+    if input_size is not None:
+        size = (size or Preprocessing()).with_size(input_size)
+        if not isinstance(opened, Checkpoint) and opened.input_size not in (None, size.stretch_to):
+            raise DinoExtendError(f"{path} takes only the size that it was exported at. Leave out input_size.")
+    built = build_detector(opened, named) if isinstance(opened, Checkpoint) else opened
+    return as_model(built, size, opened.metadata.thresholds)
