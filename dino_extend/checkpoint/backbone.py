@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from dino_extend.checkpoint.containers import find_container
 from dino_extend.checkpoint.files import read_file
 from dino_extend.checkpoint.layouts.keys import is_unused
 from dino_extend.checkpoint.layouts.tao import BODY, DinoKeys
@@ -16,7 +17,6 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.models.backbones.foreign import ForeignBackbone, find_maps
 from dino_extend.models.dino.detector import Dino
 
-_CONTAINERS = ("state_dict", "model", "model_state_dict")
 _FIRST_LAYERS = ("patch_embed.backbone.stem.0.weight", "layer1.0.conv1.weight", "layers.0.blocks.0.attn.qkv.weight")
 _DETECTION_ONLY = ("out_norm", "learnable_downsample", *(f"norm{level}." for level in range(4)))  # of FAN; of Swin
 _LATE_MERGING = re.compile(r"^layers\.(\d)(?=\.downsample)")
@@ -52,11 +52,8 @@ def load_backbone(detector: Dino, path: Path) -> list[str]:
 
 
 def _tensors(path: Path) -> dict[str, Tensor]:
-    contents = read_file(path)
-    if not isinstance(contents, Mapping):
-        return {}
-    weights = next((contents[key] for key in _CONTAINERS if isinstance(contents.get(key), Mapping)), contents)
-    return {str(key): value for key, value in weights.items() if isinstance(value, Tensor)}
+    container = find_container(read_file(path), path)
+    return container.tensors if container else {}
 
 
 def _from_the_root(tensors: dict[str, Tensor], path: Path) -> dict[str, Tensor]:

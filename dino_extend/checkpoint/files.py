@@ -10,8 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 from dino_extend.checkpoint import inert_pickle
-from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.errors import DinoExtendError, OutOfMemoryError
 from dino_extend.core.files import atomic_write
+from dino_extend.core.memory import reading
 
 CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt")
 MAX_FILE_BYTES = 32 * 2**30
@@ -40,7 +41,10 @@ def read_file(path: str | Path, *, mmap: bool = False) -> object:
     if not is_safetensors and not start.startswith((_ZIP, _PICKLE)):
         raise DinoExtendError(f"{path} {_what_it_is(path, start)}.")
     try:
-        contents = load_file(path) if is_safetensors else _unpickle(path, mmap and start.startswith(_ZIP))
+        with reading(path, f"It needs about {path.stat().st_size / 1e6:,.0f} MB: free some memory, and try again."):
+            contents = load_file(path) if is_safetensors else _unpickle(path, mmap and start.startswith(_ZIP))
+    except OutOfMemoryError:
+        raise
     except Exception as error:  # a damaged file can make the readers raise anything
         raise DinoExtendError(f"{path} {_why_unreadable(path)}.") from error
     if isinstance(contents, dict) and contents.get("state_dict_encrypted"):

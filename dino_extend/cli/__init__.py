@@ -9,6 +9,9 @@ import typer
 
 from dino_extend.cli import deploying, labelling, preparing, running, training
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.memory import is_out_of_memory
+
+_SAVE_MEMORY = "Free some, or lower the batch size, the input size or dataset.workers."
 
 app = typer.Typer(
     add_completion=False,
@@ -67,6 +70,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="dino-extend")
-    except (DinoExtendError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(1)
+    except Exception as error:
+        if is_out_of_memory(error):
+            cause = str(error).strip().partition("\n")[0][:200]
+            sys.exit(_failed(f"Ran out of memory{f' ({cause})' if cause else ''}. {_SAVE_MEMORY}"))
+        if isinstance(error, DinoExtendError | OSError):
+            sys.exit(_failed(str(error)))
+        raise
+
+
+def _failed(message: str) -> int:
+    print(f"Error: {message}", file=sys.stderr)
+    return 1

@@ -120,3 +120,10 @@ def test_missing_and_oversized(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_FILE_BYTES", 100)
     with pytest.raises(DinoExtendError, match="over the limit"):
         read_file(tao_file(tmp_path / "a.pth"))
+
+
+@pytest.mark.parametrize("allocate", [bytearray, torch.empty])
+def test_a_lack_of_memory_is_not_taken_for_damage(tmp_path, monkeypatch, allocate):
+    monkeypatch.setattr(torch, "load", lambda *_, **__: allocate(2**58))  # refused at once: no address space has room
+    with pytest.raises(DinoExtendError, match=r"out of memory while reading .*a\.pth"):
+        read_file(tao_file(tmp_path / "a.pth"))

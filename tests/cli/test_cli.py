@@ -14,6 +14,7 @@ import dino_extend
 from dino_extend.cli import main
 
 COMMANDS = ["demo", "inspect", "remap", "validate", "train", "evaluate", "inference", "compare"]
+SAVE_MEMORY = "Free some, or lower the batch size, the input size or dataset.workers."
 ROOT = Path(__file__).parents[2]
 SPEC, A, B, OUT = Path("s.yaml"), Path("a.pth"), Path("b.pth"), Path("out")
 LABEL = {"output": Path("labels.json"), **dict.fromkeys(["model", "labels", "threshold", "classes", "backbone"])}
@@ -115,6 +116,12 @@ def test_json_is_alone_on_stdout(api, capsys):
     [
         (dino_extend.DinoExtendError("Fix it."), 1, "Error: Fix it.\n"),
         (OSError(28, "No space left", "a.pth"), 1, "Error: [Errno 28] No space left: 'a.pth'\n"),
+        (MemoryError(), 1, f"Error: Ran out of memory. {SAVE_MEMORY}\n"),
+        (
+            RuntimeError("can't allocate memory\nC++"),
+            1,
+            f"Error: Ran out of memory (can't allocate memory). {SAVE_MEMORY}\n",
+        ),
         (KeyboardInterrupt(), 130, ""),
     ],
 )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from dino_extend.checkpoint.containers import Container, find_container, surroundings
 from dino_extend.checkpoint.layouts.base import Layout, Role
 from dino_extend.checkpoint.layouts.mmdetection import MMDetection
 from dino_extend.checkpoint.layouts.tao import Idea, Tao
@@ -18,7 +19,6 @@ FILE_LAYOUTS = (Idea(), TAO, MMDetection())  # IDEA's first: TAO's takes any fil
 
 __all__ = ["FILE_LAYOUTS", "TAO", "Layout", "Role"]
 
-_CONTAINERS = ("state_dict", "model", "model_state_dict", None)  # None: the file is a bare dictionary of weights
 _SUPPORTED = "give a TAO, IDEA or MMDetection DINO checkpoint, or a folder that transformers saved"
 # Part of a key, and what it gives away. Some of these share our families' markers, so they are looked for first.
 _OTHER_FAMILIES = {
@@ -40,15 +40,15 @@ class Weights(NamedTuple):
 
 def find_weights(contents: object, path: Path) -> Weights:
     """Split `contents` into one model's weights and the rest."""
-    if not isinstance(contents, dict):
-        raise DinoExtendError(f"{path} holds a pickled object, not named weights: save the model's state_dict().")
-    container, state = _find_state(contents, path)
-    if (
-        isinstance(contents.get("config"), dict) and "processor" in contents
-    ):  # a transformers folder, or our copy of one
-        own = Transformers(family_of(contents["config"], path), state, path)
+    container = find_container(contents, path, _has_marker)
+    if container is None:
+        what = "no weights" if isinstance(contents, dict) else "a pickled object, not named weights"
+        raise DinoExtendError(f"{path} holds {what}: save the model's state_dict().")
+    state, extras = container.tensors, surroundings(contents, container)
+    if isinstance(extras.get("config"), dict) and "processor" in extras:  # a transformers folder, or our copy of one
+        own = Transformers(family_of(extras["config"], path), state, path)
         _check_class_tensors(own, state, path)
-        return Weights(own, state, "", _rest(contents, container, set(state), own))
+        return Weights(own, state, "", _with_neighbours(extras, container, set(state), own))
     for clue, family in _OTHER_FAMILIES.items():
         if any(clue in key for key in state):
             raise DinoExtendError(f"{path} is {family}, which is not supported: {_SUPPORTED}.")
@@ -57,21 +57,15 @@ def find_weights(contents: object, path: Path) -> Weights:
         if prefix is None:
             continue
         tensors = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-        if layout.claims(container, prefix, tensors):
+        if layout.claims(container.place[-1] if container.place else None, prefix, tensors):
             _check_class_tensors(layout, tensors, path)
             taken = {prefix + key for key in tensors}
-            return Weights(layout, tensors, prefix, _rest(contents, container, taken, layout))
+            return Weights(layout, tensors, prefix, _with_neighbours(extras, container, taken, layout))
     raise DinoExtendError(f"{path} {_what_it_holds(state)}.")
 
 
-def _find_state(contents: dict[Any, Any], path: Path) -> tuple[str | None, dict[str, Tensor]]:
-    for container in _CONTAINERS:
-        entries = contents if container is None else contents.get(container)
-        if isinstance(entries, dict):
-            state = {key: item for key, item in entries.items() if isinstance(key, str) and isinstance(item, Tensor)}
-            if state:
-                return container, state
-    raise DinoExtendError(f"{path} holds no weights under 'state_dict' or 'model': save the model's state_dict().")
+def _has_marker(keys: Iterable[str]) -> bool:
+    return any(_find_prefix(keys, layout.marker) is not None for layout in FILE_LAYOUTS)
 
 
 def _find_prefix(keys: Iterable[str], marker: str) -> str | None:
@@ -79,14 +73,11 @@ def _find_prefix(keys: Iterable[str], marker: str) -> str | None:
     return min(prefixes, key=lambda prefix: ("ema" in prefix or "teacher" in prefix, len(prefix)), default=None)
 
 
-def _rest(contents: dict[Any, Any], container: str | None, taken: set[str], layout: Layout) -> dict[str, Any]:
-    """All but the tensors `taken`. Their neighbours stay under the weights' key, to be written back beside them."""
-    if container is None:
-        extras = {key: value for key, value in contents.items() if not isinstance(value, Tensor)}
-        neighbours = {key: value for key, value in contents.items() if key not in extras and key not in taken}
-    else:
-        extras = {key: value for key, value in contents.items() if key != container}
-        neighbours = {key: value for key, value in contents[container].items() if key not in taken}
+def _with_neighbours(extras: dict[str, Any], container: Container, taken: set[str], layout: Layout) -> dict[str, Any]:
+    """The container's entries that are not `taken` go under the weights' key, to be written back beside them."""
+    entries = container.entries if container.place else container.tensors
+    neighbours = {key: value for key, value in entries.items() if key not in taken}
+    extras = {key: value for key, value in extras.items() if key != layout.weights_key}
     return extras | {layout.weights_key: neighbours} if neighbours else extras
 
 

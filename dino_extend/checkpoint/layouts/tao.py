@@ -113,7 +113,8 @@ class Idea(DinoLayout):
     def claims(self, container: str | None, prefix: str, tensors: Tensors) -> bool:
         is_taos = any(key.startswith(f"{BODY}patch_embed.") for key in tensors)  # FAN, or Swin where TAO keeps it
         is_ideas = f"{_IDEAS_SWIN}patch_embed.proj.weight" in tensors
-        return self.head in tensors and (is_ideas or (container == "model" and "model." not in prefix and not is_taos))
+        is_saved_as_ideas = container in ("model", "ema_model") and "model." not in prefix
+        return self.head in tensors and (is_ideas or (is_saved_as_ideas and not is_taos))
 
     def settings(self, extras: Extras) -> dict[str, int | float | list[int]]:
         args = _args(extras)
