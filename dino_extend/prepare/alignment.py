@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from dino_extend.core.classes import is_background, nearest, quoted
-from dino_extend.core.display import text_table
-from dino_extend.core.findings import Findings
+from dino_extend.core.classes import is_background, nearest, quoted, short_quoted
+from dino_extend.core.display import Table
+from dino_extend.core.findings import Findings, counted
 from dino_extend.data.annotations import Annotations, Boxes, ImageRecord
 from dino_extend.data.image_set import Coverage, ImageSet
 from dino_extend.data.source import Source, load_source
-from dino_extend.prepare.class_names import Vocabulary
+from dino_extend.prepare.class_names import Vocabulary, in_id_order
 from dino_extend.prepare.parents import with_parent_boxes
 from dino_extend.prepare.start import Start
 from dino_extend.spec import DataSource
@@ -53,7 +53,7 @@ def align(source: Source, classes: Sequence[str], vocabulary: Vocabulary, findin
         for class_id in np.flatnonzero(images.box_counts()).tolist()
         if is_background(classes[class_id])
     ]:
-        message = f"{annotations.origin} has boxes of {quoted(unseen)}, which stands for no object."
+        message = f"{annotations.origin} has boxes of {short_quoted(unseen)}, which stands for no object."
         findings.warn("background_boxes", f"{message} Rename that category, or add it to dataset.ignore_classes.")
     return Aligned(source, class_ids, boxes, images, with_parent_boxes(images, source, classes, vocabulary))
 
@@ -61,10 +61,30 @@ def align(source: Source, classes: Sequence[str], vocabulary: Vocabulary, findin
 def note_lacking(source: Source, classes: Sequence[str], vocabulary: Vocabulary, findings: Findings) -> None:
     """Outside training, a class that the model lacks does no harm."""
     if lacking := vocabulary.lacking([source], classes):
-        message = (
-            f"{source.annotations.origin} has boxes of {quoted(lacking)}, which the model lacks. They are left out."
-        )
-        findings.note("unknown_class", message)
+        message = f"{source.annotations.origin} has boxes of {short_quoted(lacking)}, which the model lacks."
+        findings.note("unknown_class", f"{message} They are left out.")
+
+
+def note_ids_for_tao(parts: Sequence[Aligned], num_classes: int, findings: Findings) -> None:
+    """One line on what TAO, which takes a category's id as its class id, would make of the run's COCO files."""
+    harms = {part.source.annotations.origin: harm for part in parts if (harm := _harm_in_tao(part, num_classes))}
+    if harms:
+        origin, harm = next(iter(harms.items()))
+        others = f" (and {counted(len(harms) - 1, 'more file')})" if len(harms) > 1 else ""
+        message = f"Categories are matched by name. TAO goes by id, and with {origin}{others} would {harm}"
+        findings.note("ids_remapped", f"{message}; `validate --write-fixed DIR` writes copies for it.")
+
+
+def _harm_in_tao(aligned: Aligned, num_classes: int) -> str | None:
+    if aligned.source.annotations.format != "coco":
+        return None
+    class_id_of = dict(zip(aligned.source.annotations.categories, aligned.class_ids, strict=True))
+    for category, boxes in reversed(in_id_order(aligned.source)):
+        if boxes and class_id_of[category] not in (None, category.position):
+            if category.position is not None and 0 <= category.position < num_classes:
+                return f"learn {quoted([category.name])} as class {category.id}, not {class_id_of[category]}"
+            return f"crash on id {category.id} ({quoted([category.name])})"
+    return None
 
 
 def _declared_classes(
@@ -159,7 +179,11 @@ def _apply_statements(
 
 
 def load_sources(
-    by_role: Mapping[str, Sequence[DataSource]], findings: Findings, cache: Path | None = None
+    by_role: Mapping[str, Sequence[DataSource]],
+    findings: Findings,
+    cache: Path | None = None,
+    *,
+    skip_broken: bool | None = None,
 ) -> list[Source]:
     """The sources that can be read. One that has two roles is read once. A replay video's frames go to `cache`."""
     sources: list[Source] = []
@@ -167,7 +191,8 @@ def load_sources(
         for spec in specs:
             same = next((source for source in sources if source.spec == spec and source.role != "replay"), None)
             with findings.catching("unreadable_source"):
-                sources.append(replace(same, role=role) if same else load_source(role, spec, findings, cache))
+                source = same or load_source(role, spec, findings, cache, skip_broken=skip_broken)
+                sources.append(replace(source, role=role) if same else source)
     return sources
 
 
@@ -186,6 +211,6 @@ def join_images(parts: Sequence[Aligned], num_classes: int) -> ImageSet:
 
 def note_names_from_data(start: Start, findings: Findings) -> None:
     if start.named_by_data:
-        table = text_table(("class id", "name"), enumerate(start.classes)).replace("\n", "\n    ")
+        table = Table(("class id", "name"), list(enumerate(start.classes))).shortened("`validate --json` lists all.")
         message = "The unnamed classes take their names from the data, in id order. model.classes overrides this."
-        findings.note("names_from_data", f"{message}\n    {table}")
+        findings.note("names_from_data", f"{message}\n{table}".replace("\n", "\n    "))

@@ -8,12 +8,17 @@ from dino_extend.data.source import Source
 from dino_extend.spec import Spec
 
 
+def _spelling(name: str) -> str:
+    """KITTI files, ours among them, have underscores for the spaces in a name."""
+    return "_".join(name_key(name).split())
+
+
 class Vocabulary:
     def __init__(
         self, aliases: Mapping[str, str], ignored: Iterable[str], parents: Mapping[str, str] | None = None
     ) -> None:
-        self._aliases = {name_key(name): meaning.strip() for name, meaning in aliases.items()}
-        self._ignored = set(map(name_key, ignored))
+        self._aliases = {_spelling(name): meaning.strip() for name, meaning in aliases.items()}
+        self._ignored = set(map(_spelling, ignored))
         self._parents = {name_key(self.meaning(name)): self.meaning(parent) for name, parent in (parents or {}).items()}
 
     @staticmethod
@@ -21,13 +26,13 @@ class Vocabulary:
         return Vocabulary(spec.dataset.class_aliases, spec.dataset.ignore_classes, spec.model.class_parents)
 
     def meaning(self, name: str) -> str:
-        return self._aliases.get(name_key(name), name)
+        return self._aliases.get(_spelling(name), name)
 
     def is_aliased(self, name: str) -> bool:
         return name_key(self.meaning(name)) != name_key(name)
 
     def is_ignored(self, name: str) -> bool:
-        return not self._ignored.isdisjoint(map(name_key, (name, self.meaning(name))))
+        return not self._ignored.isdisjoint(map(_spelling, (name, self.meaning(name))))
 
     def ancestors(self, name: str) -> list[str]:
         """The classes that `name` is a kind of, nearest first. In a cycle, it is among them."""
@@ -40,18 +45,20 @@ class Vocabulary:
 
     def class_ids(self, names: Iterable[str], classes: Sequence[str]) -> list[int | None]:
         """The class id of each of the data's names; None if it is ignored or the model lacks it."""
-        class_id_at = {name_key(name): class_id for class_id, name in reversed(list(enumerate(classes)))}
-        return [None if self.is_ignored(name) else class_id_at.get(name_key(self.meaning(name))) for name in names]
+        ids = list(enumerate(classes))[::-1]
+        exact, loose = ({key(name): class_id for class_id, name in ids} for key in (name_key, _spelling))
+        meanings = (None if self.is_ignored(name) else self.meaning(name) for name in names)
+        return [None if name is None else exact.get(name_key(name), loose.get(_spelling(name))) for name in meanings]
 
     def lacking(self, sources: Iterable[Source], classes: Sequence[str], *, boxless_too: bool = False) -> list[str]:
         """The classes that the sources have boxes of and `classes` lacks, in id order."""
-        known = set(map(name_key, classes))
+        known = set(map(_spelling, classes))
         found: dict[str, str] = {}
         for source in sources:
             for category, boxes in in_id_order(source):
                 is_class = boxes or (boxless_too and not category.is_parent and not is_background(category.name))
                 if is_class and not self.is_ignored(category.name):
-                    found.setdefault(name_key(self.meaning(category.name)), self.meaning(category.name))
+                    found.setdefault(_spelling(self.meaning(category.name)), self.meaning(category.name))
         return [name for key, name in found.items() if key not in known]
 
 
@@ -61,21 +68,33 @@ def in_id_order(source: Source) -> list[tuple[Category, int]]:
     return sorted(pairs, key=lambda pair: (pair[0].position is None, pair[0].position or 0, name_key(pair[0].name)))
 
 
-def names_from_data(known: Sequence[str | None], sources: Sequence[Source], vocabulary: Vocabulary) -> list[str] | None:
+def names_from_data(
+    known: Sequence[str | None], sources: Sequence[Source], vocabulary: Vocabulary, *, background_first: bool = False
+) -> list[str] | None:
     """`known` with its gaps filled, or None if no source fits or those that fit disagree.
 
     A source fits if it lists one category per class, and in id order has the known names where they are in `known`.
+    With `background_first`, it may instead have the ids 1, 2, ... and leave class 0 unlisted, as is usual for TAO.
     """
-    fits = [names for source in sources if (names := _fit(known, source, vocabulary))]
+    fits = [names for source in sources if (names := _fit(known, source, vocabulary, background_first))]
     return fits[0] if len({tuple(map(name_key, names)) for names in fits}) == 1 else None
 
 
-def _fit(known: Sequence[str | None], source: Source, vocabulary: Vocabulary) -> list[str] | None:
+def _fit(
+    known: Sequence[str | None], source: Source, vocabulary: Vocabulary, background_first: bool
+) -> list[str] | None:
     if any(category.position is None for category in source.annotations.categories):
         return None
     # A Roboflow parent or an ignored class may or may not be in the model; only the count can tell.
-    for keep_parents, keep_ignored in ((False, False), (True, False), (False, True), (True, True)):
-        listed = listed_classes(source, vocabulary, keep_parents, keep_ignored)
+    listings = [
+        _positions(source, vocabulary, keep_parents, keep_ignored)
+        for keep_parents, keep_ignored in ((False, False), (True, False), (False, True), (True, True))
+    ]
+    for positions in listings:
+        listed = list(positions)
+        is_from_one = list(positions.values()) == list(range(1, len(known))) and not any(map(is_background, listed))
+        if background_first and listed and is_from_one:
+            listed.insert(0, known[0] or BACKGROUND)
         if len(listed) != len(known):
             continue
         pairs = list(zip(known, listed, strict=True))
@@ -84,13 +103,17 @@ def _fit(known: Sequence[str | None], source: Source, vocabulary: Vocabulary) ->
     return None
 
 
-def listed_classes(
-    source: Source, vocabulary: Vocabulary, keep_parents: bool = False, keep_ignored: bool = False
-) -> list[str]:
+def listed_classes(source: Source, vocabulary: Vocabulary) -> list[str]:
     """The source's classes in id order. An alias takes no place of its own if its meaning has one."""
+    return list(_positions(source, vocabulary, keep_parents=False, keep_ignored=False))
+
+
+def _positions(
+    source: Source, vocabulary: Vocabulary, keep_parents: bool, keep_ignored: bool
+) -> dict[str, float | None]:
     categories = in_id_order(source)
     direct = {name_key(category.name) for category, _ in categories if not vocabulary.is_aliased(category.name)}
-    names: dict[str, str] = {}
+    found: dict[str, tuple[str, float | None]] = {}
     for category, boxes in categories:
         name = vocabulary.meaning(category.name)
         if category.is_parent and not boxes:
@@ -100,5 +123,5 @@ def listed_classes(
         else:
             wanted = not (vocabulary.is_aliased(category.name) and name_key(name) in direct)
         if wanted:
-            names.setdefault(name_key(name), name)
-    return list(names.values())
+            found.setdefault(name_key(name), (name, category.position))
+    return dict(found.values())

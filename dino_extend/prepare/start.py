@@ -1,7 +1,5 @@
 """The detector that a task starts from: the spec's checkpoint, its remap, or itself with other classes in memory."""
 
-import json
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,19 +13,15 @@ from dino_extend.core.classes import (
     display_names,
     is_background,
     name_key,
-    nearest,
-    quoted,
     short_list,
+    short_quoted,
 )
 from dino_extend.core.findings import Findings
 from dino_extend.data.source import Source
+from dino_extend.prepare.class_advice import ASK_FOR_NAMES as ASK_FOR_NAMES
+from dino_extend.prepare.class_advice import fewer_classes, lacking_classes, unnamed_classes
 from dino_extend.prepare.class_names import Vocabulary, listed_classes, names_from_data
 from dino_extend.prepare.stored_size import stored_size, with_stored_size
-
-ASK_FOR_NAMES = (
-    "Give the class names, from class id 0: set model.classes (a file, a list, peoplenet or coco), "
-    "pass --classes to remap, or put a labels.txt beside the checkpoint."
-)
 
 
 @dataclass(frozen=True)
@@ -76,17 +70,21 @@ class StartChooser:
         matching = self._matching(remaps, base)
         if len(matching) == 1:
             remap = matching[0]
-            adds = f"the remap of {base.path} that adds {quoted(remap.new_classes)}"
+            adds = f"the remap of {base.path} that adds {short_quoted(remap.new_classes)}"
             self.findings.note("start", f"Starting from {remap.path}, {adds}.")
             return remap
         if matching:
             message = f"Several remaps of {base.path} fit the data. Set train.pretrained_model_path to one of them."
             self.findings.warn("several_remaps", message, (remap.path for remap in matching))
         if grown := self._grown(base):
-            added = quoted(grown.classes[base.num_classes :])
+            added = short_quoted(grown.classes[base.num_classes :])
             asked = f"as dataset.num_classes asks for {self.num_classes} classes"
             self.findings.note("start", f"Adding {added} to {base.path} in memory, {asked}. The file is unchanged.")
             return grown
+        if self.asks_for_fewer(base) and (named is None or self._lacking(named.classes)):
+            message = fewer_classes(base, self._counted_classes() or [], self.num_classes)
+            self.findings.error("unknown_class" if named else "unnamed_rows", message)
+            return named or Start(base, display_names(base.metadata.classes), settled=False)
         if named is None or (named.named_by_data and self._expects_new_class(base, remaps)):
             return self._unnamed(base)
         return self._requiring_every_class(named)
@@ -136,8 +134,12 @@ class StartChooser:
         known = checkpoint.metadata.classes
         if None not in known:
             return Start(checkpoint, display_names(known))
-        names = names_from_data(known, self.sources, self.vocabulary)
+        names = self._names_from_data(checkpoint)
         return Start(with_names(checkpoint, names), names, named_by_data=True) if names else None
+
+    def _names_from_data(self, checkpoint: Checkpoint, added: int = 0) -> list[str] | None:
+        known, background_first = [*checkpoint.metadata.classes, *[None] * added], checkpoint.layout.background_first
+        return names_from_data(known, self.sources, self.vocabulary, background_first=background_first)
 
     def _matching(self, remaps: Sequence[Checkpoint], base: Checkpoint) -> list[Start]:
         """The distinct remaps that have every class with boxes."""
@@ -158,7 +160,7 @@ class StartChooser:
         if not 0 < count <= MAX_CLASSES:
             return None
         if None in known:
-            names = names_from_data([*known, *[None] * count], self.sources, self.vocabulary)
+            names = self._names_from_data(base, count)
         else:
             old = display_names(known)
             names = next((old + new for new in self._further_classes(old) if len(new) == count), None)
@@ -195,46 +197,3 @@ def _inherit_names(remap: Checkpoint, base: Checkpoint) -> Checkpoint:
     return with_names(
         remap, [name or (old[class_id] if class_id < len(old) else None) for class_id, name in enumerate(known)]
     )
-
-
-def remap_command(checkpoint: Checkpoint, names: Sequence[str]) -> str:
-    additions = (word for name in names for word in ("--add-class", name))
-    return shlex.join(["dino-extend", "remap", str(checkpoint.path), *additions])
-
-
-def lacking_classes(
-    lacking: Sequence[str], classes: Sequence[str], checkpoint: Checkpoint | None, num_classes: int | None
-) -> str:
-    guesses = {name: guess for name in lacking if (guess := nearest(name, classes))}
-    lines = [f"The training data has boxes of {quoted(lacking)}, but the model has only {short_list(classes)}."]
-    lines += [f"The nearest class to {quoted([name])} is {quoted([guess])}." for name, guess in guesses.items()]
-    if checkpoint is None:
-        lines.append("For a new class, add its name to model.classes.")
-    else:
-        lines += ["For a new class, run this and try again:", f"  {remap_command(checkpoint, lacking)}"]
-    if checkpoint and num_classes:
-        lines.append(f"Or change dataset.num_classes from {num_classes} to {len(classes) + len(lacking)}.")
-    if checkpoint:
-        lines.append("To fine-tune to the data's classes alone, set train.fresh_classes: true")
-    aliases = json.dumps(guesses or {lacking[0]: "ITS CLASS"}, ensure_ascii=False)
-    lines.append(f"For another name of a class, set dataset.class_aliases: {aliases}")
-    lines.append(f"To leave the boxes out, set dataset.ignore_classes: [{quoted(lacking)}]")
-    return "\n    ".join(lines)
-
-
-def unnamed_classes(
-    checkpoint: Checkpoint, num_classes: int | None, listings: Sequence[tuple[Source, Sequence[str]]]
-) -> str:
-    """`listings` has each source and the classes that it lists, in id order."""
-    known = checkpoint.metadata.classes
-    added = quoted(known[class_id] or "" for class_id in checkpoint.metadata.untrained_rows)
-    needed = f"exactly {max(len(known), num_classes or 0)} categories" + (f", with {added} last" if added else "")
-    lines = [
-        f"{checkpoint.path} has no names for {known.count(None)} of its {len(known)} classes. {ASK_FOR_NAMES}",
-        f"The data can supply them only if, in id order, it lists {needed}, and its sources agree.",
-    ]
-    lines += [f"{source.annotations.origin} lists {len(names)}: {short_list(names)}" for source, names in listings]
-    if further := next((names[len(known) :] for _, names in listings if len(names) > len(known)), None):
-        lines += [f"If the last {len(further)} of those are new, run this and try again:"]
-        lines += [f"  {remap_command(checkpoint, further)}"]
-    return "\n    ".join(lines)

@@ -194,3 +194,9 @@ def test_replay_sources_follow_the_training_sources(named, bats, tmp_path):
     assert experiment.replay.tolist() == [False, False, True, True]
     assert experiment.train.coverage[2:].tolist() == [[ALL, NO, ALL, NO, NO], [ALL, NO, NO, NO, NO]]
     assert (experiment.train.path(3), experiment.train.sizes[3].tolist()) == (image, [30, 20])
+
+
+def test_the_note_on_taos_ids_is_one_line_for_all_files(named, tmp_path):
+    first, second, third = (write_coco(tmp_path, coco(CLASSES, BOXES, name), f"{name}.json") for name in "abc")
+    note = found(prepare(named, first, second, val_data_sources=[third], num_classes=5).report, "note")["ids_remapped"]
+    assert note.count("TAO") == 1 and "\n" not in note and "2 more files" in note

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -17,6 +18,7 @@ from tests.datasets import (
     write_labels,
     write_remap,
 )
+from tests.tao_cases import tiny_checkpoint
 
 
 @pytest.fixture
@@ -98,7 +100,7 @@ def test_names_from_the_data_are_shown(nameless, bats):
 
 
 @pytest.mark.parametrize(
-    "categories", [["Person", "Face", "Bag", BAT], [BAT, *OLD], ["Person", BAT], [*OLD, "Ball", BAT]]
+    "categories", [dict(enumerate([*OLD[1:], BAT])), [BAT, *OLD], ["Person", BAT], [*OLD, "Ball", BAT]]
 )
 @pytest.mark.parametrize("start_from_remap", [False, True])
 def test_any_other_listing_asks_for_the_names(nameless, tmp_path, categories, start_from_remap):
@@ -166,6 +168,60 @@ def test_fine_tuning_to_the_datas_own_classes(request, kind, override, tmp_path)
     assert "data's own classes" in found(experiment.report, "note")["start"]
 
 
-def test_a_smaller_num_classes_drops_nothing_while_retention_is_on(named, tmp_path):
-    report = prepare(named, write_coco(tmp_path, coco(["Bag", BAT], one_box_each("Bag", BAT))), num_classes=3).report
-    assert "train.fresh_classes" in found(report, "error")["unknown_class"]
+@pytest.mark.parametrize("kind", ["named", "nameless"])
+def test_a_smaller_num_classes_drops_nothing_until_the_advised_key_is_set(request, kind, tmp_path):
+    source = write_coco(tmp_path, coco(["biscuits", "soda"], one_box_each("biscuits", "soda")))
+    spec = make_spec(request.getfixturevalue(kind), source, num_classes=3)
+    (error,) = found(prepare_training(load_spec(spec)).report, "error").values()
+    assert "train.fresh_classes: true" in error and "--add-class" not in error
+    experiment = prepare_training(load_spec(spec, ["train.fresh_classes=true"]))
+    assert experiment.report.ok and experiment.classes == ["BG", "biscuits", "soda"]
+
+
+@pytest.mark.parametrize("num_classes", [None, 4])
+def test_ids_from_one_leave_class_zero_to_the_background(nameless, tmp_path, num_classes):
+    source = write_coco(tmp_path, coco(OLD[1:], one_box_each("Bag", "Person")))
+    experiment = prepare(nameless, source, num_classes=num_classes)
+    assert experiment.report.ok
+    assert (experiment.classes, experiment.train.class_ids.tolist()) == (OLD, [3, 1])
+    assert "ids_remapped" not in found(experiment.report, "note")
+
+
+@pytest.mark.parametrize("remapped", [False, True])
+def test_ids_from_one_with_a_new_class(nameless, tmp_path, remapped):
+    if remapped:
+        write_remap(nameless, BAT)
+    source = write_coco(tmp_path, coco([*OLD[1:], BAT], one_box_each("Person", BAT)))
+    experiment = prepare(nameless, source, num_classes=None if remapped else 5)
+    assert experiment.report.ok and experiment.checkpoint.metadata.untrained_rows == (4,)
+    assert (experiment.classes, experiment.train.class_ids.tolist()) == ([*OLD, BAT], [1, 4])
+
+
+@pytest.mark.parametrize(
+    "categories", [dict(enumerate(OLD[1:])), {1: "Person", 2: "Face", 7: "Bag"}, OLD[:2] + OLD[3:]]
+)
+def test_other_ids_do_not_imply_a_background(nameless, tmp_path, categories):
+    source = write_coco(tmp_path, coco(categories, one_box_each("Person")))
+    assert list(found(prepare(nameless, source).report, "error")) == ["unnamed_rows"]
+
+
+@pytest.mark.parametrize("categories", [[BAT], {1: "Person", 4: BAT}, [BAT, "Face", "Person"]])
+def test_the_line_that_the_error_gives_makes_the_spec_run(nameless, tmp_path, categories):
+    spec = make_spec(nameless, write_coco(tmp_path, coco(categories, one_box_each(BAT))), num_classes=5)
+    error = found(prepare_training(load_spec(spec)).report, "error")["unnamed_rows"]
+    spec["model"] = yaml.safe_load(re.search(r"(?m)^ +classes: .+$", error)[0])
+    experiment = prepare_training(load_spec(spec))
+    assert experiment.report.ok and experiment.classes == [*OLD, BAT]
+
+
+def test_the_line_has_a_place_for_each_class_of_an_unknown_model(tmp_path):
+    source = write_coco(tmp_path, coco([BAT], one_box_each(BAT)))
+    report = prepare(tiny_checkpoint(tmp_path / "a.pth", 3), source, num_classes=4).report
+    assert "  classes: [BG, NAME_1, NAME_2]\n" in found(report, "error")["unnamed_rows"]
+
+
+def test_advice_stays_short_with_many_new_classes(named, tmp_path):
+    names = [f"product {number}" for number in range(200)]
+    source = write_coco(tmp_path, coco(names, [[(name, [10, 20, 30, 40]) for name in names]]))
+    error = found(prepare(named, source).report, "error")["unknown_class"]
+    assert "dataset.num_classes: 204" in error and len(error) < 1000
