@@ -1,14 +1,16 @@
 """Everything that only a GPU can show, in one go. It needs no network and no data.
 
-    python scripts/gpu_check.py [--peer PATH/peer.py]
+    python scripts/gpu_check.py [--peer PATH/peer.py] [--only TEXT ...]
 
-It checks the Triton kernels, trains in each precision, runs `train`, `evaluate` and the demo, and prints benchmarks.
+It checks the Triton kernels, trains in each precision, and prints benchmarks. It runs `train` and `evaluate` in every
+mode, `predict`, the plugin, `label` and the demo; with their extras, also video and each of transformers' families.
 It holds speed, memory and waits for the GPU to the targets in gpu_targets.py; the step's target needs `--peer`.
 With the tensorrt package, it also exports the demo's detector, builds engines from it and verifies them.
 A part that fails does not stop the others; the exit status is 1 if any did. `--device cpu --small` tries the script.
 """
 
 import argparse
+import os
 import sys
 import tempfile
 import traceback
@@ -21,19 +23,21 @@ from pathlib import Path
 
 import bench_attention
 import bench_step
+import gpu_features as features
 import gpu_targets
 import torch
 from bench_step import DTYPES, Workload
 
 import dino_extend
+from dino_extend.core.devices import pick_device
 from dino_extend.models.architecture import Architecture, FanConfig
+from dino_extend.models.transformers.families import FAMILIES
 from dino_extend.ops import TOLERANCES, backend_name, check_kernel
-from dino_extend.toy import DETECTOR, NEW_CLASS, TRAIN_YAML
+from dino_extend.toy import DETECTOR
 from dino_extend.toy.scenes import write_scenes
 from dino_extend.training.hardware import choose_precision
 
 TRAINING_STEPS = 12  # fp16's loss scaler may skip the first few
-SCENES = 4
 ENGINE_SCENES = 64  # enough that rounding alone moves no class by a point
 ROOM_FOR_BOTH_SIDES = 30e9  # bytes; on a smaller card, the benchmarks use activation checkpointing
 SMALL = Architecture(FanConfig(16, 1, 2, 0, (1, 1), (8, 16), 16), 4, 5, width=32, encoder_layers=1, decoder_layers=1)
@@ -59,28 +63,41 @@ def check_training(workload: Workload) -> str:
     return summary
 
 
-def check_commands(device: str, mode: str) -> str:
-    """What an 8 GB card of capability 7.5 runs, whatever this one is: Lightning in fp16, recomputing, and resumed."""
-    settings = [f"train.retention.mode={mode}", f"train.num_gpus={int(device == 'cuda')}", "dataset.workers=2"]
-    settings += ["train.precision=fp16", "train.activation_checkpoint=true"]
-    with tempfile.TemporaryDirectory() as name:
-        folder, spec = Path(name), Path(name) / "train.yaml"
-        write_scenes(folder / "scenes/train", SCENES, seed=1, labelled=["circle", NEW_CLASS])
-        write_scenes(folder / "scenes/val", SCENES, seed=2)
-        dino_extend.remap(DETECTOR, NEW_CLASS, output=folder / f"{DETECTOR.stem}_add_{NEW_CLASS}.pth")
-        spec.write_text(TRAIN_YAML)
-        for epochs in (1, 2):
-            trained = dino_extend.train(spec, [*settings, f"train.num_epochs={epochs}"])
-        validated, evaluated = trained.comparison.means()["mAP"], dino_extend.evaluate(spec).mAP
-    summary = f"mAP {validated:.3f} in training and {evaluated:.3f} from evaluate"
-    if not (evaluated > 0 and abs(validated - evaluated) < 0.01):
-        raise AssertionError(summary)
-    return summary
+def lacking(*packages: str) -> str | None:
+    names = [name for name in packages if find_spec(name) is None]
+    return f"Skipped: {', '.join(names)} is not installed." if names else None
+
+
+def in_a_folder(check: Callable[..., str], *arguments: object, needs: str = "", **options: object) -> Callable[[], str]:
+    def part() -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            return lacking(*needs.split()) or check(Path(folder), *arguments, **options)
+
+    return part
+
+
+def feature_parts(device: str, small: bool) -> dict[str, Callable[[], str]]:
+    """A small run keeps one part of each kind."""
+    effort, parts = features.REHEARSAL if small else features.Effort(), {}
+    for mode in ("distill", "exact") if small else ("off", "distill", "auto", *features.DEPTHS):
+        parts[f"train and evaluate, {mode}"] = in_a_folder(features.check_run, device, mode, effort)
+    for family, mode in [("detr", "exact")] if small else product(FAMILIES, ("distill", "exact")):
+        arguments = (device, mode, features.REHEARSAL, family)
+        parts[f"transformers' {family}, {mode}"] = in_a_folder(features.check_run, *arguments, needs="transformers")
+    parts["The plugin"] = in_a_folder(features.check_plugin, device)
+    parts["predict"] = in_a_folder(features.check_predict, device)
+    parts["predict in half precision"] = in_a_folder(features.check_predict, device, half=True)
+    parts["predict in tiles"] = in_a_folder(features.check_predict, device, tiled=True)
+    parts["Video"] = in_a_folder(features.check_video, device, needs="av")
+    parts["label with a checkpoint"] = in_a_folder(features.check_label)
+    for family in features.LABELLERS[:1] if small else features.LABELLERS:
+        parts[f"label with {family}"] = in_a_folder(features.check_label, family, needs="transformers pytest")
+    return parts
 
 
 def check_engine(device: str, *, plugin: bool, fp16: bool) -> str:
-    if lacking := [name for name in ("onnx", "onnxruntime", "tensorrt") if find_spec(name) is None]:
-        return f"Skipped: {', '.join(lacking)} is not installed."
+    if skipped := lacking("onnx", "onnxruntime", "tensorrt"):
+        return skipped
     if device != "cuda":
         return "Skipped: TensorRT needs a GPU."
     with tempfile.TemporaryDirectory() as name:
@@ -117,8 +134,7 @@ def plan(device: str, small: bool, peer: Path | None) -> dict[str, Callable[[], 
         parts[f"Attention in {precision}"] = partial(bench_attention.benchmark, device, DTYPES[precision], 7, shapes)
     for precision in dict.fromkeys(["fp32", fastest]):
         parts[f"Step in {precision}"] = partial(bench_step.benchmark, replace(workload, precision=precision))
-    for mode in ("distill", "exact"):
-        parts[f"train and evaluate, {mode}"] = partial(check_commands, device, mode)
+    parts |= feature_parts(device, small)
     for plugin, fp16 in product((False, True), repeat=2):
         title = f"Engine in {'fp16' if fp16 else 'fp32'}, {'with the plugin' if plugin else 'portable'}"
         parts[title] = partial(check_engine, device, plugin=plugin, fp16=fp16)
@@ -137,12 +153,19 @@ def main() -> None:
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--small", action="store_true", help="a toy model and toy images")
     parser.add_argument("--peer", type=Path, help="as for bench_step.py")
+    parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="the parts with this in their title")
     args = parser.parse_args()
-    if args.device == "cuda" and not torch.cuda.is_available():
-        sys.exit("PyTorch sees no GPU. To try this script without one, pass --device cpu --small.")
+    if args.device == "cuda" and pick_device().type != "cuda":  # which says why, if there is a card
+        sys.exit("PyTorch has no GPU to use. To try this script without one, pass --device cpu --small.")
+    if args.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # `evaluate` and `label` would take a GPU
+    everything = plan(args.device, args.small, args.peer)
+    parts = {title: part for title, part in everything.items() if any(text in title for text in args.only)}
+    if not parts:
+        sys.exit(f"--only matches none of: {'; '.join(everything)}")
     print(f"PyTorch {torch.__version__} on {torch.cuda.get_device_name() if args.device == 'cuda' else 'the CPU'}")
     failed = []
-    for title, part in plan(args.device, args.small, args.peer).items():
+    for title, part in parts.items():
         print(f"\n== {title}", flush=True)
         try:
             print(part(), flush=True)

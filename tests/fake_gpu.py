@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dino_extend.ops.attention import REFERENCE
 
@@ -26,7 +25,8 @@ class OnGpu(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, contents):
-        with torch.inference_mode(contents.is_inference()):
+        is_inference = contents.is_inference()
+        with nullcontext() if is_inference == torch.is_inference_mode_enabled() else torch.inference_mode(is_inference):
             layout = {"strides": contents.stride(), "storage_offset": contents.storage_offset()}
             tensor = cls._make_wrapper_subclass(cls, contents.shape, dtype=contents.dtype, device=GPU, **layout)
         tensor.contents = contents
@@ -42,6 +42,10 @@ class OnGpu(torch.Tensor):
     def __reduce_ex__(self, protocol):
         return self.contents.__reduce_ex__(protocol)
 
+    def as_subclass(self, _):
+        """torchvision's `Image` cannot be both."""
+        return self
+
     def tolist(self):
         return self.contents.tolist()
 
@@ -51,29 +55,44 @@ class OnGpu(torch.Tensor):
         return self.contents.numpy(force=True)
 
 
+def _mapped(function, value):
+    """Over the tensors of an operator's arguments or results. PyTorch's own `tree_map` would double the tests' time."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    return type(value)([_mapped(function, each) for each in value]) if type(value) in (list, tuple) else value
+
+
 def _run(op, args, kwargs):
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    wrappers = {id(tensor.contents): tensor for tensor in tensors if isinstance(tensor, OnGpu)}
+    tensors, wrappers = [], {}
+
+    def unwrapped(tensor):
+        tensors.append(tensor)
+        if not isinstance(tensor, OnGpu):
+            return tensor
+        wrappers[id(tensor.contents)] = tensor
+        return tensor.contents
+
+    inner_args = _mapped(unwrapped, args)
+    inner_kwargs = {name: _mapped(unwrapped, value) for name, value in kwargs.items()}
     asked = kwargs.get("device")
     if not wrappers and (asked is None or asked.type != "cuda"):
         return op(*args, **kwargs)
     if wrappers and op is not aten.copy_.default:
         _check_devices(op, args, tensors)
-    inner_args, inner_kwargs = tree_map_only(OnGpu, lambda tensor: tensor.contents, (args, kwargs))
     if op in (aten._softmax.default, aten._log_softmax.default) and args[2]:  # only a GPU widens as it goes
         inner_args = (inner_args[0].float(), args[1], False)
-    elif op in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default):
-        return OnGpu(op(*inner_args[:3], args[0].dtype).to(args[3]))
     result = op(*inner_args, **inner_kwargs | ({"device": CPU} if asked else {}))
     if asked == CPU or (op is aten.copy_.default and not isinstance(args[0], OnGpu)):
         return result
     if torch.Tag.inplace_view in op.tags:
         return return_and_correct_aliasing(op, args, kwargs, args[0])
-    return tree_map_only(torch.Tensor, lambda each: wrappers[id(each)] if id(each) in wrappers else OnGpu(each), result)
+    return _mapped(lambda each: wrappers[id(each)] if id(each) in wrappers else OnGpu(each), result)
 
 
 def _check_devices(op, args, tensors):
     """A GPU's operators take a CPU's scalars, and its indices."""
+    if all(isinstance(tensor, OnGpu) for tensor in tensors):
+        return
     if op.overloadpacket in INDEXING:
         tensors = [args[0], *args[2:3]]
         left = [tensor for tensor in tensors if not isinstance(tensor, OnGpu) and (tensor.dim() or tensor is args[0])]
@@ -129,7 +148,9 @@ _STAND_INS = {
 
 class _Functions(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function in _STAND_INS and isinstance(tree_leaves(args[0])[0], OnGpu):
+        if function is torch.Tensor.pin_memory:
+            return args[0]
+        if function in _STAND_INS and isinstance(args[0][0] if type(args[0]) is tuple else args[0], OnGpu):
             function = _STAND_INS[function]
         return function(*args, **kwargs or {})
 
