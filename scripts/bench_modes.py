@@ -18,7 +18,6 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,7 +52,7 @@ class Cost(NamedTuple):
 def write_peoplenet(data: Path, folder: Path) -> None:
     """In place of the folder's own starting detector."""
     classes = tuple([*old_classes(data), "a", "b", "c"][: PEOPLENET.num_classes])
-    detector = Dino(replace(PEOPLENET, num_queries=900), classes)
+    detector = Dino(PEOPLENET, classes)
     save_checkpoint(checkpoint_of(detector, None, Metadata(classes)), folder / "base.pth")
     (folder / "start.pth").unlink()
     (folder / "extend.json").write_text(json.dumps(read_coco(folder / "extend.json", new_classes(data))))

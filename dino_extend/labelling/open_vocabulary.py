@@ -15,8 +15,8 @@ from dino_extend.core.classes import short_list
 from dino_extend.core.detections import Detections
 from dino_extend.core.devices import is_out_of_memory, pick_device
 from dino_extend.core.errors import DinoExtendError, require
+from dino_extend.core.progress import with_progress
 from dino_extend.data.images import open_image
-from dino_extend.evaluation.predict import with_progress
 from dino_extend.labelling.labellers import MAX_DETECTIONS, Labeller
 from dino_extend.spec.base import is_hub_id
 from dino_extend.training.hardware import choose_precision
