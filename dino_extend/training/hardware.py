@@ -152,7 +152,7 @@ class SyncedNorms(TorchSyncBatchNorm):
     def apply(self, model: nn.Module) -> nn.Module:
         self._originals = {name: part for name, part in model.named_modules() if _is_plain(part)}
         for name, norm in self._originals.items():
-            model.set_submodule(name, convert_sync_batchnorm(norm))
+            model.set_submodule(name, convert_sync_batchnorm(norm).train(norm.training))  # older timm drops the mode
         return model
 
     def revert(self, model: nn.Module) -> nn.Module:
