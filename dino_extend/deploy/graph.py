@@ -49,7 +49,7 @@ def trace(detector: Detector, metadata: ExportMetadata, size: tuple[int, int], o
     example = torch.zeros(1, 3, size[1], size[0])
     has_plugin = isinstance(detector, Dino)  # transformers' deformable attention is made of standard nodes
     with _explained(size), torch.no_grad(), _fixed_grid(detector, example), translations(opset):
-        # The tracing exporter writes opset 17 itself. The dynamo one starts at 18, and needs a further package.
+        # Deprecated, but the dynamo exporter cannot write our graphs in opset 17. So the export extra bounds torch.
         torch.onnx.export(
             _Exported(detector, metadata.added_background).eval(),
             (example,),
