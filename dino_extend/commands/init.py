@@ -6,21 +6,23 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from dino_extend.checkpoint.detector import architecture_of, build_detector, is_transformers
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
-from dino_extend.core.classes import display_names, quoted
+from dino_extend.core.classes import display_names, short_quoted
 from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import write_text
 from dino_extend.core.findings import Findings
 from dino_extend.core.preprocessing import Preprocessing, SizeSource
-from dino_extend.data.source import Source, load_source
+from dino_extend.core.progress import working
+from dino_extend.data.media import warn_of_left_out
 from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.scaffold.draft import Draft
-from dino_extend.scaffold.holdout import hold_out
+from dino_extend.scaffold.parts import Splits, with_validation
 from dino_extend.scaffold.size import ChosenSize, choose_size
-from dino_extend.scaffold.splits import as_coco, choose_splits, listed_splits, source_of
+from dino_extend.scaffold.splits import load_splits
 from dino_extend.scaffold.tree import DatasetTree
 from dino_extend.spec import DataSource, SpecSource, load_spec
 from dino_extend.spec.base import is_hub_id
@@ -28,11 +30,13 @@ from dino_extend.spec.schema import editor_schema
 from dino_extend.spec.target import is_code
 from dino_extend.spec.text import STARTER, resolved_yaml
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class InitResult(Displayed):
     path: Path
-    sources: Mapping[str, DataSource]  # by split: train, val unless there are too few images, and test if found
+    sources: Mapping[str, DataSource]  # train, val unless images are too few, test if found; train_2 and so on
     new_classes: list[str]
     _size: ChosenSize | None = field(default=None, repr=False)
     _fresh_classes: bool = field(default=False, repr=False)
@@ -43,16 +47,17 @@ class InitResult(Displayed):
         if self.new_classes:
             count = "" if self._fresh_classes else " and lower dataset.num_classes"
             classes = (
-                f"`train` will add {quoted(self.new_classes)}. If one is only another name for a class that the model "
-                f"has, put it in dataset.class_aliases{count}."
+                f"`train` will add {short_quoted(self.new_classes)}. If one is only another name for a class that "
+                f"the model has, put it in dataset.class_aliases{count}."
             )
         if self._fresh_classes:
             classes += " The checkpoint's classes that the data lacks will be dropped."
         commands = [f"  {shlex.join(['dino-extend', task, '-e', str(self.path)])}" for task in ("validate", "train")]
-        table = Table(("split", "annotations", "images"), rows)
+        table = Table(("split", "annotations", "images"), rows).shortened("The spec lists them all.")
         return [table, self._size, "\n".join([classes, f"Wrote {self.path}. Next:", *commands])]
 
 
+@working("Looking at the data")
 def init(
     checkpoint: str | Path,
     data: str | Path,
@@ -68,7 +73,7 @@ def init(
 
     Args:
         checkpoint: The detector to start from.
-        data: The dataset's folder or, to choose among several, the training annotations in it.
+        data: The dataset's folder or, to choose among several, the training annotations or YOLO's data.yaml.
         output: The spec to write. An existing file is never replaced.
         classes: The checkpoint's class names from class id 0: a file, a list, a comma list or a preset.
         input_size: The size that the model was trained at: a short side such as 256, or "256,448" with a cap on the
@@ -85,20 +90,20 @@ def init(
     _check_trainable(opened)
     old = display_names(opened.metadata.classes) if fresh_classes else _class_names(opened)
     tree, findings = DatasetTree(_absolute(data)), Findings()
-    loaded = {role: load_source(role, source_of(found, tree), findings) for role, found in choose_splits(tree).items()}
-    sources, trained = {role: source.spec for role, source in loaded.items()}, loaded["train"]
-    size = choose_size(opened, given, loaded.values())  # before any file is written, as it may be interrupted
-    if "val" not in sources and (split := _split(trained, tree, _absolute(path))):
-        sources |= split
-        trained = load_source("train", sources["train"], findings)
+    splits = load_splits(tree, findings)
+    warn_of_left_out(tree.folder.media.left_out())
+    # Before any file is written, as it may be interrupted.
+    size = choose_size(opened, given, [part.source for parts in splits.values() for part in parts])
+    splits = with_validation(splits, tree)
+    sources = _sources_of(splits, _absolute(path))
 
     start = Path(checkpoint) if is_hub_id(checkpoint) else _absolute(checkpoint)
-    new = Vocabulary({}, ()).lacking([trained], old)
+    new = Vocabulary({}, ()).lacking([part.source for part in splits["train"]], old)
     code, has_own_rates = _backbone_code(opened), is_transformers(opened)
     draft = Draft(start, old, new, classes is not None, code, sources, size, has_own_rates, fresh_classes)
     write_text(path, draft.text(path.parent.resolve()))
     _report_next_steps(draft, findings)
-    return InitResult(path, sources, new, size, fresh_classes)
+    return InitResult(path, _numbered(sources), new, size, fresh_classes)
 
 
 def _absolute(path: str | Path) -> Path:
@@ -142,24 +147,42 @@ def _report_next_steps(draft: Draft, findings: Findings) -> None:
             "The spec has no validation set, and there are too few images to hold some out, so `train` cannot "
             "measure what is learnt or forgotten."
         )
+    if names := [note for note in findings.at("note") if note.kind == "yolo_names"]:
+        notice(str(names[0]))
+    for doubt in findings.at("warning"):
+        if doubt.kind == "names_disagree":
+            warn(str(doubt))
     for problem in findings.at("error"):
         warn(f"To fix before training: {problem}")
 
 
-def _split(source: Source, tree: DatasetTree, spec: Path) -> dict[str, DataSource]:
-    """Write the training and the validation part of `source` beside the spec: as the dataset lists them, or ours."""
-    listed, origin = listed_splits(tree, source), source.annotations.origin
-    parts = listed or hold_out(source)
-    if not parts:
-        return {}
-    paths = {role: spec.with_name(f"{spec.stem}.{role}.json") for role in parts}
+def _sources_of(splits: Splits, spec: Path) -> dict[str, list[DataSource]]:
+    """A part that no source can name is written beside the spec."""
+    parts = _numbered(splits)
+    paths = {key: spec.with_name(f"{spec.stem}.{key}.json") for key, part in parts.items() if part.reason}
     _refuse_existing(paths.values())
-    for role, images in parts.items():
-        write_text(paths[role], json.dumps(as_coco(source, images)))  # a NaN stays, for `validate` to report
-    held = f"{len(parts['val']):,} of the {len(source.annotations.images):,} images of {origin} are held out"
-    reason = f"The splits of {origin} are lists of images" if listed else f"There is no validation set, so {held}"
-    notice(f"{reason}. Each part was copied to a COCO file beside the spec, which later changes to the labels miss.")
-    return {role: DataSource(image_dir=source.spec.image_dir, json_file=path) for role, path in paths.items()}
+    for reason in dict.fromkeys(part.reason for part in parts.values() if part.reason):
+        notice(
+            f"{reason}. Each part was copied to a COCO file beside the spec, which later changes to the labels miss."
+        )
+    sources: dict[str, list[DataSource]] = {role: [] for role in splits}
+    for key, part in parts.items():
+        role = key.partition("_")[0]
+        source = part.saved(paths[key]) if key in paths else part.source.spec
+        # The folders of a split were labelled alike, so a class with no box in one of them is absent there.
+        labelled = list(dict.fromkeys(name for other in splits[role] for name in other.classes_with_boxes()))
+        lacks_some = len(labelled) > len(set(part.classes_with_boxes()))
+        sources[role].append(source.model_copy(update={"labelled_classes": labelled}) if lacks_some else source)
+    return sources
+
+
+def _numbered(by_role: Mapping[str, Sequence[T]]) -> dict[str, T]:
+    """Under train, train_2 and so on, and then val and test."""
+    return {
+        f"{role}_{number}" if number > 1 else role: item
+        for role in ("train", "val", "test")
+        for number, item in enumerate(by_role.get(role, ()), start=1)
+    }
 
 
 def spec_text(source: SpecSource | None = None, overrides: Sequence[str] = (), *, schema: bool = False) -> str:

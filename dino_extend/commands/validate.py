@@ -5,12 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from dino_extend.core.findings import Findings
+from dino_extend.core.progress import working
 from dino_extend.prepare.fixed_annotations import write_fixed_annotations
 from dino_extend.prepare.report import Report
 from dino_extend.prepare.training import prepare, training_sources
 from dino_extend.spec import SpecSource, load_spec
 
 
+@working("Validating")
 def validate(spec: SpecSource, overrides: Sequence[str] = (), *, write_fixed: str | Path | None = None) -> Report:
     """Match the data's categories to the model's classes, say what `train` would do, and list every problem.
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,14 @@ class Category:
 
 @dataclass(frozen=True)
 class ImageRecord:
-    """An image as the annotations describe it. The last two fields are LVIS's, as indices of categories."""
+    """An image as the annotations describe it. `absent` and `not_exhaustive` are LVIS's, as category indices."""
 
     id: Identifier
     file_name: str
     size: tuple[int, int] | None = None
     absent: tuple[int, ...] | None = None  # None: nothing is said; empty: nothing was checked
     not_exhaustive: tuple[int, ...] = ()
+    subset: str | None = None  # the split that the file itself puts it in, as a CVAT project's does
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,12 @@ class Annotations:
     categories: list[Category]
     images: list[ImageRecord]
     boxes: Boxes
+
+    def select_images(self, kept: np.ndarray) -> "Annotations":
+        """`kept` is (images,) bool."""
+        boxes = self.boxes.select(kept[self.boxes.images])
+        images = list(compress(self.images, kept))
+        return replace(self, images=images, boxes=replace(boxes, images=(kept.cumsum() - 1)[boxes.images]))
 
     @cached_property
     def box_counts(self) -> np.ndarray:

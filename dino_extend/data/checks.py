@@ -4,44 +4,46 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
-from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings, Level, counted
 from dino_extend.data.annotations import Annotations, Boxes, ImageRecord
-from dino_extend.data.images import ImageFolder, probe_image
+from dino_extend.data.images import ImageFolder, UnreadableImageError, probe_image
 
 _IMAGE_FAULTS: dict[str, tuple[Level, str]] = {
     "missing_image": ("error", "{count} not found in {folder}. Correct image_dir, or add the files."),
     "ambiguous_image": ("error", "{count} cannot be told from another in {folder}. Name each by its path there."),
     "unreadable_image": ("error", "{count} cannot be read."),
-    "size_mismatch": (
-        "error",
-        "{count} with another size than the annotations state, so the boxes may be misplaced. "
-        "Use the images that were labelled, or correct the sizes and boxes.",
-    ),
     "repeated_image": ("warning", "{count} listed again, each time with its own boxes. Merge the entries."),
 }
-# FiftyOne has whole paths, and boxes in fractions, which resizing an image does not move.
-_FIFTYONE_FAULTS: dict[str, tuple[Level, str]] = _IMAGE_FAULTS | {
+_FIFTYONE_FAULTS: dict[str, tuple[Level, str]] = _IMAGE_FAULTS | {  # it has whole paths
     "missing_image": ("error", "{count} not found. If they have moved, set image_dir to their new folder."),
-    "size_mismatch": (
-        "warning",
-        "{count} with another size than the metadata states. Boxes are taken as fractions of the upright image: "
-        "check them in the App, and run `dataset.compute_metadata(overwrite=True)`.",
-    ),
 }
 
+_SIZE_FAULT = (
+    "the annotations state, so the boxes may be misplaced. "
+    "Use the images that were labelled, or correct the sizes and boxes."
+)
+_SIZE_ADVICE = {  # for boxes in fractions, which resizing an image does not move
+    "fiftyone": "the metadata states. Boxes are taken as fractions of the upright image: "
+    "check them in the App, and run `dataset.compute_metadata(overwrite=True)`.",
+    "label_studio": "the tasks state. Boxes are taken as fractions of the upright image: check them with `preview`.",
+}
+_SWAPPED = " (if its boxes were drawn on the image as it is shown after EXIF rotation, swap the stated sides)"
+
 _EDGE_TOLERANCE = 0.05  # of the image's side
+_MIN_FLIPPED = 5  # fewer boxes than this say nothing of a convention
 _MIN_BOX_SIDE = 0.01  # pixels; less than this could become nothing in float32
 
 _BOX_FAULTS: dict[str, tuple[Level, str]] = {
-    "bad_box": ("error", "{} with a negative size or a value that is not a finite number. Correct or remove them."),
+    "bad_box": ("error", "{} not finite, or with a negative size and outside the image. Correct or remove them."),
     "box_outside": ("error", "{} wholly outside the image. Correct or remove them."),
     "empty_box": ("note", "dropped {} with no area."),
     "box_far_outside": ("warning", "clipped {} lying mostly outside the image. Check the coordinates."),
     "box_clipped": ("note", "clipped {} to the image's edge."),
+    "flipped_box": ("note", "swapped the corners of {} dragged backwards."),
 }
 
 
@@ -51,6 +53,10 @@ class ImageFiles:
     sizes: np.ndarray  # (images, 2) upright width and height; as stated, else zeros, where the file is unreadable
     signatures: np.ndarray  # (images,) equal for equal files; 0 where the file is unreadable
 
+    def select(self, kept: np.ndarray) -> "ImageFiles":
+        """`kept` is (images,) bool."""
+        return ImageFiles(list(compress(self.paths, kept)), self.sizes[kept], self.signatures[kept])
+
 
 def check_images(annotations: Annotations, folder: ImageFolder | None, findings: Findings) -> ImageFiles:
     """With no folder, the file names are whole paths."""
@@ -59,7 +65,7 @@ def check_images(annotations: Annotations, folder: ImageFolder | None, findings:
     paths, sizes, signatures = [], [], []
     for image in annotations.images:
         path = _locate(image, folder, first_names, cases)
-        size, signature = _probe(image, path, cases) if path else (None, 0)
+        size, signature = _probe(path, cases) if path else (None, 0)
         paths.append(path or image.file_name)
         sizes.append(size or _stated_size(image))
         signatures.append(signature)
@@ -68,6 +74,21 @@ def check_images(annotations: Annotations, folder: ImageFolder | None, findings:
             message = text.format(count=counted(len(cases[kind]), "image"), folder=folder and folder.path)
             findings.add(level, kind, f"{annotations.origin}: {message}", cases[kind])
     return ImageFiles(paths, np.array(sizes, dtype=np.int64).reshape(-1, 2), np.array(signatures, dtype=np.int64))
+
+
+def check_sizes(annotations: Annotations, files: ImageFiles, findings: Findings) -> np.ndarray:
+    """(images,) whether the boxes may be misplaced, as the image does not have its stated size."""
+    wrong, cases = np.zeros(len(files.paths), dtype=bool), []
+    for index, (image, size) in enumerate(zip(annotations.images, map(tuple, files.sizes.tolist()), strict=True)):
+        if image.size and image.size != size and files.signatures[index]:
+            case = "{} is {} x {}, not {} x {}".format(image.file_name, *size, *image.size)
+            cases.append(case + _SWAPPED * (image.size == size[::-1]))
+            wrong[index] = True
+    advice = _SIZE_ADVICE.get(annotations.format)
+    if cases:
+        message = f"{annotations.origin}: {counted(len(cases), 'image')} with another size than "
+        findings.add("warning" if advice else "error", "size_mismatch", message + (advice or _SIZE_FAULT), cases)
+    return wrong & (advice is None)
 
 
 def _stated_size(image: ImageRecord) -> tuple[int, int]:
@@ -95,17 +116,12 @@ def _locate(
     return fits[0]
 
 
-def _probe(image: ImageRecord, path: str, cases: dict[str, list[str]]) -> tuple[tuple[int, int] | None, int]:
+def _probe(path: str, cases: dict[str, list[str]]) -> tuple[tuple[int, int] | None, int]:
     try:
-        size, signature = probe_image(path)
-    except DinoExtendError as error:
+        return probe_image(path)
+    except UnreadableImageError as error:
         cases["unreadable_image"].append(str(error))
         return None, 0
-    if image.size and image.size != size:
-        case = "{} is {} x {}, not {} x {}".format(image.file_name, *size, *image.size)
-        turned = image.size == size[::-1]
-        cases["size_mismatch"].append(case + " (sizes and boxes count after EXIF rotation)" * turned)
-    return size, signature
 
 
 def clean_boxes(annotations: Annotations, sizes: np.ndarray, findings: Findings) -> Boxes:
@@ -116,8 +132,9 @@ def clean_boxes(annotations: Annotations, sizes: np.ndarray, findings: Findings)
         boxes = boxes.moved_to(boxes.corners * np.where(limits > 0, limits, 1))
     limits[limits == 0] = np.inf
     with np.errstate(invalid="ignore", over="ignore"):
-        clipped = boxes.corners.clip(0, limits)
-        faults = _faults(boxes.corners, clipped)
+        ordered = np.sort(boxes.corners.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
+        clipped = ordered.clip(0, limits)
+        faults = _faults(ordered, clipped, (ordered != boxes.corners).any(1))
         convention = _wrong_convention(annotations.format, boxes, limits)
     kept = ~(faults["bad_box"] | faults["box_outside"] | faults["empty_box"])
     if convention:
@@ -132,14 +149,16 @@ def clean_boxes(annotations: Annotations, sizes: np.ndarray, findings: Findings)
     return boxes.moved_to(clipped).select(kept)
 
 
-def _faults(corners: np.ndarray, clipped: np.ndarray) -> dict[str, np.ndarray]:
+def _faults(corners: np.ndarray, clipped: np.ndarray, flipped: np.ndarray) -> dict[str, np.ndarray]:
     """Which boxes have each fault. A box has at most one."""
     sides, visible = corners[:, 2:] - corners[:, :2], clipped[:, 2:] - clipped[:, :2]
+    mostly_outside = visible.prod(1) < sides.prod(1) / 2
     tests = {
-        "bad_box": ~np.isfinite(sides).all(1) | (sides < 0).any(1),
+        "bad_box": ~np.isfinite(sides).all(1) | (flipped & mostly_outside),  # no drag gives that
         "empty_box": (sides < _MIN_BOX_SIDE).any(1),
         "box_outside": (visible < _MIN_BOX_SIDE).any(1),
-        "box_far_outside": visible.prod(1) < sides.prod(1) / 2,
+        "box_far_outside": mostly_outside,
+        "flipped_box": flipped,
         "box_clipped": (abs(clipped - corners) > 0.5).any(1),  # less is only rounding
     }
     first = np.select(list(tests.values()), range(len(tests)), default=-1)
@@ -157,6 +176,11 @@ def _wrong_convention(format: str, boxes: Boxes, limits: np.ndarray) -> str | No
             "the boxes look like corners (left, top, right, bottom), but COCO's are left, top, width, height. "
             "Subtract the first two numbers from the last two."
         )
+    if format in ("voc", "kitti") and _look_like_widths(written, limits):
+        return (
+            "the boxes look like left, top, width, height, but this format's are corners. "
+            "Add the first two numbers to the last two."
+        )
     return None
 
 
@@ -171,6 +195,13 @@ def _look_like_corners(written: np.ndarray, boxes: Boxes, limits: np.ndarray) ->
     return fit_as_corners.mean() > 0.95 and (
         stick_out.mean() > 0.05 or (area_of_corners & ~area_of_widths).mean() > 0.5
     )
+
+
+def _look_like_widths(corners: np.ndarray, limits: np.ndarray) -> bool:
+    """Many would have been dragged backwards, and nearly all make sense with widths."""
+    flipped = (corners[:, 2:] < corners[:, :2]).any(1)
+    fit = (corners[:, :2] + corners[:, 2:] <= limits[:, 2:] * (1 + _EDGE_TOLERANCE)).all(1)
+    return flipped.sum() >= _MIN_FLIPPED and flipped.mean() > 0.25 and fit.mean() > 0.95
 
 
 def _as_written(format: str, corners: np.ndarray) -> np.ndarray:

@@ -6,16 +6,21 @@ from pathlib import Path
 import numpy as np
 
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.core.findings import Findings
+from dino_extend.core.findings import Findings, counted
+from dino_extend.core.memory import reading
+from dino_extend.core.progress import working
 from dino_extend.data.annotations import Annotations, BoxList, ImageRecord
-from dino_extend.data.checks import ImageFiles, check_images, clean_boxes
+from dino_extend.data.checks import ImageFiles, check_images, check_sizes, clean_boxes
 from dino_extend.data.images import ImageFolder, list_videos
-from dino_extend.data.readers import read_coco, read_label_folder
+from dino_extend.data.orientation import made_upright
+from dino_extend.data.readers import read_annotation_file, read_label_folder
 from dino_extend.data.readers.fiftyone import read_fiftyone
 from dino_extend.data.video import cached_frames
 from dino_extend.spec import DataSource
 
 _FALLBACK_SIDE = 1000  # for an image that cannot be read, so that its boxes raise no further errors
+_BROKEN_BOXES = ("bad_label", "bad_box", "box_outside")
+_SKIPPABLE = ("missing_image", "unreadable_image", "size_mismatch", "bad_image_entry", *_BROKEN_BOXES)
 
 
 @dataclass(frozen=True)
@@ -30,18 +35,46 @@ class Source:
         return self.role in ("train", "replay")
 
 
-def load_source(role: str, spec: DataSource, findings: Findings, cache: Path | None = None) -> Source:
-    """Raises only if nothing can be read. Other problems go to `findings`. A video's frames go to `cache`."""
-    folder = ImageFolder(spec.image_dir) if spec.image_dir else None
-    annotations = _read(role, spec, folder, findings, cache)
-    if not annotations.images:
-        findings.error("no_images", f"{annotations.origin} has no images. Correct the path, or remove the source.")
-    files = check_images(annotations, folder, findings)
-    if spec.fiftyone:
-        annotations = _in_pixels(annotations, files.sizes)
-    boxes = clean_boxes(annotations, files.sizes, findings)
-    boxes = boxes.select(np.argsort(boxes.images, kind="stable"))
+def load_source(
+    role: str, spec: DataSource, findings: Findings, cache: Path | None = None, *, skip_broken: bool | None = None
+) -> Source:
+    """Raises only if nothing can be read. Other problems go to `findings`. A video's frames go to `cache`.
+
+    `skip_broken` is the spec's key, and None where there is no spec to set it in.
+    """
+    found, name = Findings(), spec.json_file or spec.label_dir or spec.fiftyone or spec.image_dir
+    with working(f"Reading {name}"), reading(name):
+        folder = ImageFolder(spec.image_dir) if spec.image_dir else None
+        annotations = _read(role, spec, folder, found, cache)
+        if not annotations.images:
+            found.error("no_images", f"{annotations.origin} has no images. Correct the path, or remove the source.")
+        files = check_images(annotations, folder, found)
+        if annotations.format in ("fiftyone", "label_studio"):
+            annotations = _in_pixels(annotations, files.sizes)
+        else:
+            annotations = made_upright(annotations, files.paths, files.sizes, found)
+        usable = ~check_sizes(annotations, files, found) & (files.signatures != 0)
+        if skip_broken and usable.any():
+            annotations, files = annotations.select_images(usable), files.select(usable)
+        boxes = clean_boxes(annotations, files.sizes, found)
+        boxes = boxes.select(np.argsort(boxes.images, kind="stable"))
+    # With no image left a path is wrong, and with no box left the images would pass for negatives.
+    lost_every_box = not len(boxes) and any(error.kind in _BROKEN_BOXES for error in found.at("error"))
+    _report(found, findings, skip_broken if usable.any() and not lost_every_box else None)
     return Source(role, spec, replace(annotations, boxes=boxes), files)
+
+
+def _report(found: Findings, findings: Findings, skip_broken: bool | None) -> None:
+    for level in ("error", "warning", "note"):
+        for finding in found.at(level):
+            if level != "error" or finding.kind not in _SKIPPABLE or skip_broken is None:
+                findings.add(level, finding.kind, finding.message, finding.cases)
+            elif skip_broken:
+                message = f"Left out, as dataset.skip_broken is set: {finding.message}"
+                findings.warn(finding.kind, message, finding.cases)
+            else:
+                message = f"{finding.message} To go on without them, set dataset.skip_broken to true."
+                findings.error(finding.kind, message, finding.cases)
 
 
 def _in_pixels(annotations: Annotations, sizes: np.ndarray) -> Annotations:
@@ -57,11 +90,12 @@ def _read(
         return read_fiftyone(spec, findings, needs_labels=role != "replay")
     if spec.json_file and spec.label_dir:
         raise DinoExtendError(f"The {role} source {folder.path} has both json_file and label_dir. Keep one of them.")
-    needed = "json_file" if spec.format == "coco" else "label_dir"
-    if spec.format and not getattr(spec, needed):
+    needed = "json_file" if spec.format in ("coco", "label_studio") else "label_dir"
+    takes_either = spec.format in ("labelme", "cvat") and spec.json_file
+    if spec.format and not getattr(spec, needed) and not takes_either:
         raise DinoExtendError(f"The {role} source {folder.path} has format {spec.format}, which needs a {needed}.")
     if spec.json_file:
-        return read_coco(spec.json_file, findings)
+        return read_annotation_file(spec.json_file, folder, findings, spec.format)
     if spec.label_dir:
         return read_label_folder(spec.label_dir, folder, findings, spec.format, spec.class_names)
     if role != "replay":
@@ -75,6 +109,9 @@ def _video_frames(path: Path, limit: int, cache: Path, findings: Findings) -> li
     """Whole paths. The videos have equal shares of `limit`, and copies of one video count once."""
     videos = list_videos(path) if limit else []
     shares = np.diff(np.linspace(0, limit, len(videos) + 1).round()).astype(int).tolist()
+    if unused := [str(video) for video, share in zip(videos, shares, strict=True) if not share]:
+        message = f"{path}: left out {counted(len(unused), 'video')}, as there are more than video_frames ({limit})."
+        findings.warn("unused_videos", f"{message} Raise it to take frames from each.", unused)
     frames: list[Path] = []
     for video, share in zip(videos, shares, strict=True):
         try:

@@ -16,7 +16,8 @@ from dino_extend.core.detections import Detections
 from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write, printable, write_json, write_text
-from dino_extend.data.images import IMAGE_SUFFIXES, list_images, list_videos
+from dino_extend.data.images import list_media
+from dino_extend.data.media import IMAGE_SUFFIXES
 from dino_extend.data.video import write_video
 from dino_extend.evaluation.drawing import draw_detections
 from dino_extend.evaluation.prediction import Prediction
@@ -33,7 +34,7 @@ def find_inputs(inputs: Sequence[Path], output: Path) -> list[Path]:
     found: dict[Path, Path] = {}
     skipped: Counter[str] = Counter()
     for given in inputs:
-        for path in (*list_images([given]), *list_videos(given)):
+        for path in list_media(given):
             if ours := {IMAGES_FOLDER, VIDEOS_FOLDER}.intersection(path.relative_to(given).parts):
                 skipped[min(ours)] += 1
             else:

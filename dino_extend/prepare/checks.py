@@ -10,7 +10,7 @@ import torch
 
 from dino_extend.checkpoint.architecture import read_architecture
 from dino_extend.checkpoint.store import Checkpoint
-from dino_extend.core.classes import is_background, quoted
+from dino_extend.core.classes import is_background, short_quoted
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings, counted
 from dino_extend.core.preprocessing import Preprocessing
@@ -22,35 +22,11 @@ from dino_extend.data.transforms import KEY, UserTransforms
 from dino_extend.models.backbones.opening import swapped_architecture
 from dino_extend.models.backbones.trust import swaps
 from dino_extend.prepare.alignment import Aligned
-from dino_extend.prepare.class_names import in_id_order
 from dino_extend.prepare.start import Start
 from dino_extend.retention.strategy import Retention
 from dino_extend.spec.target import Target
 
 TRIALS = 8  # enough to meet most transforms that apply only by chance
-
-
-def check_ids(aligned: Aligned, num_classes: int, findings: Findings) -> None:
-    """Explain what TAO, which takes a category's id as its class id, would make of a COCO file."""
-    annotations = aligned.source.annotations
-    class_id_of = dict(zip(annotations.categories, aligned.class_ids, strict=True))
-    used = [category for category, boxes in in_id_order(aligned.source) if boxes and class_id_of[category] is not None]
-    moved = [category for category in used if category.position != class_id_of[category]]
-    if annotations.format != "coco" or not moved:
-        return
-    last = moved[-1]
-    if last.position is not None and 0 <= last.position < num_classes:
-        harm = f'learn "{last.name}" as class {last.id} instead of class {class_id_of[last]}'
-    else:
-        harm = (
-            f'crash on id {last.id} ("{last.name}"), as the model has only class ids 0 to {num_classes - 1} '
-            "(on a GPU, with a device-side assert)"
-        )
-    findings.note(
-        "ids_remapped",
-        f"{annotations.origin}: the category ids are not the model's class ids, and are remapped here by name. "
-        f"TAO uses them as they are, so it would {harm}. `validate --write-fixed DIR` writes a copy for TAO.",
-    )
 
 
 def check_swap(checkpoint: Checkpoint, retention: Retention, preprocessing: Preprocessing) -> None:
@@ -178,5 +154,5 @@ def summarise_classes(start: Start, images: ImageSet) -> list[ClassSummary]:
 
 def check_new_classes(classes: Sequence[ClassSummary], findings: Findings) -> None:
     if untaught := [summary.name for summary in classes if summary.status == "new" and not summary.boxes]:
-        message = f"The training data has no boxes of {quoted(untaught)}, so the model cannot learn that."
+        message = f"The training data has no boxes of {short_quoted(untaught)}, so the model cannot learn that."
         findings.warn("new_class_without_boxes", f"{message} Check the spelling in the data and in the checkpoint.")

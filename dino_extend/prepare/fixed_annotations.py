@@ -12,6 +12,7 @@ from dino_extend.core.coco import CocoWriter
 from dino_extend.core.detections import coco_boxes
 from dino_extend.core.files import refuse_to_overwrite
 from dino_extend.data.image_set import Coverage
+from dino_extend.data.readers.shards import is_pattern, json_files
 from dino_extend.data.source import Source
 from dino_extend.prepare.alignment import Aligned
 
@@ -22,8 +23,9 @@ def write_fixed_annotations(sources: Sequence[Aligned], classes: Sequence[str], 
         if aligned.source.annotations.format != "none":
             by_origin.setdefault(aligned.source.annotations.origin, aligned)
     outputs = [folder / name for name in _file_names(list(by_origin.values()))]
+    inputs = [file for origin in by_origin if isinstance(origin, Path) for file in json_files(origin)]
     for output in outputs:
-        refuse_to_overwrite(output, [origin for origin in by_origin if isinstance(origin, Path)])
+        refuse_to_overwrite(output, inputs)
     for output, aligned in zip(outputs, by_origin.values(), strict=True):
         as_coco(aligned, classes, _image_names(aligned.source)).write(output)
     return outputs
@@ -40,8 +42,10 @@ def _file_names(sources: Sequence[Aligned]) -> list[str]:
 
 
 def _stem(source: Source) -> str:
-    name = source.spec.fiftyone
-    return re.sub(r"[^\w-]+", "_", name) if name else Path(source.annotations.origin).stem
+    if name := source.spec.fiftyone:
+        return re.sub(r"[^\w-]+", "_", name)
+    origin = Path(source.annotations.origin)
+    return next(path.stem for path in (origin, *origin.parents) if not is_pattern(path))
 
 
 def _image_names(source: Source) -> list[str]:

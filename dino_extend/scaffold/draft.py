@@ -1,12 +1,12 @@
 """The text of a first spec."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dino_extend.core.classes import quoted
+from dino_extend.core.classes import short_quoted
 from dino_extend.scaffold.size import ChosenSize
 from dino_extend.spec import DataSource
 from dino_extend.spec.overrides import MISSING
@@ -33,7 +33,7 @@ class Draft:
     new_classes: list[str]
     states_classes: bool  # whether the spec has to name the checkpoint's classes
     backbone_code: str | None  # the factory or Keras file that the checkpoint names
-    sources: Mapping[str, DataSource]  # by role
+    sources: Mapping[str, Sequence[DataSource]]  # by role
     size: ChosenSize
     has_own_rates: bool = False  # the family's default learning rates are not TAO's
     fresh_classes: bool = False
@@ -54,8 +54,9 @@ class Draft:
             "evaluate": {"checkpoint": Reference("${results_dir}/train/dino_model_latest.pth")},
             "inference": {"checkpoint": Reference("${evaluate.checkpoint}")},
         }
+        added = short_quoted(self.new_classes)
         comments = _COMMENTS | {
-            "dataset.num_classes": f"the checkpoint's {len(self.old_classes)} classes, then {quoted(self.new_classes)}",
+            "dataset.num_classes": f"the checkpoint's {len(self.old_classes)} classes, then {added}",
             "model.backbone": f"the checkpoint was made with {self.backbone_code}; naming it here lets its code run",
         }
         header = f"{_HEADER}# {comment_text(str(self.size))}\n"
@@ -68,12 +69,14 @@ class Draft:
 
     def _dataset(self, folder: Path) -> dict[str, Any]:
         keys: dict[str, Any] = {
-            f"{role}_data_sources": [_entry(source, folder)] for role, source in self.sources.items()
+            f"{role}_data_sources": [_entry(source, folder) for source in sources]
+            for role, sources in self.sources.items()
         }
         if "val" in self.sources:
             keys.setdefault("test_data_sources", Reference("${dataset.val_data_sources}"))
         shown = self.sources.get("test") or self.sources.get("val") or self.sources["train"]
-        keys["infer_data_sources"] = {"image_dir": _entry(shown, folder)["image_dir"]}
+        folders = list(dict.fromkeys(_entry(source, folder)["image_dir"] for source in shown))
+        keys["infer_data_sources"] = {"image_dir": folders[0] if len(folders) == 1 else folders}
         if self.new_classes and not self.fresh_classes:
             keys["num_classes"] = len(self.old_classes) + len(self.new_classes)
         sizes = self.size.keys()
@@ -81,8 +84,9 @@ class Draft:
         return keys | ({"augmentation": sizes} if sizes else {})
 
 
-def _entry(source: DataSource, folder: Path) -> dict[str, str]:
-    return {name: _relative(path, folder) for name, path in source if isinstance(path, Path)}
+def _entry(source: DataSource, folder: Path) -> dict[str, Any]:
+    keys = source.model_dump(exclude_defaults=True)
+    return {name: _relative(value, folder) if isinstance(value, Path) else value for name, value in keys.items()}
 
 
 def _relative(path: Path, folder: Path) -> str:

@@ -8,7 +8,8 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.data.images import files_below, is_image_name
+from dino_extend.data.images import ImageFolder, files_below
+from dino_extend.data.media import Media
 
 _ROLES = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
@@ -53,10 +54,16 @@ class DatasetTree:
         self.files = _without_results(files_below(start) if start == self.root else _files_around(start, self.root))
 
     @cached_property
+    def folder(self) -> ImageFolder:
+        folder = ImageFolder(self.root)
+        folder.media = Media.among(self.root, self.files)  # so that it lists no more than we did
+        return folder
+
+    @cached_property
     def images(self) -> dict[str, list[PurePosixPath]]:
-        """Paths without their suffix, by folded stem."""
+        """Paths without their suffix, by folded stem. Unreadable media count, so that a check can say what they are."""
         by_stem = defaultdict(list)
-        for name in filter(is_image_name, self.files):
+        for name in (*self.folder.names, *self.folder.media.others):
             path = PurePosixPath(name).with_suffix("")
             by_stem[path.name.casefold()].append(path)
         return dict(by_stem)

@@ -36,10 +36,10 @@ class DataSource(Section):
     image_dir: AbsolutePath | None = None
     """The folder of images. For replay, also a video or a folder of them. FiftyOne needs it only for moved images."""
     json_file: AbsolutePath | None = None
-    """The annotations, as a COCO file."""
+    """The annotations, as a COCO or Label Studio file, or a pattern such as `shards/*` for several files."""
     label_dir: AbsolutePath | None = None
-    """The annotations, as a folder of Pascal VOC, YOLO or KITTI files."""
-    format: Literal["coco", "voc", "yolo", "kitti"] | None = None
+    """The annotations, as a folder of Pascal VOC, YOLO, KITTI, labelme or CVAT files."""
+    format: Literal["coco", "voc", "yolo", "kitti", "labelme", "cvat", "label_studio"] | None = None
     """The annotations' format. Unset: inferred from the files."""
     class_names: ClassNames | None = None
     """The names of YOLO's class numbers: a file or a list."""
@@ -137,6 +137,8 @@ class DatasetSpec(Section):
     """Maps a name in the data to the model's name for it."""
     ignore_classes: CommaList[str] = Field(default=[])
     """Names in the data to leave out."""
+    skip_broken: bool = False
+    """Leave out the images and boxes that cannot be used, with a warning that counts them, instead of stopping."""
     eval_class_ids: CommaList[int] | None = None
     """Evaluate only the categories with these ids. Unset: all."""
     batch_size: PositiveInt = 4

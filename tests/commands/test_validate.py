@@ -29,7 +29,7 @@ def test_the_text_and_the_json_show_each_category(checkpoint, bats):
 
 
 def test_every_problem_is_reported_at_once(checkpoint, tmp_path):
-    source = write_coco(tmp_path, coco(["Bag", "Drone"], [[("Bag", [5, 5, -1, 1])], [("Drone", BOX)]]))
+    source = write_coco(tmp_path, coco(["Bag", "Drone"], [[("Bag", [5, 5, -50, 1])], [("Drone", BOX)]]))
     (tmp_path / "images" / "p2.jpg").unlink()
     absent = source | {"json_file": str(tmp_path / "absent.json")}
     report = validate(make_spec(checkpoint, source, val_data_sources=[absent]))

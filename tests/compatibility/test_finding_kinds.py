@@ -41,7 +41,7 @@ CASES = {
     "ambiguous_image": ("errors", {"images": [image("twin.png")]}),
     "unreadable_image": ("errors", {"images": [image("broken.png")]}),
     "size_mismatch": ("errors", {"images": [image("a/twin.png", side=50)]}),
-    "bad_box": ("errors", {"annotations": [box([10, 10, -5, 5])]}),
+    "bad_box": ("errors", {"annotations": [box([10, 10, -50, 5])]}),
     "box_outside": ("errors", {"annotations": [box([200, 200, 5, 5])]}),
     "box_convention": ("errors", [f"{SOURCE}.json_file=fractions.json"]),
     "box_far_outside": ("warnings", {"annotations": [box([90, 90, 50, 50])]}),

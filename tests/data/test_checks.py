@@ -110,7 +110,7 @@ def test_a_box_that_sticks_out_is_clipped(tmp_path):
 @pytest.mark.parametrize(
     ("box", "kind"),
     [
-        ([50, 50, -10, 10], "bad_box"),
+        ([5, 50, -30, 10], "bad_box"),
         ([math.nan, 1, 2, 3], "bad_box"),
         ([math.inf, 1, math.inf, 3], "bad_box"),
         ([200, 10, 10, 10], "box_outside"),

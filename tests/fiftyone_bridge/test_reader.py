@@ -160,7 +160,7 @@ def test_boxes_are_fractions_of_the_upright_image(fo, tmp_path):
 
 
 def test_faulty_boxes_are_listed(fo, tmp_path):
-    faults = [(BAT, [10, 20, 30, 40]), (BAT, None), (None, [0, 0, 1, 1]), (BAT, [0.5, 0.5, -0.1, 0.1])]
+    faults = [(BAT, [10, 20, 30, 40]), (BAT, None), (None, [0, 0, 1, 1]), (BAT, [0.1, 0.5, -0.5, 0.1])]
     dataset = make_dataset(fo, tmp_path, *({"truth": boxes(fo, name, bounding_box=box)} for name, box in faults))
     errors = found(read(dataset)[1], "error")
     assert set(errors) == {"bad_label", "bad_box"}

@@ -1,6 +1,5 @@
 """COCO files, as FiftyOne, Roboflow, CVAT, Label Studio and LVIS write them."""
 
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -8,30 +7,29 @@ from typing import Any
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings, counted
 from dino_extend.data.annotations import Annotations, Boxes, BoxList, Category, Identifier, ImageRecord
-from dino_extend.data.readers.label_files import MAX_COCO_BYTES, read_bytes
+from dino_extend.data.readers.label_files import MAX_COCO_BYTES, YES, read_json, stated_size
+from dino_extend.data.readers.shapes import Adjustments, Corners, around_rotated, around_segmentation
 
 Entry = dict[str, Any]
-YES = (1, "1", "true", "True", "TRUE")
 
 
-def read_coco(path: Path, findings: Findings) -> Annotations:
-    contents = _load(path)
+def read_coco(path: Path, findings: Findings, contents: Any = None) -> Annotations:
+    """`contents` saves parsing the file again."""
+    contents = load_json(path) if contents is None else contents
+    if not isinstance(contents, dict) or "images" not in contents:
+        raise DinoExtendError(
+            f"{path} is not a COCO annotation file: it has no \"images\". Nor is it Label Studio's or labelme's. "
+            "Export the data as COCO."
+        )
     categories, category_at = _read_categories(path, _entries(path, contents, "categories"), findings)
     images, image_at = _read_images(path, _entries(path, contents, "images"), category_at, findings)
     boxes = _read_boxes(path, _entries(path, contents, "annotations"), images, image_at, category_at, findings)
     return Annotations(path, "coco", categories, images, boxes)
 
 
-def _load(path: Path) -> Entry:
-    try:
-        contents = json.loads(read_bytes(path, MAX_COCO_BYTES))
-    except UnicodeDecodeError as error:
-        raise DinoExtendError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except (ValueError, RecursionError) as error:
-        raise DinoExtendError(f"{path} is not valid JSON: {error}. Correct it, or export it again.") from error
-    if not isinstance(contents, dict) or "images" not in contents:
-        raise DinoExtendError(f'{path} is not a COCO annotation file: it has no "images". Export the data as COCO.')
-    return contents
+def load_json(path: Path) -> Any:
+    """A file that may cover many images."""
+    return read_json(path, MAX_COCO_BYTES)
 
 
 def _entries(path: Path, contents: Entry, key: str) -> list[Entry]:
@@ -58,19 +56,23 @@ def _read_categories(path: Path, entries: list[Entry], findings: Findings) -> tu
     parents = {str(entry.get("supercategory")) for entry in entries}
     categories: list[Category] = []
     index_at: dict[str, int] = {}
+    incomplete, clashes = [], []
     for entry in entries:
         identifier, name = entry.get("id"), entry.get("name")
         name = str(name).strip() if isinstance(name, Identifier) else ""
         if not isinstance(identifier, Identifier) or not name:
-            findings.error("bad_category", f"{path}: the category {entry} needs both an id and a name.")
+            incomplete.append(str(entry))
             continue
         index = index_at.setdefault(_key(identifier), len(categories))
         if index == len(categories):
             is_parent = name in parents and entry.get("supercategory") != name
             categories.append(Category(identifier, name, _number(identifier), is_parent))
         elif categories[index].name != name:
-            both = f'"{categories[index].name}" and "{name}"'
-            findings.error("duplicate_id", f"{path}: the categories {both} share id {identifier}. Give each its own.")
+            clashes.append(f'id {identifier}: "{categories[index].name}" and "{name}"')
+    if incomplete:
+        findings.error("bad_category", f"{path}: each category needs both an id and a name.", incomplete)
+    if clashes:
+        findings.error("duplicate_id", f"{path}: categories share an id. Give each its own.", clashes)
     return categories, index_at
 
 
@@ -89,8 +91,7 @@ def _read_images(
         if index < len(images):
             clashes.append(f"id {identifier}: {images[index].file_name} and {name}")
             continue
-        width, height = _number(entry.get("width")), _number(entry.get("height"))
-        size = (round(width), round(height)) if width and height else None
+        size = stated_size(entry.get("width"), entry.get("height"))
         absent = _category_indices(entry.get("neg_category_ids"), category_at)
         not_exhaustive = _category_indices(entry.get("not_exhaustive_category_ids"), category_at) or ()
         images.append(ImageRecord(identifier, name, size, absent, not_exhaustive))
@@ -118,22 +119,26 @@ def _read_boxes(
     category_at: dict[str, int],
     findings: Findings,
 ) -> Boxes:
-    boxes, problems, rotated = BoxList(), [], 0
+    boxes, problems, adjustments = BoxList(), [], Adjustments()
     for entry in entries:
         image = image_at.get(_key(entry.get("image_id")))
         category = category_at.get(_key(entry.get("category_id")))
-        corners = _corners(entry.get("bbox"))
+        corners, adjustment = _box_of(entry)
         if image is None:
             problems.append(f"annotation {entry.get('id')}: no image has id {entry.get('image_id')}")
         elif category is None:
             problems.append(f"annotation {entry.get('id')}: no category has id {entry.get('category_id')}")
         elif corners is None:
             where = f"annotation {entry.get('id')} in {images[image].file_name}"
-            problems.append(f"{where}: bbox {entry.get('bbox')} is not four numbers")
+            angle = ", and a fifth could be an angle" * (_corners(entry.get("bbox")) is not None)
+            problems.append(f"{where}: bbox {entry.get('bbox')} is not four numbers{angle}")
         else:
             attributes = entry["attributes"] if isinstance(entry.get("attributes"), dict) else {}
-            if attributes and (degrees := _number(attributes.get("rotation"))):
-                corners, rotated = _enclose_rotated(corners, degrees), rotated + 1
+            # CVAT stores the box before it was turned about its centre.
+            if attributes and adjustment != "derived_boxes" and (degrees := _number(attributes.get("rotation"))):
+                corners, adjustment = around_rotated(corners, degrees), "rotated_boxes"
+            if adjustment:
+                adjustments.add(adjustment, images[image].file_name)
             crowd, area = _is_crowd(entry, attributes), _number(entry.get("area")) or math.nan
             by_model = (entry.get("model_labelled") or attributes.get("model_labelled")) in YES
             score = (by_model and _number(entry.get("score"))) or math.nan
@@ -141,8 +146,7 @@ def _read_boxes(
     if problems:
         message = f"{path}: {counted(len(problems), 'annotation')} cannot be used. Correct or remove them."
         findings.error("bad_label", message, problems)
-    if rotated:
-        findings.note("rotated_boxes", f"{path}: took the upright box around {counted(rotated, 'rotated box')}.")
+    adjustments.report(path, findings)
     return boxes.finish()
 
 
@@ -150,21 +154,31 @@ def _is_crowd(entry: Entry, attributes: Entry) -> bool:
     return entry.get("iscrowd") in YES or (entry.get("IsGroupOf") or attributes.get("IsGroupOf")) in YES
 
 
-def _corners(bbox: object) -> tuple[float, ...] | None:
+def _box_of(entry: Entry) -> tuple[Corners | None, str | None]:
+    """Also the kind of note that it needs."""
+    bbox: Any = entry.get("bbox")
+    corners = _corners(bbox)
+    is_usable = corners and corners[0] != corners[2] and corners[1] != corners[3] and math.isfinite(sum(corners))
+    if is_usable and len(bbox) == 4:
+        return corners, None
+    if is_usable and all(_is_no_angle(extra, entry) for extra in bbox[4:]):
+        return corners, "extra_fields"
+    if outline := around_segmentation(entry.get("segmentation")):
+        return outline, "derived_boxes"
+    return None if is_usable else corners, None
+
+
+def _is_no_angle(extra: object, entry: Entry) -> bool:
+    """Text, a score, or a copy of one of the entry's ids. Rotated boxes have an angle here, and another origin."""
+    number = _number(extra)
+    return number is None or 0 <= number <= 1 or number in (entry.get("category_id"), entry.get("track_id"))
+
+
+def _corners(bbox: object) -> Corners | None:
     if not isinstance(bbox, list):
         return None
     try:
-        left, top, width, height = map(float, bbox)
+        left, top, width, height = map(float, bbox[:4])
     except (TypeError, ValueError, OverflowError):
         return None
     return left, top, left + width, top + height
-
-
-def _enclose_rotated(corners: tuple[float, ...], degrees: float) -> tuple[float, ...]:
-    """CVAT stores the box before it was turned about its centre."""
-    left, top, right, bottom = corners
-    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
-    width, height = right - left, bottom - top
-    x, y = (left + right) / 2, (top + bottom) / 2
-    half_width, half_height = (width * cos + height * sin) / 2, (width * sin + height * cos) / 2
-    return x - half_width, y - half_height, x + half_width, y + half_height

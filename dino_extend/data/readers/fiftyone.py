@@ -9,9 +9,8 @@ from dino_extend.core.classes import nearest, short_list
 from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.core.findings import Findings, counted
 from dino_extend.data.annotations import Annotations, Boxes, BoxList, ImageRecord
-from dino_extend.data.readers.coco import YES
-from dino_extend.data.readers.label_files import NamedCategories
-from dino_extend.data.readers.label_formats import MAX_FRACTION
+from dino_extend.data.readers.collector import NamedCategories
+from dino_extend.data.readers.label_files import MAX_FRACTION, YES
 from dino_extend.spec import DataSource
 from dino_extend.spec.view_stages import add_stages
 

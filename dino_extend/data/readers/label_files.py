@@ -1,18 +1,22 @@
 """What the readers share: limits, opening files, and pairing label files with images."""
 
+import json
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
 
-from dino_extend.core.classes import name_key
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.core.findings import Findings, counted
-from dino_extend.data.annotations import Category, ImageRecord
+from dino_extend.core.memory import reading
 from dino_extend.data.images import ImageFolder, files_below
 
-MAX_COCO_BYTES = 4 * 2**30
+MAX_COCO_BYTES = 4 * 2**30  # and for any other file that covers many images
 MAX_LABEL_BYTES = 64 * 2**20
+MAX_FRACTION = 1.5  # boxes may stick out of the image a little
+YES = (1, "1", "true", "True", "TRUE")
 _NOT_LABELS = frozenset({"classes", "labels", "license", "notes", "readme", "test", "train", "val", "valid"})
+_DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*\sencoding\s*=\s*["']([\w.-]+)""")
 
 
 def read_bytes(path: Path, limit: int = MAX_LABEL_BYTES) -> bytes:
@@ -25,13 +29,54 @@ def read_bytes(path: Path, limit: int = MAX_LABEL_BYTES) -> bytes:
 
 
 def read_lines(path: Path) -> list[tuple[int, list[str]]]:
-    """The number and the fields of each line that is neither blank nor a comment."""
+    """The number and the fields of each line that is not blank. What a comment is depends on the format."""
     try:
         text = read_bytes(path).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise DinoExtendError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    lines = enumerate(map(str.split, text.splitlines()), start=1)
-    return [(number, fields) for number, fields in lines if fields and not fields[0].startswith("#")]
+    return [(number, fields) for number, fields in enumerate(map(str.split, text.splitlines()), start=1) if fields]
+
+
+def read_json(path: Path, limit: int = MAX_LABEL_BYTES) -> Any:
+    try:
+        with reading(path):
+            return json.loads(read_bytes(path, limit))
+    except UnicodeDecodeError as error:
+        raise DinoExtendError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except (ValueError, RecursionError) as error:
+        raise DinoExtendError(f"{path} is not valid JSON: {error}. Correct it, or export it again.") from error
+
+
+def read_xml(path: Path, limit: int = MAX_COCO_BYTES) -> ElementTree.Element:
+    try:
+        with reading(path):
+            data = read_bytes(path, limit)
+            declared = _DECLARED_ENCODING.match(data)  # expat has no multi-byte encodings, such as GBK or Shift_JIS
+            return ElementTree.fromstring(data.decode(declared[1].decode()).lstrip() if declared else data)
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise DinoExtendError(f"{path} is not valid XML in the encoding it declares, else UTF-8: {error}") from error
+
+
+def tag_of(element: ElementTree.Element) -> str:
+    """Without its namespace."""
+    return element.tag.rpartition("}")[2]
+
+
+def is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
+
+
+def stated_size(width: Any, height: Any) -> tuple[int, int] | None:
+    """Tools write null, 0 or nothing for a size that they do not know."""
+    try:
+        size = round(float(width)), round(float(height))
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return size if all(size) else None
 
 
 def names_in(folder: Path, suffix: str) -> list[str]:
@@ -48,48 +93,13 @@ def pair_with_images(folder: Path, suffix: str, images: ImageFolder) -> Iterator
             yield folder / name, stem, fits
 
 
-def only_image(stem: str, fits: Sequence[str]) -> str:
-    """With no image the stem stands in, and is reported as missing along with the rest."""
+def only_image(stem: str, fits: Sequence[str], stated: str = "") -> str:
+    """With no image the stem stands in, and is reported as missing along with the rest.
+
+    The name that a label file states goes stale when files are renamed, so it only settles what the stem cannot.
+    """
+    if stated and len(fits) != 1:
+        return stated
     if len(fits) > 1:
         raise DinoExtendError(f"The labels of {stem} fit {' and '.join(fits)}. Rename or remove all but one.")
     return fits[0] if fits else stem
-
-
-def without_label_file(labelled: Sequence[ImageRecord], images: ImageFolder) -> list[str]:
-    taken = {image.file_name for image in labelled}
-    return [name for name in images.names if name not in taken]
-
-
-def note_unused_images(folder: Path, labelled: Sequence[ImageRecord], images: ImageFolder, findings: Findings) -> None:
-    if unused := without_label_file(labelled, images):
-        message = f"{images.path}: left out {counted(len(unused), 'image')} with no label file in {folder}."
-        findings.note("no_label_file", message, unused)
-
-
-class Problems(list[str]):
-    """The faults of one source's label files, so that a thousand alike make one finding."""
-
-    @contextmanager
-    def catching(self) -> Iterator[None]:
-        try:
-            yield
-        except DinoExtendError as error:
-            self.append(str(error))
-
-    def report(self, folder: Path, expected: str, findings: Findings) -> None:
-        if self:
-            findings.error("bad_label", f"{folder}: {counted(len(self), 'label')} cannot be read. {expected}", self)
-
-
-class NamedCategories:
-    """Categories for formats that have names and no ids. They are numbered as they turn up."""
-
-    def __init__(self) -> None:
-        self.categories: list[Category] = []
-        self._indices: dict[str, int] = {}
-
-    def index(self, name: str) -> int:
-        index = self._indices.setdefault(name_key(name), len(self.categories))
-        if index == len(self.categories):
-            self.categories.append(Category(index + 1, name))
-        return index

@@ -1,0 +1,106 @@
+"""CVAT's own XML, "for images" and "for video": one file for a whole task or project."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from dino_extend.core.classes import short_list
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.findings import Findings
+from dino_extend.data.annotations import Annotations
+from dino_extend.data.images import ImageFolder
+from dino_extend.data.readers.collector import Collector
+from dino_extend.data.readers.label_files import YES, only_image, read_xml, stated_size
+from dino_extend.data.readers.shapes import Corners, around_ellipse, around_points, around_rotated
+
+_EXPECTED = "Each CVAT <box> needs a label, and xtl, ytl, xbr and ybr in pixels."
+_CROWD = ("iscrowd", "is_crowd", "IsGroupOf", "difficult")
+
+
+def is_cvat(root: Element) -> bool:
+    return root.tag == "annotations" and any(root.find(tag) is not None for tag in ("image", "track", "meta"))
+
+
+def read_cvat(origin: Path, paths: Sequence[Path], images: ImageFolder, findings: Findings) -> Annotations:
+    labels = Collector(origin, "cvat", _EXPECTED)
+    for path in paths:
+        root = read_xml(path)
+        if not is_cvat(root):
+            raise DinoExtendError(f"{path} is not CVAT's XML, which has <image> or <track> in <annotations>.")
+        entries = root.findall("image") or list(_frames(path, root, images))
+        subsets = sorted({subset for entry in entries if (subset := entry.get("subset"))})
+        if len(subsets) > 1:
+            message = f"{path} has the subsets {short_list(subsets)}, and all are read. `init` keeps them apart."
+            findings.warn("several_subsets", message)
+        for entry in entries:
+            with labels.catching(path, entry.attrib):
+                subset = entry.get("subset")
+                name = f"{subset}/{entry.attrib['name']}" if subset and len(subsets) > 1 else entry.attrib["name"]
+                if not images.find(name):  # a video's frames have no suffix
+                    name = only_image(name, images.with_stem(name))
+                labels.add_image(name, stated_size(entry.get("width"), entry.get("height")), subset)
+                for shape in entry:
+                    with labels.catching(f"{path}, {name}", f"<{shape.tag}> {shape.attrib}"):
+                        _read_shape(shape, labels)
+    return labels.finish(findings)
+
+
+def _frames(path: Path, root: Element, images: ImageFolder) -> Iterator[Element]:
+    """A video's tracks as an <image> for each frame. The export has every frame's shape, already interpolated."""
+    if len({track.get("task_id") for track in root.iterfind("track")}) > 1:
+        raise DinoExtendError(f'{path} has tracks of several videos. Export it from CVAT as "CVAT for images".')
+    shapes: dict[str, list[Element]] = defaultdict(list)
+    for name in images.names:
+        if re.fullmatch(r"frame_\d{6,}", stem := Path(name).stem):
+            shapes[stem] = []
+    for track in root.iterfind("track"):
+        for shape in track:
+            if shape.get("outside") not in YES:
+                shape.set("label", track.get("label", ""))
+                shapes[f"frame_{shape.get('frame', ''):0>6}"].append(shape)
+    size = {side: root.findtext(f".//original_size/{side}", "") for side in ("width", "height")}
+    for name in sorted(shapes):
+        frame = Element("image", size, name=name)
+        frame.extend(shapes[name])
+        yield frame
+
+
+def _read_shape(shape: Element, labels: Collector) -> None:
+    if shape.tag == "tag":  # of the whole image
+        return
+    if (corners := _corners(shape)) is None:
+        labels.note("other_shapes")
+        return
+    marks = {mark.get("name") for mark in shape.iterfind("attribute") if mark.text in YES}
+    keys = {"crowd": not marks.isdisjoint(_CROWD), "model_labelled": "model_labelled" in marks}
+    if shape.tag == "box":
+        note = "rotated_boxes" if float(shape.get("rotation") or 0) else None
+        labels.add_box(shape.get("label"), corners, note, **keys)
+    else:
+        group = shape.get("group_id") if shape.get("group_id") != "0" and not any(keys.values()) else None
+        labels.add_box(shape.get("label"), corners, "derived_boxes", group, **keys)
+
+
+def _corners(shape: Element) -> Corners | None:
+    def numbers(*names: str) -> Corners:
+        return tuple(float(shape.attrib[name]) for name in names)
+
+    degrees = float(shape.get("rotation") or 0)
+    match shape.tag:
+        case "box":
+            corners = numbers("xtl", "ytl", "xbr", "ybr")
+            return around_rotated(corners, degrees) if degrees else corners
+        case "polygon":
+            return around_points([point.split(",") for point in shape.attrib["points"].strip("; ").split(";")])
+        case "ellipse":
+            x, y, radius_x, radius_y = numbers("cx", "cy", "rx", "ry")
+            return around_ellipse(x, y, radius_x, radius_y, degrees)
+        case "mask":
+            left, top, width, height = numbers("left", "top", "width", "height")
+            return left, top, left + width, top + height
+        case "cuboid":
+            names = (f"{axis}{corner}{face}" for face in "12" for corner in ("tl", "bl", "tr", "br") for axis in "xy")
+            return around_points(numbers(*names))
+    return None

@@ -1,0 +1,60 @@
+"""labelme, and the tools that copy its format: a JSON file for each image."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.findings import Findings
+from dino_extend.data.annotations import Annotations
+from dino_extend.data.images import ImageFolder
+from dino_extend.data.readers.collector import Collector
+from dino_extend.data.readers.label_files import YES, only_image, read_json, stated_size
+from dino_extend.data.readers.shapes import around_ellipse, around_points
+
+_EXPECTED = 'Each of labelme\'s "shapes" needs a "label", and "points" in pixels.'
+_WITHOUT_EXTENT = ("point", "points", "line", "linestrip")
+_IGNORE = "__ignore__"  # labelme's own name for a region that is not to be learnt
+
+
+def is_labelme(contents: Any) -> bool:
+    return isinstance(contents, dict) and isinstance(contents.get("shapes"), list) and "images" not in contents
+
+
+def read_labelme(origin: Path, paths: Sequence[Path], images: ImageFolder, findings: Findings) -> Annotations:
+    labels = Collector(origin, "labelme", _EXPECTED)
+    for path in paths:
+        stem = (path.relative_to(origin) if origin in path.parents else path).with_suffix("").as_posix()
+        fits = images.with_stem(stem)
+        labels.has_label_file(fits)
+        with labels.catching():
+            contents = read_json(path)
+            if not is_labelme(contents):
+                if fits:  # otherwise it is no image's label file
+                    raise DinoExtendError(f'{path} has no "shapes"')
+                continue
+            size = stated_size(contents.get("imageWidth"), contents.get("imageHeight"))
+            labels.add_image(only_image(stem, fits, str(contents.get("imagePath") or "")), size)
+            for shape in contents["shapes"]:
+                with labels.catching(path, shape):
+                    _read_shape(shape, labels)
+    labels.note_unused(images, findings)
+    return labels.finish(findings)
+
+
+def _read_shape(shape: dict[str, Any], labels: Collector) -> None:
+    kind, points = shape.get("shape_type") or "polygon", shape["points"]
+    if kind in _WITHOUT_EXTENT:
+        labels.note("other_shapes")
+        return
+    corners = around_points(points)  # a rectangle's two points are in the order of the drag
+    if kind == "circle":
+        (x, y), on_the_rim = points
+        corners = around_ellipse(x, y, *[math.dist((x, y), on_the_rim)] * 2)
+    if shape["label"] == _IGNORE:
+        labels.add_region(corners)
+    elif kind == "rectangle":
+        labels.add_box(shape["label"], corners, crowd=shape.get("difficult") in YES)
+    else:
+        labels.add_box(shape["label"], corners, "derived_boxes", shape.get("group_id"))
