@@ -17,7 +17,7 @@ from PIL import ExifTags, Image
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.memory import SHRINK_IMAGE, has_room, reading
 from dino_extend.data.bit_depth import MIN_COLOUR_LEVELS, is_deep_colour, is_deep_grey, to_bytes
-from dino_extend.data.media import IMAGE_SUFFIXES, Media, foreign_kind, is_raw, is_video, warn_of_left_out
+from dino_extend.data.media import Media, foreign_kind, is_raw, is_video, warn_of_left_out
 
 ImageOrPath = Image.Image | Path
 
@@ -125,10 +125,6 @@ def _existing(path: Path) -> Path:
     if not path.exists():
         raise DinoExtendError(f"{path} does not exist. Give an image or a folder of images.")
     return path
-
-
-def is_image_name(name: str) -> bool:
-    return "." + name.rpartition(".")[2].lower() in IMAGE_SUFFIXES
 
 
 def list_videos(path: Path) -> list[Path]:

@@ -1,8 +1,11 @@
 """Which files of a folder are images, and what is said of the others."""
 
+from importlib.resources import files
+
 import pytest
 from PIL import Image
 
+import dino_extend
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.data.images import list_images, list_media, open_image
 from tests.datasets import SIZE, coco, found, one_box_each, prepare, write_coco, write_image, write_labels
@@ -71,3 +74,11 @@ def test_a_label_file_finds_an_image_of_any_format(tmp_path):
     experiment = prepare(None, source, **SCRATCH)
     assert experiment.train.path(0).name == "a.gif"
     assert "b.heic is a HEIC image" in found(experiment.report, "error")["unreadable_image"]
+
+
+def test_inference_runs_on_every_image_and_lists_the_rest_as_skipped(tmp_path, capsys):
+    gif = write_image(tmp_path / "in" / "a.gif")
+    (heic := gif.with_name("b.heic")).write_bytes(HEIC)
+    result = dino_extend.inference(str(files("dino_extend") / "toy/detector.pth"), gif.parent, output=tmp_path / "out")
+    assert (list(result.detections), result.skipped) == ([gif], [heic])
+    assert "b.heic is a HEIC image" in capsys.readouterr().err
