@@ -124,6 +124,11 @@ def test_branches_with_their_own_encoder_and_backbone_make_one_file_that_verifie
     ]
 
 
+def test_the_final_weights_stand_in_for_a_deleted_training_state(spec, tmp_path):
+    (tmp_path / "train/dino_model_latest.pth").rename(tmp_path / "train/dino_model_final.pth")
+    assert export(spec).onnx_file.name == "dino_model_final.onnx"
+
+
 def test_taos_keys_with_the_plugin_and_a_fixed_batch(spec, tmp_path, capsys):
     (tmp_path / "m.engine").touch()
     spec["export"] = {"opset_version": 12, "batch_size": 4, "onnx_file": "???", "checkpoint": "???", "gpu_id": 0}
@@ -187,7 +192,7 @@ def test_an_interruption_leaves_an_earlier_export_as_it_was(spec, tmp_path, monk
 
     monkeypatch.setattr(Path, "replace", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        export(spec, classes=["BG", "ring", "box"])
+        export(spec, classes=["ring", "box"])
     assert contents(tmp_path / "export") == before
 
 
