@@ -4,6 +4,7 @@ import json
 from pathlib import PurePosixPath
 
 from tests.datasets import BAT, SIZE, coco, one_box_each, write_image
+from tests.tool_exports import RECTANGLE, cvat, cvat_image, labelme, region, shape, task
 
 NAMES = ["Person", BAT]
 YOLO = "1 0.5 0.5 0.25 0.25\n"
@@ -12,6 +13,7 @@ VOC = (
     f"<annotation><object><name>{BAT}</name>"
     "<bndbox><xmin>10</xmin><ymin>20</ymin><xmax>40</xmax><ymax>60</ymax></bndbox></object></annotation>"
 )
+LABELME = labelme(shape())
 YAML_NAMES, LINE_NAMES = f"names: {json.dumps(NAMES)}", "\n".join(NAMES)
 
 
@@ -23,8 +25,12 @@ def coco_split(file, folder, prefix="p"):
 
 
 def label_split(labels, folder, text, stem="p"):
-    suffix = "xml" if text == VOC else "txt"
+    suffix = {VOC: "xml", LABELME: "json"}.get(text, "txt")
     return {f"{labels}/{stem}.{suffix}": text, f"{folder}/{stem}.jpg": None}
+
+
+def file_split(file, folder, text):
+    return {file: text, f"{folder}/p 1.jpg": None}
 
 
 def both(split, train, val, *arguments, also=None):
@@ -74,6 +80,19 @@ LAYOUTS = {
         also={"data.yaml": YAML_NAMES, "README.roboflow.txt": "Exported on 1 2 3 4"},
     ),
     "roboflow voc": both(label_split, ("train", "train"), ("valid", "valid"), VOC),
+    "labelme": both(label_split, ("train", "train"), ("val", "val"), LABELME),
+    "cvat xml": both(
+        file_split,
+        ("train/annotations.xml", "train/images"),
+        ("val/annotations.xml", "val/images"),
+        cvat(cvat_image("p 1.jpg")),
+    ),
+    "label studio": both(
+        file_split,
+        ("train.json", "images/train"),
+        ("val.json", "images/val"),
+        json.dumps([task("/data/upload/1/0a1b2c3d-p%201.jpg", region(RECTANGLE))]),
+    ),
     "kitti": both(
         label_split,
         ("training/label_2", "training/image_2"),

@@ -22,9 +22,11 @@ _SHAPE_KEYS = ("x", "points", "rle", "sequence", "vertices")
 
 
 def is_label_studio(contents: Any) -> bool:
-    first = contents[0] if isinstance(contents, list) and contents else contents
-    return isinstance(first, dict) and (
-        "annotation_id" in first or (isinstance(first.get("data"), dict) and "images" not in first)
+    tasks = contents if isinstance(contents, list) else [contents]
+    return any(
+        "annotation_id" in task or (isinstance(task.get("data"), dict) and {"annotations", "completions"} & set(task))
+        for task in tasks
+        if isinstance(task, dict)
     )
 
 

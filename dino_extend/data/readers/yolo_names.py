@@ -1,5 +1,6 @@
 """What YOLO's class numbers mean, from the spec or from the files near the labels."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -78,11 +79,18 @@ def _name(statement: _Statement, number: int) -> str:
 
 
 def _read(source: str | Path | Sequence[str]) -> _Statement:
-    if not (isinstance(source, str | Path) and Path(source).suffix.lower() in YAML_SUFFIXES):
-        return _Statement(
-            source if isinstance(source, Path) else "class_names", dict(enumerate(read_class_names(source)))
-        )
-    contents = read_yaml(Path(source))
+    if isinstance(source, str | Path) and Path(source).suffix.lower() in YAML_SUFFIXES:
+        return _read_data_yaml(Path(source))
+    names = read_class_names(source)
+    if not isinstance(source, Path):
+        return _Statement("class_names", dict(enumerate(names)))
+    names = [re.sub(r"\s+#\s+[^\d\s].*", "", name) for name in names]  # a comment, unlike "Item # 5"
+    check_names(names, str(source))
+    return _Statement(source, dict(enumerate(names)))
+
+
+def _read_data_yaml(source: Path) -> _Statement:
+    contents = read_yaml(source)
     names = contents.get("names") or {}
     if isinstance(names, list):
         names = {str(number): name for number, name in enumerate(names)}
@@ -90,7 +98,7 @@ def _read(source: str | Path | Sequence[str]) -> _Statement:
         raise _needs_names(source)
     check_names(list(names.values()), str(source))
     by_number = {int(key): name.strip() for key, name in names.items()}
-    return _Statement(Path(source), by_number, contents.get("nc") or None, "kpt_shape" in contents)
+    return _Statement(source, by_number, contents.get("nc") or None, "kpt_shape" in contents)
 
 
 def _needs_names(source: object) -> DinoExtendError:

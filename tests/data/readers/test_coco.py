@@ -3,7 +3,9 @@ import subprocess
 import sys
 from collections import Counter
 
+import numpy as np
 import pytest
+from pycocotools import mask
 
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings
@@ -134,3 +136,53 @@ def test_real_exports_keep_every_box(shared, tmp_path, name):
         names[annotation["category_id"]] for annotation in raw["annotations"]
     )
     assert list(found(findings, "error")) == ["missing_image"]
+
+
+def mask_of_the_box(compressed):
+    pixels = np.zeros((80, 100), np.uint8, order="F")
+    pixels[20:60, 10:40] = 1
+    counts = mask.encode(pixels)["counts"].decode() if compressed else [820, *[40, 40] * 29, 40, 4820]
+    return {"size": [80, 100], "counts": counts}
+
+
+@pytest.mark.parametrize(
+    ("keys", "kind"),
+    [
+        ({"bbox": [40, 60, -30, -40]}, "flipped_box"),
+        ({"bbox": [*BOX, 0.93]}, "extra_fields"),
+        ({"bbox": [*BOX, "Cat"]}, "extra_fields"),
+        ({"bbox": None, "segmentation": [[10, 20, 15, 20, 15, 25], [30, 50, 40, 50, 40, 60]]}, "derived_boxes"),
+        ({"bbox": [0, 0, 0, 0], "segmentation": [10, 20, 40, 20, 40, 60]}, "derived_boxes"),
+        ({"bbox": [], "segmentation": mask_of_the_box(True)}, "derived_boxes"),
+        ({"bbox": [], "segmentation": mask_of_the_box(False)}, "derived_boxes"),
+    ],
+)
+def test_a_box_that_is_beyond_doubt_is_taken_with_a_note(tmp_path, contents, keys, kind):
+    contents["annotations"][0] |= keys
+    source, findings = load(write_coco(tmp_path, contents))
+    assert named_boxes(source) == EXPECTED
+    assert "p1.jpg" in found(findings, "note")[kind] and not findings.at("error")
+
+
+def test_a_fifth_number_that_could_be_an_angle_is_an_error(tmp_path, contents):
+    contents["annotations"][0]["bbox"] = [*BOX, 30]
+    assert "could be an angle" in found(load(write_coco(tmp_path, contents))[1], "error")["bad_label"]
+
+
+@pytest.mark.parametrize("pattern", ["shards/*", "shards/s-?.json", "*/s-[01].json", "shards"])
+def test_shards_are_one_source_matched_by_name(tmp_path, pattern):
+    folder = tmp_path / "set [1]"
+    (folder / "shards").mkdir(parents=True)
+    write_coco(folder, coco(["Cat", "Dog"], one_box_each("Cat"), "a"), "shards/s-0.json")
+    entry = write_coco(folder, coco(["Cow", "Cat"], one_box_each("Cow", "Cat"), "b"), "shards/s-1.json")
+    (folder / "shards" / "README").write_text("two shards")
+    source, findings = load(entry | {"json_file": folder / pattern})
+    assert [box[:2] for box in named_boxes(source)] == [("a1.jpg", "Cat"), ("b1.jpg", "Cow"), ("b2.jpg", "Cat")]
+    for entries in (source.annotations.images, source.annotations.categories):
+        assert [entry.id for entry in entries] == [1, 2, 3]
+    assert not findings.at("error")
+
+
+def test_a_pattern_that_matches_nothing_says_so(tmp_path):
+    with pytest.raises(DinoExtendError, match="matches no JSON file"):
+        load({"image_dir": tmp_path, "json_file": tmp_path / "shards" / "*"})

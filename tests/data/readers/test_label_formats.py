@@ -1,6 +1,10 @@
+import numpy as np
 import pytest
 
+from dino_extend.core.detections import Detections
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.evaluation.inference_files import kitti_labels
+from dino_extend.prepare.class_names import Vocabulary
 from tests.datasets import CORNERS, found, load, named_boxes, write_labels
 
 BNDBOX = "<bndbox><xmin>10</xmin><ymin>20.0</ymin><xmax>40</xmax><ymax> 60 </ymax></bndbox>"
@@ -150,3 +154,122 @@ def test_mostly_unlabelled_yolo_images_are_a_warning(tmp_path):
     images = ["train/a.jpg", "val/b.jpg", "val/c.jpg"]
     _, findings = load(write_labels(tmp_path, {"a.txt": YOLO}, images=images, class_names=NAMES))
     assert "only this split" in found(findings, "warning")["no_label_file"]
+
+
+@pytest.mark.parametrize("extra", ["0.9 12", "0.9 12 lost"])
+@pytest.mark.parametrize("line", [kitti("Zone 1"), "Zone 1 0.0 0 0 10 20 40 60 0 0 0 0 0 0 0"])
+def test_kitti_fields_after_the_score_do_not_shift_the_box(tmp_path, line, extra):
+    source, findings = load(write_labels(tmp_path, {"a.txt": f"{line} {extra}"}))
+    assert named_boxes(source) == [("a.jpg", "Zone 1", CORNERS)]
+    assert list(found(findings, "note")) == ["extra_fields"]
+
+
+@pytest.mark.parametrize("name", ["#2 pencil", "#", "# of items", "Baseball  bat", "7", "2 x 4", "a: b", "1.5", "nan"])
+def test_our_own_kitti_labels_read_back_whole(tmp_path, name):
+    detections = Detections(np.array([CORNERS], np.float32), np.array([0.9], np.float32), np.array([1]))
+    text = "# a comment\n" + kitti_labels(detections, ["BG", name]) + f"# {kitti()}"
+    source, findings = load(write_labels(tmp_path, {"a.txt": text, "b.txt": ""}))
+    [(_, written, corners)] = named_boxes(source)
+    assert (Vocabulary({}, ()).class_ids([written], ["BG", name]), corners) == ([1], CORNERS)
+    assert len(source.annotations.images) == 2 and not findings.at("error")
+
+
+def test_a_folder_of_empty_label_files_holds_negatives(tmp_path):
+    source, findings = load(write_labels(tmp_path, {"a.txt": ""}))
+    assert (len(source.annotations.images), named_boxes(source), findings.at("error")) == (1, [], [])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [
+        ("GBK", "安全帽"),
+        ("Shift_JIS", "帽子"),
+        ("Big5", "帽子"),
+        ("ISO-8859-1", "café"),
+        ("UTF-16", "帽子"),
+        ("utf8", "é"),
+    ],
+)
+def test_voc_is_read_in_the_encoding_that_it_declares(tmp_path, encoding, name):
+    text = f"<?xml version='1.0' encoding='{encoding}'?>" + voc().replace("Baseball bat", name)
+    assert named_boxes(load(write_labels(tmp_path, {"a.xml": text.encode(encoding)}))[0]) == [("a.jpg", name, CORNERS)]
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [
+        "<polygon><x1>10</x1><y1>20</y1><x2>40</x2><y2>30</y2><x3>20</x3><y3>60</y3></polygon>",
+        "<polygon><pt><x>10</x><y>20</y></pt><pt><x>40</x><y>30</y></pt><pt><x>20</x><y>60</y></pt></polygon>",
+        "<robndbox><cx>25</cx><cy>40</cy><w>40</w><h>30</h><angle>1.5707963</angle></robndbox>",
+        "<bndbox><xmin>40</xmin><ymin>60</ymin><xmax>10</xmax><ymax>20</ymax></bndbox>",
+    ],
+)
+def test_a_voc_box_that_is_beyond_doubt_is_taken_with_a_note(tmp_path, inside):
+    source, findings = load(write_labels(tmp_path, {"a.xml": voc(inside)}))
+    assert named_boxes(source) == [("a.jpg", "Baseball bat", CORNERS)]
+    assert len(findings.at("note")) == 1 and not findings.at("error")
+
+
+def test_widths_in_place_of_corners_do_not_pass_for_backward_drags(tmp_path):
+    lines = [f"Car 0.0 0 0 {left} 30 12 15 0 0 0 0 0 0 0" for left in range(20, 80, 10)]
+    assert (
+        "width, height"
+        in found(load(write_labels(tmp_path, {"a.txt": "\n".join(lines)}))[1], "error")["box_convention"]
+    )
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"{YOLO} 12",
+        f"{YOLO} 0.9 1",
+        f"{YOLO} 0.9 12",
+        f"{YOLO} Baseball bat",
+        f"{YOLO} 0.2 0.4 2 0.3 0.6 1",
+        "1 0.1 0.25 0.4 0.25 0.4 0.75 0.1 0.75 0.99",
+    ],
+)
+def test_what_follows_a_yolo_shape_is_ignored_with_a_note(tmp_path, line):
+    source, findings = load(write_labels(tmp_path, {"a.txt": line}, class_names=NAMES))
+    assert named_boxes(source) == [("a.jpg", "Baseball bat", CORNERS)]
+    assert findings.at("note") and not findings.at("error")
+
+
+def test_yolo_keypoints_that_could_be_a_polygon_ask_for_their_shape(tmp_path):
+    entry = write_labels(tmp_path, {"a.txt": f"{YOLO} 0.2 0.4 0.9"}, class_names=NAMES)
+    assert "kpt_shape" in found(load(entry)[1], "error")["bad_label"]
+
+
+@pytest.mark.parametrize("class_names", [None, NAMES])
+def test_comments_and_keypoints_count_wherever_the_names_came_from(tmp_path, class_names):
+    files = {"a.txt": f"# class x y w h\n{YOLO} 0.2 0.4 0.3 0.6 # checked"}
+    entry = write_labels(tmp_path, files, class_names=class_names)
+    (tmp_path / "classes.txt").write_text("# sport\nBall\nBaseball bat  # wooden\n")
+    (tmp_path / "data.yml").write_text("nc: 2  # of them\nkpt_shape: [2, 2]")
+    source, findings = load(entry)
+    assert named_boxes(source) == [("a.jpg", "Baseball bat", CORNERS)] and not findings.at("error")
+    assert ("classes.txt" in found(findings, "note").get("yolo_names", "")) == (class_names is None)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("names: [Baseball bat, Ball]", 'class 0 is "Ball" in the first and "Baseball bat" in the second'),
+        ("names: [Ball]", "missing in the second"),
+        ("nc: 3", "has nc: 3"),
+    ],
+)
+def test_names_files_that_disagree_are_an_error_until_one_is_chosen(tmp_path, text, cause):
+    entry = write_labels(tmp_path, {"a.txt": YOLO})
+    (tmp_path / "classes.txt").write_text("Ball\nBaseball bat")
+    (tmp_path / "data.yml").write_text(text)
+    error = found(load(entry)[1], "error")["names_disagree"]
+    assert all(part in error for part in (cause, "classes.txt", "data.yml"))
+    _, findings = load(entry | {"class_names": tmp_path / "classes.txt"})
+    assert cause in found(findings, "warning")["names_disagree"] and not findings.at("error")
+
+
+def test_a_chosen_file_must_agree_with_its_own_nc(tmp_path):
+    (tmp_path / "bats.yaml").write_text("nc: 3\nnames: [Ball, Baseball bat]")
+    entry = write_labels(tmp_path, {"a.txt": YOLO}, class_names=tmp_path / "bats.yaml")
+    assert "nc: 3" in found(load(entry)[1], "error")["names_disagree"]
