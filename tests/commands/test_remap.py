@@ -187,4 +187,4 @@ def test_output_stays_short_with_many_classes(tmp_path):
     for text in (str(result), str(shown)):
         assert "Bat" in text and len(text.splitlines()) < 45 and len(text) < 5000
     assert "merged from" in str(result)
-    assert all(name in shown.full_text() for name in names[99:])
+    assert shown.full_text().count("product ") == len(names) - 98
