@@ -13,6 +13,7 @@ from dino_extend.toy.scenes import SCENE_SIDE, SHAPES, write_scenes
 CLASSES = ["Baseball bat", "Boy", "Girl", "Human face", "Man", "Person", "Tree", "Woman"]
 CODES = {name: f"/m/0x{number}" for number, name in enumerate(CLASSES)}
 BOX_COLUMNS = ["ImageID", "Source", "LabelName", "Confidence", "XMin", "XMax", "YMin", "YMax"]
+LICENCE = "https://creativecommons.org/licenses/by/2.0/"
 FLAGS = ["IsOccluded", "IsTruncated", "IsGroupOf", "IsDepiction", "IsInside"]
 
 
@@ -75,11 +76,17 @@ def _write_tables(folder, images):
         "labels/detections.csv": boxes,
         "labels/classifications.csv": labels,
         "metadata/classes.csv": [[code, name] for name, code in CODES.items()],
-        "metadata/image_ids.csv": [["ImageID", "Subset"], *([image, folder.name] for image in images)],
+        "metadata/image_ids.csv": [
+            ["ImageID", "Subset", "OriginalLandingURL", "License", "Author", "Title"],
+            *(
+                [image, folder.name, f"https://photos.example/{image}", LICENCE, f"Zoë, {image}", ""]
+                for image in images
+            ),
+        ],
     }
     for name, rows in tables.items():
         (folder / name).parent.mkdir(exist_ok=True)
-        with (folder / name).open("w", newline="") as file:
+        with (folder / name).open("w", encoding="utf-8", newline="") as file:
             csv.writer(file, lineterminator="\n").writerows(rows)
     kinds = [{"LabelName": name} for name in ("Man", "Woman", "Boy", "Girl")]
     hierarchy = {"LabelName": "Entity", "Subcategory": [{"LabelName": "Person", "Subcategory": kinds}]}

@@ -12,8 +12,10 @@ from pathlib import Path
 from dino_extend.core.classes import name_key
 from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.files import write_json
 from dino_extend.core.findings import Findings, counted
 from dino_extend.data.source import Source, load_source
+from dino_extend.fiftyone_bridge.attribution import attributions
 from dino_extend.prepare.alignment import align
 from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.prepare.fixed_annotations import as_coco
@@ -37,7 +39,7 @@ class CocoFolder(Displayed):
 
     def _paragraphs(self) -> list[object]:
         lines = [(class_id, name, boxes) for class_id, (name, boxes) in enumerate(self.boxes.items())]
-        table = Table(("id", "category", "boxes"), lines)
+        table = Table(("id", "category", "boxes"), lines).shortened("The labels file lists every category.")
         return [table, f"Labels: {self.json_file}\nImages: {self.image_dir} ({counted(self.images, 'file')})"]
 
 
@@ -64,12 +66,14 @@ def require_unused(folder: Path) -> None:
 def write_coco_folder(source: Source, classes: Sequence[str], folder: Path, description: str) -> CocoFolder:
     """Each category's id is its place in `classes`. Boxes of other classes are left out."""
     aligned = align(source, classes, Vocabulary({}, ()), Findings())
-    names = _distinct_names(source.files.paths)
+    names, credits = _distinct_names(source.files.paths), attributions(source.files.paths)
     with _atomic_folder(folder) as partial:
         (partial / "data").mkdir()
         for path, name in zip(source.files.paths, names, strict=True):
             shutil.copyfile(path, partial / "data" / name)
-        as_coco(aligned, classes, names, description).write(partial / "labels.json")
+        coco = as_coco(aligned, classes, names, description).to_json()
+        images = [image | credit for image, credit in zip(coco["images"], credits, strict=True)]
+        write_json(partial / "labels.json", coco | {"images": images}, indent=None)
     boxes = dict(zip(classes, aligned.images.box_counts().tolist(), strict=True))
     return CocoFolder(folder / "data", folder / "labels.json", len(names), boxes)
 

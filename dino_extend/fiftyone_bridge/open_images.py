@@ -11,6 +11,7 @@ import numpy as np
 from dino_extend.core.classes import find_class, nearest
 from dino_extend.core.display import Displayed
 from dino_extend.core.errors import DinoExtendError, require
+from dino_extend.core.progress import working
 from dino_extend.data.annotations import Annotations, Boxes, Category, ImageRecord
 from dino_extend.data.readers.fiftyone import connect
 from dino_extend.data.source import Source
@@ -23,7 +24,8 @@ from dino_extend.spec.view_stages import source_keys
 SPLITS = ("train", "validation")
 _CREDIT = (
     "Part of Open Images V7, with Man, Woman, Boy and Girl merged into Person. "
-    "Labels by Google LLC, under CC BY 4.0; the pictures are their authors', listed as under CC BY 2.0."
+    "Labels by Google LLC, under CC BY 4.0; the images are their authors', listed as under CC BY 2.0. "
+    "Each image's entry names its author and source: check its licence there before you use it."
 )
 
 PERSON = "Person"
@@ -43,6 +45,7 @@ class OpenImagesSubset(Displayed):
         return f"train\n{self.train}\n\nvalidation\n{self.validation}"
 
 
+@working("Fetching Open Images")
 def fetch_open_images(
     classes: str | Sequence[str],
     output_dir: str | Path,
@@ -53,13 +56,14 @@ def fetch_open_images(
 ) -> OpenImagesSubset:
     """Write the images in Open Images that show any of `classes` to `train/` and `validation/` in `output_dir`.
 
-    Man, Woman, Boy and Girl become Person. The classes verified in each image are kept, as LVIS's fields.
+    Man, Woman, Boy and Girl become Person. The classes verified in each image are kept, as LVIS's fields, and so
+    are its author and the licence that it is listed under, which is yours to check.
 
     Args:
         classes: Open Images' names of the classes to find images of.
         output_dir: Its `train` and `validation` must be new or empty.
         keep: Further classes whose boxes in those images are kept.
-        max_images: The maximum number of images per split, always the same ones. By default, all.
+        max_images: The maximum number of images per split. Which ones depends on the zoo's cache. By default, all.
         max_pictures: The older name of `max_images`.
 
     Returns:

@@ -1,3 +1,4 @@
+import json
 import runpy
 import socket
 import sys
@@ -11,7 +12,7 @@ from dino_extend.data.annotations import Annotations, BoxList, Category, ImageRe
 from dino_extend.fiftyone_bridge.open_images import fetch_open_images, merge_people
 from tests.datasets import BAT, load
 from tests.fiftyone_bridge.samples import states
-from tests.open_images import write_open_images
+from tests.open_images import LICENCE, write_open_images
 from tests.tao_cases import tiny_checkpoint
 
 NAMES = ["Person", "Man", "Woman", "Boy", "Girl", "Bat"]
@@ -64,6 +65,14 @@ def test_people_are_merged_and_verdicts_kept(zoo, fetched):
     assert list(fetched.train.boxes) == ["BG", "Person", "Human face", BAT]
     assert fetched.train.boxes["Person"] == people
     assert source.annotations.boxes.crowd.sum() == sum(group for boxes, _ in labels for *_, group in boxes) > 0
+
+
+def test_each_image_keeps_its_author_and_licence(fetched):
+    for split in (fetched.train, fetched.validation):
+        images = json.loads(split.json_file.read_bytes())["images"]
+        names = [Path(image["file_name"]).stem for image in images]
+        credits = [(image["author"], image["source_url"], image["license_url"]) for image in images]
+        assert credits == [(f"Zoë, {name}", f"https://photos.example/{name}", LICENCE) for name in names] != []
 
 
 def test_the_peoplenet_spec_takes_the_result(fetched):
