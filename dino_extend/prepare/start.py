@@ -29,7 +29,7 @@ class Start:
     checkpoint: Checkpoint | None
     classes: list[str]
     named_by_data: bool = False
-    settled: bool = True  # False if the class names are unknown, so that nothing can be matched to them
+    settled: bool = True  # False if the classes are unknown or in doubt, so that nothing can be matched to them
 
     @property
     def new_ids(self) -> list[int]:
@@ -84,7 +84,7 @@ class StartChooser:
         if self.asks_for_fewer(base) and (named is None or self._lacking(named.classes)):
             message = fewer_classes(base, self._counted_classes() or [], self.num_classes)
             self.findings.error("unknown_class" if named else "unnamed_rows", message)
-            return named or Start(base, display_names(base.metadata.classes), settled=False)
+            return Start(base, display_names(base.metadata.classes), settled=False)
         if named is None or (named.named_by_data and self._expects_new_class(base, remaps)):
             return self._unnamed(base)
         return self._requiring_every_class(named)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tests.tao_cases import tiny_checkpoint
 
-HEAVY = {"torchvision", "torch._dynamo", "timm", "pytorch_lightning", "transformers", "scipy", "huggingface_hub"}
+HEAVY = {"torchvision", "torch._dynamo", "timm", "pytorch_lightning", "transformers", "scipy", "omegaconf"}
 PROGRAM = """
 import sys
 from dino_extend.cli import app
