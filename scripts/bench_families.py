@@ -22,7 +22,8 @@ from dino_extend.toy import INPUT_SIDE, NEW_CLASS, OLD_CLASSES
 from dino_extend.toy.scenes import write_scenes
 
 WIDTH, CHANNELS = 64, [16, 32, 48, 64]
-OLD_SCENES, OLD_STEPS = 1600, 800
+SIDE = 128  # at the toy detector's size, these backbones can hardly tell a circle from a square
+OLD_SCENES, OLD_STEPS = 1600, 1200
 NEW_SCENES, NEW_EPOCHS = 320, 6
 RATE = 5e-4  # a tiny model takes higher learning rates than a real one
 
@@ -74,24 +75,35 @@ SETTINGS = {
     },
 }
 
+# What a family needs to learn from random weights. transformers' 0.02 is too small for so narrow a model.
+FROM_SCRATCH = {
+    "detr": {"init_std": 0.1, "auxiliary_loss": True},
+    "conditional_detr": {"init_std": 0.1, "auxiliary_loss": True},
+    "deformable_detr": {"init_std": 0.1},
+    "rf_detr": {"backbone_config": SETTINGS["rf_detr"]["backbone_config"] | {"image_size": SIDE, "patch_size": 16}},
+}
 
-def write_random_model(family: str, folder: Path, **changes) -> Path:
+
+def write_random_model(family: str, folder: Path, side: int = INPUT_SIDE, **changes) -> Path:
     """As transformers saves it, with its image processor."""
     model_class = getattr(transformers, FAMILIES[family].model_class)
     config = model_class.config_class(**LAYERS | SETTINGS[family] | changes, id2label=dict(enumerate(OLD_CLASSES)))
     torch.manual_seed(0)
     model_class(config).save_pretrained(folder)
     if FAMILIES[family].takes_padding:
-        processor = transformers.DetrImageProcessor(size={"shortest_edge": INPUT_SIDE, "longest_edge": 2 * INPUT_SIDE})
+        processor = transformers.DetrImageProcessor(size={"shortest_edge": side, "longest_edge": 2 * side})
     else:
         kind = transformers.RfDetrImageProcessor if family == "rf_detr" else transformers.RTDetrImageProcessor
-        processor = kind(size={"height": INPUT_SIDE, "width": INPUT_SIDE})
+        processor = kind(size={"height": side, "width": side})
     processor.save_pretrained(folder)
     return folder
 
 
-def pretrain(folder: Path, scenes: dict) -> Path:
+def pretrain(family: str, folder: Path, scenes: dict) -> Path:
+    write_random_model(family, folder, SIDE, **FROM_SCRATCH.get(family, {}))
+    steps = OLD_STEPS * (3 if FAMILIES[family].fixed_queries else 1)  # dense attention is slow to learn
     model = transformers.AutoModelForObjectDetection.from_pretrained(folder, dropout=0.0).train()
+    model.requires_grad_()  # transformers freezes a ResNet, which it expects to be pretrained
     processor, coco = (
         transformers.AutoImageProcessor.from_pretrained(folder),
         json.loads(Path(scenes["json_file"]).read_bytes()),
@@ -109,8 +121,8 @@ def pretrain(folder: Path, scenes: dict) -> Path:
         if (own := boxes[image["id"]])
     ]
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3 * RATE, OLD_STEPS, pct_start=0.1, cycle_momentum=False)
-    for chosen in torch.randint(len(samples), (OLD_STEPS, 8)).tolist():
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3 * RATE, steps, pct_start=0.1, cycle_momentum=False)
+    for chosen in torch.randint(len(samples), (steps, 8)).tolist():
         images = torch.cat([samples[index]["pixel_values"] for index in chosen])
         optimizer.zero_grad()
         model(images, labels=[samples[index]["labels"][0] for index in chosen]).loss.backward()
@@ -121,7 +133,9 @@ def pretrain(folder: Path, scenes: dict) -> Path:
     return folder
 
 
-def training_spec(start: Path, results: Path, scenes: dict, validation: dict, mode: str, epochs: int) -> dict:
+def training_spec(
+    start: Path, results: Path, scenes: dict, validation: dict, mode: str, epochs: int, side: int = INPUT_SIDE
+) -> dict:
     return {
         "results_dir": results,
         "dataset": {
@@ -129,7 +143,7 @@ def training_spec(start: Path, results: Path, scenes: dict, validation: dict, mo
             "val_data_sources": validation,
             "batch_size": 8,
             "workers": 0,
-            "augmentation": {"scales": [INPUT_SIDE], "train_random_resize": [INPUT_SIDE]},
+            "augmentation": {"scales": [side], "train_random_resize": [side]},
         },
         "train": {
             "pretrained_model_path": start,
@@ -157,10 +171,10 @@ def main() -> None:
     for family in args.families:
         folder = args.output / family
         if not (start := folder / "start").exists():
-            remap(pretrain(write_random_model(family, folder / "old"), old), NEW_CLASS, output=start)
+            remap(pretrain(family, folder / "old", old), NEW_CLASS, output=start)
         for mode in args.modes:
             if not (report := folder / mode / "train/report.json").exists():
-                train(training_spec(start, folder / mode, new, validation, mode, NEW_EPOCHS))
+                train(training_spec(start, folder / mode, new, validation, mode, NEW_EPOCHS, SIDE))
             result = json.loads(report.read_bytes())
             after = (f"{100 * entry['after']['AP']:.1f}" for entry in result["per_class"])
             lines.append([FAMILIES[family].title, mode, f"{100 * result['old_mAP_before']:.1f}", *after])
