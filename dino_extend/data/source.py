@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.core.findings import Findings, counted
+from dino_extend.core.findings import Findings, Level, counted
 from dino_extend.core.memory import reading
 from dino_extend.core.progress import working
 from dino_extend.data.annotations import Annotations, BoxList, ImageRecord
@@ -65,7 +66,7 @@ def load_source(
 
 
 def _report(found: Findings, findings: Findings, skip_broken: bool | None) -> None:
-    for level in ("error", "warning", "note"):
+    for level in get_args(Level):
         for finding in found.at(level):
             if level != "error" or finding.kind not in _SKIPPABLE or skip_broken is None:
                 findings.add(level, finding.kind, finding.message, finding.cases)

@@ -70,10 +70,13 @@ def _parts(path: Path, role: str, tree: DatasetTree, findings: Findings) -> list
     """Empty if none of its folders has labels. Beside one that has, such a folder holds negatives."""
     folders: dict[Path, set[str] | None] = {}  # and the images to take from each; None for all
     for entry in _entries(path, role):
-        if found := _locate(entry, path):
-            for folder, listed in ({found: None} if found.is_dir() else _listed_images(found, tree)).items():
+        found = _locate(entry, path)
+        if found and found.is_dir():
+            folders[found] = None
+        elif found:
+            for folder, images in _listed_images(found, tree).items():
                 earlier = folders.get(folder, set())
-                folders[folder] = None if listed is None or earlier is None else earlier | listed
+                folders[folder] = None if earlier is None else earlier | images
         elif role == "train":
             raise DinoExtendError(
                 f"{path} has train: {entry}, which does not exist. Correct that or its `path`, or give the folder of "
@@ -88,8 +91,13 @@ def _parts(path: Path, role: str, tree: DatasetTree, findings: Findings) -> list
         return []
     parts = []
     for folder, listed in folders.items():
-        labels, format = _labels_of(folder), None if has_labels[folder] else "yolo"
-        spec = DataSource(image_dir=folder, label_dir=labels, format=format, class_names=names_for(labels, path, tree))
+        labels = _labels_of(folder)
+        spec = DataSource(
+            image_dir=folder,
+            label_dir=labels,
+            format=None if has_labels[folder] else "yolo",
+            class_names=names_for(labels, path, tree),
+        )
         part = Part(load_source(role, spec, findings, skip_broken=False))
         parts += [part] if listed is None else _with_only([part], listed, f"The splits of {path} are lists of images")
     return parts
@@ -115,7 +123,8 @@ def _locate(entry: str, path: Path) -> Path | None:
 
 def _listed_images(path: Path, tree: DatasetTree) -> dict[Path, set[str]]:
     """By a folder that holds them. They are grouped so that the labels of each group are in one folder too."""
-    groups, missing = defaultdict(set), []
+    groups: dict[Path, set[str]] = defaultdict(set)
+    missing = []
     for line in (" ".join(fields) for _, fields in read_lines(path) if not fields[0].startswith("#")):
         beside = path.parent / line.replace("\\", "/")
         fits = [str(beside)] if os.path.isfile(beside) else tree.folder.find(line)  # noqa: PTH113 (never raises)

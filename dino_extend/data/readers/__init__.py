@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from dino_extend.core.errors import DinoExtendError, OutOfMemoryError
-from dino_extend.core.findings import Findings
+from dino_extend.core.findings import Findings, Level
 from dino_extend.data.annotations import Annotations
 from dino_extend.data.images import ImageFolder
 from dino_extend.data.readers import kitti
@@ -33,7 +33,8 @@ def read_annotation_file(path: Path, images: ImageFolder, findings: Findings, fo
     """Read a file that covers many images, or all those that a pattern matches."""
     if format == "cvat" or path.suffix.lower() == ".xml":
         return read_cvat(path, [path], images, findings)
-    paths, shards, found = json_files(path), [], Findings()
+    paths, found = json_files(path), Findings()
+    shards: list[Annotations] = []
     if not paths:
         raise DinoExtendError(f"json_file {path} matches no JSON file. Correct the path in the spec.")
     for file in paths:
@@ -53,7 +54,7 @@ def read_annotation_file(path: Path, images: ImageFolder, findings: Findings, fo
 
 def _report_shards(found: Findings, findings: Findings) -> None:
     """One finding of each kind, however many shards have it."""
-    for level in ("error", "warning", "note"):
+    for level in get_args(Level):
         for kind in dict.fromkeys(finding.kind for finding in found.at(level)):
             first, *others = (finding for finding in found.at(level) if finding.kind == kind)
             more = [case for other in others for case in (other.message, *other.cases)]
@@ -108,7 +109,8 @@ def _infer_format(folder: Path, images: ImageFolder, has_names: bool) -> str:
     xml_names, json_names = names_in(folder, ".xml"), names_in(folder, ".json")
     if found := _first_format(folder, xml_names, ("voc", "cvat")):
         return found
-    has_empty_files, has_text, unreadable = False, False, None
+    has_empty_files, has_text = False, False
+    unreadable: DinoExtendError | None = None
     for path, _, fits in pair_with_images(folder, ".txt", images):  # a README's long lines would pass for KITTI's
         try:
             lines = [fields for _, fields in read_lines(path)]

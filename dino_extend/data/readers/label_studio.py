@@ -46,11 +46,10 @@ def _from_minimal(rows: list[Entry]) -> list[Entry]:
     tasks: dict[str, Entry] = {}
     for number, row in enumerate(rows):
         results = [
-            {"id": index, "value": value, **value}  # the lists of a region's shape and of its label run in parallel
-            | ({"id": (tag, index)} if "labels" not in value and _names(value) else {})
-            for tag, values in row.items()
+            {"value": value, **value}
+            for values in row.values()
             if isinstance(values, list)
-            for index, value in enumerate(values)
+            for value in values
             if isinstance(value, dict)
         ]
         task = tasks.setdefault(str(row.get("id", number)), {"id": row.get("id"), "data": row, "annotations": []})
@@ -67,18 +66,27 @@ def _read_task(where: str, task: Entry, images: ImageFolder, labels: Collector) 
         labels.adjustments.add("unlabelled_samples", name)
         return
     chosen = max(reversed(finished), key=lambda one: (bool(one.get("ground_truth")), str(one.get("updated_at") or "")))
-    regions: dict[object, Entry] = defaultdict(dict)  # a shape and its label may be two results with one id
-    size = None
-    for number, result in enumerate(chosen["result"]):
-        regions[result.get("id", number)] |= result.get("value") or {}
-        size = size or stated_size(result.get("original_width"), result.get("original_height"))
+    sizes = (stated_size(result.get("original_width"), result.get("original_height")) for result in chosen["result"])
+    size, regions = next(filter(None, sizes), None), _regions(chosen["result"])
     labels.add_image(name, size)
     if len(finished) > 1:
         labels.note("several_annotations")
-    for region in regions.values():
-        if any(key in region for key in _SHAPE_KEYS):  # and not a choice for the whole image
-            with labels.catching(where, region):
-                _read_region(f"{where} ({name})", region, size, labels)
+    for region in regions:
+        with labels.catching(where, region):
+            _read_region(f"{where} ({name})", region, size, labels)
+
+
+def _regions(results: list[Entry]) -> list[Entry]:
+    """A shape and its label may be two results with one id. Imported results often share an id, or have none."""
+    shapes: dict[tuple[str, str], Entry] = defaultdict(dict)
+    others: dict[str, Entry] = defaultdict(dict)
+    for result in results:
+        identifier, value = str(result.get("id") or ""), result.get("value") or {}
+        if any(key in value for key in _SHAPE_KEYS):
+            shapes[identifier, str([value.get(key) for key in (*_SHAPE_KEYS, "y", "width", "height")])] |= value
+        elif identifier:
+            others[identifier] |= value
+    return [others[identifier] | shape for (identifier, _), shape in shapes.items()]
 
 
 def _image_name(where: str, data: Entry, images: ImageFolder) -> str:

@@ -15,7 +15,7 @@ from dino_extend.data.images import ImageFolder
 from dino_extend.data.readers.collector import Collector
 from dino_extend.data.readers.label_files import MAX_FRACTION, is_number, only_image, pair_with_images, read_lines
 from dino_extend.data.readers.shapes import Corners, around_points
-from dino_extend.data.readers.yolo_names import read_names
+from dino_extend.data.readers.yolo_names import keypoint_counts_near, read_names
 
 _EXPECTED = "A YOLO line is a class number, then centre x, centre y, width and height as fractions of the image."
 
@@ -34,7 +34,7 @@ def read_yolo(
     names, has_keypoints = read_names(folder, class_names, findings)
     index_at = {number: index for index, number in enumerate(names)}
     labels, files = Collector(folder, "yolo", _EXPECTED), list(pair_with_images(folder, ".txt", images))
-    endings = _endings([path for path, _, _ in files], has_keypoints)
+    endings = _endings(_longer_lines([path for path, _, _ in files]), has_keypoints, folder, class_names)
     for path, stem, fits in files:
         labels.has_label_file(fits)
         with labels.catching():
@@ -75,14 +75,22 @@ def is_class_number(text: str) -> bool:
     return re.fullmatch(r"\d{1,9}(\.\d*(e\+0\d)?)?", text) is not None and float(text).is_integer()
 
 
-def _endings(paths: Sequence[Path], has_keypoints: bool) -> _Endings:
-    longer: set[tuple[int, bool]] = set()  # than a box and a score: how many values, and whether the last is whole
+def _longer_lines(paths: Sequence[Path]) -> set[tuple[int, bool]]:
+    """Of each line with more than a box and a score: how many values it has, and whether the last is whole."""
+    longer: set[tuple[int, bool]] = set()
     for path in paths:
         with suppress(DinoExtendError):  # which is reported as such
             longer |= {(len(row) - 1, is_class_number(row[-1])) for _, row in _label_lines(path) if len(row) > 6}
+    return longer
+
+
+def _endings(longer: set[tuple[int, bool]], has_keypoints: bool, folder: Path, class_names: object) -> _Endings:
     counts = {count for count, _ in longer}
-    fit_keypoints = len(counts) == 1 and min(counts) % 3 == 1  # every object has equally many, of three values each
-    return _Endings(has_keypoints, longer == {(6, True)}, all(count % 2 for count in counts) and not fit_keypoints)
+    if len(counts) == 1 and not has_keypoints:  # four of them are the box, and one may be a score
+        has_keypoints = bool({min(counts) - 4, min(counts) - 5} & keypoint_counts_near(folder, class_names))
+    could_be_keypoints = len(counts) == 1 and min(counts) % 3 == 1  # equally many, of three values each
+    are_odd = all(count % 2 for count in counts)
+    return _Endings(has_keypoints, longer == {(6, True)}, are_odd and not could_be_keypoints)
 
 
 def _read_line(where: str, fields: list[str], endings: _Endings) -> tuple[int, Corners, str | None]:

@@ -1,5 +1,6 @@
 """What YOLO's class numbers mean, from the spec or from the files near the labels."""
 
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -54,6 +55,16 @@ def read_names(
         for other in statements:
             _check_agreement(used, other, bool(given), findings)
     return used.names, any(statement.has_keypoints for statement in statements)
+
+
+def keypoint_counts_near(folder: Path, given: object) -> set[int]:
+    """How many values of keypoints each YAML file nearby states. One with another name may be another dataset's."""
+    counts = set()
+    for parent in (folder, *folder.parents[:2], *([given.parent] if isinstance(given, Path) else [])):
+        for path in parent.glob("*.y*ml"):
+            with suppress(DinoExtendError, KeyError, TypeError, ValueError):
+                counts.add(math.prod(map(int, read_yaml(path)["kpt_shape"])))
+    return counts
 
 
 def _check_agreement(used: _Statement, other: _Statement, was_chosen: bool, findings: Findings) -> None:

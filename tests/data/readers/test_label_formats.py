@@ -273,3 +273,12 @@ def test_a_chosen_file_must_agree_with_its_own_nc(tmp_path):
     (tmp_path / "bats.yaml").write_text("nc: 3\nnames: [Ball, Baseball bat]")
     entry = write_labels(tmp_path, {"a.txt": YOLO}, class_names=tmp_path / "bats.yaml")
     assert "nc: 3" in found(load(entry)[1], "error")["names_disagree"]
+
+
+@pytest.mark.parametrize(
+    ("line", "shape"), [(f"{YOLO} 0.2 0.4 0.3 0.6", "[2, 2]"), ("1 0.1 0.25 0.4 0.3 0.2 0.75 0.1 0.5", "[17, 3]")]
+)
+def test_kpt_shape_in_a_file_of_another_name_counts_only_if_it_fits(tmp_path, line, shape):
+    (tmp_path / "pose.yaml").write_text(f"kpt_shape: {shape}")
+    source, _ = load(write_labels(tmp_path, {"a.txt": line}, class_names=NAMES))
+    assert named_boxes(source) == [("a.jpg", "Baseball bat", CORNERS)]

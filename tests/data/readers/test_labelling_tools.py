@@ -132,3 +132,9 @@ def test_a_brush_mask_is_not_dropped_without_a_word(tmp_path):
 def test_a_coco_file_in_label_dir_is_sent_to_json_file(tmp_path):
     with pytest.raises(DinoExtendError, match="goes in json_file"):
         load(write_labels(tmp_path, {"all.json": '{"images": []}'}, images=["a.jpg"]))
+
+
+@pytest.mark.parametrize("identifier", [None, "result1"])
+def test_imported_results_that_share_an_id_stay_apart(tmp_path, identifier):
+    results = [region(RECTANGLE | {"x": left}) | {"id": identifier} for left in (10, 50)]
+    assert load_tasks(tmp_path, [task("a.jpg", *results)])[0] == [(BAT, CORNERS), (BAT, [50, 20, 80, 60])]
