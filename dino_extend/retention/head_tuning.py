@@ -16,10 +16,10 @@ from torch import Tensor
 
 from dino_extend.core.batch import Batch, collate
 from dino_extend.core.devices import map_across_ranks
-from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.progress import with_progress
 from dino_extend.data.dataset import Supervision, plain_sample
+from dino_extend.data.images import UnreadableImageError
 from dino_extend.models import Detector
 from dino_extend.models.layers import evaluating
 from dino_extend.models.protocol import SHORT_DENOISING_GROUPS, Distillation, LossOptions
@@ -120,5 +120,5 @@ class HeadTuning:
     def _batches(self, images: Sequence[int], random: np.random.Generator, count: int) -> Iterator[Batch]:
         for _ in range(count):
             chosen = random.choice(images, min(BATCH_SIZE, len(images)), replace=False).tolist()
-            with suppress(DinoExtendError):  # training has already reported an unreadable image
+            with suppress(UnreadableImageError):  # training has already reported an unreadable image
                 yield collate([plain_sample(self.supervision, index, self.preprocessing) for index in chosen])

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from dino_extend.core.batch import Sample, collate
-from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.progress import with_progress
 from dino_extend.data.dataset import Supervision, plain_sample
 from dino_extend.data.image_set import ImageSet
+from dino_extend.data.images import UnreadableImageError
 from dino_extend.evaluation.metrics import score
 from dino_extend.evaluation.predict import to_detections
 from dino_extend.models import Detector
@@ -43,7 +43,7 @@ def probe_ap(
     samples: dict[int, Sample] = {}
     for index in choose_images(supervision, range(len(class_ids)))[:MAX_IMAGES]:
         if not supervision.labels(index).ignored.all():
-            with suppress(DinoExtendError):  # training reports an unreadable image
+            with suppress(UnreadableImageError):  # training reports an unreadable image
                 samples[index] = plain_sample(supervision, index, preprocessing)
     if len(samples) < MIN_IMAGES:
         return None

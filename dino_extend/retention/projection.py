@@ -15,9 +15,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dino_extend.core.devices import map_across_ranks
-from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.progress import with_progress
-from dino_extend.data.images import open_image
+from dino_extend.data.images import UnreadableImageError, open_image
 from dino_extend.models import Detector
 from dino_extend.retention.teacher import Teacher
 
@@ -63,7 +62,7 @@ def _matrices(teacher: Teacher, paths: Sequence[Path]) -> dict[str, Tensor]:
         for name, layer in model.projected_layers().items():
             hooks.enter_context(layer.register_forward_pre_hook(partial(add, name)))
         for path in with_progress(paths, "Measuring the old domain"):
-            with suppress(DinoExtendError):  # training reports an unreadable image
+            with suppress(UnreadableImageError):  # training reports an unreadable image
                 image = teacher.preprocessing(open_image(path))[None].to(teacher.device)
                 model.forward_from(image, features.of_batch(image, None))
     return {name: _shrinkage(moment).cpu() for name, moment in moments.items()}

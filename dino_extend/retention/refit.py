@@ -16,11 +16,10 @@ from torchvision.ops import box_convert
 from dino_extend.core.batch import Labels
 from dino_extend.core.boxes import box_ioa, iou
 from dino_extend.core.devices import map_across_ranks
-from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.progress import with_progress
 from dino_extend.data.dataset import Supervision
-from dino_extend.data.images import open_image
+from dino_extend.data.images import UnreadableImageError, open_image
 from dino_extend.models import Detector
 from dino_extend.models.layers import evaluating, inverse_sigmoid
 from dino_extend.models.protocol import OutputLayers
@@ -195,7 +194,7 @@ def refit(
     def extract(images: Sequence[int]) -> list[QueryFeatures | None]:
         features: list[QueryFeatures | None] = [None] * len(images)
         for place, index in enumerate(with_progress(images, "Refitting the new classes")):
-            with suppress(DinoExtendError):  # training has already reported an unreadable image
+            with suppress(UnreadableImageError):  # training has already reported an unreadable image
                 features[place] = query_features(detector, supervision, index, preprocessing, class_ids, cache)
         return features
 

@@ -311,7 +311,10 @@ class Validation:
         if len(found) < len(images):  # the trainer limits validation, so score only the images that it ran
             images = images.select(range(len(found)))
         baseline = self.data.detect_baseline()[: len(found)]
-        comparison = compare_detections(images, classes, baseline, found, self.data.retention.old_ids, self.history)
+        old_ids = self.data.retention.old_ids
+        comparison = compare_detections(
+            images, classes, baseline, found, old_ids, self.history, earlier=self.comparison
+        )
         self.comparison, self.step = comparison.recorded_at(epochs_done), step
         self.history = list(self.comparison.history)
         self._suggested = {each.name: each.threshold for each in comparison.changes if each.threshold is not None}

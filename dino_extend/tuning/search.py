@@ -11,7 +11,7 @@ import optuna
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from dino_extend.core.classes import is_background
+from dino_extend.core.classes import is_background, short_list
 from dino_extend.core.display import logger, warn
 from dino_extend.core.errors import DinoExtendError, DivergenceError, OutOfMemoryError
 from dino_extend.core.files import StatusLog, refuse_to_overwrite, write_json, write_text
@@ -145,7 +145,7 @@ def check_data(data: DinoDataModule) -> None:
             "Add one with `dino-extend remap CKPT --add-class NAME`, and start from the result."
         )
     if not validation or not validation.box_counts()[class_ids].any():
-        names = ", ".join(classes[class_id] for class_id in class_ids)
+        names = short_list([classes[class_id] for class_id in class_ids])
         raise DinoExtendError(
             f"tune scores the AP of {names}, of which dataset.val_data_sources "
             "has no boxes. Add validation images that are labelled with some."

@@ -51,6 +51,7 @@ def describe_study(data: DinoDataModule, space: Space) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "inputs": inputs | {"validation data": run["validation"]},
+        "former_inputs": run["former"],  # what an earlier release stored for the same inputs
         "space": space.describe(),
         "pinned": {key: value for key, value in data.pinned.items() if key not in space.dimensions},
         "settings": settings | {key: label(value) for key, value in data.pinned.items() if key in settings},
@@ -63,7 +64,8 @@ def difference(stored: dict[str, Any] | None, ours: dict[str, Any]) -> str | Non
         return "was not made by dino-extend"
     if stored["format_version"] > FORMAT_VERSION:
         return "was made by a later version of dino-extend"
-    if inputs := [name for name, value in ours["inputs"].items() if stored["inputs"].get(name) != value]:
+    then, now, former = stored["inputs"], ours["inputs"], ours.get("former_inputs", {})
+    if inputs := [name for name in now if then.get(name) not in (now[name], former.get(name, now[name]))]:
         return f"differs from this spec in its {' and '.join(inputs)}"
     then, now = stored["space"], ours["space"]
     if searched := [key for key in then | now if then.get(key) != now.get(key)]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dino_extend.core.classes import quoted, short_list
+from dino_extend.core.classes import short_list, short_quoted
 from dino_extend.core.display import notice
 from dino_extend.core.findings import Findings
 from dino_extend.models.backbones.trust import swaps
@@ -29,7 +29,7 @@ class Auto(Distill):
             super().check_data(label_gaps, findings)
         elif label_gaps:
             message = (
-                f"{quoted(label_gaps)} would be forgotten by plain fine-tuning. With train.retention.mode auto, "
+                f"{short_quoted(label_gaps)} would be forgotten by plain fine-tuning. With train.retention.mode auto, "
                 "training uses distill if the images show every old class, and otherwise exact."
             )
             findings.note("forgetting", message, gap_lines(label_gaps))

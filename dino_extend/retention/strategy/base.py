@@ -11,7 +11,7 @@ from dino_extend.checkpoint.detector import is_transformers
 from dino_extend.checkpoint.layouts import Role
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.checkpoint.surgery import BIAS_DROP
-from dino_extend.core.classes import is_background, quoted
+from dino_extend.core.classes import is_background, short_list, short_quoted
 from dino_extend.core.display import notice
 from dino_extend.core.findings import Findings
 from dino_extend.core.preprocessing import Preprocessing
@@ -87,7 +87,7 @@ class Retention:
         """Report the risk of forgetting. `label_gaps` describes, by name, the old classes that lack labels."""
         if label_gaps:
             message = (
-                f"{quoted(label_gaps)} will be forgotten: with train.retention.mode off, objects with no box are "
+                f"{short_quoted(label_gaps)} will be forgotten: with train.retention.mode off, objects with no box are "
                 "taught as background. Set it to distill or exact to keep them."
             )
             findings.warn("forgetting", message, gap_lines(label_gaps))
@@ -109,7 +109,7 @@ class Retention:
         branch_ids = list(chain.from_iterable(queries.columns for queries in detector.query_sets[1:]))
         if branch_ids:
             notice(
-                f"{', '.join(self.classes[index] for index in branch_ids)} had an exact branch. The result is an "
+                f"{short_list([self.classes[index] for index in branch_ids])} had an exact branch. The result is an "
                 "ordinary detector without one, which learns them again from these images. To keep the branch as "
                 "it is, set train.retention.mode to exact."
             )

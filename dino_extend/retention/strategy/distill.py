@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dino_extend.checkpoint.detector import is_transformers
-from dino_extend.core.classes import quoted, require_class
+from dino_extend.core.classes import require_class, short_quoted
 from dino_extend.core.detections import Detections
 from dino_extend.core.display import notice
 from dino_extend.core.findings import Findings
@@ -40,8 +40,8 @@ class Distill(Retention):
     def check_data(self, label_gaps: Mapping[str, str], findings: Findings) -> None:
         if label_gaps:
             message = (
-                f"{quoted(label_gaps)} would be forgotten by plain fine-tuning. With train.retention.mode distill, "
-                "the teacher's detections stand in for the missing labels."
+                f"{short_quoted(label_gaps)} would be forgotten by plain fine-tuning. With train.retention.mode "
+                "distill, the teacher's detections stand in for the missing labels."
             )
             findings.note("forgetting", message, gap_lines(label_gaps))
 

@@ -6,6 +6,7 @@ from typing import Any, get_args
 import torch
 
 from dino_extend.checkpoint.detector import build_detector, is_transformers
+from dino_extend.core.classes import short_list
 from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings
@@ -126,7 +127,7 @@ class Exact(Retention):
         supervision = pseudo_labels.only_classes(self.images, self.new_ids, self._replay_negatives())
         if not len(supervision.images.class_ids):
             raise DinoExtendError(
-                f"train.retention.mode exact trains only {', '.join(self.trained_classes.values())}, of which the "
+                f"train.retention.mode exact trains only {short_list([*self.trained_classes.values()])}, of which the "
                 "training data has no boxes. Check the spelling in the data and in the checkpoint."
             )
         return TrainingTargets(supervision)
