@@ -39,7 +39,7 @@ from dino_extend.spec import Spec
 from dino_extend.training.hardware import FIRST_LOSS_SCALE
 from dino_extend.training.optimizer import build_optimizer
 
-PEOPLENET = Architecture(BACKBONES["fan_small"], num_classes=4, num_labels=5, num_queries=100)
+PEOPLENET = Architecture(BACKBONES["fan_small"], num_classes=4, num_labels=5, num_queries=900)  # as published
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 BOXES_PER_IMAGE = 8
 CLIP = 0.1
@@ -101,7 +101,8 @@ class Ours:
 class Tao:
     def __init__(self, workload: Workload, peer: Path) -> None:
         tao, device, samples = open_peer(peer, workload.device), workload.device, workload.samples()
-        self.model = tao["build_model"](activation_checkpoint=workload.recompute).to(device)
+        queries = workload.architecture.num_queries
+        self.model = tao["build_model"](num_queries=queries, activation_checkpoint=workload.recompute).to(device)
         self.loss = tao["build_loss"](workload.architecture.num_classes)
         images = torch.stack([sample.image for sample in samples]).to(device)
         self.inputs = torch.cat([images, torch.zeros_like(images[:, :1])], dim=1)  # the last plane marks padding

@@ -46,6 +46,9 @@ class OnGpu(torch.Tensor):
         """torchvision's `Image` cannot be both."""
         return self
 
+    def untyped_storage(self):
+        return self.contents.untyped_storage()
+
     def tolist(self):
         return self.contents.tolist()
 
