@@ -4,6 +4,8 @@ import csv
 from collections.abc import Sequence
 from pathlib import Path
 
+from dino_extend.core.classes import short_list
+from dino_extend.core.display import warn
 from dino_extend.core.errors import DinoExtendError
 
 # Open Images' column -> the field of a COCO image entry.
@@ -30,4 +32,6 @@ def attributions(paths: Sequence[str]) -> list[dict[str, str]]:
             raise DinoExtendError(
                 f"Cannot read the images' authors in {table} ({error}). Remove it, and the zoo fetches it again."
             ) from error
+        if unknown := [name for (own, name), fields in found.items() if own == table and "author" not in fields]:
+            warn(f"{table} names no author for {short_list(unknown, 3)}. Find out whom to credit before you use them.")
     return [found[image] for image in images]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from dino_extend import DinoExtendError, inspect, remap
+from dino_extend.checkpoint.containers import find_container
 from dino_extend.checkpoint.store import open_checkpoint
 from tests.checkpoint.samples import dino_weights, mmdetection_weights, save
 
@@ -47,6 +48,11 @@ def test_ideas_average_keeps_its_family_and_settings(tmp_path):
 def test_names_beside_nested_weights_are_read(tmp_path):
     inner = {"ema_state_dict": mmdetection_weights(2, "module."), "meta": {"CLASSES": ["cat", "dog"]}}
     assert inspect(save(tmp_path / "a.pth", {"checkpoint": inner})).classes == ("cat", "dog")
+
+
+def test_with_no_mark_to_go_by_the_large_dictionary_is_taken(tmp_path):
+    contents = {"state_dict": {"scale": torch.ones(1)}, "state_dict_ema": WEIGHTS, "optimizer": OPTIMIZER}
+    assert find_container(contents, tmp_path).name == "state_dict_ema"
 
 
 def test_different_copies_are_not_chosen_between(tmp_path):

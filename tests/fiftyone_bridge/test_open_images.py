@@ -9,6 +9,7 @@ import pytest
 from dino_extend import validate
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.data.annotations import Annotations, BoxList, Category, ImageRecord
+from dino_extend.fiftyone_bridge.attribution import attributions
 from dino_extend.fiftyone_bridge.open_images import fetch_open_images, merge_people
 from tests.datasets import BAT, load
 from tests.fiftyone_bridge.samples import states
@@ -73,6 +74,14 @@ def test_each_image_keeps_its_author_and_licence(fetched):
         names = [Path(image["file_name"]).stem for image in images]
         credits = [(image["author"], image["source_url"], image["license_url"]) for image in images]
         assert credits == [(f"Zoë, {name}", f"https://photos.example/{name}", LICENCE) for name in names] != []
+
+
+def test_an_image_with_no_listed_author_is_named(tmp_path, capsys):
+    (tmp_path / "metadata").mkdir()
+    (tmp_path / "metadata" / "image_ids.csv").write_text("ImageID,Author\na1,Ann\n")
+    paths = [tmp_path / "data" / "a1.jpg", tmp_path / "data" / "b2.jpg", tmp_path / "own" / "data" / "a1.jpg"]
+    assert attributions(paths) == [{"author": "Ann"}, {}, {}]
+    assert "names no author for b2." in capsys.readouterr().err
 
 
 def test_the_peoplenet_spec_takes_the_result(fetched):
