@@ -11,12 +11,13 @@ from dino_extend.core.detections import Detections
 from dino_extend.core.display import Displayed, Figure, Table, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write, printable
+from dino_extend.core.progress import working
 from dino_extend.data.images import list_images
 from dino_extend.evaluation.report import first_files
 from dino_extend.labelling.draft import Draft, read_labels
 from dino_extend.labelling.labellers import Labeller, trained_labeller
 from dino_extend.labelling.open_vocabulary import DEFAULT_MODEL, is_open_vocabulary, text_labeller
-from dino_extend.labelling.selection import best_scores, derive_threshold, select_labels
+from dino_extend.labelling.selection import best_scores, derive_threshold, select_labels, whole_objects
 from dino_extend.labelling.sheet import contact_sheet
 
 SHEET_SUFFIX = ".sheet.jpg"
@@ -42,7 +43,9 @@ class LabelResult(Displayed):
         rows = [(name, f"{low:.2f}", self.boxes[name], self.ignored[name]) for name, low in self.thresholds.items()]
         skipped = f" ({len(self.skipped)} more were skipped)" if self.skipped else ""
         return [
-            Table(("Class", "Threshold", "Model-labelled", "Ignore regions"), rows),
+            Table(("Class", "Threshold", "Model-labelled", "Ignore regions"), rows).shortened(
+                "These have the most boxes.", [-self.boxes[name] for name in self.thresholds]
+            ),
             f"Images: {self.images} in {self.image_dir}{skipped}\nLabels: {self.json_file}\nSheet:  {self.sheet}",
         ]
 
@@ -50,6 +53,7 @@ class LabelResult(Displayed):
         return first_files([self.sheet])
 
 
+@working("Labelling")
 def label(
     images: str | Path | Sequence[str | Path],
     text: str | Sequence[str] = (),
@@ -97,6 +101,8 @@ def label(
     detections = [found.get(path, Detections.empty()) for path in draft.images.paths()]
     best = best_scores(detections, len(names))
     thresholds = [fixed.get(index, derive_threshold(top, labeller.threshold_share)) for index, top in enumerate(best)]
+    if labeller.is_open_vocabulary:
+        detections = [whole_objects(each, thresholds) for each in detections]
     made = select_labels(draft.images, detections, thresholds)
 
     _check_output(output)  # again, as labelling may take hours

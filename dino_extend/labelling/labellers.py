@@ -22,6 +22,7 @@ class Labeller:
     detect: Callable[[Sequence[Path]], Iterable[Detections | DinoExtendError]]
     threshold_share: float = 0.5  # of a class's best score
     thresholds: dict[str, float] = field(default_factory=dict)  # by name, those that the model stores
+    is_open_vocabulary: bool = False
 
 
 def trained_labeller(

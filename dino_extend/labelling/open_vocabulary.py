@@ -49,7 +49,7 @@ class _Detector:
 
 
 class _Owl(_Detector):
-    threshold_share = 0.25  # it scores a small or dim object far below a clear one
+    threshold_share = 0.125  # it scores a small or dim object far below a clear one
 
     def __init__(self, model: Any, tokenizer: Any, phrases: Sequence[str]) -> None:
         self.model = model
@@ -139,7 +139,7 @@ def text_labeller(path: Path, phrases: Mapping[str, str]) -> Labeller:
                     raise
                 raise DinoExtendError(f"{path} ran out of memory on {image}. Choose a smaller --model.") from error
 
-    return Labeller(list(phrases), detect, family.threshold_share)
+    return Labeller(list(phrases), detect, family.threshold_share, is_open_vocabulary=True)
 
 
 def _check_length(text: str, tokens: int, limit: int) -> None:

@@ -1,19 +1,21 @@
 """Which detections become labels, and which ignore regions. Nothing here needs ground truth."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 from torchvision.ops import box_convert
 
-from dino_extend.core.boxes import box_ioa
+from dino_extend.core.boxes import box_ioa, iou
 from dino_extend.core.detections import Detections
 from dino_extend.data.image_set import ImageSet
 from dino_extend.retention.pseudo_labels import PseudoLabels, make_pseudo_labels
 
 MIN_THRESHOLD = 0.1  # or a class that the images lack would be labelled from noise
-NESTED_IOA = 0.8
+NESTED_IOA, APART_IOU = 0.8, 0.2
+MEMBER_SHARE = 0.3  # of a group's score, which its members reach and an object's parts do not
+# Of the threshold. Look-alikes score below this, and a model that never sees them as background takes them all.
+DOUBT_SHARE = 0.7
 
 
 def best_scores(detections: Sequence[Detections], num_classes: int) -> list[float]:
@@ -30,24 +32,20 @@ def derive_threshold(best_score: float, share: float) -> float:
 
 def select_labels(images: ImageSet, detections: Sequence[Detections], thresholds: Sequence[float]) -> PseudoLabels:
     """As a teacher's detections are sorted. `thresholds` are those of the first class ids."""
-    labels = make_pseudo_labels(images, detections, range(len(thresholds)), dict(enumerate(thresholds)), min_score=0)
-    confident, uncertain = zip(*map(_one_box_per_object, labels.confident, labels.uncertain), strict=True)
-    return replace(labels, confident=list(confident), uncertain=list(uncertain))
+    return make_pseudo_labels(images, detections, range(len(thresholds)), dict(enumerate(thresholds)), min_score=0)
 
 
-def _one_box_per_object(confident: Detections, uncertain: Detections) -> tuple[Detections, Detections]:
-    """A box inside or around a better one is mostly a part or a group, which NMS misses as their IoU is low."""
-    nested, kept = _nested(confident, confident), np.zeros(len(confident), bool)
-    for index in range(len(confident)):  # best first
+def whole_objects(found: Detections, thresholds: Sequence[float]) -> Detections:
+    """An open-vocabulary model also boxes groups and parts, which NMS misses as their IoU with the object is low."""
+    found = found[found.scores >= DOUBT_SHARE * np.asarray(thresholds)[found.labels]]
+    boxes = box_convert(torch.from_numpy(found.boxes), "xyxy", "cxcywh")
+    # (K, K): the column's box lies inside the row's, and has its class.
+    holds = (box_ioa(boxes, boxes[:, None]).numpy() > NESTED_IOA) & (found.labels[:, None] == found.labels)
+    nested = holds | holds.T
+    apart = iou(boxes[:, None], boxes).numpy() < APART_IOU
+    members = holds & ~holds.T & (found.scores >= MEMBER_SHARE * found.scores[:, None])
+    is_group = ((members @ (apart & ~nested)) & members).any(1)  # two of its members are different objects
+    kept = np.zeros(len(found), bool)
+    for index in np.flatnonzero(~is_group):  # best first
         kept[index] = not nested[index, kept].any()
-    # With a high score, it may be a second object after all.
-    parts = confident[~kept], uncertain[np.flatnonzero(~_nested(uncertain, confident[kept]).any(1))]
-    columns = ([getattr(part, name) for part in parts] for name in ("boxes", "scores", "labels"))
-    return confident[kept], Detections(*map(np.concatenate, columns))
-
-
-def _nested(first: Detections, second: Detections) -> np.ndarray:
-    """(K1, K2) bool: they have one class, and either lies inside the other."""
-    a, b = (box_convert(torch.from_numpy(found.boxes), "xyxy", "cxcywh") for found in (first, second))
-    inside = torch.maximum(box_ioa(a[:, None], b), box_ioa(b, a[:, None])).numpy() > NESTED_IOA
-    return inside & (first.labels[:, None] == second.labels)
+    return found[kept]
