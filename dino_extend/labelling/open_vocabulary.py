@@ -64,6 +64,10 @@ class _Owl(_Detector):
             encoder.forward = torch.autocast(model.device.type, torch.bfloat16)(encoder.forward)
 
 
+class _Owlv2(_Owl):
+    threshold_share = 0.25  # it was trained on labels that OWL-ViT scored 0.1 or more, so dim objects score higher
+
+
 class _GroundingDino(_Detector):
     """It reads one caption, "a. b c.", and scores each of its tokens."""
 
@@ -87,7 +91,7 @@ class _GroundingDino(_Detector):
 
 _FAMILIES: dict[str, type[_Owl | _GroundingDino]] = {
     "owlvit": _Owl,
-    "owlv2": _Owl,
+    "owlv2": _Owlv2,
     "grounding-dino": _GroundingDino,
     "mm-grounding-dino": _GroundingDino,
 }

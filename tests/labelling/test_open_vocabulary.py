@@ -65,7 +65,7 @@ def test_names_become_categories_and_no_code_of_the_model_runs(owl, image, tmp_p
     coco = json.loads(result.json_file.read_text())
     assert coco["categories"] == [{"id": 1, "name": "Fox"}, {"id": 2, "name": "cat"}]
     best = max(coco["annotations"], key=lambda box: box["score"])
-    assert max(result.thresholds.values()) == pytest.approx(best["score"] / 4, abs=1e-3)
+    assert max(result.thresholds.values()) == pytest.approx(max(best["score"] / 8, 0.1), abs=1e-3)
     assert not (tmp_path / "ran").exists()
 
 
