@@ -149,7 +149,8 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder) -> TrainRes
     model_folder = folder.path / MODEL_FOLDER if is_portable else None
     if trainer.is_global_zero:
         trained = module.to_checkpoint()
-        save_contents(file_contents(trained) | {RUN_KEY: module.run}, folder.final)
+        if not folder.final.exists():  # every save removes it, so one that is there is current
+            save_contents(file_contents(trained) | {RUN_KEY: module.run}, folder.final)
         if model_folder:
             save_checkpoint(trained, model_folder)
         if module.comparison or evidence.verdict:

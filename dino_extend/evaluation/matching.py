@@ -1,7 +1,7 @@
 """COCO's matching of detections to boxes, at each of its IoU thresholds.
 
-pycocotools visits every image for every class and holds a dict for each detection, and faster-coco-eval does not give
-back the matches that the bootstrap needs. So each image is matched once, for all its classes, into flat arrays.
+pycocotools visits every image for every class. It also needs a dict for each detection, as faster-coco-eval does, which
+is gigabytes on a large set. So each image is matched once, for all its classes, into flat arrays.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""COCO average precision. The tests hold it equal to pycocotools'."""
+"""COCO average precision. The tests check it against pycocotools."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field

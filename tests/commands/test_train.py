@@ -172,7 +172,7 @@ def test_the_best_checkpoint_has_the_highest_score_even_after_a_resume(spec, mon
     train(spec, ["train.num_epochs=2", "dataset.batch_size=6"])
     result = train(spec, ["train.num_epochs=3", "dataset.batch_size=6"])
     assert not changed(result.best_checkpoint, output(spec) / "model_epoch_001.pth")
-    assert changed(result.best_checkpoint, result.checkpoint)
+    assert changed(result.best_checkpoint, result.checkpoint) and not changed(result.weights, result.checkpoint)
 
 
 def test_remap_drops_the_training_state(finished, tmp_path):
