@@ -8,6 +8,7 @@ from shlex import quote
 
 from dino_extend.core.display import Displayed
 from dino_extend.core.errors import require
+from dino_extend.core.progress import working
 from dino_extend.spec import SpecSource, load_spec
 from dino_extend.tuning.records import TrialRecord, as_table, ranked, winner
 
@@ -57,6 +58,7 @@ class TuneResult(Displayed):
         return f"No trial has finished, so there is no best spec.{advice}"
 
 
+@working("Tuning")
 def tune(spec: SpecSource, overrides: Sequence[str] = ()) -> TuneResult:
     """Search `tune.space` for the best new-class AP that costs no old class more than `tune.max_drop` points.
 

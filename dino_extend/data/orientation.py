@@ -52,7 +52,7 @@ def made_upright(annotations: Annotations, paths: Sequence[str], sizes: np.ndarr
 def _steps_to_upright(paths: Sequence[str], which: np.ndarray) -> np.ndarray:
     """(images, 3) bool, as in `_STEPS`, for the images that `which` marks."""
     steps = np.zeros((len(paths), 3), dtype=bool)
-    for index in np.flatnonzero(which):
+    for index in np.flatnonzero(which).tolist():
         try:
             with warnings.catch_warnings(action="ignore"), Image.open(paths[index]) as image:
                 steps[index] = _STEPS.get(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1), 0)

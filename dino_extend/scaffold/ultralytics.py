@@ -61,7 +61,7 @@ def stated_splits(path: Path, tree: DatasetTree, findings: Findings) -> Splits:
 
 def _entries(path: Path, role: str) -> list[str]:
     contents = read_yaml(path)
-    value = next((contents[key] for key in _KEYS[role] if contents.get(key)), [])
+    value: object = next((contents[key] for key in _KEYS[role] if contents.get(key)), [])
     values = value if isinstance(value, list) else [value]
     return [entry for entry in values if isinstance(entry, str) and entry not in ("", "null", "~", "None")]
 

@@ -64,7 +64,8 @@ class EpochPhases(Callback):
         assert self._phase is not None
         self._phase.done += 1
 
-    on_validation_batch_end = on_train_batch_end
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self.on_train_batch_end()
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._open.close()
