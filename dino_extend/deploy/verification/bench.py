@@ -42,7 +42,7 @@ class Pipeline:
     def __call__(self, image: Image.Image) -> Tensor:
         layout = self.layout(image.size)
         canvas = Image.new("RGB", layout.canvas)
-        canvas.paste(image.resize(layout.image, Image.Resampling.BILINEAR), self._corner(layout))
+        canvas.paste(replace(self.preprocessing, stretch_to=layout.image).resize(image), self._corner(layout))
         tensor = self.preprocessing.normalise(canvas)
         return tensor.flip(0) if self.bgr else tensor
 

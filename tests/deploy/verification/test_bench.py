@@ -20,9 +20,10 @@ def test_a_box_on_the_canvas_returns_to_its_place_in_the_image(padding, top):
     assert restored[0].tolist() == pytest.approx([0.4, 0.4, 0.4, 0.4])
 
 
-def test_with_no_fault_it_is_the_preprocessing_of_training():
+@pytest.mark.parametrize("antialias", [True, False])
+def test_with_no_fault_it_is_the_preprocessing_of_training(antialias):
     image, preprocessing = (
         Image.effect_mandelbrot((90, 70), (-2, -1, 1, 1), 9).convert("RGB"),
-        Preprocessing(short_side=48),
+        Preprocessing(short_side=48, antialias=antialias),
     )
     assert torch.equal(Pipeline(preprocessing)(image), preprocessing(image))
