@@ -8,9 +8,8 @@ from textwrap import fill
 from pytorch_lightning import Trainer
 
 from dino_extend.checkpoint.detector import is_transformers
-from dino_extend.checkpoint.store import file_contents, save_checkpoint, save_contents
+from dino_extend.checkpoint.store import save_checkpoint
 from dino_extend.core.display import Displayed, Figure, is_main_process, notice
-from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import StatusLog, refuse_to_overwrite, write_text
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.progress import working
@@ -23,7 +22,7 @@ from dino_extend.retention.strategy import INFERENCE_COSTS
 from dino_extend.spec import SpecSource, load_spec
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.final_check import final_comparison
-from dino_extend.training.identity import RUN_KEY, describe_run
+from dino_extend.training.identity import describe_run
 from dino_extend.training.module import DinoModule
 from dino_extend.training.progress import EpochReporter
 from dino_extend.training.run_folder import RunFolder, Saver
@@ -113,7 +112,7 @@ def _train(module: DinoModule, folder: RunFolder) -> TrainResult:
         resume_from = _claim(folder, data, trainer.world_size)
         with stop, status, handle_oom(spec):
             trainer.fit(module, data, ckpt_path=resume_from)
-            return _finish(trainer, module, folder)
+            return _finish(trainer, module, folder, resume_from)
 
 
 def _claim(folder: RunFolder, data: DinoDataModule, processes: int) -> Path | None:
@@ -124,11 +123,6 @@ def _claim(folder: RunFolder, data: DinoDataModule, processes: int) -> Path | No
     resume_from = folder.resume_point(describe_run(data, processes), spec)
     if resume_from:
         notice(f"Resuming from {resume_from}, in retention mode {spec.train.retention.mode}.")
-    elif folder.final.exists():
-        raise DinoExtendError(
-            f"{folder.final} is the result of a finished run whose training state has been deleted, so training would "
-            "start again and replace it. Choose another folder with results_dir=NAME, or move this one away."
-        )
     if is_main_process():
         folder.remove_partial_files()
         if spec.path is None or spec.path.resolve() != copy.resolve():
@@ -137,7 +131,7 @@ def _claim(folder: RunFolder, data: DinoDataModule, processes: int) -> Path | No
 
 
 @working("Finishing")
-def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder) -> TrainResult:
+def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder, resumed_from: Path | None) -> TrainResult:
     data, report = module.data, None
     if data.experiment.val and not module.is_validated:  # the last epoch fell between validations, or none was left
         trainer.validate(module, data, verbose=False)
@@ -149,8 +143,7 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder) -> TrainRes
     model_folder = folder.path / MODEL_FOLDER if is_portable else None
     if trainer.is_global_zero:
         trained = module.to_checkpoint()
-        if not folder.final.exists():  # every save removes it, so one that is there is current
-            save_contents(file_contents(trained) | {RUN_KEY: module.run}, folder.final)
+        folder.save_final(trained, module.run)
         if model_folder:
             save_checkpoint(trained, model_folder)
         if module.comparison or evidence.verdict:
@@ -161,7 +154,7 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder) -> TrainRes
             write_coco(path, data.experiment.train, labels, data.experiment.classes)
             notice(f"The pseudo-labels are in {path}.")
     trainer.strategy.barrier()  # so that every rank returns to files that are there
-    latest = folder.latest if folder.latest.exists() else data.spec.train.resume_training_checkpoint_path
+    latest = folder.latest if folder.latest.exists() else resumed_from
     best = folder.best if folder.best.exists() else None
     return TrainResult(
         latest,

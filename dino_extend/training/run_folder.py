@@ -15,7 +15,7 @@ from pytorch_lightning.utilities import move_data_to_device
 
 from dino_extend.checkpoint.files import read_file
 from dino_extend.checkpoint.metadata import METADATA_KEY
-from dino_extend.checkpoint.store import file_contents, save_contents
+from dino_extend.checkpoint.store import Checkpoint, file_contents, save_contents
 from dino_extend.core.batch import Batch
 from dino_extend.core.display import is_main_process, notice, warn
 from dino_extend.core.errors import DinoExtendError
@@ -71,6 +71,8 @@ class RunFolder:
 
     def resume_point(self, run: Run, spec: Spec) -> Path | None:
         """The checkpoint to resume from, if any. Raises rather than mix two experiments in one folder."""
+        if self.final.exists() and "fingerprint" not in _run_in(self.final):
+            raise DinoExtendError(f"{self.final} was not written by `train`, which would replace it. Rename it.")
         path, stored = self._own_state(run)
         asked = spec.train.resume_training_checkpoint_path
         # A rerun must not go back to the file that its run began from.
@@ -78,6 +80,11 @@ class RunFolder:
             path, stored = asked, _asked_state(asked, run)
         if path:
             _check_continuation(path, stored, run, spec)
+        elif self.final.exists():
+            raise DinoExtendError(
+                f"{self.final} is the result of a finished run whose training state has been deleted, so training "
+                f"would start again and replace it. {_ELSEWHERE}"
+            )
         return path
 
     def pinned_values(self, spec: Spec) -> dict[str, Any]:
@@ -104,7 +111,13 @@ class RunFolder:
             if _run_in(path).get("awaits_validation") and _contents(path)["global_step"] == step:
                 saved: Any = read_file(path)
                 saved[METADATA_KEY]["thresholds"], saved[RUN_KEY]["awaits_validation"] = thresholds, False
+                self.final.unlink(missing_ok=True)  # it lacks them too
                 save_contents(saved, path)
+
+    def save_final(self, trained: Checkpoint, run: Run) -> None:
+        """Unless the file holds these weights already, as after a rerun that had nothing left to train."""
+        if not self.final.exists() or _run_in(self.final).get("fingerprint") != trained.fingerprint:
+            save_contents(file_contents(trained) | {RUN_KEY: run | {"fingerprint": trained.fingerprint}}, self.final)
 
     def record_unreadable(self, digest: str, reason: str) -> None:
         """An image that training skipped may be repaired without making the run another experiment."""

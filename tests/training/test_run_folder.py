@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from dino_extend import DinoExtendError, train
+from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.training.identity import FORMAT_VERSION, RUN_KEY
-from tests.training.runs import changed, latest, output, saved_step, write_experiment
+from tests.training.runs import NO_VALIDATION, changed, latest, output, saved_step, write_experiment
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +43,28 @@ def test_rerunning_a_finished_run_changes_no_checkpoint(finished, unbroken):
     result = train(finished, [TWO_EPOCHS])
     assert checkpoint_bytes(finished) == before
     assert result.comparison.to_json() == unbroken(TWO_EPOCHS, DISTILL).comparison.to_json()
+
+
+def test_the_final_weights_follow_a_rerun_that_trains_nothing(spec, unbroken, monkeypatch):
+    train(spec, [NO_VALIDATION])
+    with monkeypatch.context() as patched:  # a tiny model finds nothing to suggest a threshold for
+        patched.setattr("dino_extend.training.module.Validation.thresholds", {"Face": 0.25})
+        assert open_checkpoint(train(spec).weights).metadata.thresholds == {"Face": 0.25}
+    further = shutil.copy(unbroken(TWO_EPOCHS, DISTILL).checkpoint, latest(spec))  # as from another machine
+    assert not changed(train(spec, [TWO_EPOCHS]).weights, further)
+
+
+def test_a_finished_run_without_its_latest_checkpoint_names_the_numbered_one(finished):
+    latest(finished).unlink()
+    assert f"To resume from: {output(finished) / 'model_epoch_001.pth'}" in str(train(finished, [TWO_EPOCHS]))
+
+
+def test_a_users_own_file_under_the_name_of_the_final_weights_is_kept(finished):
+    shutil.copy(latest(finished), output(finished) / "dino_model_final.pth")
+    before = checkpoint_bytes(finished)
+    with pytest.raises(DinoExtendError, match=r"dino_model_final\.pth was not written by `train`"):
+        train(finished, ["train.num_epochs=3"])
+    assert checkpoint_bytes(finished) == before
 
 
 @pytest.mark.parametrize(
