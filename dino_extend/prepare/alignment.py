@@ -14,6 +14,7 @@ from dino_extend.core.findings import Findings, counted
 from dino_extend.data.annotations import Annotations, Boxes, ImageRecord
 from dino_extend.data.image_set import Coverage, ImageSet
 from dino_extend.data.source import Source, load_source
+from dino_extend.prepare.class_advice import object_in_class_zero
 from dino_extend.prepare.class_names import Vocabulary, in_id_order
 from dino_extend.prepare.parents import with_parent_boxes
 from dino_extend.prepare.start import Start
@@ -214,3 +215,5 @@ def note_names_from_data(start: Start, findings: Findings) -> None:
         table = Table(("class id", "name"), list(enumerate(start.classes))).shortened("`validate --json` lists all.")
         message = "The unnamed classes take their names from the data, in id order. model.classes overrides this."
         findings.note("names_from_data", f"{message}\n{table}".replace("\n", "\n    "))
+        if start.checkpoint and start.checkpoint.layout.background_first and not is_background(start.classes[0]):
+            findings.warn("no_background", object_in_class_zero(start.checkpoint, start.classes[0]))

@@ -77,6 +77,15 @@ def unnamed_classes(
     return "\n    ".join(lines)
 
 
+def object_in_class_zero(checkpoint: Checkpoint, name: str) -> str:
+    """Data that lists the old objects and one new class has the model's count too, with every name off by one."""
+    doubt = (
+        f"The data names class 0 of {checkpoint.path} {quoted([name])}, but in such a checkpoint it is usually the "
+        "background. If so, every name is off by one. Setting model.classes settles it."
+    )
+    return "\n    ".join([doubt, *_lines_to_add(checkpoint)])
+
+
 def _lines_to_add(checkpoint: Checkpoint) -> list[str]:
     trained = checkpoint.num_classes - len(checkpoint.metadata.untrained_rows)
     names = [f"NAME_{class_id}" for class_id in range(trained)]

@@ -225,3 +225,11 @@ def test_advice_stays_short_with_many_new_classes(named, tmp_path):
     source = write_coco(tmp_path, coco(names, [[(name, [10, 20, 30, 40]) for name in names]]))
     error = found(prepare(named, source).report, "error")["unknown_class"]
     assert "dataset.num_classes: 204" in error and len(error) < 1000
+
+
+def test_names_from_data_that_leave_no_background_are_doubted(nameless, tmp_path):
+    source = write_coco(tmp_path, coco([*OLD[1:], BAT], one_box_each(BAT)))
+    warning = found(prepare(nameless, source).report, "warning")["no_background"]
+    assert "off by one" in warning and "classes: peoplenet" in warning
+    for keys in ({"num_classes": 5}, {"model": {"classes": [*OLD[1:], BAT]}}):
+        assert "no_background" not in found(prepare(nameless, source, **keys).report, "warning")

@@ -1,6 +1,7 @@
 """CVAT's own XML, "for images" and "for video": one file for a whole task or project."""
 
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -49,15 +50,16 @@ def read_cvat(origin: Path, paths: Sequence[Path], images: ImageFolder, findings
 
 def _frames(path: Path, root: Element, images: ImageFolder) -> Iterator[Element]:
     """A video's tracks as an <image> for each frame. The export has every frame's shape, already interpolated."""
-    if len({track.get("task_id") for track in root.iterfind("track")}) > 1:
-        raise DinoExtendError(f'{path} has tracks of several videos. Export it from CVAT as "CVAT for images".')
+    if len({track.get("task_id") for track in root.iterfind("track")}) > 1 or len(root.findall("meta//task")) > 1:
+        raise DinoExtendError(f'{path} covers several videos. Export it from CVAT as "CVAT for images".')
     shapes: dict[str, list[Element]] = defaultdict(list)
+    labelled = _labelled_frames(root)
     for name in images.names:
-        if re.fullmatch(r"frame_\d{6,}", stem := Path(name).stem):
-            shapes[stem] = []
+        if (frame_name := re.fullmatch(r"frame_(\d{6,})", Path(name).stem)) and int(frame_name[1]) in labelled:
+            shapes[frame_name[0]] = []
     for track in root.iterfind("track"):
         for shape in track:
-            if shape.get("outside") not in YES:
+            if shape.tag != "track" and shape.get("outside") not in YES:  # a skeleton's points are tracks within it
                 shape.set("label", track.get("label", ""))
                 shapes[f"frame_{shape.get('frame', ''):0>6}"].append(shape)
     size = {side: root.findtext(f".//original_size/{side}", "") for side in ("width", "height")}
@@ -65,6 +67,16 @@ def _frames(path: Path, root: Element, images: ImageFolder) -> Iterator[Element]
         frame = Element("image", size, name=name)
         frame.extend(shapes[name])
         yield frame
+
+
+def _labelled_frames(root: Element) -> range:
+    """A task or a job may be part of a video, or every nth frame. Its other frames must not pass for empty."""
+
+    def stated(tag: str, default: int) -> int:
+        number = re.search(r"\d{1,12}", root.findtext(f"meta//{tag}", ""))
+        return int(number[0]) if number else default
+
+    return range(stated("start_frame", 0), stated("stop_frame", sys.maxsize) + 1, stated("frame_filter", 1) or 1)
 
 
 def _read_shape(shape: Element, labels: Collector) -> None:

@@ -18,7 +18,8 @@ Entry = dict[str, Any]
 
 _EXPECTED = "Each Label Studio region needs one label, and a rectangle, a polygon or an ellipse."
 _UPLOAD_PREFIX = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")  # which Label Studio puts before a file's own name
-_SHAPE_KEYS = ("x", "points", "rle", "sequence", "vertices")
+_WITHOUT_BOX = ("rle", "imageDataURL", "sequence")  # a brush, a bitmask and a video's track
+_SHAPE_KEYS = ("x", "points", "vertices", *_WITHOUT_BOX)
 
 
 def is_label_studio(contents: Any) -> bool:
@@ -66,7 +67,10 @@ def _read_task(where: str, task: Entry, images: ImageFolder, labels: Collector) 
         labels.adjustments.add("unlabelled_samples", name)
         return
     chosen = max(reversed(finished), key=lambda one: (bool(one.get("ground_truth")), str(one.get("updated_at") or "")))
-    sizes = (stated_size(result.get("original_width"), result.get("original_height")) for result in chosen["result"])
+    drawn = [result for result in chosen["result"] if result.get("original_width")]
+    if len({result["to_name"] for result in drawn if "to_name" in result}) > 1:
+        raise DinoExtendError(f"{where}: its regions are on several images. Make a task of each image")
+    sizes = (stated_size(result.get("original_width"), result.get("original_height")) for result in drawn)
     size, regions = next(filter(None, sizes), None), _regions(chosen["result"])
     labels.add_image(name, size)
     if len(finished) > 1:
@@ -107,7 +111,7 @@ def _names(region: Entry) -> list[Any]:
 
 
 def _read_region(where: str, region: Entry, size: tuple[int, int] | None, labels: Collector) -> None:
-    if "rle" in region or "sequence" in region:
+    if any(key in region for key in _WITHOUT_BOX):
         raise DinoExtendError(f"{where}: a brush mask or a video's track has no box")
     if not {"height", "points", "radiusX"} & region.keys():
         labels.note("other_shapes")

@@ -71,6 +71,21 @@ def test_cvat_tracks_give_a_box_in_each_frame_that_shows_them(tmp_path, key):
     assert named_boxes(source) == [(frames[1], BAT, CORNERS)] and not findings.at("error")
 
 
+def test_frames_that_a_cvat_job_does_not_cover_are_not_taken_as_empty(tmp_path):
+    meta = "<start_frame>2</start_frame><stop_frame>5</stop_frame><frame_filter>step=3</frame_filter>"
+    box = CVAT_BOX.replace(f'label="{BAT}"', 'frame="2"')
+    tracks = f'<track label="{BAT}">{box}</track><track label="pose"><track label="knee"/></track>'
+    frames = [f"frame_{frame:06}.PNG" for frame in range(9)]
+    source, _ = load(write_labels(tmp_path, {"v.xml": cvat(f"<meta><job>{meta}</job></meta>", tracks)}, images=frames))
+    assert [image.file_name for image in source.annotations.images] == [frames[2], frames[5]]
+
+
+def test_a_cvat_project_of_several_videos_is_refused(tmp_path):
+    project = cvat("<meta><project><tasks><task/><task/></tasks></project></meta>", '<track task_id="2"/>')
+    with pytest.raises(DinoExtendError, match="several videos"):
+        load(write_labels(tmp_path, {"v.xml": project}, images=["frame_000000.PNG"]))
+
+
 def test_a_bad_cvat_box_names_its_image_and_the_field(tmp_path):
     files = {"annotations.xml": cvat(cvat_image("a.jpg", CVAT_BOX.replace("xbr", "x2")))}
     error = found(load(write_labels(tmp_path, files, images=["a.jpg"]))[1], "error")["bad_label"]
@@ -124,9 +139,16 @@ def test_only_one_finished_annotation_of_a_task_counts(tmp_path):
     assert boxes == [(BAT, CORNERS)] and "b.jpg" in notes["unlabelled_samples"] and "several_annotations" in notes
 
 
-def test_a_brush_mask_is_not_dropped_without_a_word(tmp_path):
-    _, findings = load_tasks(tmp_path, [task("a.jpg", region({"rle": [0, 1]}, "brush"))])
+@pytest.mark.parametrize("mask", [region({"rle": [0, 1]}, "brush"), region({"imageDataURL": "data:,"}, "bitmask")])
+def test_a_brush_mask_is_not_dropped_without_a_word(tmp_path, mask):
+    _, findings = load_tasks(tmp_path, [task("a.jpg", mask)])
     assert "brush mask" in found(findings, "error")["bad_label"]
+
+
+def test_regions_of_two_images_are_not_put_on_one(tmp_path):
+    pair = task("b.jpg", *(region(RECTANGLE) | {"to_name": name} for name in ("image", "thermal")))
+    _, findings = load_tasks(tmp_path, [task("a.jpg"), pair])
+    assert "several images" in found(findings, "error")["bad_label"]
 
 
 def test_a_coco_file_in_label_dir_is_sent_to_json_file(tmp_path):
