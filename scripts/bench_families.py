@@ -25,6 +25,7 @@ WIDTH, CHANNELS = 64, [16, 32, 48, 64]
 SIDE = 128  # at the toy detector's size, these backbones can hardly tell a circle from a square
 OLD_SCENES, OLD_STEPS = 1600, 1200
 NEW_SCENES, NEW_EPOCHS = 320, 6
+MODES = ("off", "distill", "exact")
 RATE = 5e-4  # a tiny model takes higher learning rates than a real one
 
 LAYERS = {"d_model": WIDTH, "decoder_layers": 2, "decoder_ffn_dim": 2 * WIDTH, "num_queries": 12}
@@ -163,7 +164,7 @@ def main() -> None:
     parser.add_argument(
         "--families", nargs="+", choices=FAMILIES, default=[name for name in FAMILIES if name != "detr"]
     )
-    parser.add_argument("--modes", nargs="+", choices=("off", "distill", "exact"), default=["distill", "exact"])
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     args = parser.parse_args()
     old = write_scenes(args.output / "old", OLD_SCENES, seed=100, labelled=OLD_CLASSES)
     new = write_scenes(args.output / "new", NEW_SCENES, seed=1, labelled=[OLD_CLASSES[0], NEW_CLASS])

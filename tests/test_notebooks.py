@@ -177,7 +177,7 @@ def test_name_to_video(run, tmp_path):
         for path in sorted(images.iterdir()):
             video.mux(stream.encode(av.VideoFrame.from_image(Image.open(path))))
         video.mux(stream.encode())
-    parameters = {"NAMES": ["triangle"], "IMAGES": str(images), "DETECTOR": str(DETECTOR), "EPOCHS": 1}
+    parameters = {"NAMES": ["triangle"], "IMAGES": str(images), "DETECTOR": str(DETECTOR), "EPOCHS": 10}
     ran = run("name_to_video", parameters, classes="model.classes", verdict="trained.verdict.status")
     assert ran.facts == {"classes": ["circle", "square", "triangle"], "verdict": "kept"}
     lines = (tmp_path / "annotated.jsonl").read_text().splitlines()

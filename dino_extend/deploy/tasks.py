@@ -162,8 +162,8 @@ def suggested_thresholds(stored: Mapping[str, float], classes: Sequence[str], mo
     if thresholds := {name: value for name, value in stored.items() if name in classes}:
         return thresholds
     raise DinoExtendError(
-        f"{model} stores no suggested thresholds for its classes. `train` stores them if it has "
-        "dataset.val_data_sources. Give a number as the threshold instead."
+        f"{model} stores no suggested thresholds for its classes. `train` stores one for each class that the "
+        "model finds in dataset.val_data_sources. Give a number as the threshold instead."
     )
 
 

@@ -22,7 +22,7 @@ def test_the_demo_learns_triangles_and_keeps_the_unlabelled_squares(tmp_path, mo
     assert triangle.after.ap > 0.55
 
     assert f"{100 * triangle.after.ap:.1f}" in str(result)
-    for path in (result.images, result.report, result.checkpoint, result.spec):
+    for path in (result.images, result.report, result.weights, result.spec):
         assert path.is_file() and str(path) in str(result)
     with Image.open(result.images) as sheet:
         pixels = np.asarray(sheet)

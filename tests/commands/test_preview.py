@@ -9,7 +9,7 @@ from dino_extend import DinoDataModule, preview
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.data.images import open_image
 from dino_extend.evaluation.drawing import Kind, Mark, ShownSample, draw_sheet, unpack
-from dino_extend.retention import strategy
+from dino_extend.retention.strategy import distill
 from dino_extend.retention.teacher import Teacher
 from tests.datasets import BAT
 from tests.training.runs import write_experiment
@@ -53,7 +53,7 @@ def test_the_samples_are_those_of_training(spec, asked, overrides, images_asked)
 
 
 def test_estimated_thresholds_are_mentioned(spec, asked, monkeypatch, capsys):
-    monkeypatch.setattr(strategy, "PREVIEW_THRESHOLD_IMAGES", 3)
+    monkeypatch.setattr(distill, "PREVIEW_THRESHOLD_IMAGES", 3)
     result = preview(spec, count=1)
     assert len(asked) == 3 and result.images[0] in asked
     assert "runs on 3 of 6 images" in capsys.readouterr().err

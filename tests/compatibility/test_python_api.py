@@ -232,7 +232,9 @@ def test_gen_trt_engine_takes_its_arguments(files):
 
 
 @pytest.mark.slow
-def test_demo(tmp_path):
+def test_demo(tmp_path, monkeypatch):
+    for count in ("TRAIN_SCENES", "VAL_SCENES"):  # tests/commands/test_demo.py runs it whole
+        monkeypatch.setattr(f"dino_extend.commands.demo.{count}", 4)
     result = dino_extend.demo(output_dir=tmp_path / "demo")
     assert_files(result, "pictures report checkpoint spec")
     assert [change.name for change in result.comparison.changes if change.status == "new"] == ["triangle"]

@@ -43,6 +43,6 @@ def test_unnamed_classes_are_named_as_for_training(nameless, tmp_path):
 
 
 def test_all_errors_are_raised_together(named, tmp_path):
-    source = write_coco(tmp_path, coco(OLD, [[("Bag", [5, 5, -1, 1])]]), images=False)
+    source = write_coco(tmp_path, coco(OLD, [[("Bag", [5, 5, -900, 1])]]), images=False)
     with pytest.raises(DinoExtendError, match=r"(?s)2 problems.*not found.*negative size"):
         prepare(named, source)

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from dino_extend import DinoExtendError, inspect, load, remap
-from dino_extend.checkpoint.architecture import contradictions
-from dino_extend.checkpoint.detector import build_detector, checkpoint_of
+from dino_extend.checkpoint.detector import build_detector, checkpoint_of, contradictions
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
 from dino_extend.models.architecture import ForeignConfig
