@@ -99,8 +99,10 @@ class EpochReporter(Callback):
 
         parts = [f"loss {kpi['train_loss']:.2f}"] if "train_loss" in kpi else []
         if module.is_validated and module.comparison:
-            shown = [*module.comparison.new, *module.comparison.old][:CLASSES_PER_LINE]
-            parts.append("AP: " + ", ".join(f"{change.name} {points(change.after.ap)}" for change in shown))
-            if len(module.comparison.changes) > len(shown):
-                parts.append(f"mAP of all {len(module.comparison.changes):,}: {points(kpi.get('val_mAP'))}")
+            changes = [*module.comparison.new, *module.comparison.old]
+            measured = [change for change in changes if change.after.ap is not None]
+            if shown := measured[:CLASSES_PER_LINE]:
+                parts.append("AP: " + ", ".join(f"{change.name} {points(change.after.ap)}" for change in shown))
+            if len(measured) > len(shown):
+                parts.append(f"mAP of all {len(measured):,}: {points(kpi.get('val_mAP'))}")
         logger.info("Epoch %d of %d (%s)  %s", epoch, trainer.max_epochs, taken, "  ".join(parts))
