@@ -1,5 +1,6 @@
-"""The exceptions that users are meant to see, and imports of optional dependencies."""
+"""The exceptions that users are meant to see, and imports that wait until they are needed."""
 
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
@@ -23,6 +24,13 @@ def require(module: str) -> Any:
             f"This needs {package}, which is not installed. Run `pip install {package}`, or in a clone of "
             f'dino-extend `pip install ".[{extra}]"`.'
         ) from None
+
+
+def import_member(package: str, modules: Mapping[str, str], name: str) -> Any:
+    """For a package's `__getattr__`. `modules` has, for each name that it exports, the submodule that defines it."""
+    if name not in modules:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return getattr(import_module(f"{package}.{modules[name]}"), name)
 
 
 class DivergenceError(DinoExtendError):

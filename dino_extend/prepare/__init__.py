@@ -1,7 +1,8 @@
 """From a spec to a checkpoint and images that agree on their classes."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from dino_extend.core.errors import import_member
 
 if TYPE_CHECKING:
     from dino_extend.prepare.evaluation import EvaluationData, prepare_evaluation
@@ -21,6 +22,4 @@ _MODULES = {
 
 def __getattr__(name: str) -> Any:
     # Imported on first use: `inspect` and `remap` need only `stored_size`, and the rest takes seconds to load.
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return import_member(__name__, _MODULES, name)

@@ -22,9 +22,10 @@ from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.image_set import Coverage
 from dino_extend.evaluation.predict import predict_each
 from dino_extend.prepare.alignment import Aligned
+from dino_extend.prepare.class_advice import ASK_FOR_NAMES
 from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.prepare.negatives import holds_negatives
-from dino_extend.prepare.start import ASK_FOR_NAMES, Start
+from dino_extend.prepare.start import Start
 from dino_extend.spec import Spec, TrainSpec
 
 DETECTED = 0.3  # the minimum score at which a detection votes on a box's class

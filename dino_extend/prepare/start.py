@@ -18,7 +18,6 @@ from dino_extend.core.classes import (
 )
 from dino_extend.core.findings import Findings
 from dino_extend.data.source import Source
-from dino_extend.prepare.class_advice import ASK_FOR_NAMES as ASK_FOR_NAMES
 from dino_extend.prepare.class_advice import fewer_classes, lacking_classes, unnamed_classes
 from dino_extend.prepare.class_names import Vocabulary, listed_classes, names_from_data
 from dino_extend.prepare.stored_size import stored_size, with_stored_size

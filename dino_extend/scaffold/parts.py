@@ -12,7 +12,7 @@ import numpy as np
 from dino_extend.core.coco import CocoWriter
 from dino_extend.core.detections import coco_boxes
 from dino_extend.core.files import write_text
-from dino_extend.data.readers.coco import load_json
+from dino_extend.data.readers.coco import id_key, load_json
 from dino_extend.data.readers.label_files import read_lines
 from dino_extend.data.source import Source
 from dino_extend.scaffold.holdout import hold_out
@@ -109,7 +109,7 @@ def _as_coco(source: Source) -> dict[str, Any]:
     """A COCO file keeps its ids and all its fields; otherwise ids count from 1."""
     annotations, boxes = source.annotations, source.annotations.boxes
     if annotations.format == "coco" and Path(annotations.origin).is_file():
-        return _part_of(Path(annotations.origin), {_id_text(image.id) for image in annotations.images})
+        return _part_of(Path(annotations.origin), {id_key(image.id) for image in annotations.images})
     coco = CocoWriter({number: category.name for number, category in enumerate(annotations.categories, 1)})
     for number, (image, (width, height)) in enumerate(
         zip(annotations.images, source.files.sizes.tolist(), strict=True)
@@ -124,11 +124,6 @@ def _as_coco(source: Source) -> dict[str, Any]:
 def _part_of(path: Path, image_ids: set[str]) -> dict[str, Any]:
     contents = load_json(path)
     return contents | {
-        section: [entry for entry in contents.get(section) or [] if _id_text(entry.get(key)) in image_ids]
+        section: [entry for entry in contents.get(section) or [] if id_key(entry.get(key)) in image_ids]
         for section, key in (("images", "id"), ("annotations", "image_id"))
     }
-
-
-def _id_text(identifier: object) -> str:
-    """To the reader, 1, 1.0 and "1" are one id."""
-    return str(identifier).strip().removesuffix(".0")

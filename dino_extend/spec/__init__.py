@@ -1,7 +1,8 @@
 """The one typed experiment spec, with TAO's keys. Nothing here imports PyTorch."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from dino_extend.core.errors import import_member
 
 if TYPE_CHECKING:
     from dino_extend.spec.dataset import AugmentationSpec, DataSource
@@ -25,6 +26,4 @@ _MODULES = {
 
 def __getattr__(name: str) -> Any:
     # Imported on first use: `inspect` and `remap` read no spec, and need only the model's section.
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return import_member(__name__, _MODULES, name)

@@ -138,7 +138,7 @@ class RunFolder:
         if path is None:
             return None, {}
         stored = _run_in(path)
-        if difference := _difference(path, run):
+        if difference := _difference(stored, run, path.parent):
             raise DinoExtendError(f"{self.path} holds another experiment: {path.name} {difference}. {_ELSEWHERE}")
         # The final and the best have no training state. A run killed just after its first validation leaves the best.
         return (path if "epochs_done" in stored else None), stored
@@ -151,7 +151,8 @@ def data_to_look_at(spec: Spec) -> DinoDataModule:
 
 def _asked_state(path: Path, run: Run) -> Run:
     stored = _run_in(path)
-    if difference := _difference(path, run) if "epochs_done" in stored else "holds no training state to resume":
+    has_state = "epochs_done" in stored
+    if difference := _difference(stored, run, path.parent) if has_state else "holds no training state to resume":
         raise DinoExtendError(
             f"train.resume_training_checkpoint_path is {path}, which {difference}. "
             "To start a new run from its weights, give it as train.pretrained_model_path instead."
@@ -184,10 +185,10 @@ def _contents(path: Path) -> dict[str, Any]:
     return contents if isinstance(contents, dict) else {}
 
 
-def _difference(path: Path, run: Run) -> str | None:
-    if not (stored := _run_in(path)):
+def _difference(stored: Run, run: Run, folder: Path) -> str | None:
+    if not stored:
         return "was not written by a training run of dino-extend's"
-    differing = differences(stored, run, [file.stem for file in (path.parent / _UNREADABLE).glob("*.txt")])
+    differing = differences(stored, run, [file.stem for file in (folder / _UNREADABLE).glob("*.txt")])
     return f"differs from this spec in its {' and '.join(differing)}" if differing else None
 
 

@@ -39,7 +39,7 @@ def _entries(path: Path, contents: Entry, key: str) -> list[Entry]:
     return entries
 
 
-def _key(identifier: object) -> str:
+def id_key(identifier: object) -> str:
     """1, 1.0 and "1" are one id."""
     return str(identifier).strip().removesuffix(".0")
 
@@ -63,7 +63,7 @@ def _read_categories(path: Path, entries: list[Entry], findings: Findings) -> tu
         if not isinstance(identifier, Identifier) or not name:
             incomplete.append(str(entry))
             continue
-        index = index_at.setdefault(_key(identifier), len(categories))
+        index = index_at.setdefault(id_key(identifier), len(categories))
         if index == len(categories):
             is_parent = name in parents and entry.get("supercategory") != name
             categories.append(Category(identifier, name, _number(identifier), is_parent))
@@ -87,7 +87,7 @@ def _read_images(
         if not isinstance(identifier, Identifier) or not isinstance(name, str):
             incomplete.append(str(entry))
             continue
-        index = index_at.setdefault(_key(identifier), len(images))
+        index = index_at.setdefault(id_key(identifier), len(images))
         if index < len(images):
             clashes.append(f"id {identifier}: {images[index].file_name} and {name}")
             continue
@@ -108,7 +108,7 @@ def _category_indices(identifiers: object, category_at: dict[str, int]) -> tuple
     if not isinstance(identifiers, list):
         return None
     # A file that was cut down to a few categories still names the others here.
-    return tuple(sorted({category_at[key] for key in map(_key, identifiers) if key in category_at}))
+    return tuple(sorted({category_at[key] for key in map(id_key, identifiers) if key in category_at}))
 
 
 def _read_boxes(
@@ -121,8 +121,8 @@ def _read_boxes(
 ) -> Boxes:
     boxes, problems, adjustments = BoxList(), [], Adjustments()
     for entry in entries:
-        image = image_at.get(_key(entry.get("image_id")))
-        category = category_at.get(_key(entry.get("category_id")))
+        image = image_at.get(id_key(entry.get("image_id")))
+        category = category_at.get(id_key(entry.get("category_id")))
         corners, adjustment = _box_of(entry)
         if image is None:
             problems.append(f"annotation {entry.get('id')}: no image has id {entry.get('image_id')}")
