@@ -16,16 +16,17 @@ from PIL import Image
 
 import dino_extend
 
-FILES = Path(__file__).with_name("9a38dab")
+FILES, SECOND_FILES = Path(__file__).with_name("9a38dab"), Path(__file__).with_name("94b5905")
 ROOT = "@ROOT@"  # in stored text files, stands for the folder that they were written in
 TEXT_SUFFIXES = (".yaml", ".json", ".csv", ".txt", ".sh")
 CLASSES = ["BG", "circle", "square", "triangle"]
 LATEST = "train/dino_model_latest.pth"
 
 
-def unpack(folder):
-    """Copy the release's files to `folder`, as if their owner had moved them there."""
-    shutil.copytree(FILES, folder)
+def unpack(folder, *later):
+    """Copy the first release's files to `folder`, and `later` ones over them, as if their owner had moved them."""
+    for files in (FILES, *later):
+        shutil.copytree(files, folder, dirs_exist_ok=True)
     for path in folder.rglob("*"):
         if path.suffix in TEXT_SUFFIXES:
             path.write_text(path.read_text().replace(ROOT, folder.as_posix()))

@@ -4,7 +4,7 @@ They record what users have on disk, so never write them again to make a test pa
 
     git worktree add ../release 9a38dab
     cp -r tests/compatibility ../release/tests/
-    cd ../release && OMP_NUM_THREADS=1 python -m tests.compatibility.write_files
+    cd ../release && OMP_NUM_THREADS=1 python -m tests.compatibility.write_9a38dab
 """
 
 import contextlib
