@@ -14,9 +14,7 @@ def main() -> None:
     parser.add_argument(
         "--keep", nargs="*", default=["Person"], metavar="CLASS", help="further classes to keep; default: Person"
     )
-    parser.add_argument(
-        "--max-images", "--max-pictures", dest="max_pictures", type=int, metavar="N", help="in each split; default: all"
-    )
+    parser.add_argument("--max-images", type=int, metavar="N", help="in each split; default: all")
     try:
         print(fetch_open_images(**vars(parser.parse_args())))
     except DinoExtendError as error:

@@ -2,7 +2,6 @@
 
 import shutil
 from dataclasses import dataclass
-from operator import attrgetter
 from pathlib import Path
 
 from dino_extend.commands.remap import remap
@@ -29,8 +28,6 @@ class DemoResult(Displayed):
     report: Path
     spec: Path
     weights: Path | None = None  # those of `checkpoint`, without the training state
-
-    pictures = property(attrgetter("images"))  # the older name
 
     def _paragraphs(self) -> list[object]:
         return [

@@ -4,7 +4,6 @@ import io
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 from pathlib import Path
 
 from PIL import Image
@@ -27,8 +26,6 @@ class PreviewResult:
     image: Image.Image = field(repr=False)
     images: list[Path]  # the source of each sample, in the sheet's order
     boxes: dict[str, int]  # how many of each kind in the legend
-
-    pictures = property(attrgetter("images"))  # the older name
 
     def __str__(self) -> str:
         table = text_table(("boxes", "count"), self.boxes.items())

@@ -71,11 +71,6 @@ class Detections:
         columns = zip(*((part.boxes, part.scores, part.labels) for part in parts), strict=True)
         return Detections(*map(np.concatenate, columns))
 
-    @property
-    def rows(self) -> np.ndarray:
-        """Alias of `labels`, kept for compatibility."""
-        return self.labels
-
     def __len__(self) -> int:
         return len(self.scores)
 
@@ -99,8 +94,6 @@ class Detections:
 
     def of_classes(self, class_ids: Sequence[int]) -> Self:
         return self[np.isin(self.labels, class_ids)]
-
-    of_rows = of_classes  # kept for compatibility
 
     def renumbered(self, mapping: Mapping[int, int]) -> "Detections":
         """In another model's class ids, without the classes that `mapping` lacks."""

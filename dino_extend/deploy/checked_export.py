@@ -1,7 +1,6 @@
 """Builds the ONNX graph, and returns it only if its outputs match the detector's."""
 
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
@@ -43,8 +42,6 @@ class HalfCheck:
     onnx_mAP: float | None
     harmed: tuple[str, ...]  # classes with a large loss, which the totals can hide
 
-    pictures = property(attrgetter("images"))  # the older name
-
     @property
     def ok(self) -> bool:
         loss = (self.torch_mAP or 0) - (self.onnx_mAP or 0)
@@ -64,8 +61,6 @@ class Checks:
     images: int  # real ones in the parity check
     parity: Parity  # in float32, before any change to FP16
     half: HalfCheck | Parity | None  # None in FP32; a Parity where there are no detections to judge by
-
-    pictures = property(attrgetter("images"))  # the older name
 
     def __str__(self) -> str:
         images = f"{self.images or 'generated'} image{'' if self.images == 1 else 's'}"

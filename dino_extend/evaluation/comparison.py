@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from operator import attrgetter
 from textwrap import fill
 from typing import Any, Literal
 
@@ -34,8 +33,6 @@ class ClassChange:
     before: ClassScore  # a new class has no metrics here
     after: ClassScore
     agreement: Agreement | None  # only where AP cannot be measured
-
-    row = property(attrgetter("class_id"))  # the older name
 
     @property
     def name(self) -> str:

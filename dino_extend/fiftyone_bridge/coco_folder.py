@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, count
-from operator import attrgetter
 from pathlib import Path
 
 from dino_extend.core.classes import name_key
@@ -29,8 +28,6 @@ class CocoFolder(Displayed):
     json_file: Path
     images: int
     boxes: dict[str, int]  # by class, in id order; crowds aside
-
-    pictures = property(attrgetter("images"))  # the older name
 
     @property
     def source(self) -> dict[str, str]:

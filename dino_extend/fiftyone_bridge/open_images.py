@@ -52,7 +52,6 @@ def fetch_open_images(
     *,
     keep: str | Sequence[str] = (PERSON,),
     max_images: int | None = None,
-    max_pictures: int | None = None,
 ) -> OpenImagesSubset:
     """Write the images in Open Images that show any of `classes` to `train/` and `validation/` in `output_dir`.
 
@@ -64,18 +63,14 @@ def fetch_open_images(
         output_dir: Its `train` and `validation` must be new or empty.
         keep: Further classes whose boxes in those images are kept.
         max_images: The maximum number of images per split. Which ones depends on the zoo's cache. By default, all.
-        max_pictures: The older name of `max_images`.
 
     Returns:
         `.train` and `.validation`, each with `.source` for a spec.
     """
     if not classes:
         raise DinoExtendError('Name at least one Open Images class, such as "Baseball bat".')
-    if max_images is not None and max_pictures is not None:
-        raise DinoExtendError("max_pictures is the older name of max_images. Give only max_images.")
-    argument, limit = ("max_images", max_images) if max_pictures is None else ("max_pictures", max_pictures)
-    if limit is not None and limit < 1:
-        raise DinoExtendError(f"{argument} is {limit}. Give 1 or more, or leave it out for all.")
+    if max_images is not None and max_images < 1:
+        raise DinoExtendError(f"max_images is {max_images}. Give 1 or more, or leave it out for all.")
     folders = [Path(output_dir).expanduser().absolute() / split for split in SPLITS]
     for folder in folders:
         require_unused(folder)
@@ -85,7 +80,7 @@ def fetch_open_images(
     wanted, kept = _as_spelt(classes, known), _as_spelt(keep, known)
     names = list(dict.fromkeys(PERSON if name in KINDS_OF_PERSON else name for name in [BACKGROUND, *kept, *wanted]))
     # Both are fetched before either is written, so that after a failure the same command can run again.
-    sources = [_fetch_split(split, wanted, names, limit) for split in SPLITS]
+    sources = [_fetch_split(split, wanted, names, max_images) for split in SPLITS]
     written = (write_coco_folder(one, names, folder, _CREDIT) for one, folder in zip(sources, folders, strict=True))
     return OpenImagesSubset(*written)
 

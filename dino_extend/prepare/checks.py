@@ -3,7 +3,6 @@
 import filecmp
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 
 import numpy as np
 import torch
@@ -123,12 +122,6 @@ class ClassSummary:
     incomplete_images: int
     unlabelled_images: int
     at_risk: bool  # plain fine-tuning would teach some of its objects as background
-
-    # The older names.
-    row = property(attrgetter("class_id"))
-    complete_pictures = property(attrgetter("complete_images"))
-    incomplete_pictures = property(attrgetter("incomplete_images"))
-    unlabelled_pictures = property(attrgetter("unlabelled_images"))
 
     def gaps(self) -> str:
         parts = {"unlabelled": self.unlabelled_images, "incompletely labelled": self.incomplete_images}

@@ -1,7 +1,6 @@
 """What validation found, for people and for programs."""
 
 from dataclasses import asdict, dataclass, field
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +33,6 @@ class CategorySummary:
     boxes: int
     ignored: bool
 
-    row = property(attrgetter("class_id"))  # the older name
-
     def cells(self, classes: list[str]) -> tuple[object, ...]:
         if self.class_id is None:
             return self.id, self.name, "-", "(ignored)" if self.ignored else "-", self.boxes
@@ -56,8 +53,6 @@ class SourceSummary:
     images: int
     categories: list[CategorySummary]
     classes_without_boxes: list[str]
-
-    pictures = property(attrgetter("images"))  # the older name
 
     def paragraph(self, classes: list[ClassSummary]) -> str | Table:
         title, names = f"{self.role}: {self.path} ({counted(self.images, 'image')})", [one.name for one in classes]

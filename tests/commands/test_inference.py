@@ -157,7 +157,9 @@ def test_it_finds_what_predict_finds():
     options = {"threshold": 0, "tile_size": (64, 48), "tile_overlap": 0.25, "nms_iou": 0.4}
     (found,) = run(**options).detections.values()
     expected = load("named.pth", input_size="64,1333").predict("photos/a.png", **options)
-    np.testing.assert_equal((found.boxes, found.scores, found.rows), (expected.boxes, expected.scores, expected.labels))
+    np.testing.assert_equal(
+        (found.boxes, found.scores, found.labels), (expected.boxes, expected.scores, expected.labels)
+    )
     assert len(found) != len(next(iter(run().detections.values())))
 
 

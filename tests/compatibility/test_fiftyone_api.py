@@ -32,7 +32,7 @@ def test_view_and_export_coco(fo, files):
     )
     assert (exported.image_dir, exported.json_file) == (files / "coco/data", files / "coco/labels.json")
     assert exported.source == {"image_dir": str(exported.image_dir), "json_file": str(exported.json_file)}
-    assert (exported.pictures, exported.boxes["triangle"]) == (4, 4)
+    assert (exported.images, exported.boxes["triangle"]) == (4, 4)
     assert {each["id"]: each["name"] for each in read_json(exported.json_file)["categories"]} == dict(
         enumerate(CLASSES)
     )
@@ -70,8 +70,8 @@ def test_fetch_open_images(fo, files, monkeypatch):
     for split in ("train", "validation"):
         write_open_images(files / "zoo/open-images-v7" / split, files / "data/val/images/1.png")
     result = dino_extend.fetch_open_images(
-        classes="Baseball bat", output_dir=files / "bats", keep=["Tree"], max_pictures=2
+        classes="Baseball bat", output_dir=files / "bats", keep=["Tree"], max_images=2
     )
-    assert (result.train.pictures, result.validation.pictures) == (2, 2)
+    assert (result.train.images, result.validation.images) == (2, 2)
     assert result.train.boxes["Tree"] == 2
     assert result.validation.source["json_file"] == str(files / "bats/validation/labels.json")

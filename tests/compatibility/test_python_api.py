@@ -15,6 +15,7 @@ from tests.compatibility.program import DISTILL, REPORTS
 from tests.compatibility.release import CLASSES, FILES, key_paths, parameters_of, read_json, stored_images
 
 SIGNATURES = read_json(FILES / "expected/signatures.json")
+REMOVED_PARAMETERS = {"max_pictures"}  # CHANGELOG.md has the upgrade step
 KEYS = read_json(FILES / "expected/keys.json")
 
 
@@ -30,7 +31,8 @@ def test_every_name_is_exported():
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_every_parameter_keeps_its_name_kind_position_and_default(name):
-    recorded, current = SIGNATURES[name], parameters_of(getattr(dino_extend, name))
+    recorded = [each for each in SIGNATURES[name] if each[0] not in REMOVED_PARAMETERS]
+    current = parameters_of(getattr(dino_extend, name))
     positional = [each for each in recorded if each[1] != "KEYWORD_ONLY"]
     assert [each[0] for each in current[: len(positional)]] == [each[0] for each in positional]
     added = {parameter: (kind, default) for parameter, kind, default in current}
@@ -118,7 +120,7 @@ def test_preview(files):
     result = dino_extend.preview(spec=files / "train.yaml", overrides=[DISTILL], output=files / "sheet.png", count=2)
     assert result.path == files / "sheet.png"
     assert result.image.width > 0
-    assert [path.parent for path in result.pictures] == [files / "data/train/images"] * 2
+    assert [path.parent for path in result.images] == [files / "data/train/images"] * 2
     assert result.boxes["model-labelled"] > 0
 
 
@@ -177,7 +179,7 @@ def test_inference(program):
     assert set(result.detections) == set(program.images.iterdir())
     found = result.detections[program.images / "1.png"]
     assert found.boxes.shape == (len(found.scores), 4)
-    assert {result.classes[index] for index in found.rows} == set(CLASSES[1:])
+    assert {result.classes[index] for index in found.labels} == set(CLASSES[1:])
     assert (result.folder / "images_annotated/1.png").is_file()
     assert len((result.folder / "labels/1.txt").read_text().splitlines()[0].split()) == 16
 
@@ -196,7 +198,7 @@ def test_compare(program):
     assert_files(result, "report_file")
     assert result.comparison.worst_drop > 1
     changes = {change.name: change for change in result.comparison.changes}
-    assert (changes["triangle"].row, changes["triangle"].status, changes["circle"].status) == (3, "new", "old")
+    assert (changes["triangle"].class_id, changes["triangle"].status, changes["circle"].status) == (3, "new", "old")
     assert changes["circle"].before.ap > changes["circle"].after.ap
 
 
@@ -205,7 +207,7 @@ def test_export(program):
     pytest.importorskip("onnxruntime")
     result = program.exported
     assert_files(result, "onnx_file files.onnx files.labels files.classmap files.nvinfer files.trtexec")
-    assert (list(result.classes), result.input_size, result.checks.pictures) == (CLASSES, (96, 96), 4)
+    assert (list(result.classes), result.input_size, result.checks.images) == (CLASSES, (96, 96), 4)
     assert result.checks.parity is not None
     assert result.checks.half is None
 
@@ -236,7 +238,7 @@ def test_demo(tmp_path, monkeypatch):
     for count in ("TRAIN_SCENES", "VAL_SCENES"):  # tests/commands/test_demo.py runs it whole
         monkeypatch.setattr(f"dino_extend.commands.demo.{count}", 4)
     result = dino_extend.demo(output_dir=tmp_path / "demo")
-    assert_files(result, "pictures report checkpoint spec")
+    assert_files(result, "images report checkpoint spec")
     assert [change.name for change in result.comparison.changes if change.status == "new"] == ["triangle"]
 
 

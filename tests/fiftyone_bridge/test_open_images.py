@@ -111,17 +111,9 @@ def test_a_class_that_is_not_there(zoo, tmp_path, name, message):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    ("limits", "message"),
-    [
-        ({"max_images": 0}, "max_images is 0"),
-        ({"max_pictures": 0}, "max_pictures is 0"),
-        ({"max_images": 1, "max_pictures": 2}, "Give only max_images"),
-    ],
-)
-def test_a_bad_limit_is_refused_under_either_name(tmp_path, limits, message):
-    with pytest.raises(DinoExtendError, match=message):
-        fetch_open_images(BAT, tmp_path, **limits)
+def test_a_bad_limit_is_refused(tmp_path):
+    with pytest.raises(DinoExtendError, match="max_images is 0"):
+        fetch_open_images(BAT, tmp_path, max_images=0)
 
 
 def test_a_failed_download_writes_nothing(zoo, tmp_path, monkeypatch):

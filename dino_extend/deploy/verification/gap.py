@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -208,8 +207,6 @@ class Trial:
 
     cause: Cause
     gap: Gap
-
-    pictures = property(attrgetter("images"))  # the older name
 
     @property
     def images(self) -> int:
