@@ -7,6 +7,7 @@ from dino_extend.core.allocator import tune_allocator
 from dino_extend.core.errors import DinoExtendError
 
 if TYPE_CHECKING:
+    from dino_extend.commands.combine import combine
     from dino_extend.commands.compare import compare
     from dino_extend.commands.demo import demo
     from dino_extend.commands.evaluate import evaluate
@@ -37,6 +38,7 @@ __all__ = [
     "PseudoLabelDataset",
     "RetentionAveraging",
     "RetentionReport",
+    "combine",
     "compare",
     "demo",
     "evaluate",

@@ -21,15 +21,13 @@ from dino_extend.models.architecture import (
     BACKBONES,
     Architecture,
     BackboneConfig,
-    BranchConfig,
-    BranchDepth,
     BuiltInConfig,
     FanConfig,
     ForeignConfig,
     ResNetConfig,
     SwinConfig,
 )
-from dino_extend.models.transformers.families import DenseBranchConfig, TransformersArchitecture
+from dino_extend.models.transformers.families import TransformersArchitecture
 from dino_extend.spec import ModelSpec
 
 # Key in the spec's model section -> field of Architecture.
@@ -57,15 +55,8 @@ def stored_architecture(checkpoint: Checkpoint) -> Architecture | TransformersAr
 
 
 def transformers_architecture(checkpoint: Checkpoint) -> TransformersArchitecture:
-    def has_backbone(index: int) -> bool:
-        return any(key.startswith(f"branches.{index}.backbone.") for key in checkpoint.tensors)
-
-    branches = tuple(
-        DenseBranchConfig(class_ids, "backbone" if has_backbone(index) else "decoder")
-        for index, class_ids in enumerate(checkpoint.metadata.branches)
-    )
     config = {key: value for key, value in checkpoint.extras["config"].items() if key not in _CLASS_KEYS}
-    return TransformersArchitecture(config, checkpoint.num_classes, branches)
+    return TransformersArchitecture(config, checkpoint.num_classes)
 
 
 def layout_of(checkpoint: Checkpoint) -> DinoLayout:
@@ -149,9 +140,6 @@ def _from_tensors(checkpoint: Checkpoint, keys: type[Keys], settings: Mapping[st
         encoder_layers=_count(tensors, key("encoder.layers.")),
         decoder_layers=_count(tensors, key("head.decoder.layers.")),
         num_queries=len(tensors[key("head.query_embedding.weight")]),
-        branches=tuple(
-            _branch(tensors, index, class_ids) for index, class_ids in enumerate(checkpoint.metadata.branches)
-        ),
         **{name: settings[name] for name in (*_HIDDEN_SETTINGS, *_RARE_SETTINGS) if name in settings},
         **keys.traits,
     )
@@ -232,13 +220,6 @@ def _backbone_levels(
         return tuple(level for level, norm in enumerate(norms) if norm in tensors)
     first_width = 256 if backbone.bottleneck else 64
     return tuple(level for level in range(4) if first_width * 2**level in widths)
-
-
-def _branch(tensors: Mapping[str, Tensor], index: int, class_ids: tuple[int, ...]) -> BranchConfig:
-    queries = len(tensors[f"branches.{index}.query_embedding.weight"])
-    parts = {key.split(".")[2] for key in tensors if key.startswith(f"branches.{index}.")}
-    depth: BranchDepth = "backbone" if "backbone" in parts else "encoder" if "encoder" in parts else "decoder"
-    return BranchConfig(class_ids, queries, _count(tensors, f"branches.{index}.decoder.layers."), depth)
 
 
 def _count(tensors: Mapping[str, Tensor], prefix: str) -> int:

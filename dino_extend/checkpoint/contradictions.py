@@ -15,7 +15,7 @@ from dino_extend.spec import ModelSpec
 from dino_extend.spec.target import Kind, kind_of, same_backbone
 
 
-def dino_contradictions(checkpoint: Checkpoint, model_spec: ModelSpec) -> list[str]:
+def contradictions(checkpoint: Checkpoint, model_spec: ModelSpec) -> list[str]:
     """A message for each spec key that the checkpoint's tensors override."""
     architecture = read_architecture(checkpoint, model_spec)
     actual = {key: getattr(architecture, field) for key, field in SPEC_KEYS.items()}

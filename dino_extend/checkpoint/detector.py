@@ -1,63 +1,138 @@
-"""From a checkpoint of any family to its detector, and back."""
+"""From a checkpoint of any family to its model, and back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from types import ModuleType
 
+import torch
 from torch import Tensor
 
-from dino_extend.checkpoint import architecture, dino, transformers
-from dino_extend.checkpoint.contradictions import dino_contradictions
+from dino_extend.checkpoint import dino, transformers
 from dino_extend.checkpoint.layouts.transformers import Transformers
-from dino_extend.checkpoint.metadata import Metadata
+from dino_extend.checkpoint.metadata import Metadata, add_on_tensors
 from dino_extend.checkpoint.store import Checkpoint
-from dino_extend.checkpoint.surgery import drop_rows
-from dino_extend.models import Detector
+from dino_extend.checkpoint.surgery import add_ons_of, drop_rows, restore_bias, trained_part, with_add_ons
+from dino_extend.core.classes import display_names, find_class
+from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.models.add_ons.config import AddOnConfig
+from dino_extend.models.add_ons.decoder import DecoderAddOn
+from dino_extend.models.add_ons.interface import AddOn
+from dino_extend.models.add_ons.kinds import build_add_on
 from dino_extend.models.architecture import Architecture
 from dino_extend.models.dino.detector import Dino
-from dino_extend.models.transformers.detector import TransformersDetector
+from dino_extend.models.extended import Extended
+from dino_extend.models.protocol import Base, Network, Student
 from dino_extend.models.transformers.families import TransformersArchitecture
 from dino_extend.spec import ModelSpec
 
 
-def is_transformers(checkpoint: Checkpoint | None) -> bool:
-    return checkpoint is not None and isinstance(checkpoint.layout, Transformers)
+def _family(of: Checkpoint | Base | Student) -> ModuleType:
+    """The module that converts this family. Both have the same functions."""
+    is_dino = not isinstance(of.layout, Transformers) if isinstance(of, Checkpoint) else isinstance(of, Dino)
+    return dino if is_dino else transformers
 
 
 def architecture_of(
     checkpoint: Checkpoint, model_spec: ModelSpec | None = None
 ) -> Architecture | TransformersArchitecture:
     """Raises if the checkpoint does not run here."""
-    return (transformers if is_transformers(checkpoint) else architecture).read_architecture(checkpoint, model_spec)
+    return _family(checkpoint).read_architecture(checkpoint, model_spec)
 
 
 def contradictions(checkpoint: Checkpoint, model_spec: ModelSpec) -> list[str]:
     """Messages for the spec's keys that the checkpoint overrides."""
-    return (transformers.contradictions if is_transformers(checkpoint) else dino_contradictions)(checkpoint, model_spec)
+    return _family(checkpoint).contradictions(checkpoint, model_spec)
 
 
-def build_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Detector:
+def build_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Network | Extended:
     """In fp32, on the CPU and in evaluation mode."""
-    return (transformers if is_transformers(checkpoint) else dino).build_detector(checkpoint, model_spec)
+    return (build_extended if checkpoint.metadata.add_ons else build_network)(checkpoint, model_spec)
 
 
-def teacher_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Detector:
+def teacher_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Network | Extended:
     """The detector as it was before its untrained classes were added."""
-    untrained = checkpoint.metadata.untrained_rows
-    return build_detector(drop_rows(checkpoint, untrained) if untrained else checkpoint, model_spec)
+    return build_detector(trained_part(checkpoint), model_spec)
 
 
-def load_tensors(detector: Detector, tensors: Mapping[str, Tensor], source: str) -> None:
-    """Fill every weight from a checkpoint's tensors, or raise with what does not fit."""
-    if isinstance(detector, Dino):
-        return dino.load_tensors(detector, tensors, source)
-    assert isinstance(detector, TransformersDetector)
-    return transformers.load_tensors(detector, tensors, source)
+def build_network(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Network:
+    """Without any add-ons, whose classes are then as silent as untrained ones."""
+    return _family(checkpoint).build_detector(with_add_ons(checkpoint, []), model_spec)
+
+
+def build_extended(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Extended:
+    """An add-on that has no tensors gets random ones."""
+    metadata, names = checkpoint.metadata, display_names(checkpoint.metadata.classes)
+    base = build_network(drop_rows(checkpoint, metadata.add_on_ids), model_spec)
+    add_ons = [(config, _add_on(config, own, base, checkpoint)) for config, own in add_ons_of(checkpoint)]
+    replaces = {
+        class_id: [other for label in labels if (other := find_class(names, label)) is not None]
+        for name, labels in metadata.replaces.items()
+        if (class_id := find_class(names, name)) is not None
+    }
+    return Extended(base, add_ons, names, metadata.preprocessing or Preprocessing(), replaces).eval()
+
+
+def extended_to_train(checkpoint: Checkpoint, model_spec: ModelSpec) -> Extended:
+    """A copy of the decoder that has no tensors yet starts from the base, with the rows that its classes have there."""
+    model = build_extended(checkpoint, model_spec)
+    for (config, add_on), (_, tensors) in zip(model.parts(), add_ons_of(checkpoint), strict=True):
+        if isinstance(add_on, DecoderAddOn) and not tensors:
+            source = dino.build_detector(with_add_ons(checkpoint, []), model_spec)
+            restore_bias(source, config.columns)
+            add_on.start_from(source, config.columns)
+    return model
+
+
+def _add_on(config: AddOnConfig, tensors: Mapping[str, Tensor], base: Base, checkpoint: Checkpoint) -> AddOn:
+    with torch.random.fork_rng(devices=[], enabled=bool(tensors)):  # weights that are thrown away move no seeded run
+        add_on = build_add_on(config.head, len(config.class_ids), base)
+    if tensors:
+        _load_add_on(add_on, tensors, f"The add-on {config.name} of {checkpoint.path}")
+    return add_on
+
+
+def _load_add_on(add_on: AddOn, tensors: Mapping[str, Tensor], title: str) -> None:
+    try:
+        add_on.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise DinoExtendError(f"{title} is damaged: its tensors do not fit it. Use an earlier file.") from error
+    if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise DinoExtendError(f"{title} is damaged: {broken[0]} holds NaN or infinity. Use an earlier file.")
+
+
+def load_tensors(student: Student, tensors: Mapping[str, Tensor], source: str) -> None:
+    """Fill every weight that can train from a checkpoint's tensors, or raise with what does not fit."""
+    if not isinstance(student, Extended):
+        return _family(student).load_tensors(student, tensors, source)
+    for index, (_, add_on) in enumerate(student.parts()):
+        _load_add_on(add_on, add_on_tensors(tensors, index), source)
 
 
 def checkpoint_of(
-    detector: Detector, like: Checkpoint | None, metadata: Metadata, weights: Mapping[str, Tensor] | None = None
+    student: Student, like: Checkpoint | None, metadata: Metadata, weights: Mapping[str, Tensor] | None = None
 ) -> Checkpoint:
-    """The detector's weights, or these in their place, in the layout of the checkpoint that it was built from."""
-    if isinstance(detector, Dino):
-        return dino.checkpoint_of(detector, like, metadata, weights)
-    assert isinstance(detector, TransformersDetector) and like is not None
-    return transformers.checkpoint_of(detector, like, metadata, weights)
+    """The model's weights, or these in their place, in the layout of the checkpoint that it was built from."""
+    if not isinstance(student, Extended):
+        return _family(student).checkpoint_of(student, like and with_add_ons(like, []), metadata, weights)
+    assert like is not None
+    state, add_ons = weights or student.state_dict(), []
+    for index, (config, add_on) in enumerate(student.parts()):
+        own = {name: state[f"add_ons.{index}.{name}"].to("cpu", copy=True) for name in add_on.state_dict()}
+        add_ons.append((config, own))
+    names, untrained = student.classes, like.metadata.untrained_rows  # a class that had no boxes stays so
+    replaces = {names[own]: tuple(names[other] for other in others) for own, others in student.replaces.items()}
+    metadata = replace(metadata, untrained_rows=untrained, replaces=replaces, origin=like.metadata.origin)
+    return with_add_ons(_family(like).frozen_checkpoint_of(student.base, like, metadata), add_ons)
+
+
+def parameters_in(student: Student, part: str) -> Sequence[torch.nn.Parameter]:
+    """Those of a part that `train.freeze` names. An add-on's copy of a backbone or an encoder counts as that."""
+    network = student.base if isinstance(student, Extended) else student
+    named = list(network.named_parameters())
+    for add_on in student.add_ons if isinstance(student, Extended) else ():
+        named += [each for each in add_on.named_parameters() if each[0].startswith(("backbone", "pyramid", "encoder"))]
+    family = _family(network)
+    if chosen := [weight for name, weight in named if family.is_in_part(network, name, part)]:
+        return chosen
+    raise DinoExtendError(f"train.freeze names {part!r}, which is no part of the model. Parts include {family.PARTS}.")

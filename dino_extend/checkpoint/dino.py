@@ -8,18 +8,26 @@ from torch import Tensor
 
 from dino_extend.checkpoint.architecture import hidden_settings, layout_of, read_architecture
 from dino_extend.checkpoint.backbone import check_unchanged
+from dino_extend.checkpoint.contradictions import contradictions as contradictions
 from dino_extend.checkpoint.layouts.keys import Keys, is_unused
 from dino_extend.checkpoint.layouts.mmdetection import MMDetection
-from dino_extend.checkpoint.layouts.tao import Idea, Tao
+from dino_extend.checkpoint.layouts.tao import DinoKeys, Idea, Tao
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import Checkpoint, new_checkpoint
 from dino_extend.core.classes import display_names
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.models.architecture import ForeignConfig, ResNetConfig
+from dino_extend.models.architecture import Architecture, ForeignConfig, ResNetConfig
 from dino_extend.models.backbones.foreign import ForeignBackbone
 from dino_extend.models.backbones.trust import reopen
 from dino_extend.models.dino.detector import Dino
 from dino_extend.spec import ModelSpec
+
+PARTS = "backbone, input_proj, transformer.encoder, transformer.decoder and bbox_embed"
+
+
+def is_in_part(detector: Dino, name: str, part: str) -> bool:
+    """`part` may be named as TAO names it."""
+    return DinoKeys(detector.architecture).is_in_module(name, part)
 
 
 def build_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Dino:
@@ -65,7 +73,7 @@ def checkpoint_of(
     architecture, layout = detector.architecture, layout_of(like) if like else Tao()
     keys = layout.keys(architecture)
     own = keys.to_stored(weights or detector.state_dict())
-    tensors = {key: tensor for key, tensor in like.tensors.items() if not key.startswith("branches.")} if like else {}
+    tensors = dict(like.tensors) if like else {}
     new_backbone = like is None or _backbone_shapes(tensors, keys) != _backbone_shapes(own, keys)
     if new_backbone:
         tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(keys.swapped)}
@@ -73,18 +81,26 @@ def checkpoint_of(
         has_counters = not isinstance(architecture.backbone, ResNetConfig)  # TAO 5's ResNet has no batch counters
         new = (key for key in own if like is None or key.startswith(keys.swapped))
         tensors |= {key: own[key] for key in new if has_counters or not is_unused(key)}
-    tensors |= {key: tensor for key, tensor in own.items() if key in tensors or key.startswith("branches.")}
-    metadata = replace(
-        metadata,
-        settings=hidden_settings(architecture),
-        branches=tuple(branch.class_ids for branch in architecture.branches),
-        deep_branches=any(branch.depth != "decoder" for branch in architecture.branches),
-        backbone=architecture.backbone if isinstance(architecture.backbone, ForeignConfig) else None,
-    )
+    tensors |= {key: tensor for key, tensor in own.items() if key in tensors}
+    metadata = _with_settings(metadata, architecture)
     if like is None:
         return new_checkpoint(tensors, metadata)
     extras = layout.trained_extras(like.extras, new_backbone)
     return replace(like, path=None, tensors=tensors, metadata=metadata, extras=extras)
+
+
+def frozen_checkpoint_of(detector: Dino, like: Checkpoint, metadata: Metadata) -> Checkpoint:
+    """For a detector that has not changed since it was built from `like`."""
+    metadata, extras = (
+        _with_settings(metadata, detector.architecture),
+        layout_of(like).trained_extras(like.extras, False),
+    )
+    return replace(like, path=None, metadata=metadata, extras=extras)
+
+
+def _with_settings(metadata: Metadata, architecture: Architecture) -> Metadata:
+    backbone = architecture.backbone if isinstance(architecture.backbone, ForeignConfig) else None
+    return replace(metadata, settings=hidden_settings(architecture), backbone=backbone)
 
 
 def _backbone_shapes(tensors: Mapping[str, Tensor], keys: Keys) -> dict[str, torch.Size]:

@@ -3,10 +3,12 @@
 import pickle
 import warnings
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from dino_extend.checkpoint import inert_pickle
@@ -15,6 +17,7 @@ from dino_extend.core.files import atomic_write
 from dino_extend.core.memory import reading
 
 CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt")
+ADD_ON_KEY = "dino_extend_add_on"  # in the header of an add-on's safetensors file
 MAX_FILE_BYTES = 32 * 2**30
 
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
@@ -50,6 +53,13 @@ def read_file(path: str | Path, *, mmap: bool = False) -> object:
     if isinstance(contents, dict) and contents.get("state_dict_encrypted"):
         raise DinoExtendError(f"{path} {_ENCRYPTED}.")
     return contents
+
+
+def is_add_on_file(path: Path) -> bool:
+    """By its header, whatever it is called."""
+    with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+        return ADD_ON_KEY in (file.metadata() or {})
+    return False
 
 
 def _first_bytes(path: Path) -> bytes:

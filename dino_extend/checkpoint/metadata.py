@@ -1,21 +1,25 @@
 """What our checkpoints record beside the weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
+from torch import Tensor
 
-from dino_extend.core.classes import display_names
+from dino_extend.core.classes import display_names, file_stem
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.models.add_ons.config import AddOnConfig, DecoderConfig, DenseConfig, Depth, HeadConfig
 from dino_extend.models.architecture import ForeignConfig
 
 METADATA_KEY = "dino_extend"
-FORMAT_VERSION = 3
+ADD_ON_PREFIX = "branches."  # of the add-ons' tensors, before each one's number
+FORMAT_VERSION = 4
 # The version that added each field. A file is written in the lowest that holds it, so that older releases open it.
-_ADDED_IN = {"backbone": 2, "deep_branches": 3}
-_OPTIONAL = ("thresholds",)  # written only if set. The model is whole without them, so older releases skip them
+_ADDED_IN = {"backbone": 2, "add_ons": 4, "replaces": 4}
+# Written only if set. The model is whole without them, so older releases skip them.
+_OPTIONAL = ("thresholds", "published_preprocessing", "origin")
 
 
 @dataclass(frozen=True)
@@ -25,32 +29,41 @@ class Metadata:
     preprocessing: Preprocessing | None = None  # None for a file that we did not write
     source_fingerprint: str | None = None  # of the trained weights that this file was made from
     settings: dict[str, int | float | list[int]] = field(default_factory=dict)  # what the tensors cannot show
-    branches: tuple[tuple[int, ...], ...] = ()  # exact mode: the class ids that each branch predicts
     backbone: ForeignConfig | None = None  # None for a built-in one, which its tensors show
-    deep_branches: bool = False  # whether a branch has its own encoder or backbone
+    add_ons: tuple[AddOnConfig, ...] = ()  # the base has a silent row for each of their classes
+    replaces: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by add-on class: the labels that it removes
     thresholds: dict[str, float] = field(default_factory=dict)  # by class name: the scores that the report suggests
+    published_preprocessing: Preprocessing | None = None  # the weights' own, if `remap` has changed the size
+    origin: str | None = None  # the hub id or the file name of the base
+
+    @property
+    def add_on_ids(self) -> list[int]:
+        return sorted(class_id for config in self.add_ons for class_id in config.columns)
 
     def renamed(self, names: Sequence[str | None]) -> "Metadata":
         """With one new name for each class id."""
         return self.of_classes(dict(enumerate(names)))
 
     def of_classes(self, names: Mapping[int, str | None]) -> "Metadata":
-        """With only these classes, under these names, by their present ids. Each keeps its threshold."""
+        """With only these classes, under these names, by their present ids. Each keeps what is stored by its name."""
         classes, old = tuple(names.values()), display_names(self.classes)
-        pairs = zip((old[class_id] for class_id in names), display_names(classes), strict=True)
-        thresholds = {name: self.thresholds[was] for was, name in pairs if was in self.thresholds}
-        return replace(self, classes=classes, thresholds=thresholds)
+        now = dict(zip((old[class_id] for class_id in names), display_names(classes), strict=True))
+        thresholds = {name: self.thresholds[was] for was, name in now.items() if was in self.thresholds}
+        left = {was: tuple(now[other] for other in others if other in now) for was, others in self.replaces.items()}
+        replaces = {now[was]: others for was, others in left.items() if was in now and others}
+        return replace(self, classes=classes, thresholds=thresholds, replaces=replaces)
 
     def to_stored(self) -> dict[str, Any]:
         """Plain values, which both `torch.load(weights_only=True)` and JSON take."""
         version = max((added for name, added in _ADDED_IN.items() if getattr(self, name)), default=1)
         later = {name for name, added in _ADDED_IN.items() if added > version}
         later |= {name for name in _OPTIONAL if not getattr(self, name)}
-        return {"format_version": version, **_ADAPTER.dump_python(self, mode="json", exclude=later)}
+        fields = _ADAPTER.dump_python(self, mode="json", exclude=later)
+        return {"format_version": version, **fields, "branches": [list(config.columns) for config in self.add_ons]}
 
     @staticmethod
-    def from_stored(stored: Any, source: object) -> "Metadata":
-        """The reverse of `to_stored`. `source` is the file, for messages."""
+    def from_stored(stored: Any, source: object, tensors: Mapping[str, Tensor] | None = None) -> "Metadata":
+        """The reverse of `to_stored`. `source` is the file, for messages. Before version 4, add-ons need `tensors`."""
         version = stored.get("format_version") if isinstance(stored, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise DinoExtendError(
@@ -59,20 +72,46 @@ class Metadata:
             )
         try:
             metadata = _ADAPTER.validate_python(stored)
+            if tensors and not metadata.add_ons:
+                branches = _BRANCHES.validate_python(stored.get("branches", ()))
+                metadata = replace(metadata, add_ons=tuple(_described(branches, metadata, tensors)))
         except ValidationError as error:
             first = error.errors()[0]
             raise _damaged(source, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
         class_ids = range(len(metadata.classes))
         if metadata.untrained_rows != tuple(class_ids[len(class_ids) - len(metadata.untrained_rows) :]):
             raise _damaged(source, "untrained_rows are not the last rows")
-        if any(class_id not in class_ids for branch in metadata.branches for class_id in branch):
-            raise _damaged(source, "branches name a class id that does not exist")
+        if any(class_id not in class_ids for class_id in metadata.add_on_ids):
+            raise _damaged(source, "an add-on names a class id that does not exist")
         if metadata.backbone and not _is_sound(metadata.backbone):
             raise _damaged(source, "backbone has an impossible name or size")
         return metadata
 
 
-_ADAPTER = TypeAdapter(Metadata)
+_ADAPTER, _BRANCHES = TypeAdapter(Metadata), TypeAdapter(list[tuple[int, ...]])
+
+
+def add_on_tensors(tensors: Mapping[str, Tensor], index: int) -> dict[str, Tensor]:
+    """Under the add-on's own names."""
+    prefix = f"{ADD_ON_PREFIX}{index}."
+    return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+
+
+def _described(
+    branches: Sequence[tuple[int, ...]], metadata: Metadata, tensors: Mapping[str, Tensor]
+) -> Iterator[AddOnConfig]:
+    """Versions 1 to 3 stored only each add-on's class ids, and ran it at the model's size."""
+    names = dict(enumerate(display_names(metadata.classes)))
+    for index, class_ids in enumerate(branches):
+        own = add_on_tensors(tensors, index)
+        parts = {key.partition(".")[0] for key in own}
+        head: HeadConfig = DenseConfig(own_backbone="backbone" in parts)
+        if "query_embedding.weight" in own:
+            depth: Depth = "backbone" if "backbone" in parts else "encoder" if "encoder" in parts else "decoder"
+            layers = {key.split(".")[2] for key in own if key.startswith("decoder.layers.")}
+            head = DecoderConfig(depth, len(own["query_embedding.weight"]), len(layers))
+        name = file_stem([names.get(class_id, "") for class_id in class_ids])
+        yield AddOnConfig(name, head, class_ids, metadata.preprocessing or Preprocessing())
 
 
 def _is_sound(backbone: ForeignConfig) -> bool:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dino_extend.checkpoint.files import CHECKPOINT_SUFFIXES, read_file
+from dino_extend.checkpoint.files import CHECKPOINT_SUFFIXES, is_add_on_file, read_file
 from dino_extend.checkpoint.files import save_contents as save_contents
 from dino_extend.checkpoint.hub import download
 from dino_extend.checkpoint.layouts import TAO, Layout, Weights, find_weights
@@ -24,10 +24,11 @@ from dino_extend.checkpoint.layouts.transformers import (
     read_folder,
     read_settings,
 )
-from dino_extend.checkpoint.metadata import METADATA_KEY, Metadata
+from dino_extend.checkpoint.metadata import ADD_ON_PREFIX, METADATA_KEY, Metadata
 from dino_extend.core.classes import check_names, names_for_classes
 from dino_extend.core.display import warn
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.files import printable
 from dino_extend.spec.base import is_hub_id
 
 ClassesSource = str | Path | Sequence[str]
@@ -56,11 +57,17 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the weights alone: the same under any file name, container or class names."""
-        digest = hashlib.sha256()
-        for key, tensor in sorted(self.tensors.items()):
-            digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}\n".encode())
-            digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+        return fingerprint_of(self.tensors)
+
+    @cached_property
+    def base_fingerprint(self) -> str:
+        """A hash of the weights that make the feature maps: the same under any classes, keys or wider number type."""
+        digests = {
+            hashlib.sha256(_bytes_of(tensor.float())).digest()
+            for key, tensor in self.tensors.items()
+            if tensor.is_floating_point() and not key.startswith(ADD_ON_PREFIX) and not self.layout.role_of(key)
+        }
+        return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
     @property
     def trained_fingerprint(self) -> str:
@@ -73,9 +80,26 @@ class Checkpoint:
         return [key for key in self.extras if _TRAINING_STATE.fullmatch(str(key))]
 
 
+def fingerprint_of(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for key, tensor in sorted(tensors.items()):
+        digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}\n".encode())
+        digest.update(_bytes_of(tensor))
+    return digest.hexdigest()
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
 def open_checkpoint(path: str | Path, classes: ClassesSource | None = None) -> Checkpoint:
     """Open a file, a transformers folder or a hub id. Names come from `classes`, itself, or `labels.txt` beside it."""
     path = Path(path).expanduser()
+    if is_add_on_file(path):
+        raise DinoExtendError(
+            f"{path} is an add-on, which needs the model that it extends. Give that model, and this file with "
+            "--add-on, or in Python with add_ons=[...]."
+        )
     if is_hub_id(path):
         weights = find_weights(read_folder(download(path.as_posix())), path)
     elif folder := folder_of(path):
@@ -90,6 +114,7 @@ def open_checkpoint(path: str | Path, classes: ClassesSource | None = None) -> C
         metadata = metadata.renamed(names)
     elif classes is not None:
         metadata = _named(metadata, classes, weights.layout)
+    metadata = replace(metadata, origin=metadata.origin or printable(path if is_hub_id(path) else path.name))
     return Checkpoint(path, weights.layout, weights.tensors, weights.prefix, metadata, extras)
 
 
@@ -125,7 +150,7 @@ def _stored_metadata(weights: Weights, path: Path) -> Metadata:
     count = layout.count_classes(weights.tensors)
     metadata = Metadata((None,) * count, settings=layout.settings(extras))
     if METADATA_KEY in extras:
-        metadata = Metadata.from_stored(extras[METADATA_KEY], path)
+        metadata = Metadata.from_stored(extras[METADATA_KEY], path, weights.tensors)
     if isinstance(layout, Transformers):  # the processor's settings are what transformers goes by
         metadata = replace(metadata, preprocessing=layout.preprocessing(extras, path))
     elif metadata.preprocessing is None:

@@ -1,16 +1,16 @@
 """Adding, dropping, merging and renaming class rows. Each returns a new checkpoint and leaves its input as it is."""
 
 import math
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from dino_extend.checkpoint.layouts import Role
 from dino_extend.checkpoint.layouts.base import map_entries
+from dino_extend.checkpoint.metadata import ADD_ON_PREFIX, add_on_tensors
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.core.classes import (
     BACKGROUND,
@@ -23,14 +23,15 @@ from dino_extend.core.classes import (
     require_class,
 )
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.models.architecture import CLASS_TENSOR
+from dino_extend.models.add_ons.config import AddOnConfig
+
+if TYPE_CHECKING:
+    from dino_extend.models.protocol import Network
 
 # How far a new row's logit lies below the mean of the rows that it starts from. A mean never exceeds its largest term,
 # so the proposal head needs only a margin over 16-bit rounding. A detection starts at a hundredth of the odds.
 BIAS_DROP = {Role.PROPOSAL_HEAD: 1.0, Role.HEAD: math.log(100)}
 _ABSENT_LOGIT = -math.log(99)  # the focal loss's prior, near which a class stays on anything but its own objects
-
-_BRANCH_KEY = re.compile(r"branches\.(\d+)\.(.+)")
 
 
 def add_classes(checkpoint: Checkpoint, names: Sequence[str], init_from: str | None = None) -> Checkpoint:
@@ -58,6 +59,11 @@ def add_classes(checkpoint: Checkpoint, names: Sequence[str], init_from: str | N
     return replace(_edit_class_tensors(checkpoint, grow), metadata=metadata)
 
 
+def restore_bias(network: "Network", class_ids: Sequence[int]) -> None:
+    """Undo the low bias that silenced these classes when they were added. It would not recover within a short run."""
+    network.shift_class_bias(class_ids, BIAS_DROP[Role.HEAD], BIAS_DROP[Role.PROPOSAL_HEAD])
+
+
 def drop_rows(checkpoint: Checkpoint, rows: Iterable[int]) -> Checkpoint:
     """Remove rows; later ones move up. This can change which queries are picked, unless the rows were untrained."""
     metadata, count, dropped = checkpoint.metadata, checkpoint.num_classes, set(rows)
@@ -69,48 +75,84 @@ def drop_rows(checkpoint: Checkpoint, rows: Iterable[int]) -> Checkpoint:
         raise DinoExtendError(f"That would drop every class that {_name_of(checkpoint)} first had. Keep at least one.")
     kept = [row for row in range(count) if row not in dropped]
     new_row = {row: index for index, row in enumerate(kept)}
-
-    def renumbered(old_ids: Iterable[int]) -> tuple[int, ...]:
-        return tuple(new_row[row] for row in old_ids if row in new_row)
-
     edited = _edit_class_tensors(checkpoint, lambda _key, _role, tensor: torch.cat([tensor[kept], tensor[count:]]))
-    metadata = replace(
-        metadata.of_classes({row: metadata.classes[row] for row in kept}),
-        untrained_rows=renumbered(metadata.untrained_rows),
-        branches=tuple(filter(None, map(renumbered, metadata.branches))),
+    untrained = tuple(new_row[row] for row in metadata.untrained_rows if row in new_row)
+    metadata = replace(metadata.of_classes({row: metadata.classes[row] for row in kept}), untrained_rows=untrained)
+    return renumber_add_ons(replace(edited, metadata=metadata), new_row)
+
+
+def renumber_add_ons(checkpoint: Checkpoint, new_ids: Mapping[int, int]) -> Checkpoint:
+    """One that is left with no class goes."""
+    parts = [(config.renumbered(new_ids), own) for config, own in add_ons_of(checkpoint)]
+    return with_add_ons(checkpoint, [(config, own) for config, own in parts if config.columns])
+
+
+def add_ons_of(checkpoint: Checkpoint) -> list[tuple[AddOnConfig, dict[str, Tensor]]]:
+    configs = enumerate(checkpoint.metadata.add_ons)
+    return [(config, add_on_tensors(checkpoint.tensors, index)) for index, config in configs]
+
+
+def with_add_ons(checkpoint: Checkpoint, add_ons: Sequence[tuple[AddOnConfig, Mapping[str, Tensor]]]) -> Checkpoint:
+    """These in place of its own. It has a row for each of their classes, which no longer counts as untrained."""
+    tensors = {key: tensor for key, tensor in checkpoint.tensors.items() if not key.startswith(ADD_ON_PREFIX)}
+    for index, (_, own) in enumerate(add_ons):
+        tensors |= {f"{ADD_ON_PREFIX}{index}.{name}": tensor for name, tensor in own.items()}
+    metadata = replace(checkpoint.metadata, add_ons=tuple(config for config, _ in add_ons))
+    untrained = tuple(row for row in metadata.untrained_rows if row not in metadata.add_on_ids)
+    return replace(checkpoint, tensors=tensors, metadata=replace(metadata, untrained_rows=untrained))
+
+
+def trained_part(checkpoint: Checkpoint) -> Checkpoint:
+    """As it was before its untrained classes were added."""
+    return drop_rows(checkpoint, checkpoint.metadata.untrained_rows)
+
+
+def base_of(checkpoint: Checkpoint) -> Checkpoint:
+    """Without its add-ons and its untrained classes."""
+    return drop_rows(checkpoint, [*checkpoint.metadata.add_on_ids, *checkpoint.metadata.untrained_rows])
+
+
+def with_replaced_labels(checkpoint: Checkpoint, replaces: Mapping[str, Sequence[str]]) -> Checkpoint:
+    """Each of these add-on classes removes those labels from its objects, in place of any that it removed before."""
+    metadata, names = checkpoint.metadata, display_names(checkpoint.metadata.classes)
+    stored = dict(metadata.replaces)
+    for name, others in replaces.items():
+        class_id, *other_ids = (require_class(metadata.classes, each) for each in (name, *others))
+        if class_id not in metadata.add_on_ids or class_id in other_ids:
+            raise DinoExtendError(
+                f"{name!r} cannot replace {quoted(others)} in {_name_of(checkpoint)}: only an add-on's class can, and "
+                "only other classes. Train it with train.retention.mode exact, or remove the entry."
+            )
+        stored[names[class_id]] = tuple(names[other] for other in other_ids)
+    return replace(
+        checkpoint, metadata=replace(metadata, replaces={key: value for key, value in stored.items() if value})
     )
-    tensors = _drop_from_branches(edited.tensors, checkpoint.metadata.branches, dropped)
-    return replace(edited, tensors=tensors, metadata=metadata)
 
 
 def merge_rows(checkpoint: Checkpoint, rows: Sequence[int]) -> Checkpoint:
     """Make the first of `rows` score the objects of them all. The others stay, for `drop_rows` to remove.
 
     The highest of their logits would be exact, but is not linear. Their sum is near it once the absent ones are offset.
+    An add-on does take the highest.
     """
     _check_mergeable(checkpoint, rows)
 
-    def merge(key: str, is_table: bool, tensor: Tensor, places: list[int]) -> Tensor:
-        merged, parts = tensor.clone(), tensor[places].double()
-        offset = (len(places) - 1) * _ABSENT_LOGIT if key.endswith("bias") else 0
-        merged[places[0]] = parts.mean(0) if is_table else parts.sum(0) - offset
+    def merge(key: str, role: Role, tensor: Tensor) -> Tensor:
+        merged, parts = tensor.clone(), tensor[list(rows)].double()
+        offset = (len(rows) - 1) * _ABSENT_LOGIT if key.endswith("bias") else 0
+        merged[rows[0]] = parts.mean(0) if role is Role.LABEL_TABLE else parts.sum(0) - offset
         return merged
 
-    edited = _edit_class_tensors(checkpoint, lambda key, role, t: merge(key, role is Role.LABEL_TABLE, t, list(rows)))
-    tensors = dict(edited.tensors)
-    for key, tensor in edited.tensors.items():
-        if (match := _BRANCH_KEY.fullmatch(key)) and CLASS_TENSOR.fullmatch(match[2]):
-            own = checkpoint.metadata.branches[int(match[1])]
-            if rows[0] in own:
-                tensors[key] = merge(key, "class_head" not in key, tensor, [own.index(row) for row in rows])
+    new_ids = {row: rows[0] if row in rows else row for row in range(checkpoint.num_classes)}
+    edited = renumber_add_ons(_edit_class_tensors(checkpoint, merge), new_ids)
     stale = display_names(checkpoint.metadata.classes)[rows[0]]  # its scores are on another scale now
     thresholds = {name: score for name, score in checkpoint.metadata.thresholds.items() if name != stale}
-    return replace(edited, tensors=tensors, metadata=replace(checkpoint.metadata, thresholds=thresholds))
+    return replace(edited, metadata=replace(edited.metadata, thresholds=thresholds))
 
 
 def with_only_classes(checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
     """A start for fine-tuning to `names` alone. A class that is among them keeps its rows, and the others follow."""
-    checkpoint = drop_rows(checkpoint, checkpoint.metadata.untrained_rows)
+    checkpoint = trained_part(checkpoint)
     known, background = checkpoint.metadata.classes, background_rows(checkpoint)
     if background and known[0] is None:
         checkpoint = with_names(checkpoint, known := (BACKGROUND, *known[1:]))
@@ -177,12 +219,12 @@ def _check_mergeable(checkpoint: Checkpoint, rows: Sequence[int]) -> None:
     names = [display_names(metadata.classes)[row] for row in rows]
     if len(rows) < 2 or len(set(rows)) < len(rows):
         raise DinoExtendError(f"Cannot merge {quoted(names)}: name two or more different classes.")
-    if has_softmax(checkpoint):
+    if has_softmax(checkpoint) and rows[0] not in metadata.add_on_ids:
         reason = "its classes share a softmax, in which one row cannot stand for several and loses most detections"
     elif any(row in metadata.untrained_rows or is_background(metadata.classes[row]) for row in rows):
         reason = "one of them is untrained or the background, and has no objects to bring"
-    elif any(0 < len(set(rows).intersection(branch)) < len(rows) for branch in metadata.branches):
-        reason = "an exact branch detects some of them, with other queries than the rest"
+    elif any(0 < len(set(rows).intersection(config.columns)) < len(rows) for config in metadata.add_ons):
+        reason = "an add-on detects some of them, with other queries than the rest"
     else:
         return
     raise DinoExtendError(
@@ -193,7 +235,7 @@ def _check_mergeable(checkpoint: Checkpoint, rows: Sequence[int]) -> None:
 
 def _trunk_rows(checkpoint: Checkpoint) -> list[int]:
     """The trained rows that pick the main queries."""
-    others = set(checkpoint.metadata.untrained_rows).union(*checkpoint.metadata.branches)
+    others = {*checkpoint.metadata.untrained_rows, *checkpoint.metadata.add_on_ids}
     return [row for row in range(checkpoint.num_classes) if row not in others]
 
 
@@ -219,22 +261,3 @@ def _edit_class_tensors(checkpoint: Checkpoint, edit: Callable[[str, Role, Tenso
 
     tensors = map_entries(checkpoint.tensors, edit_entry)
     return replace(checkpoint, tensors=tensors, extras=map_entries(checkpoint.extras, edit_entry))
-
-
-def _drop_from_branches(
-    tensors: dict[str, Tensor], branches: Sequence[Sequence[int]], dropped: set[int]
-) -> dict[str, Tensor]:
-    """Exact mode's branches have a row for each of their own classes. A branch that loses them all goes too."""
-    kept = [[index for index, row in enumerate(rows) if row not in dropped] for rows in branches]
-    survivors = [branch for branch, indices in enumerate(kept) if indices]
-    result = {}
-    for key, tensor in tensors.items():
-        match = _BRANCH_KEY.fullmatch(key)
-        if match is None:
-            result[key] = tensor
-        elif (branch := int(match[1])) in survivors:
-            has_class_rows = CLASS_TENSOR.fullmatch(match[2])
-            result[f"branches.{survivors.index(branch)}.{match[2]}"] = (
-                tensor[kept[branch]] if has_class_rows else tensor
-            )
-    return result

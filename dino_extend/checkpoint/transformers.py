@@ -19,14 +19,26 @@ from dino_extend.models.transformers.detector import TransformersDetector
 from dino_extend.models.transformers.families import TransformersArchitecture
 from dino_extend.spec import ModelSpec
 
-_BRANCHES = "branches."
 # With these, a config could have transformers fetch code or other weights, or compute differently.
 _LEFT_OUT = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config", "dtype")
 # Anchors and positional encodings are then computed for each input, and not for one size.
 _FIXED_SIZES = ("anchor_image_size", "eval_size")
 _CONSTANTS = ("decoder.up", "decoder.reg_scale")  # D-FINE's, which `from_pretrained` makes trainable
 # Not aux_loss: turning it on changes what DETR's decoder computes.
-_USED_KEYS = ("classes", "class_parents", "num_select", "train_backbone", "dropout_ratio")
+_USED_KEYS = (
+    "classes",
+    "add_classes",
+    "class_parents",
+    "class_replaces",
+    "num_select",
+    "train_backbone",
+    "dropout_ratio",
+)
+PARTS = "backbone, model.encoder and model.decoder"
+
+
+def is_in_part(detector: TransformersDetector, name: str, part: str) -> bool:
+    return name.startswith("backbone.") if part == "backbone" else f".{part}." in f".{name}."
 
 
 def read_architecture(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> TransformersArchitecture:
@@ -57,24 +69,20 @@ def load_tensors(detector: TransformersDetector, tensors: Mapping[str, Tensor], 
 def checkpoint_of(
     detector: TransformersDetector, like: Checkpoint, metadata: Metadata, weights: Mapping[str, Tensor] | None = None
 ) -> Checkpoint:
-    state, branches = weights or detector.state_dict(), detector.architecture.branches
-    if branches:  # the rest is frozen
-        tensors = {key: tensor for key, tensor in like.tensors.items() if not key.startswith(_BRANCHES)}
-        own = {key: tensor for key, tensor in state.items() if key.startswith(_BRANCHES)}
-    else:
-        revert = require("transformers.core_model_loading").revert_weight_conversion
-        tensors, own = {}, revert(detector.transformer, detector.model_state(state))
-        stored = {tensor.data_ptr() for key, tensor in own.items() if key in like.tensors}
-        # Of tied tensors, those that the source held.
-        own = {key: tensor for key, tensor in own.items() if key in like.tensors or tensor.data_ptr() not in stored}
-    metadata = replace(
-        metadata,
-        branches=tuple(branch.class_ids for branch in branches),
-        deep_branches=any(branch.depth == "backbone" for branch in branches),
+    revert = require("transformers.core_model_loading").revert_weight_conversion
+    own = revert(detector.transformer, detector.model_state(weights or detector.state_dict()))
+    stored = {tensor.data_ptr() for key, tensor in own.items() if key in like.tensors}
+    # Of tied tensors, those that the source held.
+    own = {key: tensor for key, tensor in own.items() if key in like.tensors or tensor.data_ptr() not in stored}
+    tensors = {key: tensor.to("cpu", copy=True) for key, tensor in own.items()}
+    return replace(frozen_checkpoint_of(detector, like, metadata), tensors=tensors)
+
+
+def frozen_checkpoint_of(detector: TransformersDetector, like: Checkpoint, metadata: Metadata) -> Checkpoint:
+    """For a detector that has not changed since it was built from `like`."""
+    return replace(
+        like, path=None, metadata=metadata, extras={key: like.extras[key] for key in ("config", "processor")}
     )
-    tensors |= {key: tensor.to("cpu", copy=True) for key, tensor in own.items()}
-    extras = {key: like.extras[key] for key in ("config", "processor")}
-    return replace(like, path=None, tensors=tensors, metadata=metadata, extras=extras)
 
 
 def _build(
@@ -86,7 +94,7 @@ def _build(
     if broken := [key for key, tensor in tensors.items() if tensor.isnan().any()]:
         raise DinoExtendError(f"{damaged}: {broken[0]} holds NaN. Use an earlier checkpoint.")
     # Copies, since the model would share their memory, and training would then change the teacher.
-    own = {key: tensor.clone() for key, tensor in tensors.items() if not key.startswith(_BRANCHES)}
+    own = {key: tensor.clone() for key, tensor in tensors.items()}
     with torch.random.fork_rng(devices=[]), _quiet(library):
         try:
             config = model_class.config_class.from_dict(_settings(architecture))
@@ -108,13 +116,7 @@ def _build(
             raise DinoExtendError(f"{damaged}: it lacks, or has another shape for, {short_list(lacking, 3)}.")
         for name, weight in model.named_parameters():
             weight.requires_grad &= not name.endswith(_CONSTANTS)
-        detector = TransformersDetector(architecture, classes, model)
-    branches = {key.removeprefix(_BRANCHES): value for key, value in tensors.items() if key.startswith(_BRANCHES)}
-    try:
-        detector.branches.load_state_dict(branches)
-    except RuntimeError as error:
-        raise DinoExtendError(f"{damaged}: its exact branch is incomplete. Use an earlier checkpoint.") from error
-    return detector.eval()
+    return TransformersDetector(architecture, classes, model).eval()
 
 
 def _settings(architecture: TransformersArchitecture) -> dict[str, Any]:
@@ -134,7 +136,7 @@ def _settings(architecture: TransformersArchitecture) -> dict[str, Any]:
         settings["backbone_config"] = {"model_type": "timm_backbone", "backbone": name, **arguments}
     backbone = settings.get("backbone_config") or {}
     if architecture.family.fixed_queries and backbone.get("model_type") == "resnet" and "depths" in backbone:
-        # The model reads only the last map, and a branch the finer ones too.
+        # The model reads only the last map, and an add-on the finer ones too.
         last = max(backbone.get("out_indices") or [len(backbone["depths"])]) % (len(backbone["depths"]) + 1)
         backbone |= {"out_features": None, "out_indices": list(range(1, last + 1))}
     return settings | {"num_labels": architecture.num_classes, "return_dict": True, "disable_custom_kernels": True}

@@ -33,6 +33,7 @@ for _command in (
     preparing.preview,
     training.train,
     training.tune,
+    preparing.combine,
     running.evaluate,
     running.inference,
     training.compare,

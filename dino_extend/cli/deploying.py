@@ -7,6 +7,7 @@ from typer import Argument, BadParameter, Exit, Option
 
 import dino_extend
 from dino_extend.cli.options import (
+    AddOns,
     CheckpointPath,
     Classes,
     OptionalSpecPath,
@@ -23,6 +24,7 @@ def export(
         Argument(metavar="CKPT KEY=VALUE", help="A checkpoint, unless the spec names it; then changes to the spec."),
     ] = None,
     spec: OptionalSpecPath = None,
+    add_ons: AddOns = None,
     output: OutputFile = None,
     images: Annotated[Path | None, Option(metavar="DIR", help="Images to check the export on.")] = None,
     plugin: Annotated[bool, Option("--plugin", help="Use TensorRT's deformable-attention plugin.")] = False,
@@ -39,7 +41,14 @@ def export(
     switches = {"plugin": plugin or None, "fp16": fp16 or None}  # a flag that is absent leaves it to the spec
     print(
         dino_extend.export(
-            spec, overrides, checkpoint=checkpoint, output=output, images=images, classes=classes, **switches
+            spec,
+            overrides,
+            checkpoint=checkpoint,
+            add_ons=add_ons or (),
+            output=output,
+            images=images,
+            classes=classes,
+            **switches,
         )
     )
 
@@ -49,6 +58,7 @@ def verify(
     model: Annotated[Path, Argument(metavar="MODEL", help="An ONNX file or a TensorRT engine.")],
     spec: SpecPath,
     overrides: Overrides = None,
+    add_ons: AddOns = None,
     deepstream_config: Annotated[
         Path | None, Option(metavar="FILE", help="An nvinfer config, whose preprocessing is scored too.")
     ] = None,
@@ -69,6 +79,7 @@ def verify(
         model,
         spec,
         overrides or (),
+        add_ons=add_ons or (),
         deepstream_config=deepstream_config,
         tolerance=tolerance,
         output=output,

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 import dino_extend
-from dino_extend.cli.options import Classes
+from dino_extend.cli.options import AddOns, Classes
 
 
 def label(
@@ -23,6 +23,7 @@ def label(
             help="An open-vocabulary detector's hub id or folder, or a trained checkpoint. By default, OWLv2.",
         ),
     ] = None,
+    add_ons: AddOns = None,
     labels: Annotated[
         Path | None, Option(metavar="PATH", help="Labels to keep and add to: a COCO file or a folder of label files.")
     ] = None,
@@ -41,6 +42,7 @@ def label(
         text or (),
         output=output,
         model=model,
+        add_ons=add_ons or (),
         labels=labels,
         threshold=_thresholds(threshold or []),
         classes=classes,

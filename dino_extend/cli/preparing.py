@@ -10,6 +10,7 @@ from typer import Argument, BadParameter, Exit, Option
 
 import dino_extend
 from dino_extend.cli.options import (
+    AddOns,
     CheckpointPath,
     Classes,
     InputSize,
@@ -24,9 +25,10 @@ def inspect(
     checkpoint: CheckpointPath,
     classes: Classes = None,
     every_class: Annotated[bool, Option("--all", help="List every class, even of more than 100.")] = False,
+    add_ons: AddOns = None,
 ) -> None:
-    """Show a checkpoint's family, architecture, input size and classes."""
-    result = dino_extend.inspect(checkpoint, classes=classes)
+    """Show a model's or an add-on's family, architecture, input size and classes."""
+    result = dino_extend.inspect(checkpoint, classes=classes, add_ons=add_ons or ())
     print(result.full_text() if every_class else result)
 
 
@@ -47,6 +49,11 @@ def remap(
     fresh_classes: Annotated[
         str | None, Option(metavar="NAMES", help="Have only these classes. Those that CKPT has keep their weights.")
     ] = None,
+    replace_label: Annotated[
+        list[str] | None,
+        Option(metavar="NEW=A,B", help="Let an add-on's class remove these labels from its objects. Repeat for more."),
+    ] = None,
+    add_ons: AddOns = None,
     classes: Classes = None,
     output: Annotated[
         Path | None, Option("--output", "-o", help="Where to write. By default, a new file beside CKPT.")
@@ -66,8 +73,21 @@ def remap(
         keep_class=keep_class or (),
         merge_class=_merges(merge_class or []) or None,
         fresh_classes=fresh_classes,
+        replace_label=_renames(replace_label or []),
+        add_ons=add_ons or (),
     )
     print(result)
+
+
+def combine(
+    model: Annotated[Path, Argument(metavar="MODEL", help="The base.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .pth file to write.")],
+    files: Annotated[list[str] | None, Argument(metavar="ADD_ON", help="The add-ons' files.")] = None,
+    add_ons: AddOns = None,
+    classes: Classes = None,
+) -> None:
+    """Write a model and its add-ons as one file."""
+    print(dino_extend.combine(model, [*(files or ()), *(add_ons or ())], output=output, classes=classes))
 
 
 def _merges(entries: list[str]) -> dict[str, list[str]]:

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 import dino_extend
-from dino_extend.cli.options import Classes, OptionalSpecPath, OutputFolder, Overrides, SpecPath
+from dino_extend.cli.options import AddOns, Classes, OptionalSpecPath, OutputFolder, Overrides, SpecPath
 
 
-def evaluate(spec: SpecPath, overrides: Overrides = None) -> None:
+def evaluate(spec: SpecPath, overrides: Overrides = None, add_ons: AddOns = None) -> None:
     """Measure a checkpoint's or an ONNX file's AP, class by class."""
-    print(dino_extend.evaluate(spec, overrides or ()))
+    print(dino_extend.evaluate(spec, overrides or (), add_ons=add_ons or ()))
 
 
 def _threshold(text: str) -> float | str:
@@ -42,6 +42,10 @@ def inference(
             help="The lowest score to keep, or 'suggested' for those that training stored for each class.",
         ),
     ] = None,
+    add_ons: AddOns = None,
+    only_class: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Keep only this class. Repeat for more.")
+    ] = None,
     classes: Classes = None,
     backbone: Annotated[
         str | None, Option(metavar="NAME", help="The factory or Keras file of a checkpoint with your own backbone.")
@@ -63,7 +67,7 @@ def inference(
     run = partial(dino_extend.inference, output=output, threshold=threshold, classes=classes, backbone=backbone)
     options = {"stride": stride, "nms_iou": nms_iou, "tile_size": tile_size, "tile_overlap": tile_overlap}
     given: dict[str, Any] = {name: value for name, value in (options | {"half": half}).items() if value is not None}
-    run = partial(run, **given)
+    run = partial(run, add_ons=add_ons or (), only_classes=only_class or (), **given)
     if spec:
         result = run(spec, arguments)
     elif len(arguments) >= 2:

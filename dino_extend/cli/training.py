@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 import dino_extend
-from dino_extend.cli.options import Overrides, SpecPath
+from dino_extend.cli.options import AddOns, Overrides, SpecPath
 
 
 def demo(
@@ -16,9 +16,9 @@ def demo(
     print(dino_extend.demo(output))
 
 
-def train(spec: SpecPath, overrides: Overrides = None) -> None:
+def train(spec: SpecPath, overrides: Overrides = None, add_ons: AddOns = None) -> None:
     """Train, or resume from the latest checkpoint."""
-    print(dino_extend.train(spec, overrides or ()))
+    print(dino_extend.train(spec, overrides or (), add_ons=add_ons or ()))
 
 
 def tune(spec: SpecPath, overrides: Overrides = None) -> None:
@@ -33,12 +33,15 @@ def compare(
     new: Annotated[Path, Argument(metavar="NEW", help="The checkpoint from after.")],
     spec: SpecPath,
     overrides: Overrides = None,
+    add_ons: Annotated[
+        list[str] | None, Option("--add-on", metavar="FILE", help="An add-on to apply to NEW. Repeat for more.")
+    ] = None,
     max_drop: Annotated[
         float | None, Option(metavar="POINTS", min=0, help="Exit 1 if an old class loses more AP points than this.")
     ] = None,
 ) -> None:
     """Show what each class gained or lost between two checkpoints."""
-    result = dino_extend.compare(old, new, spec, overrides or (), max_drop=max_drop)
+    result = dino_extend.compare(old, new, spec, overrides or (), add_ons=add_ons or (), max_drop=max_drop)
     print(result)
     raise Exit(0 if result.ok else 1)
 

@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dino_extend.checkpoint.add_on_file import AddOnsSource
+from dino_extend.checkpoint.identical import identical_classes
 from dino_extend.checkpoint.store import Checkpoint
-from dino_extend.checkpoint.surgery import add_classes, drop_rows
+from dino_extend.checkpoint.stored_size import published_size, with_stored_size
+from dino_extend.checkpoint.surgery import add_classes, trained_part
 from dino_extend.core.classes import display_names, find_class, is_background, short_list
 from dino_extend.core.detections import Detections
 from dino_extend.core.display import Displayed, Figure, notice, warn
@@ -16,7 +19,6 @@ from dino_extend.core.progress import working
 from dino_extend.deploy import tasks
 from dino_extend.deploy.runtime import DeployedModel
 from dino_extend.evaluation.comparison import Comparison, compare_detections
-from dino_extend.evaluation.old_weights import has_same_old_weights
 from dino_extend.evaluation.predict import predict
 from dino_extend.evaluation.report import gains_and_losses, write_report
 from dino_extend.models import Detector
@@ -55,7 +57,13 @@ class CompareResult(Displayed):
 
 @working("Comparing")
 def compare(
-    old: str | Path, new: str | Path, spec: SpecSource, overrides: Sequence[str] = (), *, max_drop: float | None = None
+    old: str | Path,
+    new: str | Path,
+    spec: SpecSource,
+    overrides: Sequence[str] = (),
+    *,
+    add_ons: AddOnsSource = (),
+    max_drop: float | None = None,
 ) -> CompareResult:
     """Show what each class gained or lost between two checkpoints. Classes are matched by name.
 
@@ -68,6 +76,7 @@ def compare(
         new: The checkpoint from after.
         spec: A YAML file, a mapping with the same keys, or a loaded spec.
         overrides: `key=value` changes, as on the command line.
+        add_ons: Add-on files for `new`.
         max_drop: The most that an old class may lose, in points of AP (of agreement, if it has no boxes).
             A class that `new` lacks has lost everything.
 
@@ -82,7 +91,8 @@ def compare(
     folder = spec.task_dir("compare")
     tasks.protect_inputs([folder / "report.json", folder / "report.html"], spec, Path(old), Path(new))
     with StatusLog(folder) as status:
-        before, after = (tasks.open_any(Path(path), spec, "evaluate") for path in (old, new))
+        before = tasks.open_any(Path(old), spec, "evaluate", add_ons=())
+        after = tasks.open_any(Path(new), spec, "evaluate", add_ons=add_ons)
         comparison = _compare(before, after, spec, is_forced)
         _check_measured(comparison, max_drop)
         report_file = write_report(comparison, folder, f"From {printable(old)} to {printable(new)}.")
@@ -91,8 +101,9 @@ def compare(
 
 
 def _compare(old: tasks.Opened, new: tasks.Opened, spec: Spec, is_forced: bool) -> Comparison:
-    if isinstance(old, Checkpoint) and (untrained := old.metadata.untrained_rows):
-        old = drop_rows(old, untrained)
+    if isinstance(old, Checkpoint):  # as it was published, whatever a remap has changed
+        size, old = published_size(old), trained_part(old)
+        old = with_stored_size(old, size) if size else old
     if None in new.metadata.classes:
         new, _ = tasks.named_with_data(spec, _named_after(new, old))
     old = _named_after(old, new)
@@ -115,8 +126,9 @@ def _compare(old: tasks.Opened, new: tasks.Opened, spec: Spec, is_forced: bool) 
     old_ids = [class_id for name in old_names if (class_id := find_class(data.classes, name)) is not None]
     removed_ids = range(len(new_names), len(data.classes))
     comparison = compare_detections(data.images, data.classes, before, after, old_ids, removed_ids=removed_ids)
-    is_same = isinstance(old, Checkpoint) and isinstance(new, Checkpoint) and has_same_old_weights(old, new, spec.model)
-    return replace(comparison, input_sizes=(old_size, new_size), same_old_weights=is_same)
+    are_checkpoints = isinstance(old, Checkpoint) and isinstance(new, Checkpoint)
+    same = identical_classes(old, new, spec.model) if are_checkpoints else set()  # type: ignore[arg-type]
+    return replace(comparison, input_sizes=(old_size, new_size), same_weights=same)
 
 
 def _named_after(checkpoint: tasks.Opened, other: tasks.Opened) -> tasks.Opened:

@@ -4,7 +4,6 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from dino_extend.commands.remap import remap
 from dino_extend.commands.train import train
 from dino_extend.core.display import Displayed, Figure, logger
 from dino_extend.core.errors import DinoExtendError
@@ -61,8 +60,6 @@ def demo(output_dir: str | Path = "demo-results") -> DemoResult:
         file.write(DETECTOR.read_bytes())
     write_text(spec, TRAIN_YAML)
 
-    logger.info("\n$ dino-extend remap %s --add-class %s", detector.name, NEW_CLASS)
-    logger.info("%s", remap(detector, NEW_CLASS))
     logger.info("\n$ dino-extend train -e %s", spec.name)
     trained = train(spec)
     assert trained.checkpoint and trained.comparison and trained.report
@@ -71,11 +68,10 @@ def demo(output_dir: str | Path = "demo-results") -> DemoResult:
 
 
 def _claim(folder: Path) -> None:
-    """Mark the folder as a demo's, and remove what `remap` would refuse to replace and `train` would resume."""
+    """Mark the folder as a demo's, and remove what `train` would resume."""
     try:
         if folder.exists() and not (folder / MARKER).is_file() and any(folder.iterdir()):
             raise DinoExtendError(f"{folder} holds files that are not a demo's. Choose a new or empty folder with -o.")
-        (folder / f"{DETECTOR.stem}_add_{NEW_CLASS}.pth").unlink(missing_ok=True)
         if (folder / "results/train").exists():
             shutil.rmtree(folder / "results/train")
     except OSError as error:

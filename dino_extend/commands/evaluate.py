@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from dino_extend.checkpoint.add_on_file import AddOnsSource, as_paths
 from dino_extend.core.detections import Detections, coco_boxes
 from dino_extend.core.display import Displayed, warn
 from dino_extend.core.files import StatusLog, atomic_write, write_json
@@ -15,6 +16,7 @@ from dino_extend.evaluation.metrics import Scores, score
 from dino_extend.evaluation.predict import predict
 from dino_extend.prepare.evaluation import LabelledImages
 from dino_extend.spec import SpecSource, load_spec
+from dino_extend.spec.overrides import with_paths
 
 FORMAT_VERSION = 1
 
@@ -40,21 +42,22 @@ class EvaluateResult(Displayed):
 
 
 @working("Evaluating")
-def evaluate(spec: SpecSource, overrides: Sequence[str] = ()) -> EvaluateResult:
+def evaluate(spec: SpecSource, overrides: Sequence[str] = (), *, add_ons: AddOnsSource = ()) -> EvaluateResult:
     """Measure the COCO AP of a checkpoint, an ONNX file or an engine, class by class.
 
-    Runs `evaluate.checkpoint` (else `evaluate.trt_engine`, else the latest of `train`) on `dataset.test_data_sources`
+    Runs `evaluate.checkpoint` (else `evaluate.trt_engine`, else the result of `train`) on `dataset.test_data_sources`
     (else the validation sources), and writes `results.json` and `detections.json` in `<results_dir>/evaluate/`.
 
     Args:
         spec: A YAML file, a mapping with the same keys, or a loaded spec.
         overrides: `key=value` changes, as on the command line.
+        add_ons: Add-on files for the checkpoint. Replaces `evaluate.add_ons`.
 
     Returns:
         `.mAP` and `.mAP50` from 0 to 1, `.scores.per_class` by class id, and the two files' paths.
         A metric is None where there are no boxes to measure it with.
     """
-    spec = load_spec(spec, overrides, task="evaluate")
+    spec = load_spec(spec, with_paths(overrides, "evaluate.add_ons", as_paths(add_ons)), task="evaluate")
     folder, path = spec.task_dir("evaluate"), tasks.checkpoint_path(spec, "evaluate")
     results_file, detections_file = folder / "results.json", folder / "detections.json"
     tasks.protect_inputs([results_file, detections_file], spec, path)

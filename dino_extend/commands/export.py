@@ -5,8 +5,10 @@ from contextlib import nullcontext
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
+from dino_extend.checkpoint.add_on_file import AddOnsSource, as_paths
 from dino_extend.checkpoint.detector import build_detector, contradictions
-from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
+from dino_extend.checkpoint.store import Checkpoint, ClassesSource
+from dino_extend.checkpoint.stored_size import stored_size
 from dino_extend.checkpoint.surgery import with_names
 from dino_extend.core.classes import short_list
 from dino_extend.core.display import Displayed, Table, notice, warn
@@ -23,10 +25,9 @@ from dino_extend.deploy.samples import Samples, find_samples
 from dino_extend.deploy.sidecar_files import ExportFiles, onnx_name, sidecar_texts
 from dino_extend.models import Detector
 from dino_extend.prepare.input_size import GUESS_ADVICE, spec_sets_size
-from dino_extend.prepare.stored_size import stored_size
 from dino_extend.spec import Spec, SpecSource, load_spec
 from dino_extend.spec.base import is_hub_id
-from dino_extend.spec.overrides import path_override
+from dino_extend.spec.overrides import path_override, with_paths
 from dino_extend.spec.tasks import ExportSpec
 
 _FILE_TITLES = ("Model", "DeepStream's labels", "TAO's classmap", "nvinfer config", "Engine command")
@@ -58,6 +59,7 @@ def export(
     overrides: Sequence[str] = (),
     *,
     checkpoint: str | Path | None = None,
+    add_ons: AddOnsSource = (),
     output: str | Path | None = None,
     images: str | Path | None = None,
     plugin: bool | None = None,
@@ -70,6 +72,7 @@ def export(
         spec: A YAML file, a mapping or a loaded spec. Not needed with `checkpoint`.
         overrides: `key=value` changes, as on the command line.
         checkpoint: Replaces `export.checkpoint`.
+        add_ons: Add-on files for the checkpoint. Replaces `export.add_ons`.
         output: The ONNX file. Replaces `export.onnx_file`. With no spec, the default is beside the checkpoint.
         images: A folder of images to check on, in place of the spec's.
         plugin: Replaces `export.plugin`: use TensorRT's deformable-attention plugin.
@@ -88,7 +91,7 @@ def export(
     paths, switches = {"checkpoint": checkpoint, "onnx_file": output}, {"plugin": plugin, "fp16": fp16}
     given = [path_override(f"export.{key}", path) for key, path in paths.items() if path is not None]
     given += [f"export.{key}={value}" for key, value in switches.items() if value is not None]
-    overrides = [overrides] if isinstance(overrides, str) else overrides
+    overrides = with_paths(overrides, "export.add_ons", as_paths(add_ons))
     loaded = load_spec({} if spec is None else spec, [*overrides, *given], task="export")
     loaded = loaded.model_copy(update={"export": _usable(loaded.export)})
     path = tasks.checkpoint_path(loaded, "export")
@@ -99,7 +102,7 @@ def export(
     name_files += filter(None, [loaded.dataset.infer_data_sources.classmap])
     tasks.protect_inputs(astuple(files), loaded, path, *(each for each in name_files if each.suffix == ".txt"))
     with StatusLog(folder) if has_folder else nullcontext():
-        opened = tasks.open_named(path, loaded) if classes is None else open_checkpoint(path, classes)
+        opened = tasks.open_named(path, loaded, loaded.export.add_ons, classes)
         samples, opened = find_samples(loaded, opened, None if images is None else Path(images).expanduser())
         return _export(loaded, opened, samples, files)
 
@@ -136,7 +139,7 @@ def _files(settings: ExportSpec, checkpoint: Path, folder: Path) -> ExportFiles:
 
 def _export(spec: Spec, checkpoint: Checkpoint, samples: Samples, files: ExportFiles) -> ExportResult:
     detector = _detector(checkpoint, spec)
-    trained = spec.preprocessing(checkpoint.metadata.preprocessing)
+    trained = tasks.preprocessing(checkpoint, spec, "export")
     size, reason = _input_size(spec, checkpoint, trained, samples.usual_size())
     metadata = describe(detector, replace(trained, stretch_to=size), checkpoint.fingerprint, fp16=spec.export.fp16)
     metadata = replace(metadata, thresholds=checkpoint.metadata.thresholds)

@@ -10,8 +10,9 @@ from typing import Any, Literal
 
 from PIL import ImageColor
 
+from dino_extend.checkpoint.add_on_file import AddOnsSource, as_paths
 from dino_extend.checkpoint.store import ClassesSource
-from dino_extend.core.classes import find_class, is_background, read_class_names, short_list
+from dino_extend.core.classes import find_class, is_background, quoted, read_class_names, short_list
 from dino_extend.core.display import Displayed, Figure, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import StatusLog
@@ -28,7 +29,7 @@ from dino_extend.evaluation.report import first_files
 from dino_extend.evaluation.runner import Runner, class_thresholds
 from dino_extend.spec import Spec, SpecSource, load_spec
 from dino_extend.spec.base import MODEL_FILE_SUFFIXES, is_hub_id
-from dino_extend.spec.overrides import path_override
+from dino_extend.spec.overrides import path_override, with_paths
 from dino_extend.spec.tasks import SUGGESTED
 
 
@@ -69,6 +70,8 @@ def inference(
     *,
     checkpoint: str | Path | None = None,
     images: str | Path | Sequence[str | Path] | None = None,
+    add_ons: AddOnsSource = (),
+    only_classes: str | Sequence[str] = (),
     output: str | Path | None = None,
     threshold: float | Literal["suggested"] | None = None,
     classes: ClassesSource | None = None,
@@ -88,6 +91,8 @@ def inference(
         overrides: `key=value` changes, as on the command line; or after a checkpoint, the `images`.
         checkpoint: A checkpoint, an ONNX file or an engine. Replaces `inference.checkpoint`.
         images: Images, videos and folders of them. Replaces `dataset.infer_data_sources.image_dir`.
+        add_ons: Add-on files for the checkpoint. Replaces `inference.add_ons`.
+        only_classes: Keep only the detections of these classes. Replaces `inference.only_classes`.
         output: The folder to write to. Replaces `<results_dir>/inference`.
         threshold: The lowest score kept, from 0 to 1, or "suggested" for those that training stored for each class.
         classes: The checkpoint's class names from class id 0: a file, a list, a comma list or a preset.
@@ -117,6 +122,11 @@ def inference(
         settings["conf_threshold"] = None if threshold == SUGGESTED else threshold
     others = {f"inference.{key}": value for key, value in settings.items()} | {"model.old_backbone": backbone}
     given += [f"{key}='{value}'" for key, value in others.items() if value is not None]
+    given = with_paths(given, "inference.add_ons", as_paths(add_ons))
+    if only_classes:
+        given.append(
+            f"inference.only_classes=[{quoted([only_classes] if isinstance(only_classes, str) else only_classes)}]"
+        )
     if images is not None:
         given.append("dataset.infer_data_sources.image_dir=[]")
     spec = load_spec({} if spec is None else spec, [*arguments, *given], task="inference")
@@ -189,7 +199,9 @@ def _annotate(spec: Spec, checkpoint: tasks.Opened, inputs: list[Path]) -> Infer
     preprocessing = tasks.preprocessing(checkpoint, spec, "inference")
     tasks.mention_size(checkpoint, spec, "inference", preprocessing)
     options = tasks.predict_options(spec, "inference", model)
-    runner = Runner(model, preprocessing, class_thresholds(classes, suggested, threshold), options)
+    runner = Runner(
+        model, preprocessing, class_thresholds(classes, suggested, threshold, settings.only_classes), options
+    )
     style = {"colors": _colors(settings.color_map, classes), "outline_width": settings.outline_width}
     writer = Writer(folder, classes, style)
     detections, entries = _annotate_images(runner, writer, [path for path in inputs if not is_video(path)])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from dino_extend.checkpoint.detector import architecture_of, build_detector, is_transformers
+from dino_extend.checkpoint.detector import architecture_of, build_detector
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
 from dino_extend.core.classes import display_names, short_quoted
 from dino_extend.core.display import Displayed, Table, notice, warn
@@ -99,7 +99,7 @@ def init(
 
     start = Path(checkpoint) if is_hub_id(checkpoint) else _absolute(checkpoint)
     new = Vocabulary({}, ()).lacking([part.source for part in splits["train"]], old)
-    code, has_own_rates = _backbone_code(opened), is_transformers(opened)
+    code, has_own_rates = _backbone_code(opened), bool(opened.layout.defaults.off)
     draft = Draft(start, old, new, classes is not None, code, sources, size, has_own_rates, fresh_classes)
     write_text(path, draft.text(path.parent.resolve()))
     _report_next_steps(draft, findings)

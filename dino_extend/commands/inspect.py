@@ -4,14 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rich.filesize import decimal
+
+from dino_extend.checkpoint.add_on_file import AddOnFile, AddOnsSource, open_extended, read_add_on
 from dino_extend.checkpoint.architecture import stored_architecture
-from dino_extend.checkpoint.store import Checkpoint, open_checkpoint
-from dino_extend.core.classes import display_names, is_background
+from dino_extend.checkpoint.files import is_add_on_file
+from dino_extend.checkpoint.store import Checkpoint, fingerprint_of
+from dino_extend.checkpoint.stored_size import stored_size
+from dino_extend.core.classes import display_names, is_background, short_list
 from dino_extend.core.display import Displayed, Table, plain_text
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.progress import working
-from dino_extend.prepare.stored_size import stored_size
+from dino_extend.models.add_ons.config import AddOnConfig
 
 MAX_CLASSES_SHOWN = 100  # COCO's are all shown
 
@@ -28,6 +33,8 @@ class InspectResult(Displayed):
     why_not_trainable: str | None  # None if it trains here
     preprocessing: Preprocessing | None = None  # None if the file does not say at which size it was trained
     thresholds: dict[str, float] = field(default_factory=dict)  # by class name: what training's report suggested
+    add_ons: dict[str, str] = field(default_factory=dict)  # for people to read, by their classes
+    replaces: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by class name: the labels that it removes
 
     def full_text(self) -> str:
         """As `str()`, with every class however many there are."""
@@ -37,6 +44,9 @@ class InspectResult(Displayed):
         facts = {"family": self.family, **self.architecture, "classes": str(len(self.classes))}
         unknown = "not stored; `remap --input-size` stores one"
         facts["input size"] = self.preprocessing.size_text if self.preprocessing else unknown
+        facts |= {
+            f"add-on {number}": f"{names}: {text}" for number, (names, text) in enumerate(self.add_ons.items(), 1)
+        }
         facts["fingerprint"] = self.fingerprint[:16]
         if self.source_fingerprint:
             facts["made from"] = self.source_fingerprint[:16]
@@ -58,20 +68,27 @@ class InspectResult(Displayed):
             return "untrained"
         if self.classes[class_id] is None:
             return "name not known"
-        if threshold := self.thresholds.get(self.classes[class_id] or ""):
-            return f"suggested threshold {threshold:.3f}"
-        return "not an object" if is_background(self.classes[class_id]) else ""
+        name = self.classes[class_id] or ""
+        notes = [f"suggested threshold {self.thresholds[name]:.3f}"] if name in self.thresholds else []
+        notes += [f"replaces {short_list(self.replaces[name])}"] if name in self.replaces else []
+        return "not an object" if is_background(name) else "; ".join(notes)
 
 
 @working("Reading the checkpoint")
-def inspect(checkpoint: str | Path, *, classes: str | Path | Sequence[str] | None = None) -> InspectResult:
-    """Show a checkpoint's family, architecture, input size and classes.
+def inspect(
+    checkpoint: str | Path, *, classes: str | Path | Sequence[str] | None = None, add_ons: AddOnsSource = ()
+) -> InspectResult:
+    """Show a model's or an add-on's family, architecture, input size and classes.
 
     Args:
-        checkpoint: A TAO, IDEA or MMDetection DINO checkpoint, or a transformers detector's folder or hub id.
+        checkpoint: A TAO, IDEA or MMDetection DINO checkpoint, a transformers detector's folder or hub id, or an
+            add-on file.
         classes: Its class names, from class id 0: a file, a comma list, a list, "peoplenet" or "coco".
+        add_ons: Add-on files to apply first.
     """
-    opened = open_checkpoint(checkpoint, classes)
+    if is_add_on_file(Path(checkpoint).expanduser()) and not add_ons:
+        return _of_add_on(read_add_on(checkpoint))
+    opened = open_extended(checkpoint, classes, add_ons)
     architecture, obstacle = _architecture(opened)
     return InspectResult(
         path=Path(checkpoint),
@@ -84,7 +101,36 @@ def inspect(checkpoint: str | Path, *, classes: str | Path | Sequence[str] | Non
         why_not_trainable=obstacle,
         preprocessing=stored_size(opened),
         thresholds=opened.metadata.thresholds,
+        add_ons=_described(opened.metadata.add_ons, display_names(opened.metadata.classes)),
+        replaces=opened.metadata.replaces,
     )
+
+
+def _of_add_on(file: AddOnFile) -> InspectResult:
+    header = file.header
+    return InspectResult(
+        path=file.path,
+        family="add-on",
+        architecture={"base": str(header.base), "file size": decimal(file.path.stat().st_size)},
+        classes=header.classes,
+        untrained_rows=(),
+        fingerprint=fingerprint_of(
+            {f"{at}.{key}": one for at, own in enumerate(file.tensors) for key, one in own.items()}
+        ),
+        source_fingerprint=None,
+        why_not_trainable=None,
+        preprocessing=header.parts[-1].input_size,
+        thresholds=header.thresholds,
+        add_ons=_described(header.parts, header.classes),
+        replaces=header.replaces,
+    )
+
+
+def _described(configs: Sequence[AddOnConfig], names: Sequence[str]) -> dict[str, str]:
+    return {
+        short_list([names[class_id] for class_id in config.columns]): f"{config.head}, at {config.input_size.size_text}"
+        for config in configs
+    }
 
 
 def _architecture(checkpoint: Checkpoint) -> tuple[dict[str, str], str | None]:

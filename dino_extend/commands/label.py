@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from dino_extend.checkpoint.add_on_file import AddOnsSource
 from dino_extend.checkpoint.store import ClassesSource
 from dino_extend.core.classes import check_names, require_class, short_list
 from dino_extend.core.detections import Detections
@@ -60,6 +61,7 @@ def label(
     *,
     output: str | Path = "labels.json",
     model: str | Path | None = None,
+    add_ons: AddOnsSource = (),
     labels: str | Path | None = None,
     threshold: float | Mapping[str, float] | None = None,
     classes: ClassesSource | None = None,
@@ -73,6 +75,7 @@ def label(
             For a trained model, the default is all its classes.
         output: The COCO file, which must not exist.
         model: An open-vocabulary detector's hub id or folder (OWLv2 by default), or any model that `inference` runs.
+        add_ons: Add-on files for a trained model.
         labels: Existing labels, as a COCO file or a folder of label files. They are kept, and the model adds the rest.
         threshold: The lowest score of a label, for all classes or by name. By default it follows from the scores.
         classes: A trained model's class names from class id 0, if it stores none.
@@ -86,7 +89,7 @@ def label(
     _check_output(output)
     image_dir, paths = _find_images([images] if isinstance(images, str | Path) else images)
     source = None if labels is None else read_labels(_absolute(labels), image_dir)
-    labeller = _open_labeller(model, [text] if isinstance(text, str) else text, classes, backbone)
+    labeller = _open_labeller(model, [text] if isinstance(text, str) else text, classes, backbone, add_ons)
     names, fixed = labeller.classes, _fixed_thresholds(labeller, threshold)
 
     draft = Draft.start(names, source)
@@ -151,10 +154,12 @@ def _find_images(given: Sequence[str | Path]) -> tuple[Path, list[Path]]:
 
 
 def _open_labeller(
-    model: Path, text: Sequence[str], classes: ClassesSource | None, backbone: str | Path | None
+    model: Path, text: Sequence[str], classes: ClassesSource | None, backbone: str | Path | None, add_ons: AddOnsSource
 ) -> Labeller:
     if model != Path(DEFAULT_MODEL) and not is_open_vocabulary(model):
-        return trained_labeller(model, text, classes, backbone)
+        return trained_labeller(model, text, classes, backbone, add_ons)
+    if add_ons:
+        raise DinoExtendError(f"{model} takes no add-on. Give the add-on's base with --model.")
     if not text:
         raise DinoExtendError(f"{model} finds what you name. Add --text NAME for each class.")
     pairs = [(name.strip(), phrase.strip() or name.strip()) for name, _, phrase in (one.partition("=") for one in text)]

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from dino_extend.checkpoint.add_on_file import AddOnsSource
 from dino_extend.checkpoint.detector import build_detector
-from dino_extend.checkpoint.store import Checkpoint, open_checkpoint
+from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing, SizeSource
 from dino_extend.core.progress import working
 from dino_extend.deploy import tasks
 from dino_extend.deploy.model import Model, as_model
-from dino_extend.deploy.runtime import is_deployed, open_model
 from dino_extend.spec import ModelSpec, Spec
 
 
@@ -18,6 +18,7 @@ from dino_extend.spec import ModelSpec, Spec
 def load(
     path: str | Path,
     *,
+    add_ons: AddOnsSource = (),
     classes: str | Path | Sequence[str] | None = None,
     backbone: str | Path | None = None,
     input_size: SizeSource | None = None,
@@ -31,6 +32,7 @@ def load(
     Args:
         path: A checkpoint of ours or of a supported family, a transformers detector's folder or hub id, or an
             ONNX file or an engine.
+        add_ons: Add-on files. Their classes follow the model's, in this order.
         classes: Names for a file that stores none: a labels file, a list, a comma list or a preset. By default
             they come from a `labels.txt` beside it; classes left without a name are called `class_0` and so on.
         backbone: The factory (`mine.py:name`, `package.module:name`) or Keras file that the checkpoint was trained
@@ -38,11 +40,7 @@ def load(
         input_size: For `predict`, in place of the stored one: a short side, "SHORT,LONG" or "WIDTHxHEIGHT".
     """
     path, named = Path(path), ModelSpec(old_backbone=None if backbone is None else str(backbone))
-    opened = (
-        tasks.with_known_names(open_model(path), Spec(), classes)
-        if is_deployed(path)
-        else open_checkpoint(path, classes)
-    )
+    opened = tasks.open_any(path.expanduser(), Spec(), "inference", classes, add_ons)
     size = tasks.own_size(opened)
     if input_size is not None:
         size = (size or Preprocessing()).with_size(input_size)

@@ -65,7 +65,7 @@ def preview(
     if loaded.train.seed < 0:
         notice("train.seed is -1, so training will draw other samples than these.")
 
-    batches, classes = data.first_batches(count), list(data.retention.trained_classes.values())
+    batches, classes = data.first_batches(count), experiment.classes
     for reason in {reason: None for batch in batches for reason in batch.unreadable.values()}:
         warn(f"Another image stands in for an unreadable one. {reason}")
     samples = [sample for batch in batches for sample in unpack(batch, experiment.preprocessing)][:count]

@@ -8,10 +8,13 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
 
+from dino_extend.checkpoint.add_on_file import AddOnsSource, open_extended
 from dino_extend.checkpoint.architecture import stored_architecture
 from dino_extend.checkpoint.files import CHECKPOINT_SUFFIXES
 from dino_extend.checkpoint.layouts.transformers import WEIGHT_FILES
+from dino_extend.checkpoint.metadata import ADD_ON_PREFIX
 from dino_extend.checkpoint.store import Checkpoint, open_checkpoint, save_checkpoint
+from dino_extend.checkpoint.stored_size import stored_size, with_changed_size, with_stored_size
 from dino_extend.checkpoint.surgery import (
     add_classes,
     background_rows,
@@ -20,14 +23,14 @@ from dino_extend.checkpoint.surgery import (
     merge_rows,
     with_names,
     with_only_classes,
+    with_replaced_labels,
 )
-from dino_extend.core.classes import display_names, find_class, name_key, read_class_names, require_class, short_list
+from dino_extend.core.classes import display_names, file_stem, find_class, read_class_names, require_class, short_list
 from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import refuse_to_overwrite
 from dino_extend.core.preprocessing import Preprocessing, SizeSource
 from dino_extend.core.progress import working
-from dino_extend.prepare.stored_size import stored_size, with_stored_size
 from dino_extend.spec.base import is_hub_id
 from dino_extend.spec.target import is_code
 
@@ -59,6 +62,8 @@ def remap(
     keep_class: str | Sequence[str] = (),
     merge_class: Mapping[str, str | Sequence[str]] | None = None,
     fresh_classes: str | Path | Sequence[str] | None = None,
+    replace_label: Mapping[str, str | Sequence[str]] | None = None,
+    add_ons: AddOnsSource = (),
 ) -> RemapResult:
     """Write a copy of a checkpoint with classes merged, dropped, renamed and added, in that order.
 
@@ -72,18 +77,26 @@ def remap(
         init_from: The class whose weights the new classes start from. By default, the mean of the trained classes.
         rename_class: Old name to new name.
         drop_class: Classes to remove. This can change which queries are picked.
-        input_size: The size that the model was trained at, to store in the copy: a short side such as 256,
-            "256,448" with a cap on the long side, or "960x544" or (960, 544) for a width and height to stretch to.
+        input_size: The size to store in the copy: a short side such as 256, "256,448" with a cap on the long side, or
+            "960x544" or (960, 544) for a width and height to stretch to. If the model has one already, an add-on
+            trains at the new size while the base keeps its own.
         keep_class: The only classes to keep, besides the merged ones and TAO's background.
         merge_class: A new name, and the classes that become one under it. The result is approximate.
         fresh_classes: The only classes of the result, given as `classes` is. Those that the checkpoint has keep their
             weights, and the others are added.
+        replace_label: An add-on's class, and the classes whose label it removes from the same object.
+        add_ons: Add-on files to apply first.
     """
     added, dropped, kept = map(_as_list, (add_class, drop_class, keep_class))
     renamed, merged = rename_class or {}, merge_class or {}
     edits = {"add": added, "keep": kept, "merge": list(merged), "drop": dropped, "rename": list(renamed.values())}
-    _check_options(edits, init_from, fresh_classes is not None, names_or_size=bool(classes) or input_size is not None)
-    source = open_checkpoint(checkpoint, classes)
+    replaces = {
+        name: labels.split(",") if isinstance(labels, str) else labels for name, labels in (replace_label or {}).items()
+    }
+    _check_options(
+        edits, init_from, fresh_classes is not None, names_or_size=bool(classes or replaces) or input_size is not None
+    )
+    source = open_extended(checkpoint, classes, add_ons)
     assert source.path is not None
     if fresh_classes is None:
         groups = _merge_groups(source, merged)
@@ -95,7 +108,8 @@ def remap(
         edits["fresh"] = read_class_names(fresh_classes)
         edited = with_only_classes(source, edits["fresh"])
         origins = _origins_by_name(source, edited)
-    edited = _with_origin(edited, source, input_size)
+    edited = _with_origin(with_replaced_labels(edited, replaces), source, input_size)
+    edits["replace"] = list(replaces)
 
     label = next(filter(None, (_slug(verb, names) for verb, names in edits.items())), "")
     label = "_".join(filter(None, [label, _size_slug(edited) if input_size else ""])) or "named"
@@ -121,7 +135,7 @@ def _check_options(edits: Mapping[str, list[str]], init_from: str | None, is_fre
     if not (given or is_fresh or names_or_size):
         options = ", ".join(f"--{verb}-class" for verb in edits)
         raise DinoExtendError(
-            f"There is nothing to change. Give {options}, --fresh-classes, --classes or --input-size."
+            f"There is nothing to change. Give {options}, --fresh-classes, --replace-label, --classes or --input-size."
         )
 
 
@@ -163,12 +177,13 @@ def _origins_by_name(source: Checkpoint, edited: Checkpoint) -> list[list[int]]:
 
 
 def _warn_of_changes(source: Checkpoint, origins: list[list[int]]) -> None:
-    if any(len(ids) > 1 for ids in origins):
+    in_add_ons = set(source.metadata.add_on_ids)  # their classes are merged and dropped exactly
+    if any(len(ids) > 1 and ids[0] not in in_add_ons for ids in origins):
         warn(
             "A merged class is approximate: it scores higher than its parts did, and has more false positives. "
             "Measure it with `evaluate`, with the parts' names in dataset.class_aliases, or fine-tune it."
         )
-    if sum(map(bool, origins)) < source.num_classes:
+    if set(range(source.num_classes)) - in_add_ons - {ids[0] for ids in origins if ids}:
         effect = "Dropping a class can change which queries are picked, and so the other classes' detections."
         if has_softmax(source):
             effect = (
@@ -189,9 +204,8 @@ def _rename(checkpoint: Checkpoint, renamed: Mapping[str, str]) -> Checkpoint:
 def _with_origin(edited: Checkpoint, source: Checkpoint, input_size: SizeSource | None) -> Checkpoint:
     edited = replace(edited, metadata=replace(edited.metadata, source_fingerprint=source.trained_fingerprint))
     size = stored_size(source)
-    if input_size is not None:
-        size = (size or Preprocessing()).with_size(input_size)
-    return with_stored_size(edited, size) if size or source.layout.trainable else edited
+    edited = with_stored_size(edited, size) if size or source.layout.trainable else edited
+    return edited if input_size is None else with_changed_size(edited, input_size)
 
 
 def _size_slug(checkpoint: Checkpoint) -> str:
@@ -201,15 +215,15 @@ def _size_slug(checkpoint: Checkpoint) -> str:
 
 def _slug(verb: str, names: Sequence[str]) -> str:
     """Part of a file name, such as "add_baseball_bat". Empty if there are no names."""
-    words = re.findall(r"\w+", name_key(" ".join([verb, *names])))
-    return "_".join(words).encode()[:80].decode(errors="ignore") if names else ""
+    return file_stem([verb, *names]) if names else ""
 
 
 def _output_path(source: Path, label: str, output: str | Path | None, edited: Checkpoint) -> Path:
-    is_folder = source.is_dir() or is_hub_id(source)
-    name = f"{source.resolve().name}_{label}" if is_folder else f"{source.stem}_{label}.pth"
+    is_named = source.is_dir() or is_hub_id(source)
+    is_folder = is_named and not edited.metadata.add_ons
+    name = f"{source.resolve().name if is_named else source.stem}_{label}" + ".pth" * (not is_folder)
     if output is None:
-        path = Path(name) if is_hub_id(source) else (source.resolve() if is_folder else source).with_name(name)
+        path = Path(name) if is_hub_id(source) else (source.resolve() if is_named else source).with_name(name)
     else:
         path = Path(output).expanduser()
         if not is_folder and (path.is_dir() or str(output).endswith(("/", "\\"))):
@@ -240,7 +254,12 @@ def _holds(path: Path, checkpoint: Checkpoint) -> bool:
         return False
     same_names = display_names(existing.metadata.classes) == display_names(checkpoint.metadata.classes)
     same_size = stored_size(existing) == stored_size(checkpoint)
-    return same_names and same_size and existing.fingerprint == checkpoint.fingerprint
+    return (
+        same_names
+        and same_size
+        and existing.metadata.replaces == checkpoint.metadata.replaces
+        and existing.fingerprint == checkpoint.fingerprint
+    )
 
 
 def _class_changes(source: Checkpoint, edited: Checkpoint, origins: list[list[int]]) -> Table:
@@ -275,7 +294,7 @@ def _tensor_changes(source: Checkpoint, edited: Checkpoint) -> str | Table:
     shapes = {
         re.sub(r"\.\d+\.", ".*.", key): (list(source.tensors[key].shape), list(tensor.shape))
         for key, tensor in changed.items()
-        if not key.startswith("branches.")
+        if not key.startswith(ADD_ON_PREFIX)
     }
     title = f"{len(changed)} tensors changed; the other {len(edited.tensors) - len(changed)} are kept bit for bit."
     note = f"Left out, as stale training state: {', '.join(source.training_state)}." if source.training_state else ""
@@ -286,6 +305,8 @@ def _tensor_changes(source: Checkpoint, edited: Checkpoint) -> str | Table:
 
 def _size_change(source: Checkpoint, edited: Checkpoint) -> str:
     before, after = stored_size(source), stored_size(edited)
+    if after and (published := edited.metadata.published_preprocessing) and edited.metadata.untrained_rows:
+        return f"Input size: {after.size_text}, to train at. Beside an add-on, the base keeps {published.size_text}."
     if after:
         return f"Input size: {after.size_text}" + (f" (was {before.size_text})" if before and before != after else "")
     unknown = "Input size: not stored. If you know the size that the model was trained at, add --input-size."

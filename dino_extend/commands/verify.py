@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from dino_extend.checkpoint.add_on_file import AddOnsSource
 from dino_extend.core.display import Displayed, notice
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import StatusLog
@@ -39,6 +40,7 @@ def verify(
     spec: SpecSource,
     overrides: Sequence[str] = (),
     *,
+    add_ons: AddOnsSource = (),
     deepstream_config: str | Path | None = None,
     tolerance: float | None = None,
     output: str | Path | None = None,
@@ -53,6 +55,7 @@ def verify(
         model: An ONNX file or a TensorRT engine, ours or TAO's.
         spec: A YAML file, a mapping with the same keys, or a loaded spec.
         overrides: `key=value` changes, as on the command line.
+        add_ons: Add-on files that the checkpoint was exported with. By default, `export.add_ons`.
         deepstream_config: An nvinfer config. The model is then also run as that config would run it.
         tolerance: The points by which a class's AP may differ; 1 by default. A class with under 20 boxes gets
             more, in proportion. For each point, 5% of a class's detections may disagree. Both models see the
@@ -74,7 +77,7 @@ def verify(
     tasks.protect_inputs(report_files(folder), spec, checkpoint, model, *([config.path] if config else []))
     with StatusLog(folder) as status:
         deployed = open_model(model, spec.evaluate.gpu_ids)
-        source, images = find_images(spec, tasks.open_named(checkpoint, spec))
+        source, images = find_images(spec, tasks.open_named(checkpoint, spec, add_ons or spec.export.add_ons))
         result = run_verification(source, deployed, images, spec, folder, config=config, tolerance=tolerance)
         total = result.diagnosis.outcomes[-1].gap.total
         status.write(kpi={"test_mAP": total.found_ap, "agreement": total.agreement, "passed": result.ok})
@@ -140,7 +143,7 @@ def gen_trt_engine(spec: SpecSource, overrides: Sequence[str] = ()) -> EngineRes
 def _onnx_file(spec: Spec) -> Path:
     if path := spec.gen_trt_engine.onnx_file or spec.export.onnx_file:
         return path
-    path = spec.task_dir("export") / onnx_name(spec.export.checkpoint or tasks.latest_checkpoint(spec), spec.export)
+    path = spec.task_dir("export") / onnx_name(spec.export.checkpoint or tasks.trained_checkpoint(spec), spec.export)
     if not path.is_file():
         raise DinoExtendError(f"gen_trt_engine.onnx_file is not set, and export has left no {path}. Set it.")
     notice(f"gen_trt_engine.onnx_file is not set, so {path} is used.")
@@ -149,7 +152,7 @@ def _onnx_file(spec: Spec) -> Path:
 
 def _checkpoints(spec: Spec) -> list[Path]:
     """Those that the ONNX file may have come from."""
-    paths = (spec.export.checkpoint, spec.evaluate.checkpoint, tasks.latest_checkpoint(spec))
+    paths = (spec.export.checkpoint, spec.evaluate.checkpoint, tasks.trained_checkpoint(spec))
     return [path for path in paths if path and (path.exists() or is_hub_id(path)) and not is_deployed(path)]
 
 
@@ -166,7 +169,7 @@ def _source(spec: Spec, onnx: DeployedModel) -> tasks.Opened:
     """The checkpoint with the weights that the file names. For TAO's file, which names none, `export.checkpoint`."""
     for path in _checkpoints(spec):
         if onnx.exported or path == spec.export.checkpoint:
-            checkpoint = tasks.open_named(path, spec)
+            checkpoint = tasks.open_named(path, spec, spec.export.add_ons if path == spec.export.checkpoint else ())
             if onnx.exported is None or checkpoint.fingerprint == onnx.exported.fingerprint:
                 return checkpoint
     notice(f"The checkpoint of {onnx.path} is not known, so the engine is compared with that file alone.")

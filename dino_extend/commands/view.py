@@ -90,7 +90,7 @@ def view(
 
 
 def _new_checkpoint(data: DinoDataModule, given: str | Path | None) -> Checkpoint | None:
-    latest, classes = tasks.latest_checkpoint(data.spec), data.experiment.classes
+    latest, classes = tasks.trained_checkpoint(data.spec), data.experiment.classes
     if given is None and not latest.is_file():
         notice(f"Training has left no {latest}, so there is no new model to show.")
         return None
@@ -119,9 +119,9 @@ def _with_predictions(split: Split, data: DinoDataModule, new: Checkpoint | None
     spec, experiment = data.spec, data.experiment
     if experiment.checkpoint:
         teacher = teacher_detector(experiment.checkpoint, spec.model).to(pick_device(spec.evaluate.gpu_ids))
-        split = replace(split, old_model=_run(teacher, experiment.preprocessing, split, data, "old"))
+        split = replace(split, old_model=_run(teacher, experiment.baseline_preprocessing, split, data, "old"))
     if new:
-        preprocessing = spec.preprocessing(new.metadata.preprocessing or experiment.preprocessing)
+        preprocessing = tasks.preprocessing(new, spec, "evaluate", experiment.preprocessing)
         model = tasks.ready_detector(new, spec, "evaluate")
         split = replace(split, new_model=_run(model, preprocessing, split, data, "new"))
     if split.old_model is None or split.new_model is None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -42,6 +43,14 @@ class Targets(NamedTuple):
         objects, ignored = (PaddedBoxes(*(column[chosen] for column in kind)) for kind in (self.objects, self.ignored))
         return Targets(objects, [self.counts[image] for image in chosen], ignored, self.exhaustive[chosen])
 
+    def of_classes(self, class_ids: Sequence[int | None]) -> "Targets":
+        """With only these classes, numbered in this order. None stands for a class that is absent everywhere."""
+        count = self.exhaustive.shape[1]
+        places = [class_ids.index(class_id) if class_id in class_ids else -1 for class_id in range(count)]
+        columns = [count if class_id is None else class_id for class_id in class_ids]
+        (objects, counts), (ignored, _) = (_renumbered(kind, places) for kind in (self.objects, self.ignored))
+        return Targets(objects, counts, ignored, F.pad(self.exhaustive, (0, 1), value=True)[:, columns])
+
 
 class Sample(NamedTuple):
     image: Tensor  # (3, H, W), normalised
@@ -69,6 +78,11 @@ class Batch:
         )
         mask = None if self.padding_mask is None else moved(self.padding_mask)
         return replace(self, images=moved(self.images), padding_mask=mask, targets=targets)
+
+    def of_images(self, chosen: list[int]) -> "Batch":
+        mask = None if self.padding_mask is None else self.padding_mask[chosen]
+        paths = [self.paths[image] for image in chosen]
+        return Batch(self.images[chosen], mask, self.targets.of_images(chosen), paths, self.seed, self.unreadable)
 
     def pin_memory(self) -> "Batch":
         self.images = self.images.pin_memory()
@@ -112,3 +126,12 @@ def _pad(images: Sequence[Labels]) -> PaddedBoxes:
         pad_sequence([labels.is_pseudo for labels in images], batch_first=True),
         pad_sequence([torch.ones_like(labels.is_pseudo) for labels in images], batch_first=True),
     )
+
+
+def _renumbered(boxes: PaddedBoxes, places: list[int]) -> tuple[PaddedBoxes, list[int]]:
+    """Without the boxes whose class has the place -1, and how many are left in each image."""
+    class_ids = boxes.class_ids.new_tensor(places)[boxes.class_ids]
+    boxes = boxes._replace(class_ids=class_ids.clamp(min=0), present=boxes.present & (class_ids >= 0))
+    counts = boxes.present.sum(1).tolist()
+    order = boxes.present.byte().argsort(dim=1, descending=True, stable=True)[:, : max(counts)]
+    return PaddedBoxes(*(column[torch.arange(len(order))[:, None], order] for column in boxes)), counts

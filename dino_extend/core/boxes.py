@@ -1,4 +1,4 @@
-"""IoU, GIoU, IoA and soft NMS for (..., 4) boxes given as centre x, centre y, width, height.
+"""IoU, GIoU, IoA and NMS for (..., 4) boxes given as centre x, centre y, width, height.
 
 The overlaps broadcast, so they serve both pairs and matrices. torchvision's paired form would force a host sync.
 """
@@ -47,11 +47,13 @@ def _product(sides: Tensor) -> Tensor:
     return sides[..., 0] * sides[..., 1]
 
 
-def soft_nms(logits: Tensor, boxes: Tensor) -> Tensor:
-    """Per-class soft NMS on logits (B, Q, C): penalises a query whose box (B, Q, 4) overlaps a higher-scoring one.
+def penalise_duplicates(logits: Tensor, boxes: Tensor, slack: float = 0.0) -> Tensor:
+    """Per-class NMS in a form that exports: lowers the logits (B, Q, C) of a box (B, Q, 4) that overlaps a better one.
 
-    DINO learns to suppress duplicates without NMS, but that takes far more steps than a branch is trained for.
+    `slack` is added to both comparisons.
     """
-    same_box = iou(boxes[:, :, None], boxes[:, None]) > NMS_IOU  # (B, Q, Q)
-    outscored = logits[:, :, None] < logits[:, None]  # (B, Q, Q, C)
+    same_box = iou(boxes[:, :, None], boxes[:, None]) > NMS_IOU + slack  # (B, Q, Q)
+    outscored = logits[:, :, None] + slack < logits[:, None]  # (B, Q, Q, C)
+    if slack < 0:
+        same_box &= ~torch.eye(boxes.shape[1], dtype=torch.bool, device=boxes.device)
     return logits - PENALTY * (same_box[..., None] & outscored).any(2)

@@ -76,6 +76,12 @@ def short_list(names: Sequence[str], limit: int = 12) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
+def file_stem(names: Iterable[str]) -> str:
+    """A file name for these classes that any system takes, such as "baseball_bat"."""
+    words = re.findall(r"\w+", name_key(" ".join(names)))
+    return "_".join(words).encode()[:80].decode(errors="ignore") or "classes"
+
+
 def check_names(names: Sequence[str | None], source: str) -> None:
     """Raise unless every name is unique and a single line of text."""
     if len(names) > MAX_CLASSES:

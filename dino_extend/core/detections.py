@@ -36,7 +36,7 @@ def widen(logits: Tensor, class_ids: Sequence[int], num_classes: int) -> Tensor:
 def select_top(output: DetectorOutput, query_sets: Sequence[QuerySet], count: int) -> tuple[Tensor, Tensor, Tensor]:
     """Scores (B, K), labels (B, K) and corner boxes (B, K, 4) in 0..1, best first, with no NMS.
 
-    Each query set gives its own top `count`, so a branch never crowds out older classes.
+    Each query set gives its own top `count`, so an add-on never crowds out older classes.
     """
     from torchvision.ops import box_convert  # slow to import, and `inspect` and `remap` need none of it
 

@@ -4,7 +4,8 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from html import escape
 from typing import Any
@@ -148,3 +149,17 @@ def _figure(figure: Figure) -> str:
     style = f"max-width: {100 // count - 1}%; margin: 0 1% 0 0"
     images = "".join(f'<img src="{url}" alt="{escape(figure.caption)}" style="{style}">' for url in figure.images)
     return f'<figure style="margin: 0; width: {26 * count}em">{_text(figure.caption)}{images}</figure>'
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Suppresses notices and warnings that have been shown already. Progress has its own logger."""
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    logger.addFilter(is_error)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_error)

@@ -1,7 +1,7 @@
 """Makes training batches and validation inputs from image sets."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
@@ -99,16 +99,18 @@ class TrainingBatches(Dataset):
         supervision: Supervision,
         recipe: AugmentationSpec,
         preprocessing: Preprocessing,
-        classes: Mapping[int, str],  # by the model's class id, in the order in which `supervision` counts them
+        classes: Sequence[str],
         plain_share: float,
         fixed_views: int = 0,  # if not 0, each image is augmented in only so many ways, whose features can be cached
+        model_size: Preprocessing | None = None,  # if an add-on of another size trains: it sees the model's input
     ) -> None:
+        self.model_size = model_size
         self.plain_share = plain_share
         self.fixed_views = fixed_views
         self.supervision = supervision
         self.recipe = recipe
         self.preprocessing = preprocessing
-        self.transforms = UserTransforms(recipe.transforms, classes)
+        self.transforms = UserTransforms(recipe.transforms, dict(enumerate(classes)))
 
     def __getitem__(self, plan: BatchPlan) -> Batch | DinoExtendError:
         unreadable: dict[str, str] = {}
@@ -133,6 +135,8 @@ class TrainingBatches(Dataset):
         view = Random(seed).randrange(self.fixed_views) if self.fixed_views else None
         seed = seed if view is None else view
         image, labels = self.transforms(image, self.supervision.labels(index), [seed, index], path)
+        if self.model_size:
+            image, labels = resize(image, labels, self.model_size.input_size(*image.size))
         own, shared, size_in_use = Random(f"{seed} {index}"), Random(seed), self.preprocessing.input_size(*image.size)
         if not self.recipe.built_in:
             image, labels = resize(image, labels, size_in_use)

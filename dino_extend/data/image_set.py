@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
 
@@ -63,6 +63,14 @@ class ImageSet:
         kept = np.repeat(self.starts[chosen] - starts[:-1], counts) + np.arange(starts[-1])
         per_image = (self.encoded_paths[chosen], self.sizes[chosen], self.coverage[chosen])
         return ImageSet(*per_image, starts, self.boxes[kept], self.class_ids[kept], self.crowd[kept])
+
+    def with_classes(self, class_ids: Sequence[int]) -> "ImageSet":
+        """Without the other classes' boxes."""
+        kept = np.isin(self.class_ids, class_ids)
+        starts = np.concatenate([[0], kept.cumsum()])[self.starts]
+        return replace(
+            self, starts=starts, boxes=self.boxes[kept], class_ids=self.class_ids[kept], crowd=self.crowd[kept]
+        )
 
     @staticmethod
     def join(sets: Sequence["ImageSet"]) -> "ImageSet":

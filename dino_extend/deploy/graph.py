@@ -2,8 +2,8 @@
 
 import io
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -16,16 +16,13 @@ from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.deploy.metadata import INPUT, OUTPUTS, ExportMetadata
 from dino_extend.deploy.plugin import DOMAIN, PLUGIN
 from dino_extend.models import Detector
-from dino_extend.models.dino.detector import Dino
-from dino_extend.models.dino.encoder import Pyramid
-from dino_extend.models.layers import evaluating
+from dino_extend.models.tracing import fixed_grids
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 BATCH = "batch"
 OPSETS = range(17, 21)  # from the first with LayerNormalization to the last that the tracing exporter writes
-_VIT_POSITIONS = "interpolate_pos_encoding"  # a method in transformers, whose antialiased resize ONNX lacks
 
 
 class _Exported(nn.Module):
@@ -47,8 +44,7 @@ def trace(detector: Detector, metadata: ExportMetadata, size: tuple[int, int], o
     """The plugin form for inputs of this (width, height), traced at a batch of one and open to any batch."""
     onnx, file = require("onnx"), io.BytesIO()
     example = torch.zeros(1, 3, size[1], size[0])
-    has_plugin = isinstance(detector, Dino)  # transformers' deformable attention is made of standard nodes
-    with _explained(size), torch.no_grad(), _fixed_grid(detector, example), translations(opset):
+    with _explained(size), torch.no_grad(), fixed_grids(detector, example), translations(opset):
         # Deprecated, but the dynamo exporter cannot write our graphs in opset 17. So the export extra bounds torch.
         torch.onnx.export(
             _Exported(detector, metadata.added_background).eval(),
@@ -58,7 +54,7 @@ def trace(detector: Detector, metadata: ExportMetadata, size: tuple[int, int], o
             output_names=list(OUTPUTS),
             dynamic_axes={name: {0: BATCH} for name in (INPUT, *OUTPUTS)},
             opset_version=opset,
-            custom_opsets={DOMAIN: opset} if has_plugin else {},  # as in TAO's files
+            custom_opsets={DOMAIN: opset},  # as in TAO's files
             dynamo=False,
         )
     model = onnx.load_from_string(file.getvalue())
@@ -75,35 +71,6 @@ def trace(detector: Detector, metadata: ExportMetadata, size: tuple[int, int], o
 def fix_batch(model: "ModelProto", size: int) -> None:
     for tensor in (*model.graph.input, *model.graph.output):
         tensor.type.tensor_type.shape.dim[0].dim_value = size
-
-
-@contextmanager
-def _fixed_grid(detector: Detector, example: Tensor) -> Iterator[None]:
-    """Makes positional encodings and anchors constants, so that no runtime can round them differently."""
-    constants: dict[nn.Module, tuple[Any, ...]] = {}  # by pyramid, since a branch may have trained its own
-
-    def from_first_pass(pyramid: nn.Module, _: object, output: tuple[Any, ...]) -> tuple[Any, ...]:
-        return output[0], *constants.setdefault(pyramid, output[1:])
-
-    with ExitStack() as hooks:
-        for pyramid in (module for module in detector.modules() if isinstance(module, Pyramid)):
-            hooks.enter_context(pyramid.register_forward_hook(from_first_pass))
-        for embeddings in (module for module in detector.modules() if hasattr(module, _VIT_POSITIONS)):
-            vars(embeddings)[_VIT_POSITIONS] = _first_result(getattr(embeddings, _VIT_POSITIONS))
-            hooks.callback(vars(embeddings).pop, _VIT_POSITIONS)
-        with evaluating(detector):
-            detector(example)
-        yield
-
-
-def _first_result(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    results: list[Tensor] = []
-
-    def constant(*arguments: Any, **keywords: Any) -> Tensor:
-        results[:] = results or [function(*arguments, **keywords).detach().clone()]
-        return results[0]
-
-    return constant
 
 
 @contextmanager

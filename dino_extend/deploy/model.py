@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from dino_extend.core.detections import DetectorOutput
 from dino_extend.core.devices import mention_unusable_gpu
 from dino_extend.core.display import notice
-from dino_extend.core.errors import DinoExtendError, require
+from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import refuse_to_overwrite
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.arrays import ImageSource, as_images, is_one_image
@@ -22,15 +23,12 @@ from dino_extend.evaluation.inference_files import with_video_files
 from dino_extend.evaluation.prediction import Prediction
 from dino_extend.evaluation.runner import Runner, class_thresholds
 from dino_extend.models import Detector
-from dino_extend.models.dino.detector import Dino
-from dino_extend.models.transformers.detector import TransformersDetector
 from dino_extend.spec import Spec
 from dino_extend.spec.tasks import SUGGESTED, InferenceSpec
 
 Threshold = float | Literal["suggested"] | Mapping[str, float]
 
 DEFAULTS = Spec()
-_CAPTURING = "transformers.utils.output_capturing"
 
 
 class Model(nn.Module, ABC):
@@ -49,6 +47,7 @@ class Model(nn.Module, ABC):
         source: ImageSource | Sequence[ImageSource],
         threshold: Threshold = DEFAULTS.inference.conf_threshold,
         *,
+        classes: str | Sequence[str] | None = None,
         nms_iou: float | None = None,
         tile_size: int | tuple[int, int] | None = None,
         tile_overlap: float = DEFAULTS.inference.tile_overlap,
@@ -61,6 +60,7 @@ class Model(nn.Module, ABC):
             source: A path, a PIL image, an RGB array or a tensor; or a folder, a batch or a list of them. Pixels are
                 integers from 0 to 255 or floats from 0 to 1.
             threshold: The lowest score kept: a number, one for each class name, or "suggested" for `.thresholds`.
+            classes: Keep only the detections of these classes, by name.
             nms_iou: Drop a box that overlaps a better one of its class by more than this IoU.
             tile_size: For small objects, also run on tiles of this side, or (width, height), in the image's pixels.
             tile_overlap: The least share of a side that neighbouring tiles have in common.
@@ -72,7 +72,12 @@ class Model(nn.Module, ABC):
             (corners in pixels), `.scores`, `.labels`, `.names`, `plot()`, `to_supervision()` and `to_fiftyone()`.
         """
         settings = _checked(
-            nms_iou=nms_iou, tile_size=tile_size, tile_overlap=tile_overlap, half=half, batch_size=batch_size
+            classes=classes,
+            nms_iou=nms_iou,
+            tile_size=tile_size,
+            tile_overlap=tile_overlap,
+            half=half,
+            batch_size=batch_size,
         )
         predictions = []
         for result in self._runner(threshold, settings).on_images(as_images(source)):
@@ -128,30 +133,22 @@ class Model(nn.Module, ABC):
             )
             self._size_is_guess = False
         options = tasks.predict_options(DEFAULTS.model_copy(update={"inference": settings}), "inference", self)
-        thresholds = class_thresholds(self.classes, by_name, settings.conf_threshold)
+        thresholds = class_thresholds(self.classes, by_name, settings.conf_threshold, settings.only_classes)
         return Runner(self, self.preprocessing, thresholds, options | {"workers": 0})
 
 
-class LoadedDino(Dino, Model):
-    pass
+@cache
+def _with_predict(kind: type[Detector]) -> type:
+    """A subclass and not a wrapper, so that the modules and the state dict keep their names."""
+
+    def pickled(self: nn.Module) -> tuple[Any, ...]:
+        return _blank, (kind,), self.__getstate__()
+
+    return type(f"Loaded{kind.__name__}", (kind, Model), {"__reduce__": pickled})
 
 
-class LoadedTransformersDetector(TransformersDetector, Model):
-    def __getstate__(self) -> dict[str, Any]:
-        """transformers' hooks are closures, which do not pickle. It installs them again when it needs them."""
-        for module in self.modules():
-            vars(module).pop("_output_capturing_hooks_installed", None)
-            for key, hook in list(module._forward_hooks.items()):
-                if getattr(hook, "__module__", None) == _CAPTURING:
-                    del module._forward_hooks[key]
-        return super().__getstate__()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """It finds those hooks in a registry that only a constructor fills, which a new process has not run."""
-        super().__setstate__(state)
-        for module in self.modules():
-            if outputs := getattr(module, "_can_record_outputs", None):
-                require(_CAPTURING)._CAN_RECORD_REGISTRY[module] = outputs
+def _blank(kind: type[Detector]) -> object:
+    return object.__new__(_with_predict(kind))
 
 
 class LoadedExport(Model):
@@ -175,20 +172,24 @@ def as_model(
     """A detector is changed in place. With no `preprocessing`, TAO's is taken."""
     if isinstance(built, DeployedModel):
         model: Model = LoadedExport(built)
-    else:  # a subclass and not a wrapper, so that its modules and its state dict keep their names
-        built.__class__ = LoadedDino if isinstance(built, Dino) else LoadedTransformersDetector
+    else:
+        built.__class__ = _with_predict(type(built))
         model = cast(Model, built)
     model.preprocessing, model._size_is_guess = preprocessing or Preprocessing(), preprocessing is None
     model.thresholds = {name: value for name, value in thresholds.items() if name in model.classes}
     return model
 
 
-def _checked(**options: Any) -> InferenceSpec:
+def _checked(classes: str | Sequence[str] | None = None, **options: Any) -> InferenceSpec:
     """The keywords are the spec's keys, and have their limits."""
     if unknown := options.keys() - {"nms_iou", "tile_size", "tile_overlap", "half", "batch_size", "stride"}:
         raise DinoExtendError(f"There is no option {min(unknown)}. See help(model.predict) for those that there are.")
+    if classes is not None and not len(classes):
+        raise DinoExtendError("classes is empty. Name at least one, or leave it out for all.")
     try:
-        return InferenceSpec(**options)
+        return InferenceSpec(
+            **options, only_classes=[classes] if isinstance(classes, str) else list(map(str, classes or ()))
+        )
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])

@@ -2,22 +2,19 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dino_extend.core.boxes import NMS_IOU, PENALTY, iou, soft_nms
 from dino_extend.deploy.metadata import OUTPUTS, read_metadata
 from dino_extend.deploy.onnx_runtime import Ranking, Session
+from dino_extend.evaluation.predict import input_device
 from dino_extend.models import Detector
-from dino_extend.models.dino.detector import Branch
-from dino_extend.models.transformers.branch import DenseBranch
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -27,8 +24,7 @@ TOLERANCE = 1e-3
 
 
 class Expected(NamedTuple):
-    logits: Tensor  # (B, Q, C)
-    other_logits: Tensor  # the same, but with every borderline NMS decision reversed
+    logits: Tensor  # (B, choices, Q, C): the detector's own, and those with its borderline decisions tipped
     boxes: Tensor  # (B, Q, 4)
     same_ranking_used: bool  # a graph's ranking replaced a different one
 
@@ -36,21 +32,10 @@ class Expected(NamedTuple):
 @torch.no_grad()
 def expected_output(detector: Detector, images: Tensor, rankings: Sequence[Ranking], tolerance: float) -> Expected:
     """The detector's output, under any of `rankings` that differs from its own only by near-ties."""
-    reversals: list[Tensor] = []
-
-    def keep_reversal(branch: nn.Module, _: object, output: Any) -> None:
-        last = [stages[-1] for stages in output.matching] if isinstance(branch, Branch) else output[:2]
-        reversals.append(_reversal(last[0], last[1], tolerance))
-
-    with ExitStack() as hooks, _Following(rankings, tolerance) as following:
-        for branch in (module for module in detector.modules() if isinstance(module, Branch | DenseBranch)):
-            hooks.enter_context(branch.register_forward_hook(keep_reversal))
-        logits, boxes = detector(images.to(next(detector.parameters()).device))
-    other_logits, start = logits.clone(), detector.query_sets[0].size
-    for query_set, reversal in zip(detector.query_sets[1:], reversals, strict=True):
-        other_logits[:, start : start + query_set.size, list(query_set.columns)] += reversal
-        start += query_set.size
-    return Expected(logits.cpu(), other_logits.cpu(), boxes.cpu(), following.has_differed)
+    with _Following(rankings, tolerance) as following:
+        outputs = detector.outputs_within(images.to(input_device(detector)), tolerance)
+    logits = torch.stack([output.pred_logits for output in outputs], dim=1)
+    return Expected(logits.cpu(), outputs[0].pred_boxes.cpu(), following.has_differed)
 
 
 class _Following(TorchFunctionMode):
@@ -79,15 +64,6 @@ class _Following(TorchFunctionMode):
             return False
         pairs = ((ranking.scores, scores), (scores.gather(1, ranking.chosen), best))
         return all(torch.allclose(*pair, rtol=0, atol=self.tolerance) for pair in pairs)
-
-
-def _reversal(logits: Tensor, boxes: Tensor, margin: float) -> Tensor:
-    """(B, Q, C) the change in a branch's logits if every NMS decision within `margin` is reversed."""
-    overlap = iou(boxes[:, :, None], boxes[:, None]).mul(1 - torch.eye(boxes.shape[1]).to(boxes))[..., None]
-    lead = logits[:, None] - logits[:, :, None]  # (B, Q, Q, C), of the other query
-    surely, possibly = (((overlap > NMS_IOU + slack) & (lead > slack)).any(2) for slack in (margin, -margin))
-    suppressed = soft_nms(logits, boxes) < logits
-    return torch.where(suppressed, PENALTY, -PENALTY) * (possibly & ~surely)
 
 
 @dataclass(frozen=True)
@@ -132,7 +108,7 @@ def session_parity(
 
 def _errors(logits: Tensor, boxes: Tensor, expected: Expected, added_columns: int) -> list[tuple[float, float]]:
     """The score error and the box error of each image. An added background must score 0."""
-    allowed = F.pad(torch.stack([expected.logits, expected.other_logits], 1).sigmoid(), (added_columns, 0))
+    allowed = F.pad(expected.logits.sigmoid(), (added_columns, 0))
     fits = logits.shape == allowed[:, 0].shape and boxes.shape == expected.boxes.shape
     if not fits or any(part.isnan().any() for part in (logits, boxes, allowed, expected.boxes)):
         return [(math.inf, math.inf)]
@@ -140,7 +116,7 @@ def _errors(logits: Tensor, boxes: Tensor, expected: Expected, added_columns: in
 
 
 def _paired(scores: Tensor, boxes: Tensor, allowed_scores: Tensor, expected_boxes: Tensor) -> tuple[float, float]:
-    """Pairs the queries one to one. Each of `scores` (Q, C) may be either of `allowed_scores` (2, Q, C)."""
+    """Pairs the queries one to one. Each of `scores` (Q, C) may be any of `allowed_scores` (choices, Q, C)."""
     box_errors = torch.cdist(boxes, expected_boxes, p=math.inf).nan_to_num()  # (Q, Q)
     score_errors = torch.zeros_like(box_errors)
     for column, allowed in zip(scores.T, allowed_scores.permute(2, 0, 1), strict=True):

@@ -7,8 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dino_extend.checkpoint.add_on_file import AddOnsSource, extended
 from dino_extend.checkpoint.detector import build_detector, contradictions
 from dino_extend.checkpoint.store import LABELS_FILE, Checkpoint, ClassesSource, open_checkpoint
+from dino_extend.checkpoint.stored_size import stored_size
 from dino_extend.checkpoint.surgery import with_names
 from dino_extend.core.classes import display_names, names_for_classes, short_list
 from dino_extend.core.devices import pick_device
@@ -25,7 +27,6 @@ from dino_extend.models import Detector
 from dino_extend.models.protocol import Predictor
 from dino_extend.prepare.evaluation import EvaluationData, LabelledImages, prepare_evaluation, prepare_for_columns
 from dino_extend.prepare.input_size import GUESS_ADVICE, spec_sets_size
-from dino_extend.prepare.stored_size import stored_size
 from dino_extend.spec import DataSource, Spec
 from dino_extend.spec.tasks import PredictionSpec
 
@@ -41,22 +42,27 @@ def checkpoint_path(spec: Spec, task: str) -> Path:
         )
     if path := own or engine:
         return path
-    latest = latest_checkpoint(spec)
-    if not latest.is_file():
+    trained = trained_checkpoint(spec)
+    if not trained.is_file():
         raise DinoExtendError(
-            f"{task}.checkpoint is not set, and training has left no {latest}. Add {task}.checkpoint=PATH."
+            f"{task}.checkpoint is not set, and training has left no {trained}. Add {task}.checkpoint=PATH."
         )
-    notice(f"{task}.checkpoint is not set, so {latest} is used.")
-    return latest
+    notice(f"{task}.checkpoint is not set, so {trained} is used.")
+    return trained
 
 
-def latest_checkpoint(spec: Spec) -> Path:
-    """The final weights stand in for it once the training state has been deleted."""
+def trained_checkpoint(spec: Spec) -> Path:
+    """The final weights or, of a run that has not finished, the latest."""
     latest, final = (spec.task_dir("train") / f"dino_model_{name}.pth" for name in ("latest", "final"))
-    return final if final.is_file() and not latest.is_file() else latest
+    return latest if latest.is_file() and not final.is_file() else final
 
 
-def open_named(path: Path, spec: Spec) -> Checkpoint:
+def open_named(path: Path, spec: Spec, add_ons: AddOnsSource = (), classes: ClassesSource | None = None) -> Checkpoint:
+    """`classes` replaces any other names."""
+    return extended(_open_named(path, spec) if classes is None else open_checkpoint(path, classes), add_ons)
+
+
+def _open_named(path: Path, spec: Spec) -> Checkpoint:
     """`model.classes` describes the starting model, so it does not rename a file that we wrote with all its names."""
     if spec.model.classes is not None:
         with suppress(DinoExtendError):  # such as a labels.txt that does not fit, which model.classes replaces
@@ -66,12 +72,19 @@ def open_named(path: Path, spec: Spec) -> Checkpoint:
     return open_checkpoint(path, spec.model.classes)
 
 
-def open_any(path: Path, spec: Spec, task: str, classes: ClassesSource | None = None) -> Opened:
-    """A checkpoint, an ONNX file or an engine. `classes` replaces any other names."""
+def open_any(
+    path: Path, spec: Spec, task: str, classes: ClassesSource | None = None, add_ons: AddOnsSource | None = None
+) -> Opened:
+    """A checkpoint, an ONNX file or an engine. `add_ons` replaces the task's own."""
     section = getattr(spec, task)
-    if is_deployed(path) or path == section.trt_engine:
-        return with_known_names(open_model(path, section.gpu_ids), spec, classes)
-    return open_named(path, spec) if classes is None else open_checkpoint(path, classes)
+    add_ons = section.add_ons if add_ons is None else add_ons
+    if not (is_deployed(path) or path == section.trt_engine):
+        return open_named(path, spec, add_ons, classes)
+    if add_ons:
+        raise DinoExtendError(
+            f"{path} is an exported model, which takes no add-on. Export its checkpoint with --add-on."
+        )
+    return with_known_names(open_model(path, section.gpu_ids), spec, classes)
 
 
 def with_known_names(model: DeployedModel, spec: Spec, classes: ClassesSource | None = None) -> DeployedModel:
@@ -103,7 +116,10 @@ def renamed(opened: Opened, names: Sequence[str | None]) -> Opened:
 
 def preprocessing(opened: Opened, spec: Spec, task: str, fallback: Preprocessing | None = None) -> Preprocessing:
     """`fallback` is for a file that stores none. A deployed model's fixed input size overrides the spec's."""
-    chosen = spec.preprocessing(opened.metadata.preprocessing or fallback, task)
+    stored = opened.metadata.preprocessing
+    chosen = spec.preprocessing(stored or fallback, task)
+    if stored and any(config.input_size.size_text == chosen.size_text for config in opened.metadata.add_ons):
+        return chosen.sized_as(stored)  # the spec trained that add-on, and its size is not the base's
     if isinstance(opened, Checkpoint) or (size := opened.input_size) is None:
         return chosen
     if getattr(spec, task).input_width and chosen.stretch_to != size:

@@ -1,6 +1,8 @@
 """Two models on the same images: what was learnt and what was forgotten."""
 
-from collections.abc import Sequence
+import json
+import shlex
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from textwrap import fill
@@ -13,6 +15,7 @@ from dino_extend.data.image_set import ImageSet
 from dino_extend.evaluation.agreement import CONFIDENT, SURVIVING, Agreement, agreement
 from dino_extend.evaluation.agreement import survivors as survivors
 from dino_extend.evaluation.bootstrap import CONFIDENCE, RESAMPLES, SEED, Interval, Intervals, bootstrap
+from dino_extend.evaluation.double_labels import DoubleLabel, find_double_labels
 from dino_extend.evaluation.held_out import HeldOut
 from dino_extend.evaluation.metrics import ClassScore, mean_of_measured, points, score
 from dino_extend.evaluation.verdict import SPEC_ADVICE, Advice, Verdict, judge
@@ -30,7 +33,7 @@ INTERVAL_TITLE = f"{CONFIDENCE:.0%} interval"
 class ClassChange:
     class_id: int
     status: Literal["old", "new", "removed"]
-    before: ClassScore  # a new class has no metrics here
+    before: ClassScore  # a new class has no metrics here, unless its add-on trained on
     after: ClassScore
     agreement: Agreement | None  # only where AP cannot be measured
 
@@ -63,7 +66,7 @@ class ClassChange:
         """Its row of the table."""
         change = "" if self.drop is None or self.after.ap is None else signed(-self.drop)
         threshold = "" if self.threshold is None else f"{self.threshold:.3f}"
-        before = "" if self.status == "new" else points(self.before.ap)
+        before = "" if self.status == "new" and self.before.ap is None else points(self.before.ap)
         after, spread = points(self.after.ap), interval_text(interval, is_change=self.status != "new")
         return [self.name, self.status, str(self.after.boxes), before, after, change, spread, threshold]
 
@@ -90,7 +93,7 @@ class Comparison(Displayed):
     after: Sequence[Detections] = field(repr=False)
     history: Sequence[dict[str, Any]] = field(repr=False)
     input_sizes: tuple[Preprocessing, Preprocessing] | None = None  # before and after
-    same_old_weights: bool = False  # from `has_same_old_weights`: on one input, the old outputs cannot differ
+    same_weights: Collection[int] = ()  # the ids of the classes whose outputs cannot differ on the same input
     held_out: HeldOut | None = field(default=None, repr=False)
     advice: Advice = field(default=SPEC_ADVICE, repr=False)
 
@@ -113,8 +116,32 @@ class Comparison(Displayed):
         return judge(self) if self.old else None
 
     @property
+    def identical_ids(self) -> Collection[int]:
+        return self.same_weights if self.input_sizes and self.input_sizes[0] == self.input_sizes[1] else ()
+
+    @property
     def old_outputs_identical(self) -> bool:
-        return self.same_old_weights and self.input_sizes is not None and self.input_sizes[0] == self.input_sizes[1]
+        return bool(self.identical_ids) and all(change.class_id in self.identical_ids for change in self.old)
+
+    @cached_property
+    def double_labels(self) -> list[DoubleLabel]:
+        """Only an add-on can replace a label, so they are looked for only beside a frozen base."""
+        thresholds = {
+            one.class_id: one.threshold for one in self.new if one.threshold is not None and self.same_weights
+        }
+        return find_double_labels(self.images, self.classes, self.after, thresholds, [one.class_id for one in self.old])
+
+    @property
+    def double_label_note(self) -> str:
+        if not self.double_labels:
+            return ""
+        pairs = (f"{each.name}={','.join(each.also)}" for each in self.double_labels)
+        options = " ".join(f"--replace-label {shlex.quote(pair)}" for pair in pairs)
+        entries = json.dumps({each.name: list(each.also) for each in self.double_labels}, ensure_ascii=False)
+        return (
+            f"{' '.join(map(str, self.double_labels))} To keep only the new label, set model.class_replaces: {entries} "
+            f"and run `train` again, or run `dino-extend remap MODEL {options}`."
+        )
 
     @property
     def sizes_differ(self) -> bool:
@@ -180,6 +207,7 @@ class Comparison(Displayed):
             "input_sizes": self._sizes_json(),
             "old_outputs_identical": self.old_outputs_identical,
             "held_out": self.held_out and self.held_out.to_json(),
+            "double_labels": [each._asdict() for each in self.double_labels],
             "worst_drop_points": self.worst_drop,
             "selection_score": self.selection_score,
             "per_class": per_class,
@@ -193,7 +221,14 @@ class Comparison(Displayed):
         return {"before": before, "after": after, "differ": self.sizes_differ}
 
     def _paragraphs(self) -> list[object]:
-        return [self.verdict, self._accuracy(), fill(self.size_note, 100), *self._agreement(), self.held_out]
+        return [
+            self.verdict,
+            self._accuracy(),
+            fill(self.size_note, 100),
+            self.double_label_note,
+            *self._agreement(),
+            self.held_out,
+        ]
 
     def _accuracy(self) -> Table:
         headers = ["Class", "Status", "Boxes", "AP before", "AP after", "Change", INTERVAL_TITLE, "Threshold"]
@@ -221,7 +256,11 @@ class Comparison(Displayed):
         ]
 
     def _agreement(self) -> list[object]:
-        agreeing = [(change.name, change.agreement) for change in self.old if change.agreement]
+        agreeing = [
+            (change.name, change.agreement)
+            for change in self.old
+            if change.agreement and change.class_id not in self.identical_ids
+        ]
         lines = [(name, found.confident, found.survived, f"{found.share:.1%}") for name, found in agreeing]
         table = Table(["Old class without boxes", "Confident before", "Still found", "Agreement"], lines).shortened(
             "These agree least. The report has every class.", [found.share for _, found in agreeing]
@@ -264,15 +303,17 @@ def compare_detections(
     history: Sequence[dict[str, Any]] = (),
     removed_ids: Sequence[int] = (),
     earlier: Comparison | None = None,
+    continued_ids: Sequence[int] = (),
 ) -> Comparison:
     """Compare two models' detections, both labelled with indices into `classes`.
 
     `old_ids` are the classes that the first model knew, and `removed_ids` those of them that the second lacks.
     `history` holds {"epoch": number, "ap": {name: AP from 0 to 1, or None}} for the report to draw.
     `earlier` is a comparison with the same first model. If it is of all these images, they are not scored again.
+    `continued_ids` are new classes that the first model had begun to learn.
     """
     if earlier and len(earlier.images) == len(images):
-        then = {change.class_id: change.before for change in earlier.old}
+        then = {change.class_id: change.before for change in earlier.changes}
     else:
         then = score(images, before, classes).listed() if len(old_ids) else {}
     now = score(images, after, classes).listed()
@@ -280,7 +321,13 @@ def compare_detections(
     unmeasured = [class_id for class_id in now if class_id in old_ids and now[class_id].ap is None]
     agreements = agreement(images, before, after, unmeasured, new_ids)
     changes = [
-        ClassChange(class_id, "new", ClassScore(entry.name, entry.boxes), entry, None)
+        ClassChange(
+            class_id,
+            "new",
+            then[class_id] if class_id in continued_ids else ClassScore(entry.name, entry.boxes),
+            entry,
+            None,
+        )
         if class_id in new_ids
         else ClassChange(
             class_id, "removed" if class_id in removed_ids else "old", then[class_id], entry, agreements.get(class_id)

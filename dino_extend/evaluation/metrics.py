@@ -25,14 +25,16 @@ def best_overlap(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
     return overlaps(boxes, others).max(axis=1, initial=0)
 
 
-def match(found: Detections, boxes: np.ndarray, class_ids: np.ndarray | None = None) -> np.ndarray:
-    """For each box, the index of its detection or -1. With `class_ids`, the classes must agree.
+def match(
+    found: Detections, boxes: np.ndarray, class_ids: np.ndarray | None = None, *, same_class: bool = True
+) -> np.ndarray:
+    """For each box, the index of its detection or -1. With `class_ids`, the classes must agree, or else differ.
 
     As in COCO, each detection in turn, best first, takes the unmatched box that it overlaps most.
     """
     overlap = overlaps(found.boxes, boxes)
     if class_ids is not None:
-        overlap = overlap * (found.labels[:, None] == class_ids)
+        overlap = overlap * ((found.labels[:, None] == class_ids) == same_class)
     partners = np.full(len(boxes), -1)
     for index in np.flatnonzero((overlap >= SAME_OBJECT_IOU).any(axis=1)):
         free = overlap[index] * (partners < 0)

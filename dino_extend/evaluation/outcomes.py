@@ -83,7 +83,13 @@ def _tally(confusion: Confusion, images: ImageSet, index: int, found: Detections
     partners = match(spare, boxes[~right])
     detected = np.append(spare.labels, NOTHING)[partners]
     confusion.update(zip(class_ids[~right].tolist(), detected.tolist(), strict=True))
-    confusion.update((NOTHING, class_id) for class_id in _false_positives(images, index, _without(spare, partners)))
+    # A second label on an object that has its right one is a confusion too.
+    spare = _without(spare, partners)
+    seconds = match(spare, boxes[right], class_ids[right], same_class=False)
+    confusion.update(
+        zip(class_ids[right][seconds >= 0].tolist(), spare.labels[seconds[seconds >= 0]].tolist(), strict=True)
+    )
+    confusion.update((NOTHING, class_id) for class_id in _false_positives(images, index, _without(spare, seconds)))
 
 
 def _without(found: Detections, partners: np.ndarray) -> Detections:

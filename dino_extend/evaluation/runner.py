@@ -21,12 +21,16 @@ from dino_extend.evaluation.prediction import Prediction
 from dino_extend.models.protocol import Predictor
 
 
-def class_thresholds(classes: Sequence[str], by_name: Mapping[str, float], default: float) -> np.ndarray:
-    """By class id. No score reaches that of a background class."""
+def class_thresholds(
+    classes: Sequence[str], by_name: Mapping[str, float], default: float, only: Sequence[str] = ()
+) -> np.ndarray:
+    """By class id. No score reaches that of a background class, or of one that `only` leaves out."""
     thresholds = np.full(len(classes), default, dtype=np.float32)
     for name, threshold in by_name.items():
         thresholds[require_class(classes, str(name))] = threshold
     thresholds[[is_background(name) for name in classes]] = np.inf
+    if only:
+        thresholds[~np.isin(range(len(classes)), [require_class(classes, name) for name in only])] = np.inf
     return thresholds
 
 

@@ -28,6 +28,7 @@ LOST_AGREEMENT = 0.7
 MAX_ADDED_SHARE = 0.5  # a model that fires everywhere would reproduce every detection
 SHOWN_REASONS = 6
 
+IDENTICAL = "identical to the starting model's, as the weights and the preprocessing are the same"
 HOW_TO_RESIZE = "The input size changed, which alone can cause this: try the old size first."
 
 Basis = Literal["identical outputs", "AP", "held-out agreement", "validation agreement", "removed", "none"]
@@ -104,14 +105,10 @@ class Verdict(Displayed):
 
 def judge(comparison: "Comparison") -> Verdict:
     """The worst of the old classes and their mean decides."""
-    if comparison.old_outputs_identical:
-        detail = "identical to the starting model's, as the weights and the preprocessing are the same"
-        per_class = {
-            one.class_id: ClassVerdict(one.name, Status.KEPT, "identical outputs", detail) for one in comparison.old
-        }
-        return Verdict(Status.KEPT, [f"Their outputs are {detail}."], "", per_class)
-
     per_class = {change.class_id: _judge_class(change, comparison) for change in comparison.old}
+    if comparison.old_outputs_identical:
+        return Verdict(Status.KEPT, [f"Their outputs are {IDENTICAL}."], "", per_class)
+
     worst_first = sorted(comparison.old, key=lambda change: -(change.drop or 0))
     classes, mean = [per_class[change.class_id] for change in worst_first], _judge_mean(comparison)
     entries = [mean, *classes] if mean else classes
@@ -126,6 +123,8 @@ def judge(comparison: "Comparison") -> Verdict:
 def _judge_class(change: "ClassChange", comparison: "Comparison") -> ClassVerdict:
     """Labels come first, then held-out replay images, and last the validation images that lack labels."""
     name, boxes = change.name, change.after.boxes
+    if change.class_id in comparison.identical_ids:
+        return ClassVerdict(name, Status.KEPT, "identical outputs", IDENTICAL)
     if change.status == "removed":
         return ClassVerdict(name, Status.LOST, "removed", "not in the new model")
 
@@ -226,7 +225,8 @@ def _why_kept(classes: Sequence[ClassVerdict], mean: ClassVerdict | None) -> lis
         reasons.append(
             f"No class with labels lost over {CLASS_TOLERANCE:g} points. The worst is {worst.name}: {worst.detail}."
         )
-    if agreeing := [entry.name for entry in classes if entry.basis != "AP"]:
+    reasons += _lines([entry for entry in classes if entry.basis == "identical outputs"])
+    if agreeing := [entry.name for entry in classes if entry.basis == "held-out agreement"]:
         reasons.append(
             f"{short_list(agreeing)}: the new model makes at least {KEPT_AGREEMENT:.0%} of the old one's detections "
             "in the held-out replay images. That is agreement with a model, not with ground truth."

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dino_extend.checkpoint.add_on_file import AddOnsSource
 from dino_extend.checkpoint.store import ClassesSource
 from dino_extend.core.classes import find_class, is_background, require_class
 from dino_extend.core.detections import Detections
@@ -26,11 +27,15 @@ class Labeller:
 
 
 def trained_labeller(
-    path: Path, names: Sequence[str], classes: ClassesSource | None, backbone: str | Path | None
+    path: Path,
+    names: Sequence[str],
+    classes: ClassesSource | None,
+    backbone: str | Path | None,
+    add_ons: AddOnsSource = (),
 ) -> Labeller:
     """A checkpoint, an ONNX file or an engine. With no `names`, it labels all its trained classes."""
     spec = load_spec({"model": {"old_backbone": backbone and str(backbone)}}, task="inference")
-    opened = tasks.open_any(path, spec, "inference", classes)
+    opened = tasks.open_any(path, spec, "inference", classes, add_ons)
     known, untrained = opened.metadata.classes, opened.metadata.untrained_rows
     if None in known:
         raise DinoExtendError(f"{path} lacks class names, which the labels need. Give them with --classes.")

@@ -1,4 +1,4 @@
-"""The detector protocol and its families, as plain modules that know nothing of checkpoints or Lightning."""
+"""Detectors and their add-ons, as plain modules that know nothing of checkpoints or Lightning."""
 
 from dino_extend.models.protocol import Detector, Predictor
 

@@ -1,15 +1,9 @@
 """The hyperparameters that define a detector. The defaults are TAO's."""
 
-import re
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 LAST_LEVEL = 3
-# The tensors of a query head that have a row for each class.
-CLASS_TENSOR = re.compile(r"((proposals|decoder\.auxiliary\.\d+)\.)?class_head\.(weight|bias)|label_embedding\.weight")
-
-# The first part of which a branch has its own copy. It reads what the frozen parts before that give.
-BranchDepth = Literal["decoder", "encoder", "backbone"]
 
 
 @dataclass(frozen=True)
@@ -92,16 +86,6 @@ _CUSTOM_NAMES = {FanConfig: "fan_custom", ResNetConfig: "resnet_custom", SwinCon
 
 
 @dataclass(frozen=True)
-class BranchConfig:
-    """A second set of queries that predicts some classes and leaves the first set's outputs unchanged."""
-
-    class_ids: tuple[int, ...]
-    num_queries: int
-    decoder_layers: int
-    depth: BranchDepth = "decoder"
-
-
-@dataclass(frozen=True)
 class Architecture:
     backbone: BackboneConfig
     num_classes: int
@@ -120,7 +104,6 @@ class Architecture:
     pe_temperature_h: float = 20
     pe_temperature_w: float = 20
     inverse_sigmoid_eps: float = 1e-5
-    branches: tuple[BranchConfig, ...] = ()
     # Where MMDetection's DINO differs.
     head_per_layer: bool = False  # whether each decoder layer has its own class and box heads
     projection_bias: bool = True
@@ -156,9 +139,4 @@ class Architecture:
         if isinstance(self.backbone, ForeignConfig):
             facts["backbone maps"] = ", ".join(map(str, self.backbone.maps))
             facts["loads in TAO"] = "no"
-        for number, branch in enumerate(self.branches, 1):
-            class_ids = ", ".join(map(str, branch.class_ids))
-            facts[f"exact branch {number}"] = (
-                f"{branch.num_queries} more queries, for class ids {class_ids}, from the {branch.depth} on"
-            )
         return facts

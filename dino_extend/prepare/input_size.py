@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from dino_extend.checkpoint.detector import teacher_detector
 from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.checkpoint.stored_size import published_size, stored_size
 from dino_extend.core.classes import display_names
 from dino_extend.core.detections import Detections
 from dino_extend.core.devices import pick_device
@@ -17,8 +19,11 @@ from dino_extend.evaluation.predict import predict
 from dino_extend.prepare.alignment import Aligned
 from dino_extend.prepare.evidence import training_device
 from dino_extend.prepare.size_probe import SizeProbe, probe_size
-from dino_extend.prepare.stored_size import stored_size
+from dino_extend.retention.strategy import Retention
 from dino_extend.spec import ModelSpec, Spec
+
+if TYPE_CHECKING:
+    from dino_extend.prepare.training import Experiment
 
 SIZE_KEYS = ("test_random_resize", "random_resize_max_size")
 STORE_ADVICE = "To store the size that it was trained at, run `dino-extend remap` with --input-size."
@@ -30,7 +35,6 @@ GUESS_ADVICE = (
 _SECTION = "dataset.augmentation."
 _SCALES = (13 / 15, 14 / 15, 1, 16 / 15)  # close to the size in use, as fine-tuning is short
 _MIN_CROP = 5 / 6
-_FAR = 1.25  # between the size in use and the nearest training scale
 _ROLES = ("val", "test", "replay", "train")  # those most likely to show the old classes come first
 
 
@@ -85,23 +89,46 @@ def probe_checkpoint(
     return probe_size(detect, readable, classes, range(len(model.classes)), size)
 
 
+def size_to_train_at(retention: Retention) -> Preprocessing | None:
+    """Where the spec gives none: that of an add-on which trains on, or else the checkpoint's."""
+    if retention.checkpoint is None:
+        return None
+    metadata = retention.checkpoint.metadata
+    sizes = [config.input_size for config in metadata.add_ons if set(config.columns) & set(retention.continued_ids)]
+    stored = metadata.preprocessing or Preprocessing()
+    return stored.sized_as(max(sizes, key=lambda size: size.short_side)) if sizes else metadata.preprocessing
+
+
+def open_size_values(experiment: "Experiment", spec: Spec, *, is_resumed: bool) -> dict[str, int | list[int]]:
+    """By dotted key: a size if none is known, and scales near the size in use. A stored run keeps its own."""
+    size, recipe = experiment.training_size, spec.dataset.augmentation
+    if is_unknown(experiment.checkpoint, spec):
+        return size_values(size if is_resumed else experiment.baseline_preprocessing)
+    if is_resumed or not experiment.checkpoint or "scales" in recipe.model_fields_set or not training_scales(size):
+        return {}
+    values = training_scales(size) | {"random_resize_max_size": size.max_side}
+    has_crop = bool(recipe.model_fields_set & {"train_random_crop_min", "train_random_crop_max"})
+    return {_SECTION + key: value for key, value in values.items() if not (has_crop and "crop" in key)}
+
+
 def check_input_size(
-    checkpoint: Checkpoint, sources: Sequence[Aligned], spec: Spec, size: Preprocessing, findings: Findings
+    retention: Retention, sources: Sequence[Aligned], size: Preprocessing, findings: Findings
 ) -> Preprocessing:
-    """`size` is the spec's. Returns the one that suits the checkpoint, as far as is known."""
-    trains = any(part.source.is_trained_on for part in sources)
-    if stored := stored_size(checkpoint):
+    """`size` is the one to train at. Returns the one that suits the checkpoint, as far as is known."""
+    checkpoint, spec = retention.checkpoint, retention.spec
+    assert checkpoint is not None
+    trains, is_frozen = any(part.source.is_trained_on for part in sources), not retention.trains_old_weights
+    if published := published_size(checkpoint):
         shapes = {tuple(shape) for part in sources for shape in part.images.sizes.tolist() if all(shape)}
-        if any(stored.input_size(*shape) != size.input_size(*shape) for shape in shapes):
+        if not is_frozen and any(published.input_size(*shape) != size.input_size(*shape) for shape in shapes):
             findings.warn(
                 "input_size_changed",
-                f"The spec's input size ({size.size_text}) is not that of {checkpoint.path} ({stored.size_text}). "
-                "It is used as asked, but may cost the old classes AP in any mode. To keep the checkpoint's, remove "
-                f"{' and '.join(SIZE_KEYS)} from dataset.augmentation.",
+                f"The input size ({size.size_text}) is not the one that {checkpoint.path} was trained at "
+                f"({published.size_text}). It is used as asked, but may cost the old classes AP. To keep that size, "
+                f"set {SIZE_KEYS[0]}: {published.short_side} and {SIZE_KEYS[1]}: {published.max_side} in "
+                "dataset.augmentation.",
             )
-        elif trains:
-            _check_scales(spec, size, findings)
-        return stored
+        return published
     device = training_device(spec.train) if trains else pick_device(spec.evaluate.gpu_ids)
     is_guess = not spec_sets_size(spec)
     probe = probe_checkpoint(checkpoint, sources, size, device, spec.model)
@@ -110,6 +137,10 @@ def check_input_size(
     if probe and probe.best != size and is_guess and trains:
         message = f"{checkpoint.path} stores no input size. A new run takes {probe.best.size_text}, from a probe"
         findings.note("input_size_probed", f"{message}: {probe}. {GUESS_ADVICE}")
+    elif probe and probe.best != size and is_frozen:
+        findings.note(
+            "input_size_probed", f"{checkpoint.path} stores no input size, and runs at a probe's best: {probe}."
+        )
     elif probe and probe.best != size:
         lines = (f"{key.removeprefix(_SECTION)}: {value}" for key, value in size_values(probe.best).items())
         message = f"{used} That hurts the old classes: {probe}. For that size, put these in dataset.augmentation:"
@@ -118,16 +149,3 @@ def check_input_size(
         result = "finds no clearly better size" if probe else "cannot tell on these images whether that suits it"
         findings.note("input_size_guessed", f"{used} A probe {result}. {GUESS_ADVICE}")
     return probe.best if probe else size
-
-
-def _check_scales(spec: Spec, size: Preprocessing, findings: Findings) -> None:
-    """TAO's default scales do not follow the checkpoint's size."""
-    recipe, short = spec.dataset.augmentation, min(size.stretch_to or [size.short_side])
-    low, high = min(recipe.scales), max(recipe.scales)
-    if recipe.built_in and "scales" not in recipe.model_fields_set and not low / _FAR <= short <= high * _FAR:
-        findings.warn(
-            "training_scales",
-            f"The model is served at {size.size_text}, but TAO's default scales train it at short sides from {low} to "
-            f"{high}. To train near its size, put these in dataset.augmentation:",
-            (f"{key}: {value}" for key, value in training_scales(size).items()),
-        )

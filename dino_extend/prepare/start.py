@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from dino_extend.checkpoint.store import Checkpoint, find_remaps
+from dino_extend.checkpoint.stored_size import stored_size, with_stored_size
 from dino_extend.checkpoint.surgery import add_classes, with_names, with_only_classes
 from dino_extend.core.classes import (
     BACKGROUND,
     MAX_CLASSES,
     check_names,
     display_names,
+    find_class,
     is_background,
     name_key,
     short_list,
@@ -20,7 +22,6 @@ from dino_extend.core.findings import Findings
 from dino_extend.data.source import Source
 from dino_extend.prepare.class_advice import fewer_classes, lacking_classes, unnamed_classes
 from dino_extend.prepare.class_names import Vocabulary, listed_classes, names_from_data
-from dino_extend.prepare.stored_size import stored_size, with_stored_size
 
 
 @dataclass(frozen=True)
@@ -165,9 +166,7 @@ class StartChooser:
             names = next((old + new for new in self._further_classes(old) if len(new) == count), None)
         if not names or self._lacking(names):
             return None
-        grown = add_classes(with_names(base, names[: base.num_classes]), names[base.num_classes :])
-        if size := stored_size(base):  # with untrained classes, it would pass for a remap's default
-            grown = with_stored_size(grown, size)
+        grown = with_named_classes(with_names(base, names[: base.num_classes]), names[base.num_classes :])
         return Start(grown, names, named_by_data=None in known)
 
     def _expects_new_class(self, base: Checkpoint, remaps: Sequence[Checkpoint]) -> bool:
@@ -185,6 +184,13 @@ class StartChooser:
         listings = [(source, listed_classes(source, self.vocabulary)) for source in self.sources]
         self.findings.error("unnamed_rows", unnamed_classes(checkpoint, self.num_classes, listings))
         return Start(checkpoint, display_names(checkpoint.metadata.classes), settled=False)
+
+
+def with_named_classes(checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
+    """With an untrained class for each of these that it lacks, as `remap` would add it."""
+    lacking = [name for name in names if find_class(checkpoint.metadata.classes, name) is None]
+    grown, size = add_classes(checkpoint, lacking), stored_size(checkpoint)
+    return with_stored_size(grown, size) if size else grown  # with untrained classes, it would pass for a default
 
 
 def _inherit_names(remap: Checkpoint, base: Checkpoint) -> Checkpoint:

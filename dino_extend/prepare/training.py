@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from dino_extend.checkpoint.add_on_file import open_extended
 from dino_extend.checkpoint.architecture import architecture_from_spec
 from dino_extend.checkpoint.detector import architecture_of, contradictions
-from dino_extend.checkpoint.store import Checkpoint, open_checkpoint
+from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.checkpoint.stored_size import published_size
 from dino_extend.core.classes import read_class_names, require_class
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings
@@ -29,13 +31,14 @@ from dino_extend.prepare.alignment import (
 from dino_extend.prepare.checks import summarise_classes, try_transforms
 from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.prepare.evidence import check_by_evidence
-from dino_extend.prepare.input_size import check_input_size
+from dino_extend.prepare.input_size import check_input_size, size_to_train_at
 from dino_extend.prepare.negatives import holds_negatives, with_negatives
 from dino_extend.prepare.parents import check_parents
 from dino_extend.prepare.report import Report, summarise_source
-from dino_extend.prepare.start import Start, StartChooser
-from dino_extend.retention.cache import cache_folder
-from dino_extend.retention.strategy import Retention, strategy_of
+from dino_extend.prepare.start import Start, StartChooser, with_named_classes
+from dino_extend.retention.auto import Choice, first_choice
+from dino_extend.retention.disk_cache import cache_folder
+from dino_extend.retention.strategy import STRATEGIES, Retention
 from dino_extend.spec import DataSource, Spec
 from dino_extend.spec.values import keeps_old_classes
 
@@ -48,7 +51,7 @@ class Experiment:
 
     checkpoint: Checkpoint | None
     classes: list[str]
-    preprocessing: Preprocessing
+    training_size: Preprocessing
     train: ImageSet  # the training sources, then the replay sources
     replay: np.ndarray  # (training images,) bool
     val: ImageSet | None
@@ -58,6 +61,13 @@ class Experiment:
     baseline_preprocessing: Preprocessing  # what suits the starting model, so that a loss from another size shows
     former_train: ImageSet  # this and the next are as earlier releases knew them, with no source taken as negatives
     former_val: ImageSet | None
+    choice: Choice  # of the mode, as far as it can be made without the teacher
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """The result's. A frozen base keeps its own size."""
+        is_frozen = not self.retention.trains_old_weights
+        return self.training_size.sized_as(self.baseline_preprocessing) if is_frozen else self.training_size
 
 
 def prepare_training(spec: Spec) -> Experiment:
@@ -89,7 +99,6 @@ def prepare(
     start = _choose_start(
         spec, checkpoint, StartChooser(deciding, vocabulary, spec.dataset.num_classes, findings), trains
     )
-    preprocessing = spec.preprocessing(start.checkpoint.metadata.preprocessing if start.checkpoint else None)
 
     stated = [align(source, start.classes, vocabulary, findings) for source in sources]
     aligned = [with_negatives(part, start.classes, findings) for part in stated]
@@ -99,15 +108,23 @@ def prepare(
     checks.check_leaks(sources, findings)
     replay = np.repeat([part.source.role == "replay" for part in trained], [len(part.images) for part in trained])
     kept, held_out = _hold_out(trained, spec)
-    retention = strategy_of(spec)(spec, start.checkpoint, start.classes, train.select(kept), replay[kept].astype(bool))
-    if trains:
+    choice = Choice("distill")
+    if start.settled and trains and not vocabulary.lacking(deciding, start.classes):
+        with findings.catching("discards_add_on"):
+            choice = first_choice(spec, start.checkpoint, train)
+    elif spec.train.retention.mode != "auto":
+        choice = Choice(spec.train.retention.mode)
+    strategy = STRATEGIES[choice.mode]
+    retention = strategy(spec, start.checkpoint, start.classes, train.select(kept), replay[kept].astype(bool))
+    preprocessing = spec.preprocessing(size_to_train_at(retention))
+    if trains and not choice.needs_evidence:
         retention.check_spec(findings)
     baseline = preprocessing
     if start.settled:
         _check_against_model(retention, start, aligned, vocabulary, preprocessing, findings)
     if start.settled and start.checkpoint:
         with findings.catching("checkpoint"):
-            baseline = check_input_size(start.checkpoint, aligned, spec, preprocessing, findings)
+            baseline = check_input_size(retention, aligned, preprocessing, findings)
     if start.settled and trained and not vocabulary.lacking(deciding, start.classes):
         _check_something_to_learn(train, deciding, findings)
         check_parents(spec, start, vocabulary, findings)
@@ -135,6 +152,7 @@ def prepare(
         train.select(held_out),
         baseline,
         *former,
+        choice,
     )
     return experiment, aligned
 
@@ -162,8 +180,11 @@ def _hold_out(trained: Sequence[Aligned], spec: Spec) -> tuple[np.ndarray, np.nd
 def _choose_start(spec: Spec, path: Path | None, chooser: StartChooser, trains: bool) -> Start:
     with chooser.findings.catching("checkpoint"):
         if path is None:
-            return chooser.without_detector(read_class_names(spec.model.classes) if spec.model.classes else ())
-        checkpoint = open_checkpoint(path, spec.model.classes)
+            return chooser.without_detector(
+                [*read_class_names(spec.model.classes), *spec.model.add_classes] if spec.model.classes else ()
+            )
+        checkpoint = open_extended(path, spec.model.classes, (spec.train if trains else spec.evaluate).add_ons)
+        checkpoint = with_named_classes(checkpoint, spec.model.add_classes) if trains else checkpoint
         if trains and (
             spec.train.fresh_classes or (not keeps_old_classes(spec) and chooser.asks_for_fewer(checkpoint))
         ):
@@ -186,7 +207,7 @@ def _check_against_model(
         message = f"dataset.num_classes is {spec.dataset.num_classes}, but the model has {len(start.classes)} classes."
         findings.note("spec_contradiction", f"{message} The model's number is used.")
     _check_thresholds(spec, start.classes, findings)
-    if retention.framework == "TAO":
+    if retention.layout.framework == "TAO":
         note_ids_for_tao(aligned, len(start.classes), findings)
     for part in aligned:
         if not part.source.is_trained_on:
@@ -201,7 +222,9 @@ def _check_against_model(
             num_queries = architecture_from_spec(spec.model, len(start.classes)).num_queries
         for part in aligned:
             checks.check_box_counts(part, num_queries, findings)
-        check_by_evidence(start, aligned, spec, preprocessing, findings, frozen=not retention.trains_old_weights)
+        is_frozen, own_size = not retention.trains_old_weights, start.checkpoint and published_size(start.checkpoint)
+        size = preprocessing.sized_as(own_size) if is_frozen and own_size else preprocessing
+        check_by_evidence(start, aligned, spec, size, findings, frozen=is_frozen)
 
 
 def _check_thresholds(spec: Spec, classes: Sequence[str], findings: Findings) -> None:

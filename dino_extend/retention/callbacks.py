@@ -1,7 +1,6 @@
 """The Lightning callbacks that turn the optimizer's weights into the final ones: averaging, and the head refit."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from itertools import chain
 from typing import Any
 
@@ -9,14 +8,7 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
-from dino_extend.core.preprocessing import Preprocessing
-from dino_extend.core.progress import working
-from dino_extend.data.dataset import Supervision
 from dino_extend.lightning_bases import Callback
-from dino_extend.models import Detector
-from dino_extend.retention.cache import FeatureCache
-from dino_extend.retention.head_tuning import HeadTuning
-from dino_extend.retention.refit import refit
 
 RECENCY = 5  # step t counts in proportion to about t ** RECENCY, so the window grows with the run
 
@@ -42,7 +34,7 @@ class WeightAveraging(Callback):
         self.steps = 0
         weights = self._weights().items()
         self.starts = {name: weight.clone() for name, weight in weights if start_share and name in anchored}
-        self._aside: dict[str, Tensor] = {}  # the averages or the optimizer's weights: whichever the model lacks
+        self._other_set: dict[str, Tensor] = {}  # the averages or the optimizer's weights: whichever the model lacks
         self._model_holds_averages = True
 
     def on_train_batch_start(self, *_: Any) -> None:
@@ -57,16 +49,16 @@ class WeightAveraging(Callback):
     @torch.no_grad()
     def update(self) -> None:
         """Call after each optimizer step. Lightning has no callback hook there."""
-        if self.min_rate == 1 and not (self.starts or self._aside):  # a copy would only repeat the weights
+        if self.min_rate == 1 and not (self.starts or self._other_set):  # a copy would only repeat the weights
             return
         self.steps += 1
         weights = self._weights()
-        self._aside = self._aside or {name: weight.clone() for name, weight in weights.items()}
+        self._other_set = self._other_set or {name: weight.clone() for name, weight in weights.items()}
         for name, start in self.starts.items():
             self.starts[name] = start = start.to(weights[name].device)
             weights[name] = weights[name].lerp(start, self.start_share)
         rate = max(self.min_rate, (RECENCY + 1) / (self.steps + RECENCY))
-        torch._foreach_lerp_(list(self._aside.values()), list(weights.values()), rate)
+        torch._foreach_lerp_(list(self._other_set.values()), list(weights.values()), rate)
 
     def swap_in(self) -> None:
         """Load the averages into the model."""
@@ -83,20 +75,20 @@ class WeightAveraging(Callback):
         state = self.model.state_dict()
         if not self._model_holds_averages:
             model, tensors = self.model, self.tensors()
-            averages = {tensors[name]: average for name, average in self._aside.items()}
+            averages = {tensors[name]: average for name, average in self._other_set.items()}
             # A tied weight has several names.
             names = chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
             state |= {name: averages[weight] for name, weight in names if weight in averages}
         return state
 
     def resume_state(self) -> dict[str, Any]:
-        unaveraged = self._weights() if self._aside and not self._model_holds_averages else self._aside
+        unaveraged = self._weights() if self._other_set and not self._model_holds_averages else self._other_set
         return {"steps": self.steps, "unaveraged": [weight.clone() for weight in unaveraged.values()]}
 
     def resume(self, state: Mapping[str, Any]) -> None:
         """The model must hold the averages that were saved with `state`."""
         self.steps = state.get("steps", 0)
-        self._aside = dict(zip(self._weights(), state.get("unaveraged", ()), strict=False))
+        self._other_set = dict(zip(self._weights(), state.get("unaveraged", ()), strict=False))
         self._model_holds_averages = True
 
     def tensors(self) -> dict[str, Tensor]:
@@ -109,62 +101,42 @@ class WeightAveraging(Callback):
     @torch.inference_mode(False)  # validation swaps too, and training must be able to change the result
     def _swap(self) -> None:
         weights = self._weights()
-        for name, other in self._aside.items():
-            self._aside[name] = weights[name].clone()
+        for name, other in self._other_set.items():
+            self._other_set[name] = weights[name].clone()
             weights[name].copy_(other)
         self._model_holds_averages = not self._model_holds_averages
 
 
 class HeadRefit(Callback):
-    """Tunes the averaged model's head and refits its output layers when training ends. A longer run undoes both.
+    """Refits the averaged model's output layers when training ends. A longer run undoes that.
 
     List it before `averaging`, so that the refit is undone before the averages are swapped out.
     """
 
-    def __init__(
-        self,
-        detector: Detector,
-        averaging: WeightAveraging,
-        class_ids: Sequence[int],
-        supervision: Callable[[], Supervision],
-        preprocessing: Preprocessing,
-        features: FeatureCache | None = None,
-    ) -> None:
-        self.detector, self.averaging, self.class_ids = detector, averaging, class_ids
-        self.supervision, self.preprocessing, self.features = supervision, preprocessing, features
-        self.tuning: HeadTuning | None = None  # set when training starts, in a mode that has it
-        self._replaced: dict[str, Tensor] = {}  # the head's tensors as they were before, by their names within it
+    def __init__(self, averaging: WeightAveraging, refit: Callable[[], None] | None) -> None:
+        self.averaging, self.refit = averaging, refit
+        self._replaced: dict[str, Tensor] = {}  # the tensors as they were before, by name
 
+    @torch.no_grad()
     def on_train_batch_start(self, *_: Any) -> None:
-        with torch.no_grad():
-            for name, tensor in self._replaced.items():
-                self.detector.newest_head.get_parameter(name).copy_(tensor)
+        weights = self.averaging.tensors() if self._replaced else {}
+        for name, tensor in self._replaced.items():
+            # Resume records 1 and 2 name a tensor within its head.
+            weights[min((full for full in weights if f".{full}".endswith(f".{name}")), key=len)].copy_(tensor)
         self._replaced = {}
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         is_last_of_run = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
         if is_last_of_run or trainer.global_step == trainer.max_steps:
-            self.apply(trainer.global_step)
+            self.apply()
 
-    def apply(self, steps_trained: int) -> None:
+    def apply(self) -> None:
         self.averaging.swap_in()
-        if self.class_ids and not self._replaced:
-            parameters = dict(self.detector.newest_head.named_parameters())
-            before = {name: tensor.detach().clone() for name, tensor in parameters.items()}
-            with working("Refitting the new classes"), self._features() as features:
-                if self.tuning and features:
-                    self.tuning.run(self.detector, features, self.class_ids, steps_trained)
-                refit(self.detector, self.supervision(), self.preprocessing, self.class_ids, features)
-            self._replaced = {name: old for name, old in before.items() if not torch.equal(old, parameters[name])}
-
-    @contextmanager
-    def _features(self) -> Iterator[FeatureCache | None]:
-        """A student's own features are of no use to a later run, so they are not kept."""
-        if self.tuning is None:
-            yield self.features
-            return
-        with self.tuning.teacher_features.cache.temporary() as cache:
-            yield FeatureCache(self.detector, "decoder", "student", cache)
+        if self.refit and not self._replaced:
+            weights = self.averaging.tensors()
+            before = {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
+            self.refit()
+            self._replaced = {name: old for name, old in before.items() if not torch.equal(old, weights[name].cpu())}
 
     def resume_state(self) -> dict[str, Tensor]:
         return self._replaced

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from dino_extend.core.devices import map_across_ranks
 from dino_extend.core.progress import with_progress
 from dino_extend.data.images import UnreadableImageError, open_image
-from dino_extend.models import Detector
+from dino_extend.models.protocol import Network
 from dino_extend.retention.teacher import Teacher
 
 MAX_IMAGES = 128
@@ -29,7 +29,7 @@ class Projection:
     matrices: Mapping[Tensor, Tensor]  # (inputs, inputs), by the weight whose updates it multiplies
 
     @staticmethod
-    def of(student: Detector, teacher: Teacher, paths: Sequence[Path]) -> "Projection":
+    def of(student: Network, teacher: Teacher, paths: Sequence[Path]) -> "Projection":
         """`paths` show the old domain. All ranks must call this together, and get the first one's result."""
         (matrices,) = map_across_ranks(lambda share: [_matrices(teacher, each) for each in share], [paths[:MAX_IMAGES]])
         weights = {name: layer.weight for name, layer in student.projected_layers().items() if name in matrices}
@@ -51,8 +51,7 @@ class Projection:
 
 @torch.no_grad()
 def _matrices(teacher: Teacher, paths: Sequence[Path]) -> dict[str, Tensor]:
-    model, moments = teacher.load(), dict[str, Tensor]()
-    features = teacher.features(model, "decoder")
+    model, moments = teacher.load_base(), dict[str, Tensor]()
 
     def add(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         rows = (inputs[0].movedim(1, -1) if isinstance(layer, nn.Conv2d) else inputs[0]).flatten(0, -2)
@@ -63,8 +62,7 @@ def _matrices(teacher: Teacher, paths: Sequence[Path]) -> dict[str, Tensor]:
             hooks.enter_context(layer.register_forward_pre_hook(partial(add, name)))
         for path in with_progress(paths, "Measuring the old domain"):
             with suppress(UnreadableImageError):  # training reports an unreadable image
-                image = teacher.preprocessing(open_image(path))[None].to(teacher.device)
-                model.forward_from(image, features.of_batch(image, None))
+                model(teacher.preprocessing(open_image(path))[None].to(teacher.device))
     return {name: _shrinkage(moment).cpu() for name, moment in moments.items()}
 
 

@@ -167,23 +167,6 @@ def with_pseudo_labels(real: Supervision, labels: PseudoLabels) -> Supervision:
     )
 
 
-def only_classes(images: ImageSet, class_ids: Sequence[int], negatives: np.ndarray) -> Supervision:
-    """For a branch, which numbers its own classes from 0. `class_ids` are in rising order."""
-    kept = np.isin(images.class_ids, class_ids)
-    own = replace(
-        images,
-        coverage=images.coverage[:, list(class_ids)],
-        starts=np.concatenate([[0], kept.cumsum()])[images.starts],
-        boxes=images.boxes[kept],
-        class_ids=np.searchsorted(class_ids, images.class_ids[kept]),
-        crowd=images.crowd[kept],
-    )
-    # An image that is labelled for none of these classes has nothing to teach them.
-    negatives = negatives[:, list(class_ids)]
-    useful = np.flatnonzero(((own.coverage != Coverage.UNLABELLED) | negatives).any(1))
-    return as_labelled(own.select(useful), negatives[useful])
-
-
 def absent_classes(images: ImageSet, labels: PseudoLabels) -> list[int]:
     """The old classes of which neither the labels nor the teacher find more than a few objects."""
     real = images.box_counts()

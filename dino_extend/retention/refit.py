@@ -20,10 +20,8 @@ from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.progress import with_progress
 from dino_extend.data.dataset import Supervision
 from dino_extend.data.images import UnreadableImageError, open_image
-from dino_extend.models import Detector
 from dino_extend.models.layers import evaluating, inverse_sigmoid
-from dino_extend.models.protocol import OutputLayers
-from dino_extend.retention.cache import FeatureCache
+from dino_extend.models.protocol import Network, OutputLayers
 
 MAX_IMAGES = 256
 BEST_QUERIES = 50  # per image: the top queries by new-class score, plus the top by any score
@@ -66,18 +64,16 @@ def choose_images(supervision: Supervision, class_ids: Sequence[int]) -> list[in
 
 @torch.no_grad()
 def query_features(
-    detector: Detector,
+    detector: Network,
     supervision: Supervision,
     index: int,
     preprocessing: Preprocessing,
     class_ids: Sequence[int],
-    cache: FeatureCache | None = None,
 ) -> QueryFeatures:
     """`detector` must be in evaluation mode."""
     image = open_image(supervision.images.path(index))
     pixels = preprocessing(image).to(detector.output_layers().classes.weight.device)
-    frozen = cache.of_batch(pixels[None], None) if cache else None
-    logits, boxes, class_inputs, box_inputs = detector.head_features(pixels, frozen)
+    logits, boxes, class_inputs, box_inputs = detector.head_features(pixels)
     rankings = torch.stack([logits[:, list(class_ids)].amax(1), logits.amax(1)])
     kept = rankings.topk(min(BEST_QUERIES, len(logits))).indices.unique()
     with_ones = F.pad(torch.cat([box_inputs, class_inputs[None]])[:, kept], (0, 1), value=1)
@@ -89,15 +85,13 @@ def query_features(
     )
 
 
-def score_correction(features: Sequence[QueryFeatures], class_id: int, by_iou: bool) -> Tensor:
+def score_correction(features: Sequence[QueryFeatures], class_id: int) -> Tensor:
     """(width + 1,) to add to the class's weights and bias. Its objects keep their mean logit, and so their scores."""
     examples = (_examples(queries, class_id) for queries in features)
-    inputs, logits, overlaps = (torch.cat(column).double() for column in zip(*examples, strict=True))
-    is_best = overlaps > 0
+    inputs, logits, wanted = (torch.cat(column).double() for column in zip(*examples, strict=True))
+    is_best = wanted > 0
     if is_best.sum() < MIN_OBJECTS:
         return inputs.new_zeros(inputs.shape[1])
-    # About the share of COCO's IoU thresholds that the box passes, which is the best ranking for AP.
-    wanted = ((overlaps - 0.45) / 0.5).clamp(0, 1) if by_iou else is_best.double()
     fitted = _logistic_regression(torch.cat([inputs, logits[:, None]], dim=1), logits, wanted)
     correction = fitted[:-1] / (1 + fitted[-1]).clamp(min=1)
     correction[-1] -= (inputs[is_best] @ correction).mean()
@@ -105,7 +99,7 @@ def score_correction(features: Sequence[QueryFeatures], class_id: int, by_iou: b
 
 
 def _examples(queries: QueryFeatures, class_id: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Inputs, logits and IoUs (0 but for the best query on an object), for the queries whose target is known."""
+    """Inputs, logits and whether it is the best query on an object, for the queries whose target is known."""
     labels, logits = queries.labels.where(queries.labels.class_ids == class_id), queries.logits[:, class_id]
     pairs = queries.boxes[:, None], labels.boxes
     overlaps = iou(*pairs) * ~labels.ignored  # (K, objects)
@@ -114,7 +108,7 @@ def _examples(queries: QueryFeatures, class_id: int) -> tuple[Tensor, Tensor, Te
     wanted = torch.zeros(len(logits), dtype=torch.bool).index_fill(0, best, True)
     in_crowd = ((box_ioa(*pairs) > MATCH_IOU) & labels.ignored).any(1)
     known = wanted | (queries.exhaustive[class_id] & ~in_crowd)
-    return queries.class_inputs[known], logits[known], (F.pad(overlaps, (0, 1)).amax(1) * wanted)[known]
+    return queries.class_inputs[known], logits[known], wanted[known]
 
 
 def _logistic_regression(inputs: Tensor, offsets: Tensor, wanted: Tensor) -> Tensor:
@@ -183,11 +177,10 @@ def _solve(equations: Equations) -> Tensor:
 
 
 def refit(
-    detector: Detector,
+    detector: Network,
     supervision: Supervision,
     preprocessing: Preprocessing,
     class_ids: Sequence[int],
-    cache: FeatureCache | None = None,
 ) -> None:
     """Correct the scores and the boxes of these classes. All ranks must call this together."""
 
@@ -195,26 +188,23 @@ def refit(
         features: list[QueryFeatures | None] = [None] * len(images)
         for place, index in enumerate(with_progress(images, "Refitting the new classes")):
             with suppress(UnreadableImageError):  # training has already reported an unreadable image
-                features[place] = query_features(detector, supervision, index, preprocessing, class_ids, cache)
+                features[place] = query_features(detector, supervision, index, preprocessing, class_ids)
         return features
 
     with evaluating(detector):
         features = map_across_ranks(extract, choose_images(supervision, class_ids))
     # Weights that have diverged are reported when they are next used.
     if usable := [one for one in features if one and one.logits.isfinite().all() and one.boxes.isfinite().all()]:
-        # A branch has NMS, so its scores need not be spent on telling duplicates apart.
-        correct_layers(detector.output_layers(), usable, class_ids, by_iou=detector.has_branches)
+        correct_layers(detector.output_layers(), usable, class_ids)
 
 
 @torch.no_grad()
-def correct_layers(
-    layers: OutputLayers, features: Sequence[QueryFeatures], class_ids: Sequence[int], by_iou: bool
-) -> None:
+def correct_layers(layers: OutputLayers, features: Sequence[QueryFeatures], class_ids: Sequence[int]) -> None:
     """A frozen layer stays as it is."""
     class_layer, box_layer = layers.classes, layers.boxes
     if class_layer.weight.requires_grad:
         for class_id in class_ids:
-            correction = score_correction(features, class_id, by_iou).to(class_layer.weight)
+            correction = score_correction(features, class_id).to(class_layer.weight)
             class_layer.weight[class_id] += correction[:-1]
             class_layer.bias[class_id] += correction[-1]
     if box_layer and box_layer.weight.requires_grad:

@@ -1,28 +1,31 @@
 """The teacher: the starting model as it was before its new classes were added. Its detections are cached."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from dino_extend.checkpoint.detector import architecture_of, teacher_detector
+from dino_extend.checkpoint.detector import architecture_of, build_detector, build_extended, build_network
 from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.checkpoint.surgery import base_of, trained_part
 from dino_extend.core.detections import Detections
 from dino_extend.core.devices import map_across_ranks
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.evaluation.predict import predict_each
-from dino_extend.models import Detector
-from dino_extend.models.architecture import BranchDepth
-from dino_extend.retention.cache import SAMPLE_SIDE, Cache, FeatureCache, content_key
+from dino_extend.models.protocol import Network
+from dino_extend.retention.cache import FeatureCache
+from dino_extend.retention.disk_cache import Cache, content_key
 from dino_extend.spec import Spec
 
 SECOND_VIEW_SCALE = 0.9
+SAMPLE_SIDE = 128
 
 
 class SecondView(Preprocessing):
@@ -42,27 +45,29 @@ class Teacher:
     cache: Cache
     workers: int = 0
     precision: str = "fp32"  # training's. Detections are always computed in fp32
+    keeps_outputs: bool = False  # in the cache, for the validation of a student that has the same base
 
     @cached_property
-    def key(self) -> str:
-        """Names the weights and the settings that decide its outputs."""
+    def base_key(self) -> str:
+        """Names the base's weights and the settings that decide its outputs, whatever has been added to it."""
         assert self.checkpoint is not None
-        parts = [self.checkpoint.fingerprint, architecture_of(self.checkpoint, self.spec.model)]
-        if self.checkpoint.metadata.backbone:  # its code is not in the file, so only its outputs show a change
-            image = torch.randn(3, SAMPLE_SIDE, SAMPLE_SIDE, generator=torch.Generator().manual_seed(0))
-            with torch.no_grad():
-                maps = teacher_detector(self.checkpoint, self.spec.model).frozen_features(image, "encoder")
+        base = base_of(self.checkpoint)
+        heads = (tensor.float().numpy().tobytes() for key, tensor in base.tensors.items() if base.layout.role_of(key))
+        parts = [self.checkpoint.base_fingerprint, *heads, architecture_of(base, self.spec.model)]
+        if base.metadata.backbone:  # its code is not in the file, so only its outputs show a change
+            image = torch.randn(1, 3, SAMPLE_SIDE, SAMPLE_SIDE, generator=torch.Generator().manual_seed(0))
+            maps = self.load_base().cpu().feature_maps(image, "backbone")
             parts += [f"{level.abs().mean():.3g} {level.std():.3g}" for level in maps]
         return content_key(*parts)
 
-    def load(self) -> Detector:
-        """A frozen copy of the model, on the device."""
+    def load_base(self) -> Network:
+        """A frozen copy without any add-ons, on the device."""
         assert self.checkpoint is not None
-        return teacher_detector(self.checkpoint, self.spec.model).requires_grad_(False).to(self.device)
+        return build_network(base_of(self.checkpoint), self.spec.model).requires_grad_(False).to(self.device)
 
-    def features(self, detector: Detector, depth: BranchDepth) -> FeatureCache:
-        """For a `detector` whose frozen part is the teacher's."""
-        return FeatureCache(detector, depth, self.key, self.cache, self.precision)
+    def features(self, *, for_training: bool) -> FeatureCache:
+        """Validation's are in fp32, so that its detections are those of the loaded model."""
+        return FeatureCache(self.base_key, self.cache, self.precision if for_training else None)
 
     def detect(self, paths: Sequence[Path], count: int, min_score: float, progress: str) -> list[Detections]:
         """Each image's top `count` detections. The ranks share the work, so all must call this together.
@@ -87,23 +92,26 @@ class Teacher:
         ]
 
     def _detect(self, paths: Sequence[Path], count: int, min_score: float, progress: str) -> list[Detections]:
-        settings = (self.key, self.preprocessing, self.device.type, count, min_score)
+        assert self.checkpoint is not None
+        metadata = self.checkpoint.metadata
+        add_ons = (self.checkpoint.fingerprint, metadata.add_ons, metadata.replaces) if metadata.add_ons else ()
+        settings = (self.base_key, add_ons, self.preprocessing, self.device.type, count, min_score)
         keys = [content_key(settings, _contents(path)) for path in paths]
         known = {key: _from_entry(entry) for key in keys if (entry := self.cache.get("detections", key))}
         if missing := {key: path for key, path in zip(keys, paths, strict=True) if key not in known}:
-            results = predict_each(
-                self.load(),
-                list(missing.values()),
-                self.preprocessing,
-                count=count,
-                batch_size=self.spec.dataset.batch_size,
-                workers=self.workers,
-                progress=progress,
-            )
-            for key, result in zip(missing, results, strict=True):
-                if not isinstance(result, DinoExtendError):
-                    known[key] = result.above(min_score)
-                    self.cache.put("detections", key, _to_entry(known[key]))
+            build = build_extended if self.keeps_outputs else build_detector
+            model = build(trained_part(self.checkpoint), self.spec.model).to(self.device)
+            options: dict[str, Any] = {
+                "count": count,
+                "batch_size": self.spec.dataset.batch_size,
+                "workers": self.workers,
+            }
+            with model.caching(self.features(for_training=False)) if self.keeps_outputs else nullcontext():
+                results = predict_each(model, list(missing.values()), self.preprocessing, progress=progress, **options)
+                for key, result in zip(missing, results, strict=True):
+                    if not isinstance(result, DinoExtendError):
+                        known[key] = result.above(min_score)
+                        self.cache.put("detections", key, _to_entry(known[key]))
         return [known.get(key, Detections.empty()) for key in keys]
 
 

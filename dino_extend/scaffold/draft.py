@@ -22,7 +22,7 @@ _COMMENTS = {
     "dataset.infer_data_sources.image_dir": "what `inference` runs on",
     "train.fresh_classes": "the checkpoint's classes that the data lacks are dropped",
     "train.optim.lr_steps": "the learning rates drop to a tenth after this epoch",
-    "train.retention.mode": "distill if the images show every old class, else exact; off is plain fine-tuning",
+    "train.retention.mode": "exact trains an add-on; distill and off train the network itself",
 }
 
 
@@ -51,7 +51,7 @@ class Draft:
                 "optim": ({} if self.has_own_rates else {"lr": 2e-4, "lr_backbone": 2e-5}) | {"lr_steps": [11]},
                 "retention": {"mode": "off" if self.fresh_classes else "auto"},
             },
-            "evaluate": {"checkpoint": Reference("${results_dir}/train/dino_model_latest.pth")},
+            "evaluate": {"checkpoint": Reference("${results_dir}/train/dino_model_final.pth")},
             "inference": {"checkpoint": Reference("${evaluate.checkpoint}")},
         }
         added = short_quoted(self.new_classes)

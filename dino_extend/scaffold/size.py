@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.checkpoint.stored_size import stored_size
 from dino_extend.core.classes import display_names
 from dino_extend.core.devices import pick_device
 from dino_extend.core.display import notice, warn
@@ -14,7 +15,6 @@ from dino_extend.data.source import Source
 from dino_extend.prepare.alignment import align
 from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.prepare.input_size import probe_checkpoint, training_scales
-from dino_extend.prepare.stored_size import stored_size
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,12 @@ class ModelSpec(Section):
 
     classes: ClassNames | None = None
     """The checkpoint's class names from class id 0: a file, a list, a comma list, `peoplenet` or `coco`."""
+    add_classes: CommaList[str] = Field(default=[])
+    """New classes for `train` to add, in place of running `remap`. One that the checkpoint has is left as it is."""
+    class_replaces: dict[str, CommaList[str]] = Field(default={})
+    """Maps an add-on's class to the classes whose label it removes from the same object."""
     class_parents: dict[str, str] = Field(default={})
-    """Maps a class to the old class that it is a kind of. Its boxes then count for that class too."""
+    """Maps a class to the old class that it is a subclass of. Its boxes then count for that class too."""
     pretrained_backbone_path: AbsolutePath | None = None
     """Backbone weights to start from, when there is no starting detector or its backbone is swapped."""
 
@@ -70,7 +74,8 @@ class ModelSpec(Section):
     num_select: PositiveInt = 300
     """Detections kept per image."""
     train_backbone: bool = True
-    """Whether the backbone is trained."""
+    """Whether the backbone is trained. Setting it to true asks mode `auto` to train the network. Unset: the mode
+    decides."""
     dropout_ratio: Fraction = 0.0
     """Dropout in the transformer."""
     drop_path_rate: Fraction | None = None

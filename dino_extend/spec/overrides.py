@@ -100,6 +100,12 @@ def path_override(key: str, path: str | Path) -> str:
     return f"{key}='{anchor(Path(path), escaped(Path.cwd()), key)}'"
 
 
+def with_paths(overrides: Sequence[str], key: str, paths: Sequence[Path]) -> list[str]:
+    """`overrides`, and then those that set the list `key` to paths given as arguments, if there are any."""
+    listed = [f"{key}=[]", *(path_override(f"{key}.{index}", path) for index, path in enumerate(paths))]
+    return [*([overrides] if isinstance(overrides, str) else overrides), *(listed if paths else ())]
+
+
 def merge(old: Any, new: Any) -> Any:
     """Mappings are merged key by key. Anything else is replaced."""
     if isinstance(old, dict) and isinstance(new, dict):

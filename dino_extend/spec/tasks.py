@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from dino_extend.spec.base import AbsolutePath, CommaList, Fraction, ModelPath, Section
+from dino_extend.spec.base import AbsolutePath, CommaList, Fraction, ModelPath, OneOrMore, Section
 
 SUGGESTED = "suggested"  # in place of a threshold
 MIN_TILE = 32
@@ -38,6 +38,8 @@ class PredictionSpec(Section):
 
     checkpoint: ModelPath | None = None
     """The detector to run."""
+    add_ons: OneOrMore[AbsolutePath] = Field(default=[])
+    """Add-on files to apply to it."""
     trt_engine: AbsolutePath | None = None
     """A TensorRT engine to run."""
     results_dir: AbsolutePath | None = None
@@ -80,6 +82,8 @@ class InferenceSpec(PredictionSpec):
     """Lowest score that is drawn and written."""
     suggested_thresholds: bool = False
     """Use the thresholds that training stored with the model. A class without one takes `conf_threshold`."""
+    only_classes: CommaList[str] = Field(default=[])
+    """Keep only the detections of these classes. Unset: all."""
     stride: PositiveInt = 1
     """Run on one frame in so many of a video."""
     color_map: dict[str, str] = Field(default={})
@@ -92,7 +96,9 @@ class ExportSpec(Section):
     """What `export` does."""
 
     checkpoint: ModelPath | None = None
-    """The detector to export. Unset: the latest of `train`."""
+    """The detector to export. Unset: the result of `train`."""
+    add_ons: OneOrMore[AbsolutePath] = Field(default=[])
+    """Add-on files to apply to it."""
     onnx_file: AbsolutePath | None = None
     """The file to write. Unset: the checkpoint's name with `.onnx`, in the output folder."""
     results_dir: AbsolutePath | None = None

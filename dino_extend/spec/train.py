@@ -13,7 +13,7 @@ class RetentionSpec(Section):
     """How the old classes are kept while new ones are learned."""
 
     mode: Literal["auto", "distill", "exact", "off"] = "auto"
-    """How to protect the old classes. `auto` is `exact` if images lack some or new boxes are few, else `distill`."""
+    """How to protect the old classes. `auto` is `exact`, unless the spec asks to train the network."""
     replay_sources: OneOrMore[DataSource] = Field(default=[])
     """More images of the old classes. They need only `image_dir`."""
     replay_negatives: bool = True
@@ -21,13 +21,13 @@ class RetentionSpec(Section):
     replay_holdout: Annotated[float, Field(ge=0, lt=1)] = 0.2
     """Share of the replay images that are not trained on, but used to check the result."""
     distill_weight: NonNegativeFloat = 1.0
-    """Weight of the loss on the teacher's features and queries. At 0, the teacher gives only pseudo-labels."""
+    """Weight of the loss that holds the student to its teacher on replay images. At 0, there are only pseudo-labels."""
     confirm_labels: bool = True
     """A teacher's detection is a pseudo-label only if it is also detected in the mirrored, slightly smaller image."""
     branch_depth: Literal["auto", "decoder", "encoder", "backbone"] = "auto"
-    """The first part of which `exact` trains its own copy. `auto` probes for the shallowest branch that learns."""
+    """The first part of a DINO of which a new add-on is a copy. `auto` is a dense head on the backbone's maps."""
     cached_views: NonNegativeInt | None = None
-    """Fixed views of each image on which a branch trains; 0 augments afresh, uncached. Unset: 2, or 0 if you set
+    """Fixed views of each image on which an add-on trains; 0 augments afresh, uncached. Unset: 2, or 0 if you set
     `transforms`, `plain_share` or `fixed_random_crop`."""
     cache_dir: AbsolutePath | None = None
     """Where the teacher's detections and the frozen features are cached. Unset: `cache` in `results_dir`."""
@@ -36,7 +36,7 @@ class RetentionSpec(Section):
     old_weight_share: Fraction = 0.1
     """In `distill`, the starting weights' fraction of the final average. Lower it to adapt more to new images."""
     refit: bool = True
-    """After the last step, tune the head (in `distill`) and refit the output layers to the new classes."""
+    """After the last step of `distill`, refit the output layers to the new classes."""
     write_labels: bool = False
     """Write the pseudo-labels, as COCO, to `model_labels.json` in the output folder."""
 
@@ -59,7 +59,7 @@ class OptimSpec(Section):
     lr_class_heads: NonNegativeFloat | None = None
     """Learning rate of the class heads. Unset: 10 times `lr` when old classes are kept, else `lr`."""
     lr_branch: NonNegativeFloat | None = None
-    """Learning rate of the new branch, except its class heads. Unset: 3 times `lr`."""
+    """Learning rate of an add-on, except its class heads. Unset: 3 times a set `lr`, or else the add-on's own."""
     momentum: Fraction = 0.9
     """Momentum of SGD."""
     weight_decay: NonNegativeFloat = 1e-4
@@ -110,6 +110,8 @@ class TrainSpec(Section):
 
     pretrained_model_path: ModelPath | None = None
     """The detector to start from: a file, a transformers folder or a hub id."""
+    add_ons: OneOrMore[AbsolutePath] = Field(default=[])
+    """Add-on files to apply to the starting detector. One whose classes have boxes in the data trains on."""
     fresh_classes: bool = False
     """Fine-tune to the data's own classes. The starting detector's others are dropped."""
     resume_training_checkpoint_path: AbsolutePath | None = None

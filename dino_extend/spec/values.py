@@ -9,7 +9,7 @@ from dino_extend.spec.experiment import Spec
 from dino_extend.spec.keys import FIELDS, is_within
 
 CLASS_HEAD_BOOST = 10.0  # a new class's weights must move far, and Adam's steps are small
-BRANCH_BOOST = 3.0  # a branch has nothing to forget
+BRANCH_BOOST = 3.0  # an add-on has nothing to forget
 WARMUP_STEPS = 10
 CACHED_VIEWS = 2
 TAO_DROP_PATH = 0.3
@@ -106,7 +106,7 @@ _STOPPING = Condition("train.early_stopping.patience")
 _DENOISING = Condition("model.use_dn", (True,))
 _RECIPE = Condition("dataset.augmentation.built_in", (True,))
 _OWN_BACKBONE = Condition(
-    "train.retention.branch_depth", ("auto", "backbone"), scope=Condition("train.retention.mode", ("exact",))
+    "train.retention.branch_depth", ("backbone",), scope=Condition("train.retention.mode", ("exact",))
 )
 
 # A key, and any key below it, applies if all of its conditions hold.
@@ -138,7 +138,7 @@ CONDITIONS: dict[str, tuple[Condition, ...]] = {
     "train.retention.confirm_labels": (_mode("distill"), _TEACHER),
     "train.retention.branch_depth": (_mode("exact"),),
     "train.retention.cached_views": (_mode("exact"),),
-    "train.retention.refit": (_mode("distill", "exact"), _TEACHER),
+    "train.retention.refit": (_mode("distill"), _TEACHER),
     "train.retention.write_labels": (_mode("distill"), _TEACHER),
 }
 

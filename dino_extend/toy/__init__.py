@@ -11,7 +11,6 @@ TRAIN_YAML = f"""\
 # Written by `dino-extend demo`, which replaces this file and results/train on every run.
 # To repeat the demo by hand, in this folder:
 #
-#   dino-extend remap detector.pth --add-class triangle
 #   dino-extend train -e train.yaml results_dir=mine
 #
 # Add train.retention.mode=off, with another results_dir, to see plain fine-tuning forget the squares.
@@ -29,9 +28,10 @@ dataset:
     scales: [{INPUT_SIDE}]
     train_random_resize: [{INPUT_SIDE}]
 model:
+  add_classes: [triangle]
   dn_number: 1
 train:
-  pretrained_model_path: detector_add_triangle.pth
+  pretrained_model_path: detector.pth
   num_epochs: 12
   keep_checkpoints: 0
   precision: fp32  # a tiny model gains nothing from half precision

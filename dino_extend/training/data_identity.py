@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from dino_extend.core.progress import with_progress
 from dino_extend.data.image_set import ImageSet
 
 IMAGE_DIGEST_LENGTH = 16  # hex digits; every checkpoint stores one for each training image
+SHORT_LENGTH, SAMPLE_SIZE = 8, 256  # of the digests by which an add-on knows its images
 _FILES_AT_ONCE = 256  # bounds both the queue and the wait after Ctrl-C
 
 
@@ -21,6 +23,7 @@ _FILES_AT_ONCE = 256  # bounds both the queue and the wait after Ctrl-C
 class DataIdentity:
     by_image: dict[str, list[str]]  # by path, a digest of the file and its labels for each time that it is listed
     former: str  # what earlier releases stored: a digest of the names and the labels, in their order
+    files: dict[str, str]  # by path, the short digest of the file alone
 
     @staticmethod
     def of(images: ImageSet, former: ImageSet) -> "DataIdentity":
@@ -29,11 +32,16 @@ class DataIdentity:
         rows = np.column_stack([images.boxes, images.class_ids, images.crowd]).astype("<f8") + 0
         rows = rows[np.lexsort([*rows.T, images.owners()])]
         paths, by_image = images.paths(), dict[str, list[str]]()
-        for index, contents in enumerate(_file_digests(paths)):
+        files = _file_digests(paths)
+        for index, contents in enumerate(files):
             digest = hashlib.sha256(contents.encode() + images.coverage[index].tobytes())
             digest.update(rows[images.span(index)].tobytes())
             by_image.setdefault(str(paths[index]), []).append(digest.hexdigest()[:IMAGE_DIGEST_LENGTH])
-        return DataIdentity(by_image, _former_digest(former))
+        return DataIdentity(
+            by_image,
+            _former_digest(former),
+            {str(path): one[:SHORT_LENGTH] for path, one in zip(paths, files, strict=True)},
+        )
 
     @cached_property
     def images(self) -> str:
@@ -43,6 +51,15 @@ class DataIdentity:
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(self.images.encode()).hexdigest()
+
+
+def short_digests(paths: list[Path]) -> list[str]:
+    return [digest[:SHORT_LENGTH] for digest in _file_digests(paths)]
+
+
+def sample_of(*digests: Iterable[str]) -> tuple[str, ...]:
+    """The lowest are a fair sample, and remain one when sets are joined."""
+    return tuple(sorted(set().union(*digests))[:SAMPLE_SIZE])
 
 
 def file_digest(path: Path) -> str:

@@ -14,29 +14,26 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from dino_extend.core.batch import Batch
 from dino_extend.core.detections import Detections
 from dino_extend.core.devices import gather, rank_and_count
-from dino_extend.core.display import logger, notice
+from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.core.findings import Findings
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.dataset import BatchPlan, BatchPlanner, Supervision, TrainingBatches, ValidationImages
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.transforms import KEY
 from dino_extend.data.user_dataset import LabelNames, UserDataset, label_names, write_source
 from dino_extend.lightning_bases import LightningDataModule
-from dino_extend.prepare import prepare_training
 from dino_extend.prepare.evidence import training_device
-from dino_extend.prepare.input_size import is_unknown, size_values
-from dino_extend.prepare.report import raise_on_errors
-from dino_extend.retention.cache import Cache, cache_folder
+from dino_extend.prepare.input_size import is_unknown
+from dino_extend.retention.disk_cache import Cache, cache_folder
 from dino_extend.retention.strategy import Retention, TrainingTargets
 from dino_extend.retention.teacher import Teacher
 from dino_extend.spec import Spec, SpecSource, load_spec
-from dino_extend.spec.migration import MODE_KEY, left_open, pin
+from dino_extend.spec.migration import pin
 from dino_extend.spec.overrides import path_override
 from dino_extend.spec.values import value_of
 from dino_extend.training.data_identity import DataIdentity, file_digest
-from dino_extend.training.hardware import choose_precision
 from dino_extend.training.loading import leave_signals_to_parent, worker_count
+from dino_extend.training.plan import Plan, make_plan
 
 
 class DinoDataModule(LightningDataModule):
@@ -72,41 +69,21 @@ class DinoDataModule(LightningDataModule):
         self.cache = cache or Cache(None if self._given.train.is_dry_run else cache_folder(self._given))
         self.seed = self._given.train.seed if self._given.train.seed >= 0 else secrets.randbits(31)
         self._start = (0, 0)  # the epoch, and the batches of it that are done
-        self._prepare(pinned or {})
+        self._take(make_plan(self._given, pinned or {}, self.cache))
 
-    def _prepare(self, pinned: Mapping[str, Any]) -> None:
-        self.pinned = left_open(self._given, pinned)  # with what `auto` decides; a resumed run keeps these values
-        self.spec = pin(self._given, self.pinned, "train")
-        self.experiment = prepare_training(self.spec)
-        logger.info("%s", self.experiment.report.without_errors())
-        self.experiment.report.raise_on_errors()
+    def _take(self, plan: Plan) -> None:
+        self.plan, self.spec, self.experiment = plan, plan.spec, plan.experiment
+        notice(str(plan))
         self._baseline: list[Detections] | None = None
         self._targets: TrainingTargets | None = None
         self._identities: tuple[DataIdentity, DataIdentity | None] | None = None
-        if is_unknown(self.experiment.checkpoint, self.spec):
-            is_stored_run = MODE_KEY in pinned  # which goes on at the size that it began with
-            size = self.experiment.preprocessing if is_stored_run else self.experiment.baseline_preprocessing
-            self._settle(size_values(size))
-        while decided := self.retention.decide(self.teacher):
-            self._settle(decided)
 
-    def _settle(self, values: Mapping[str, Any]) -> None:
-        """Make `values` part of the spec, for this run and for those that resume it."""
-        self.pinned |= left_open(self.spec, values)
-        self.spec, start, findings = pin(self.spec, values, "train"), self.experiment.checkpoint, Findings()
-        preprocessing = self.spec.preprocessing(start.metadata.preprocessing if start else None)
-        retention = self.retention.with_spec(self.spec)
-        retention.check_spec(findings)
-        raise_on_errors(findings)
-        self.experiment = replace(self.experiment, retention=retention, preprocessing=preprocessing)
-
-    def pin(self, values: Mapping[str, Any]) -> bool:
-        """Take on a stored run's values. True if that changes the spec."""
-        before = self.spec
-        if values and pin(self._given, values, "train") != before:
-            self._prepare(values)
-        self.pinned |= left_open(self._given, values)
-        return self.spec != before
+    def follow(self, stored: Mapping[str, Any]) -> bool:
+        """Take the plan of a stored run with these values, if it differs. True if it does."""
+        if not stored or pin(self._given, stored, "train") == self.spec:
+            return False
+        self._take(make_plan(self._given, stored, self.cache))
+        return True
 
     @property
     def retention(self) -> Retention:
@@ -114,9 +91,7 @@ class DinoDataModule(LightningDataModule):
 
     @property
     def teacher(self) -> Teacher:
-        checkpoint, preprocessing, device = self.experiment.checkpoint, self.experiment.preprocessing, self._device
-        precision = choose_precision(self.spec.train.precision, device)
-        return Teacher(checkpoint, self.spec, preprocessing, device, self.cache, self._workers, precision)
+        return self.plan.teacher(self.cache, self._device, self._workers)
 
     @property
     def identities(self) -> tuple[DataIdentity, DataIdentity | None]:
@@ -218,8 +193,8 @@ class DinoDataModule(LightningDataModule):
         self.seed, self._start = state_dict["seed"], state_dict["position"]
 
     def _check_ranks_agree(self) -> None:
-        """Each decided alone, and a probe on a GPU is not repeatable."""
-        first, *others = gather({rank_and_count()[0]: self.pinned})
+        """Each decided alone, and the teacher on a GPU is not repeatable."""
+        first, *others = gather({rank_and_count()[0]: self.plan.values})
         if differing := sorted({key for other in others for key in first | other if first.get(key) != other.get(key)}):
             raise DinoExtendError(f"The processes chose differently for {', '.join(differing)}. Set that in the spec.")
 
@@ -234,10 +209,14 @@ class DinoDataModule(LightningDataModule):
         return training_device(self.spec.train)
 
     def _batches(self, supervision: Supervision) -> TrainingBatches:
-        recipe, preprocessing = self.spec.dataset.augmentation, self.experiment.preprocessing
-        plain_share = value_of(self.spec, "dataset.augmentation.plain_share")
-        classes, views = self.retention.trained_classes, self.retention.fixed_views
-        return TrainingBatches(supervision, recipe, preprocessing, classes, plain_share, views)
+        recipe, size, served = (
+            self.spec.dataset.augmentation,
+            self.experiment.training_size,
+            self.experiment.preprocessing,
+        )
+        plain_share, views = value_of(self.spec, "dataset.augmentation.plain_share"), self.retention.fixed_views
+        model_size = None if served == size else served
+        return TrainingBatches(supervision, recipe, size, self.experiment.classes, plain_share, views, model_size)
 
     def _first_plans(self, images: ImageSet, count: int) -> list[BatchPlan]:
         """Continues into later epochs if the first has too few images."""

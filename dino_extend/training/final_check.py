@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from dino_extend.checkpoint.identical import identical_classes
 from dino_extend.core.detections import Detections
 from dino_extend.core.devices import map_across_ranks
 from dino_extend.core.display import warn
@@ -12,8 +13,8 @@ from dino_extend.core.progress import working
 from dino_extend.evaluation.agreement import SURVIVING
 from dino_extend.evaluation.comparison import Comparison, compare_detections
 from dino_extend.evaluation.held_out import HeldOut, check_held_out
-from dino_extend.evaluation.old_weights import has_same_old_weights
 from dino_extend.evaluation.predict import predict_each
+from dino_extend.training.earlier_data import check_earlier_data
 from dino_extend.training.module import DinoModule
 
 
@@ -25,10 +26,11 @@ def final_comparison(module: DinoModule) -> Comparison:
         experiment.train.select([]), experiment.classes, [], [], data.retention.old_ids
     )
     start = experiment.checkpoint
+    check_earlier_data(module)
     return replace(
         comparison,
         input_sizes=(experiment.baseline_preprocessing, experiment.preprocessing),
-        same_old_weights=start is not None and has_same_old_weights(start, module.to_checkpoint(), data.spec.model),
+        same_weights=identical_classes(start, module.to_checkpoint(), data.spec.model) if start else set(),
         held_out=_check_held_out(module, comparison) if comparison.old and experiment.held_out else None,
     )
 

@@ -12,11 +12,11 @@ from timm.layers import BatchNormAct2d, convert_sync_batchnorm
 from torch import Tensor, nn
 
 from dino_extend.core.devices import pick_device, warn_once
-from dino_extend.core.display import notice
+from dino_extend.core.display import notice, quiet
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.gpus import has_bf16, has_tensor_cores
-from dino_extend.models import Detector
 from dino_extend.models.layers import evaluating
+from dino_extend.models.protocol import Student
 from dino_extend.spec import Spec, TrainSpec
 from dino_extend.spec.dataset import DatasetSpec
 
@@ -51,6 +51,13 @@ def device_arguments(train: TrainSpec) -> dict[str, Any]:
         "num_nodes": nodes,
         "sync_batchnorm": accelerator == "cuda" and count * nodes > 1,
     }
+
+
+def process_count(train: TrainSpec) -> int:
+    with quiet():
+        arguments = device_arguments(train)
+    devices = arguments["devices"]
+    return arguments["num_nodes"] * (devices if isinstance(devices, int) else len(devices))
 
 
 def _launched() -> tuple[int, int] | None:
@@ -101,7 +108,7 @@ def precision_plugins(precision: str, device: torch.device) -> list[Any]:
     return [MixedPrecision("bf16-mixed", device.type)] if precision == "bf16" else []
 
 
-def needs_recompute(detector: Detector, spec: Spec, device: torch.device, precision: str) -> bool:
+def needs_recompute(detector: Student, spec: Spec, device: torch.device, precision: str) -> bool:
     share = HALF_PRECISION_SHARE if "16" in precision else 1
     activations = _max_pixels(spec.dataset) * _bytes_per_pixel(detector, device) * share
     weights = sum(parameter.nbytes for parameter in detector.parameters() if parameter.requires_grad)
@@ -115,7 +122,7 @@ def _max_pixels(dataset: DatasetSpec) -> int:
     return dataset.batch_size * longest * (longest if dataset.batch_size > 1 else max(recipe.scales))
 
 
-def _bytes_per_pixel(detector: Detector, device: torch.device) -> float:
+def _bytes_per_pixel(detector: Student, device: torch.device) -> float:
     """Activation memory, measured on a small image so that it holds for any backbone and frozen parts."""
     weights = {parameter.untyped_storage().data_ptr() for parameter in detector.parameters()}
     kept: dict[int, torch.UntypedStorage] = {}

@@ -14,7 +14,7 @@ from dino_extend.training.data_module import DinoDataModule
 
 Run = dict[str, Any]  # from `describe_run`; a checkpoint adds its "score" or its training state
 FORMAT_VERSION = 2  # 1 knew its data by file names
-TRAINING_DATA = "training data"
+TRAINING_DATA, STARTING_WEIGHTS = "training data", "starting weights"
 RUN_KEY = "dino_extend_optimizer"  # by this name, `remap` drops it with the rest of the optimizer's state
 _ARCHITECTURE = {
     *("backbone", "num_queries", "num_feature_levels", "return_interm_indices", "hidden_dim", "nheads"),
@@ -42,7 +42,7 @@ def describe_run(data: DinoDataModule, processes: int) -> Run:
     train, val = data.identities
     return {
         "format_version": FORMAT_VERSION,
-        "pinned": data.pinned,
+        "pinned": data.plan.values,
         "experiment": _experiment(data, processes),
         "settings": _settings(data.spec),
         "validation": val and val.digest,
@@ -74,12 +74,22 @@ def differences(stored: Run, run: Run, unreadable: Collection[str] = ()) -> list
     """The names of what differs. The images that had the digests `unreadable` may have been repaired."""
     former = run["former"] if stored["format_version"] == 1 else {}
     then, now = stored["experiment"], run["experiment"] | former
+    then = {STARTING_WEIGHTS: now[STARTING_WEIGHTS]} | then  # which earlier records lack
     differing = [name for name in run["experiment"] if then.get(name) != now[name]]
+    if "starting model" in differing and STARTING_WEIGHTS in differing:
+        differing.remove(STARTING_WEIGHTS)
     if TRAINING_DATA in differing and "images" in stored:
         before, after = (Counter(each["images"].split()) for each in (stored, run))
         if before.total() == after.total() and (before - after).keys() <= set(unreadable):
             differing.remove(TRAINING_DATA)
     return differing
+
+
+def has_other_data(stored: Run, run: Run, unreadable: Collection[str] = ()) -> bool:
+    """Whether this is the stored experiment again, after images were added or labels were fixed."""
+    differing = set(differences(stored, run, unreadable))
+    with_a_class = {"classes", STARTING_WEIGHTS} if "classes" in differing else set()
+    return TRAINING_DATA in differing and differing <= {TRAINING_DATA, "use of replay", *with_a_class}
 
 
 def is_same_validation(digest: str | None, run: Mapping[str, Any]) -> bool:
@@ -115,6 +125,7 @@ def _experiment(data: DinoDataModule, processes: int) -> dict[str, str | None]:
     backbone = backbone_identity(spec, experiment)
     return {
         "starting model": experiment.checkpoint.trained_fingerprint if experiment.checkpoint else _blueprint(spec),
+        STARTING_WEIGHTS: experiment.checkpoint.fingerprint if experiment.checkpoint else None,  # remaps of one differ
         "backbone": backbone,
         "backbone's weights": data.backbone_digest if backbone or not experiment.checkpoint else None,
         "classes": "\n".join(experiment.classes),

@@ -1,6 +1,9 @@
 """The Lightning module: a training step, a validation pass, and what a checkpoint holds."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from itertools import compress
 from typing import Any, cast
 
 import torch
@@ -10,28 +13,30 @@ from torch import Tensor, nn
 from dino_extend.checkpoint.detector import checkpoint_of, load_tensors
 from dino_extend.checkpoint.metadata import METADATA_KEY, Metadata
 from dino_extend.checkpoint.store import Checkpoint, file_contents
+from dino_extend.checkpoint.stored_size import with_stored_size
+from dino_extend.checkpoint.surgery import add_ons_of, with_add_ons
 from dino_extend.core.batch import Batch
 from dino_extend.core.detections import Detections, DetectorOutput
-from dino_extend.core.devices import gather
 from dino_extend.core.errors import DinoExtendError, DivergenceError
-from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.dataset import ValidationImage
-from dino_extend.data.image_set import ImageSet
-from dino_extend.evaluation.comparison import Comparison, compare_detections
-from dino_extend.evaluation.metrics import mean_of_measured
-from dino_extend.evaluation.predict import to_detections
+from dino_extend.evaluation.comparison import Comparison
+from dino_extend.evaluation.predict import detect
 from dino_extend.lightning_bases import LightningModule
+from dino_extend.models.add_ons.config import AddOnConfig
 from dino_extend.models.layers import batch_norms
-from dino_extend.models.protocol import LossOptions
-from dino_extend.prepare.stored_size import with_stored_size
+from dino_extend.models.protocol import LossOptions, Network
 from dino_extend.prepare.student import build_student, fresh_parts
+from dino_extend.retention.callbacks import HeadRefit, WeightAveraging
+from dino_extend.retention.refit import refit
 from dino_extend.spec import Spec
 from dino_extend.spec.values import value_of
+from dino_extend.training.data_identity import sample_of
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.hardware import check_trainer_precision, needs_recompute
 from dino_extend.training.identity import RUN_KEY, Run, describe_run, stored_run
 from dino_extend.training.loading import UnreadableImages
 from dino_extend.training.optimizer import Schedule, build_optimizer, lr_factor
+from dino_extend.training.validation import Validation
 
 
 class DinoModule(LightningModule):
@@ -55,15 +60,30 @@ class DinoModule(LightningModule):
     def _build(self) -> None:
         data = self.data
         self.detector = build_student(self.spec, data.experiment, data.seed)
-        self.validation = Validation(data)
+        self.validation, self._teacher = Validation(data), data.teacher
         self._fresh = fresh_parts(self.detector, self.spec, data.experiment)
-        self._features = data.retention.feature_cache(self.detector, data.teacher)
-        self._averaging, self._refit = data.retention.callbacks(
-            self.detector, self._fresh.parameters, data.make_supervision, data.experiment.preprocessing, self._features
-        )
+        # Class heads and fresh parts have no starting values worth averaging with.
+        names = {name for name, _ in self.detector.named_parameters()} - self._fresh.parameters
+        anchored = {name for name in names if self.detector.parameter_group(name) != "class_heads"}
+        decay = self.spec.train.ema.decay if value_of(self.spec, "train.ema.enabled") else 0.0
+        self._averaging = WeightAveraging(self.detector, decay, data.retention.start_weight_share, anchored)
+        self._refit = HeadRefit(self._averaging, self._refit_head if data.retention.refit_ids else None)
         self._loss_options = LossOptions()
         self._unreadable = UnreadableImages(len(data.experiment.train))
         self.train()
+
+    def _refit_head(self) -> None:
+        data, network = self.data, cast(Network, self.detector)
+        refit(network, data.make_supervision(), data.experiment.preprocessing, data.retention.refit_ids)
+
+    def _caching(self, *, for_training: bool) -> AbstractContextManager:
+        """Without fixed views, a training image never comes again."""
+        if self.data.retention.trains_old_weights or (for_training and not self.data.retention.fixed_views):
+            return nullcontext()
+        return self.detector.caching(self._teacher.features(for_training=for_training))
+
+    def setup(self, stage: str) -> None:
+        self._teacher = self.data.teacher  # on this process's device
 
     @property
     def spec(self) -> Spec:
@@ -107,22 +127,15 @@ class DinoModule(LightningModule):
 
     def finish(self) -> None:
         """Give the detector its final weights: averaged and refitted. A further training step undoes both."""
-        self._refit.apply(self.global_step)
+        self._refit.apply()
         self.validation.expire()
 
     def on_fit_start(self) -> None:
         check_trainer_precision(self.trainer.precision, self.device)
-        supervision, experiment = self.data.make_supervision(), self.data.experiment
-        self._loss_options = self.data.retention.loss_options(supervision, self.data.teacher)
-        retention, teacher = self.data.retention, self.data.teacher
-        if projection := retention.projection(self.detector, teacher):
+        retention = self.data.retention
+        self._loss_options = retention.loss_options(self.data.make_supervision(), self._teacher)
+        if projection := retention.projection(self.detector, self._teacher):
             projection.attach(self.trainer.optimizers[0])
-        self._refit.tuning = retention.head_tuning(supervision, self._loss_options, teacher, projection)
-        if self._features:
-            pixels = (
-                _input_pixels(images, experiment.preprocessing) for images in (supervision.images, experiment.val)
-            )
-            self._features.announce(self.data.retention.fixed_views, *pixels, device=self.device)
         recompute = self.spec.train.activation_checkpoint
         if recompute is None:
             self.detector.configure_training(recompute=False)  # an earlier fit may have turned it on
@@ -167,9 +180,9 @@ class DinoModule(LightningModule):
         is_last = trainer.is_last_batch or batch_index + 1 == trainer.num_training_batches
         self._ends_accumulation = is_last or (batch_index + 1) % trainer.accumulate_grad_batches == 0
         torch.manual_seed(batch.seed)  # so that a resumed run draws what an unbroken one would
-        frozen = self._features.of_batch(batch.images, batch.padding_mask) if self._features else None
         try:
-            losses = self.detector.loss(batch, self.spec.model, self._loss_options, frozen)
+            with self._caching(for_training=True):
+                losses = self.detector.loss(batch, self.spec.model, self._loss_options)
         except FloatingPointError:
             raise self._divergence("outputs", self.global_step + 1) from None
         size = len(batch.paths)
@@ -202,11 +215,9 @@ class DinoModule(LightningModule):
         size = tuple(self.data.experiment.val.sizes[image.number].tolist())
         # In fp32 and with these strides, the outputs are bit-identical to `evaluate` and the baseline.
         images = torch.stack([image.image])
-        frozen = self._features.of_batch(images, None, torch.float32) if self._features else None
         try:
-            with torch.autocast(self.device.type, enabled=False):
-                output = self.detector.forward_from(images, frozen)
-                found = to_detections(self.detector, output, [size], self.spec.model.num_select)[0]
+            with torch.autocast(self.device.type, enabled=False), self._caching(for_training=False):
+                found = detect(self.detector, images, [size], self.spec.model.num_select)[0]
         except DinoExtendError:
             raise self._divergence("outputs", self.global_step) from None
         self.validation.add(image.number, found.above(self.spec.train.conf_threshold))
@@ -231,7 +242,22 @@ class DinoModule(LightningModule):
         weights = self._averaging.averaged_state()
         self._check_finite(weights)
         checkpoint = checkpoint_of(self.detector, experiment.checkpoint, metadata, weights)
+        checkpoint = with_add_ons(
+            checkpoint, [(self._with_images(config), own) for config, own in add_ons_of(checkpoint)]
+        )
         return with_stored_size(checkpoint, None) if self.data.size_is_guess else checkpoint
+
+    def _with_images(self, config: AddOnConfig) -> AddOnConfig:
+        """An add-on that learns remembers its images, so that a later run can tell whether it has them too."""
+        if config.columns[0] in self.data.retention.old_ids:
+            return config
+        train, val = self.data.identities
+        own = (
+            train.files[str(path)]
+            for path in compress(self.data.experiment.train.paths(), ~self.data.experiment.replay)
+        )
+        validated_on = sample_of(config.validated_on, val.files.values() if val else ())
+        return replace(config, trained_on=sample_of(config.trained_on, own), validated_on=validated_on)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         del checkpoint["state_dict"]
@@ -248,7 +274,7 @@ class DinoModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         run = stored_run(checkpoint)
-        if self.data.pin(run.get("pinned", {})):  # under a user's Trainer, the stored run is not seen any earlier
+        if self.data.follow(run.get("pinned", {})):  # under a user's Trainer, the stored run is not seen any earlier
             callbacks, stale = cast(Any, self.trainer).callbacks, self.own_callbacks
             self._build()
             callbacks[:] = [*self.own_callbacks, *(callback for callback in callbacks if callback not in stale)]
@@ -270,65 +296,6 @@ class DinoModule(LightningModule):
             f"The model's {what} became NaN or infinite at step {step}, on {', '.join(self._last_images)}. "
             "The last checkpoint is unchanged. Lower train.optim.lr, or set train.precision to fp32, and run again."
         )
-
-
-class Validation:
-    """The detections of the current validation pass, and the metrics of earlier passes."""
-
-    def __init__(self, data: DinoDataModule) -> None:
-        self.data = data
-        self.history: list[dict[str, Any]] = []
-        self.comparison: Comparison | None = None
-        self.step: int | None = None  # the optimizer step at which `comparison` was measured
-        self._suggested: dict[str, float] = {}  # the latest pass's thresholds, by class name
-        self._found: dict[int, Detections] = {}  # by image number: this rank's share
-
-    @property
-    def thresholds(self) -> dict[str, float]:
-        """The latest pass's, and the starting model's for the classes that it could not measure."""
-        start = self.data.experiment.checkpoint
-        known = (start.metadata.thresholds if start else {}) | self._suggested
-        return {name: known[name] for name in self.data.experiment.classes if name in known}
-
-    def add(self, image: int, found: Detections) -> None:
-        self._found[image] = found
-
-    def discard_pass(self) -> None:
-        self._found = {}
-
-    def expire(self) -> None:
-        """The weights have changed without an optimizer step."""
-        self.step = None
-
-    def resume(self, history: list[dict[str, Any]], thresholds: dict[str, float]) -> None:
-        self.history, self._suggested = history, thresholds
-
-    def score_pass(self, epochs_done: int, step: int) -> dict[str, float]:
-        """Compare all ranks' detections with the teacher's, and return the metrics to log."""
-        found, images, classes = gather(self._found), self.data.experiment.val, self.data.experiment.classes
-        if not found or images is None:
-            return {}
-        if len(found) < len(images):  # the trainer limits validation, so score only the images that it ran
-            images = images.select(range(len(found)))
-        baseline = self.data.detect_baseline()[: len(found)]
-        old_ids = self.data.retention.old_ids
-        comparison = compare_detections(
-            images, classes, baseline, found, old_ids, self.history, earlier=self.comparison
-        )
-        self.comparison, self.step = comparison.recorded_at(epochs_done), step
-        self.history = list(self.comparison.history)
-        self._suggested = {each.name: each.threshold for each in comparison.changes if each.threshold is not None}
-        metrics = {
-            "val_score": comparison.selection_score,
-            "val_mAP": comparison.means()["mAP"],
-            "val_mAP50": mean_of_measured(change.after.ap50 for change in comparison.changes),
-            **{f"val_AP/{change.name}": change.after.ap for change in comparison.changes},
-        }
-        return {name: value for name, value in metrics.items() if value is not None}
-
-
-def _input_pixels(images: ImageSet | None, preprocessing: Preprocessing) -> int:
-    return sum(math.prod(preprocessing.input_size(*size)) for size in images.sizes.tolist()) if images else 0
 
 
 def _is_frozen(part: nn.Module) -> bool:

@@ -10,14 +10,14 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from dino_extend.models import Detector
+from dino_extend.models.protocol import Student
 from dino_extend.spec import Spec
 from dino_extend.spec.values import keeps_old_classes, value_of
 
-LR_KEYS = {"detector": "lr", "backbone": "lr_backbone", "class_heads": "lr_class_heads", "branch": "lr_branch"}
+LR_KEYS = {"detector": "lr", "backbone": "lr_backbone", "class_heads": "lr_class_heads", "add_on": "lr_branch"}
 
 
-def build_optimizer(detector: Detector, spec: Spec) -> torch.optim.Optimizer:
+def build_optimizer(detector: Student, spec: Spec) -> torch.optim.Optimizer:
     members: dict[str, list[nn.Parameter]] = {group: [] for group in LR_KEYS}
     for name, parameter in detector.named_parameters():
         if parameter.requires_grad:
@@ -33,7 +33,7 @@ def build_optimizer(detector: Detector, spec: Spec) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, weight_decay=optim.weight_decay, fused=True)
 
 
-def _group_of(detector: Detector, name: str, spec: Spec) -> str:
+def _group_of(detector: Student, name: str, spec: Spec) -> str:
     group = detector.parameter_group(name)
     has_own_lr = keeps_old_classes(spec) or spec.train.optim.lr_class_heads is not None
     return "detector" if group == "class_heads" and not has_own_lr else group

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,23 @@ from dino_extend.core.display import is_main_process, notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write, printable, write_text
 from dino_extend.spec import Spec, TrainSpec
-from dino_extend.spec.migration import DEPTH_KEY
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.early_stopping import stays_stopped
-from dino_extend.training.identity import RUN_KEY, Run, changed_settings, differences, is_same_validation, stored_run
+from dino_extend.training.identity import (
+    RUN_KEY,
+    Run,
+    changed_settings,
+    differences,
+    has_other_data,
+    is_same_validation,
+    stored_run,
+)
 from dino_extend.training.module import DinoModule
 from dino_extend.training.signals import StopRequest
 
+SPEC_FILE, PLAN_FILE, LABELS_FILE, MODEL_FOLDER = "experiment.yaml", "plan.json", "model_labels.json", "model"
 _UNREADABLE = "unreadable_images"
+_RESULTS = ("report.html", "report.json", PLAN_FILE, LABELS_FILE, MODEL_FOLDER, _UNREADABLE)
 _ELSEWHERE = "Choose another folder with results_dir=NAME, or move this one away."
 
 
@@ -92,6 +102,22 @@ class RunFolder:
         candidates = [*self.checkpoints(), spec.train.resume_training_checkpoint_path]
         return next((_run_in(path).get("pinned", {}) for path in candidates if path), {})
 
+    def holds_earlier_data(self, run: Run) -> bool:
+        """Whether its run is this one from before the training data changed."""
+        stored = next(map(_run_in, self.checkpoints()), {})
+        return bool(stored) and has_other_data(stored, run, _unreadable_in(self.path))
+
+    def set_aside(self) -> None:
+        """Move a run's files into a folder of their own. Those that show whose run it is go last."""
+        folder = next(path for number in count(1) if not (path := self.path / f"earlier_{number}").exists())
+        folder.mkdir()
+        others = [*self.path.glob("*.safetensors"), *(self.path / name for name in _RESULTS)]
+        for path in filter(Path.exists, [*others, *self.checkpoints()[::-1]]):
+            path.rename(folder / path.name)
+        if (spec := self.path / SPEC_FILE).exists():  # a copy, as it may be the spec in use
+            shutil.copy(spec, folder)
+        notice(f"The training data has changed, so a new run starts. The earlier one is now in {folder}.")
+
     def best_score(self, run: Run) -> float:
         """Stored in the best checkpoint, so the two always match. Scores on other validation data are ignored."""
         stored = _run_in(self.best) if self.best.exists() else {}
@@ -116,7 +142,9 @@ class RunFolder:
 
     def save_final(self, trained: Checkpoint, run: Run) -> None:
         """Unless the file holds these weights already, as after a rerun that had nothing left to train."""
-        if not self.final.exists() or _run_in(self.final).get("fingerprint") != trained.fingerprint:
+        stored = _contents(self.final) if self.final.exists() else {}
+        is_same = stored_run(stored).get("fingerprint") == trained.fingerprint
+        if not (is_same and stored[METADATA_KEY] == trained.metadata.to_stored()):
             save_contents(file_contents(trained) | {RUN_KEY: run | {"fingerprint": trained.fingerprint}}, self.final)
 
     def record_unreadable(self, digest: str, reason: str) -> None:
@@ -145,8 +173,8 @@ class RunFolder:
 
 
 def data_to_look_at(spec: Spec) -> DinoDataModule:
-    """As training has it or would have it, but without the probe of the branch's depth, which trains."""
-    return DinoDataModule(spec, pinned={DEPTH_KEY: "decoder"} | RunFolder(spec.task_dir("train")).pinned_values(spec))
+    """As training has it, or would have it."""
+    return DinoDataModule(spec, pinned=RunFolder(spec.task_dir("train")).pinned_values(spec))
 
 
 def _asked_state(path: Path, run: Run) -> Run:
@@ -185,10 +213,14 @@ def _contents(path: Path) -> dict[str, Any]:
     return contents if isinstance(contents, dict) else {}
 
 
+def _unreadable_in(folder: Path) -> list[str]:
+    return [file.stem for file in (folder / _UNREADABLE).glob("*.txt")]
+
+
 def _difference(stored: Run, run: Run, folder: Path) -> str | None:
     if not stored:
         return "was not written by a training run of dino-extend's"
-    differing = differences(stored, run, [file.stem for file in (folder / _UNREADABLE).glob("*.txt")])
+    differing = differences(stored, run, _unreadable_in(folder))
     return f"differs from this spec in its {' and '.join(differing)}" if differing else None
 
 

@@ -24,7 +24,13 @@ from dino_extend.spec import Spec, TrainSpec
 from dino_extend.spec.target import TARGET_KEY, Target
 from dino_extend.spec.user_code import instantiate
 from dino_extend.training.early_stopping import EarlyStop
-from dino_extend.training.hardware import SyncedNorms, choose_precision, device_arguments, precision_plugins
+from dino_extend.training.hardware import (
+    SyncedNorms,
+    choose_precision,
+    device_arguments,
+    precision_plugins,
+    process_count,
+)
 from dino_extend.training.module import DinoModule
 from dino_extend.training.progress import EpochBar, EpochPhases
 from dino_extend.training.run_folder import SafeCheckpointIO
@@ -48,7 +54,7 @@ def build_trainer(module: DinoModule, folder: Path, callbacks: Sequence[Callback
     syncing = [SyncedNorms()] if devices.get("sync_batchnorm") else []
     trainer = Trainer(
         **devices,
-        strategy=_strategy(module, devices),
+        strategy=_strategy(module),
         plugins=[SafeCheckpointIO(), *precision_plugins(precision, device), *syncing],
         logger=False if train.is_dry_run else [*_loggers(folder), *loggers],
         callbacks=[*module.own_callbacks, *all_callbacks],
@@ -88,13 +94,10 @@ def _has(callbacks: Sequence[Callback], kind: type) -> bool:
     return any(isinstance(callback, kind) for callback in callbacks)
 
 
-def _strategy(module: DinoModule, devices: dict[str, Any]) -> str:
+def _strategy(module: DinoModule) -> str:
     """DDP must be told if some weights get no gradient, such as a backbone's unused last stage."""
-    local = devices["devices"]
-    alone = devices["num_nodes"] * (local if isinstance(local, int) else len(local)) == 1
-    if alone or not module.detector.may_skip_weights:
-        return "auto"
-    return "ddp_find_unused_parameters_true"
+    may_skip = process_count(module.spec.train) > 1 and module.detector.may_skip_weights
+    return "ddp_find_unused_parameters_true" if may_skip else "auto"
 
 
 def _loggers(folder: Path) -> list[CSVLogger | TensorBoardLogger]:

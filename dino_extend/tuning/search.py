@@ -12,21 +12,21 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from dino_extend.core.classes import is_background, short_list
-from dino_extend.core.display import logger, warn
+from dino_extend.core.display import logger, quiet, warn
 from dino_extend.core.errors import DinoExtendError, DivergenceError, OutOfMemoryError
 from dino_extend.core.files import StatusLog, refuse_to_overwrite, write_json, write_text
-from dino_extend.retention.cache import Cache, cache_folder
+from dino_extend.retention.disk_cache import Cache, cache_folder
 from dino_extend.spec import Spec
 from dino_extend.spec.migration import pin
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.final_check import final_comparison
-from dino_extend.training.hardware import device_arguments
+from dino_extend.training.hardware import process_count
 from dino_extend.training.module import DinoModule
 from dino_extend.training.progress import EpochReporter
 from dino_extend.training.signals import StopAtOnce
 from dino_extend.training.trainer import build_trainer, explained_extensions, handle_oom, quiet_lightning
 from dino_extend.tuning.records import TrialMetrics, TrialRecord, as_csv, winner
-from dino_extend.tuning.settings import label, quiet, with_values
+from dino_extend.tuning.settings import label, with_values
 from dino_extend.tuning.space import Space
 from dino_extend.tuning.study import SharedStudy, describe_study, explained_storage, pinned_values
 
@@ -58,7 +58,7 @@ def _open_study(spec: Spec, folder: Path, cache: Cache) -> SharedStudy:
     data = DinoDataModule(spec, cache=cache, pinned=pinned_values(folder))
     check_data(data)
     with quiet():
-        spec = pin(spec, {key: value for key, value in data.pinned.items() if key not in searched}, "tune")
+        spec = pin(spec, {key: value for key, value in data.plan.values.items() if key not in searched}, "tune")
     space = Space(spec)
     return SharedStudy(folder, space, describe_study(data, space))
 
@@ -126,10 +126,7 @@ def check_spec(spec: Spec) -> None:
     for name in ("is_dry_run", "resume_training_checkpoint_path"):
         if getattr(spec.train, name):
             raise DinoExtendError(f"train.{name} is set, but each trial is a whole run. Add train.{name}=null.")
-    with quiet():
-        hardware = device_arguments(spec.train)
-    devices = hardware["devices"]
-    if (count := hardware["num_nodes"] * (devices if isinstance(devices, int) else len(devices))) > 1:
+    if (count := process_count(spec.train)) > 1:
         raise DinoExtendError(
             f"A trial trains on one device, not {count}. Start a `dino-extend tune` for each GPU, with no launcher "
             "and with train.num_gpus=1 train.gpu_ids=[N]. They share the study."
@@ -138,11 +135,15 @@ def check_spec(spec: Spec) -> None:
 
 def check_data(data: DinoDataModule) -> None:
     classes, validation = data.experiment.classes, data.experiment.val
-    class_ids = [class_id for class_id in data.retention.new_ids if not is_background(classes[class_id])]
+    class_ids = [
+        class_id
+        for class_id in (*data.retention.new_ids, *data.retention.continued_ids)
+        if not is_background(classes[class_id])
+    ]
     if not class_ids:
         raise DinoExtendError(
             f"tune scores the AP of new classes, but {data.spec.train.pretrained_model_path} has none to learn. "
-            "Add one with `dino-extend remap CKPT --add-class NAME`, and start from the result."
+            "Name one in model.add_classes."
         )
     if not validation or not validation.box_counts()[class_ids].any():
         names = short_list([classes[class_id] for class_id in class_ids])

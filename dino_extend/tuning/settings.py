@@ -1,13 +1,11 @@
 """The keys that decide what a trial learns: which they are, and how to read and change them."""
 
 import json
-import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dino_extend.core.display import logger
+from dino_extend.core.display import quiet
 from dino_extend.spec import Spec, keys, load_spec
 from dino_extend.spec.overrides import anchor, escaped
 from dino_extend.spec.target import Target
@@ -17,7 +15,14 @@ TRAINING_SECTIONS = ("model", "dataset", "train")
 
 # A study knows its starting model and its data by their contents, so that the files may move.
 _INPUTS = (
-    *("train.pretrained_model_path", "model.pretrained_backbone_path", "model.classes", "dataset.num_classes"),
+    *(
+        "train.pretrained_model_path",
+        "model.pretrained_backbone_path",
+        "model.classes",
+        "model.add_classes",
+        "train.add_ons",
+        "dataset.num_classes",
+    ),
     *(f"dataset.{role}_data_sources" for role in ("train", "val", "test", "infer")),
     *("dataset.class_aliases", "dataset.ignore_classes", "dataset.eval_class_ids"),
 )
@@ -72,20 +77,6 @@ def with_values(spec: Spec, values: Mapping[str, Any]) -> Spec:
             if not applies(changed, key):
                 _put(tree, _steps(key), None)
         return load_spec(tree)
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Suppresses the notices and warnings already shown for the study's own spec. Progress has its own logger."""
-
-    def is_error(record: logging.LogRecord) -> bool:
-        return record.levelno >= logging.ERROR
-
-    logger.addFilter(is_error)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_error)
 
 
 def _steps(key: str) -> list[str]:

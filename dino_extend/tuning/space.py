@@ -10,7 +10,6 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 
 from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.retention.strategy import strategy_of
 from dino_extend.spec import Spec, keys
 from dino_extend.spec.target import Target
 from dino_extend.spec.tasks import Range
@@ -190,7 +189,7 @@ def _free_lrs(spec: Spec) -> dict[str, float]:
     lrs = spec.train.optim.model_dump(include={"lr", "lr_backbone", "lr_class_heads", "lr_branch"})
     if "backbone" in spec.train.freeze:
         del lrs["lr_backbone"]
-    if not strategy_of(spec).trains_old_weights and None not in (lrs["lr_class_heads"], lrs["lr_branch"]):
+    if spec.train.retention.mode == "exact" and None not in (lrs["lr_class_heads"], lrs["lr_branch"]):
         del lrs["lr"]
     return {name: lr for name, lr in lrs.items() if lr}
 

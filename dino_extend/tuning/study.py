@@ -53,8 +53,8 @@ def describe_study(data: DinoDataModule, space: Space) -> dict[str, Any]:
         "inputs": inputs | {"validation data": run["validation"]},
         "former_inputs": run["former"],  # what an earlier release stored for the same inputs
         "space": space.describe(),
-        "pinned": {key: value for key, value in data.pinned.items() if key not in space.dimensions},
-        "settings": settings | {key: label(value) for key, value in data.pinned.items() if key in settings},
+        "pinned": {key: value for key, value in data.plan.values.items() if key not in space.dimensions},
+        "settings": settings | {key: label(value) for key, value in data.plan.values.items() if key in settings},
     }
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from dino_extend import DinoDataModule, DinoModule, remap, validate
+from dino_extend.checkpoint.stored_size import stored_size
 from dino_extend.core.preprocessing import Preprocessing
-from dino_extend.prepare.stored_size import stored_size
 from dino_extend.toy import INPUT_SIDE, OLD_CLASSES
 from dino_extend.toy.scenes import write_scenes
 from tests.datasets import coco, found, one_box_each, write_coco

@@ -11,6 +11,7 @@ from torch import Tensor
 from dino_extend.checkpoint.files import save_contents
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.models.defaults import DINO, FamilyDefaults
 
 Tensors = Mapping[str, Tensor]
 Extras = dict[str, Any]
@@ -44,6 +45,9 @@ class Role(Enum):
 class Layout:
     name: ClassVar[str]
     title: ClassVar[str]
+    framework: ClassVar[str] = "TAO"  # that loads such a file
+    defaults: ClassVar[FamilyDefaults] = DINO
+    has_folder_form: ClassVar[bool] = False  # whether that framework loads a folder, and not training's .pth
     trainable: ClassVar[bool] = False
     weights_key: ClassVar[str] = "state_dict"  # where the family's own loader looks
     marker: ClassVar[str]  # a key that shows the family, and the prefix that the keys carry
@@ -84,6 +88,10 @@ class Layout:
     def stored_preprocessing(self, extras: Extras) -> Preprocessing | None:
         """The input size and normalisation that the family's own framework keeps."""
         return None
+
+    def states_size(self, extras: Extras) -> bool:
+        """False if the file's size is only its family's usual one."""
+        return True
 
     def updated_extras(self, extras: Extras, tensors: Tensors, prefix: str, metadata: Metadata) -> Extras:
         """The rest of the file, brought into line with the weights."""

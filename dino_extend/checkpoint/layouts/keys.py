@@ -82,7 +82,7 @@ class Keys:
     def stored_keys(self, name: str) -> list[str]:
         """There are several for a tensor that modules share."""
         backbone = type(self.architecture.backbone) if name.startswith("backbone.") else None
-        if name.startswith("branches.") or (backbone and issubclass(backbone, ForeignConfig)):
+        if backbone and issubclass(backbone, ForeignConfig):
             return [name]  # no family has names for these
         return self.placed(self.key(name, backbone))
 

@@ -77,6 +77,7 @@ class MMDetectionKeys(Keys):
 
 class MMDetection(DinoLayout):
     name = "mmdetection"
+    framework = "MMDetection"
     title = "MMDetection DINO"
     keys = MMDetectionKeys
     marker = "dn_query_generator.label_embedding.weight"

@@ -101,6 +101,7 @@ class Tao(DinoLayout):
 
 class Idea(DinoLayout):
     name = "idea"
+    framework = "IDEA's code"
     title = "IDEA DINO"
     keys = IdeaKeys
     weights_key = "model"

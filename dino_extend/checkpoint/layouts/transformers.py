@@ -20,6 +20,7 @@ from dino_extend.core.display import warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write, write_json
 from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.models.defaults import TRANSFORMERS
 from dino_extend.models.transformers.families import CLASS_HEADS, FAMILIES, LABEL_TABLE, PROPOSAL_HEADS, Family
 
 CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
@@ -28,7 +29,9 @@ _HEAD_DIGEST = "head_digest"  # in a folder's copy of our metadata: of the weigh
 
 
 class Transformers(Layout):
-    name = "transformers"
+    name = framework = "transformers"
+    defaults = TRANSFORMERS
+    has_folder_form = True
     trainable = True
     class_tensors = MappingProxyType(
         {
@@ -55,12 +58,15 @@ class Transformers(Layout):
 
     def preprocessing(self, extras: Extras, path: Path) -> Preprocessing:
         preprocessing = read_processor(self.family.processor | extras.get("processor", {}), path)
-        if not extras.get("processor"):
+        if not self.states_size(extras):
             warn(
                 f"{path} has no {PROCESSOR}, so {self.family.title}'s usual input size is a guess: "
                 f"{preprocessing.size_text}. Save the image processor there, or run `remap` with --input-size."
             )
         return preprocessing
+
+    def states_size(self, extras: Extras) -> bool:
+        return bool(extras.get("processor"))
 
     def updated_extras(self, extras: Extras, tensors: Tensors, prefix: str, metadata: Metadata) -> Extras:
         names = display_names(metadata.classes)
@@ -77,8 +83,8 @@ class Transformers(Layout):
         return f"In transformers, load it with {self.family.model_class}.from_pretrained({str(path)!r})."
 
     def write(self, contents: dict[str, Any], path: Path, source: Path | None) -> None:
-        """A model with a branch is never a folder: transformers would open that, and silently lack its classes."""
-        if path.suffix.lower() in CHECKPOINT_SUFFIXES or contents[METADATA_KEY]["branches"]:
+        """A model with an add-on is never a folder: transformers would open that, and silently lack its classes."""
+        if path.suffix.lower() in CHECKPOINT_SUFFIXES or contents[METADATA_KEY].get("add_ons"):
             return super().write(contents, path, source)
         # safetensors refuses tensors that share memory or are not contiguous.
         tensors = {key: tensor.contiguous().clone() for key, tensor in contents[self.weights_key].items()}

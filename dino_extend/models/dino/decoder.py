@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
@@ -66,20 +65,9 @@ class Denoising:
 
 
 class ClassHead(nn.Linear):
-    """One logit per class, or only for those in `active_ids`."""
-
-    active_ids: Tensor | None
-
-    def __init__(self, width: int, num_classes: int, active_ids: Sequence[int] | None = None) -> None:
+    def __init__(self, width: int, num_classes: int) -> None:
         super().__init__(width, num_classes)
         nn.init.constant_(self.bias, PRIOR_LOGIT)
-        self.register_buffer("active_ids", None if active_ids is None else torch.tensor(active_ids), persistent=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.active_ids is None:
-            return super().forward(x)
-        # Classes are selected before the product, since a product of another shape may round differently.
-        return F.linear(x, self.weight[self.active_ids], self.bias[self.active_ids])
 
 
 class BoxHead(MLP):
@@ -92,11 +80,11 @@ class BoxHead(MLP):
 
 
 class Proposals(nn.Module):
-    def __init__(self, width: int, num_classes: int, active_ids: Sequence[int] | None) -> None:
+    def __init__(self, width: int, num_classes: int) -> None:
         super().__init__()
         self.projection = nn.Linear(width, width)
         self.norm = nn.LayerNorm(width)
-        self.class_head = ClassHead(width, num_classes, active_ids)
+        self.class_head = ClassHead(width, num_classes)
         self.box_head = BoxHead(width)
 
     def forward(self, memory: Memory, count: int, chosen: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -158,9 +146,9 @@ class DecoderLayer(Recomputable):
 class AuxiliaryHeads(nn.Module):
     """Those of a decoder layer before the last, where the layers do not share theirs."""
 
-    def __init__(self, architecture: Architecture, active_ids: Sequence[int] | None) -> None:
+    def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.class_head = ClassHead(architecture.width, architecture.num_classes, active_ids)
+        self.class_head = ClassHead(architecture.width, architecture.num_classes)
         self.box_head = BoxHead(architecture.width)
 
 
@@ -172,7 +160,7 @@ def _by_layer(heads: Sequence[nn.Module], features: Tensor) -> Tensor:
 
 
 class Decoder(nn.Module):
-    def __init__(self, architecture: Architecture, active_ids: Sequence[int] | None = None) -> None:
+    def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.width = width = architecture.width
         self.points = architecture.decoder_points
@@ -183,7 +171,7 @@ class Decoder(nn.Module):
         self.position = MLP(2 * width, width, width)
         self.box_head = BoxHead(width)
         own_heads = architecture.decoder_layers - 1 if architecture.head_per_layer else 0
-        self.auxiliary = nn.ModuleList(AuxiliaryHeads(architecture, active_ids) for _ in range(own_heads))
+        self.auxiliary = nn.ModuleList(AuxiliaryHeads(architecture) for _ in range(own_heads))
 
     def forward(self, x: Tensor, boxes: Tensor, memory: Memory, visible: Tensor | None) -> tuple[Tensor, Tensor]:
         """Every layer's features (layers, B, Q, C) and predicted boxes (layers, B, Q, 4)."""
@@ -220,14 +208,14 @@ class HeadOutput(NamedTuple):
 
 
 class QueryHead(nn.Module):
-    def __init__(self, architecture: Architecture, active_ids: Sequence[int] | None = None) -> None:
+    def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         width = architecture.width
-        self.proposals = Proposals(width, architecture.num_classes, active_ids)
+        self.proposals = Proposals(width, architecture.num_classes)
         self.query_embedding = nn.Embedding(architecture.num_queries, width)
         self.label_embedding = nn.Embedding(architecture.num_labels, width)
-        self.decoder = Decoder(architecture, active_ids)
-        self.class_head = ClassHead(width, architecture.num_classes, active_ids)
+        self.decoder = Decoder(architecture)
+        self.class_head = ClassHead(width, architecture.num_classes)
 
     @property
     def class_heads(self) -> list[ClassHead]:

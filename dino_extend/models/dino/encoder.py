@@ -56,18 +56,19 @@ class Pyramid(nn.Module):
         for projection in self.projections[len(maps) :]:
             coarsest = projection(coarsest)
             levels.append(coarsest)
-        valid = [self._valid_cells(level, padding_mask) for level in levels]
+        valid = [_valid_cells(level, padding_mask, self.level_embedding.dtype) for level in levels]
         position = [
             grid_encoding(cells, len(embedding), *self.encoding) + embedding
             for cells, embedding in zip(valid, self.level_embedding, strict=True)
         ]
         return _join(levels), _join(position), _grid(valid, padded=padding_mask is not None)
 
-    def _valid_cells(self, level: Tensor, padding_mask: Tensor | None) -> Tensor:
-        """(B, H, W), 1 on the image and 0 on padding."""
-        if padding_mask is None:
-            return self.level_embedding.new_ones(1, *level.shape[1:3])
-        return F.interpolate((~padding_mask)[None].to(self.level_embedding.dtype), size=level.shape[1:3])[0]
+
+def _valid_cells(level: Tensor, padding_mask: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """(B, H, W), 1 on the image and 0 on padding."""
+    if padding_mask is None:
+        return level.new_ones(1, *level.shape[1:3], dtype=dtype)
+    return F.interpolate((~padding_mask)[None].to(dtype), size=level.shape[1:3])[0]
 
 
 def _join(levels: Sequence[Tensor]) -> Tensor:
@@ -157,6 +158,12 @@ class Memory(NamedTuple):
         shapes = self.grid.level_shapes
         levels = self.tokens.split([height * width for height, width in shapes], dim=1)
         return [level.unflatten(1, shape) for level, shape in zip(levels, shapes, strict=True)]
+
+    @staticmethod
+    def of_maps(maps: Sequence[Tensor], padding_mask: Tensor | None, dtype: torch.dtype) -> "Memory":
+        """The reverse of `maps`. The grid is in `dtype`."""
+        valid = [_valid_cells(level, padding_mask, dtype) for level in maps]
+        return Memory(_join(maps), _grid(valid, padded=padding_mask is not None))
 
     @staticmethod
     def of_images(images: Sequence[Sequence[Tensor]], padded: bool) -> "Memory":

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from dino_extend.core.batch import PaddedBoxes, Targets
 from dino_extend.core.boxes import generalized_iou, iou
-from dino_extend.models.dino.decoder import HeadOutput, Stages
+from dino_extend.models.dino.decoder import Denoising, HeadOutput, QueryHead, Stages
+from dino_extend.models.dino.encoder import Memory
 from dino_extend.models.protocol import Losses, LossOptions
 from dino_extend.models.supervision import known_background
 from dino_extend.spec import ModelSpec
@@ -79,9 +80,8 @@ class DinoLoss:
     proposal_weight: float = 1.0
     proposal_box_loss: bool = True
     every_layer: bool = True
-    iou_targets: tuple[bool, ...] = ()  # these three are as in LossOptions
+    iou_targets: tuple[bool, ...] = ()  # these two are as in LossOptions
     class_weights: tuple[float, ...] = ()
-    sync_ranks: bool = True
     multi_label: bool = False  # targets with the same box share one query, which is a positive for all their classes
 
     @staticmethod
@@ -94,12 +94,11 @@ class DinoLoss:
             every_layer=settings.aux_loss,
             iou_targets=options.iou_targets,
             class_weights=options.class_weights,
-            sync_ranks=options.sync_ranks,
             multi_label=bool(settings.class_parents),
         )
 
     def __call__(self, output: HeadOutput, targets: Targets) -> Losses:
-        count = _objects_per_rank(targets, self.sync_ranks)
+        count = _objects_per_rank(targets)
         queries = match(output.matching, targets, self.weights, _twins(targets.objects) if self.multi_label else None)
         matching = self._terms(output.matching, queries, targets.objects, targets) / count
         total = self._weigh(matching[1:]) + self._weigh(matching[:1], self.proposal_box_loss) * self.proposal_weight
@@ -128,7 +127,7 @@ class DinoLoss:
             by_overlap = _by_class(self.iou_targets, False, predictions.logits)[class_ids]
             scores = torch.where(by_overlap, iou(boxes, objects.boxes)[..., None], 1.0)
             target_scores, positive = _class_targets(predictions.logits, queries[..., None], class_ids, scores)
-            # With kinds, an object of one class may be of another too, so a match says nothing of the others.
+            # With subclasses, an object of one class may be of another too, so a match says nothing of the others.
             supervised = positive | known_background(predictions.boxes, positive & (not self.multi_label), targets)
         classes = self._focal(predictions.logits, target_scores, positive) * supervised * class_weights
         return torch.stack([term.flatten(1).sum(1) for term in (classes, l1, giou)], dim=1)
@@ -138,6 +137,25 @@ class DinoLoss:
         balance = torch.where(positive, self.focal_alpha, 1 - self.focal_alpha)
         cross_entropy = F.binary_cross_entropy_with_logits(logits, target_scores, reduction="none")
         return balance * (target_scores - logits.sigmoid()).square() * cross_entropy
+
+
+def head_loss(
+    head: QueryHead,
+    memory: Memory,
+    targets: Targets,
+    loss: DinoLoss,
+    settings: ModelSpec,
+    max_groups: int | None = None,
+) -> Losses:
+    """Run `head` with denoising queries, and apply `loss`."""
+    objects, number = targets.objects, settings.dn_number if settings.use_dn else 0
+    denoising = Denoising(number, settings.dn_label_noise_ratio, settings.dn_box_noise_scale, max_groups)
+    num_labels = min(head.class_head.out_features, head.label_embedding.num_embeddings)
+    noisy = denoising.queries(objects.class_ids, objects.boxes, objects.present, num_labels)
+    losses = loss(head(memory, noisy), targets)
+    if noisy is None:  # DDP waits for a gradient of every weight, even from a rank that has no boxes
+        return losses._replace(total=losses.total + 0 * head.label_embedding.weight.sum())
+    return losses
 
 
 def _by_class(values: tuple[float, ...], default: float, logits: Tensor) -> Tensor:
@@ -167,10 +185,10 @@ def _denoising_matches(predictions: Stages, objects: PaddedBoxes) -> tuple[Tenso
     return queries.expand(layers, -1, -1), repeated, len(positives)
 
 
-def _objects_per_rank(targets: Targets, sync: bool) -> Tensor:
+def _objects_per_rank(targets: Targets) -> Tensor:
     """The mean over ranks, so that their averaged gradients are those of the joined batch."""
     count, ranks = targets.objects.present.sum().float(), 1
-    if sync and dist.is_available() and dist.is_initialized():
+    if dist.is_available() and dist.is_initialized():
         dist.all_reduce(count)
         ranks = dist.get_world_size()
     return count.clamp(min=1) / ranks

@@ -1,75 +1,65 @@
-"""A transformers detector behind the `Detector` protocol."""
+"""A transformers detector as a `Network`."""
 
 import re
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
-from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dino_extend.core.batch import Batch, Targets, unpadded
-from dino_extend.core.boxes import soft_nms
-from dino_extend.core.detections import DetectorOutput, QuerySet, widen
-from dino_extend.models.architecture import BranchDepth
+from dino_extend.core.batch import Batch
+from dino_extend.core.detections import DetectorOutput, QuerySet
+from dino_extend.core.errors import require
+from dino_extend.models.defaults import TRANSFORMERS
+from dino_extend.models.distillation import Response, distillation_loss
 from dino_extend.models.layers import evaluating
 from dino_extend.models.protocol import (
-    Detector,
     Distillation,
-    FrozenFeatures,
     HeadFeatures,
     Losses,
     LossOptions,
+    Network,
     OutputLayers,
     ParameterGroup,
+    Stage,
     check_inputs,
 )
-from dino_extend.models.transformers.branch import STRIDES, DenseBranch, dense_loss, pyramid_inputs
-from dino_extend.models.transformers.families import (
-    BRANCH_QUERIES,
-    CLASS_HEADS,
-    PROPOSAL_HEADS,
-    DenseBranchConfig,
-    TransformersArchitecture,
-)
-from dino_extend.models.transformers.forward import GivenMaps, Inputs, cached_maps, log_odds, run, stretched
-from dino_extend.models.transformers.loss import Response, aligned, distillation_loss, own_loss
+from dino_extend.models.transformers.families import CLASS_HEADS, PROPOSAL_HEADS, TransformersArchitecture
+from dino_extend.models.transformers.forward import GivenMaps, Inputs, backbone_maps, log_odds, run, stretched
+from dino_extend.models.transformers.loss import aligned, own_loss
 from dino_extend.spec import ModelSpec
 
 NEW_CLASS_MARGIN = 4.0  # in logits
 _ANY_HEAD = re.compile(rf"(^|\.)({CLASS_HEADS}|{PROPOSAL_HEADS})(\.weight|\.bias)?$")
-_HEAD_PARTS = re.compile(r"decoder|query|^class_|^bbox_")
+_CAPTURING = "transformers.utils.output_capturing"
 
 
-class TransformersDetector(Detector):
+class TransformersDetector(Network):
     def __init__(self, architecture: TransformersArchitecture, classes: Sequence[str], model: Any) -> None:
-        """Takes `model`, a `...ForObjectDetection` with a row for every class, apart."""
+        """Takes `model`, a `...ForObjectDetection`, apart."""
         super().__init__()
         self.architecture, self.family, self.classes = architecture, architecture.family, list(classes)
+        self.query_sets = (QuerySet(architecture.num_queries, tuple(range(len(classes)))),)
         self.backbone = model.get_submodule(self.family.backbone)
         model.set_submodule(self.family.backbone, GivenMaps())
         self.transformer = model
-        self.branches = nn.ModuleList()
-        self._set_branches(architecture.branches)
 
-    def _set_branches(self, configs: tuple[DenseBranchConfig, ...]) -> None:
-        self.architecture = replace(self.architecture, branches=configs)
-        del self.branches[len(configs) :]
-        for config in configs[len(self.branches) :]:
-            with torch.no_grad(), evaluating(self.backbone):
-                maps = pyramid_inputs(self.encode(torch.zeros(1, 3, 64, 64)))
-            own = deepcopy(self.backbone) if config.depth == "backbone" else None
-            self.branches.append(DenseBranch([level.shape[1] for level in maps], len(config.class_ids), own))
-        branch_sets = [QuerySet(BRANCH_QUERIES, config.class_ids) for config in configs]
-        own_ids = sorted(set(range(len(self.classes))).difference(*(config.class_ids for config in configs)))
-        self.query_sets = (QuerySet(self.architecture.num_queries, tuple(own_ids)), *branch_sets)
-        for head in self._class_heads():  # the rows of the branches' classes stay in the file, and are not used
-            vars(head).pop("forward", None)
-            if configs:
-                vars(head)["forward"] = partial(_some_rows, head, own_ids + [len(self.classes)] * self.family.softmax)
+    def __getstate__(self) -> dict[str, Any]:
+        """transformers' hooks are closures, which do not pickle. It installs them again when it needs them."""
+        for module in self.modules():
+            vars(module).pop("_output_capturing_hooks_installed", None)
+            for key, hook in list(module._forward_hooks.items()):
+                if getattr(hook, "__module__", None) == _CAPTURING:
+                    del module._forward_hooks[key]
+        return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """It finds those hooks in a registry that only a constructor fills, which a new process has not run."""
+        super().__setstate__(state)
+        for module in self.modules():
+            if outputs := getattr(module, "_can_record_outputs", None):
+                require(_CAPTURING)._CAN_RECORD_REGISTRY[module] = outputs
 
     def _class_heads(self) -> list[nn.Linear]:
         parts = self.transformer.named_modules()
@@ -85,138 +75,80 @@ class TransformersDetector(Detector):
             if name.startswith(ours)
         }
 
-    @property
-    def newest_head(self) -> nn.Module:
-        if self.branches:
-            return self.branches[-1]
-        parts = (*self.transformer.named_children(), *self.transformer.model.named_children())
-        return nn.ModuleDict({name: part for name, part in parts if _HEAD_PARTS.search(name)})
-
-    def forward(self, images: Tensor, padding_mask: Tensor | None = None) -> DetectorOutput:
+    def forward_with_maps(
+        self, images: Tensor, padding_mask: Tensor | None = None
+    ) -> tuple[DetectorOutput, dict[Stage, list[Tensor]]]:
         check_inputs(images, padding_mask)
         inputs = self._inputs(images, padding_mask)
-        if padding_mask is None or not self.branches:
-            return self._predict(inputs)
-        # A branch takes no padding.
-        each = [self(image[None]) for image in unpadded(images, padding_mask)]
-        rest = (torch.cat(part)[:, self.query_sets[0].size :] for part in zip(*each, strict=True))
-        return _joined([self._own_output(inputs), DetectorOutput(*rest)])
-
-    def forward_from(self, images: Tensor, frozen: FrozenFeatures | None) -> DetectorOutput:
-        return self._predict(self._inputs(images, None, frozen))
-
-    def _predict(self, inputs: Inputs) -> DetectorOutput:
-        outputs = [self._own_output(inputs)]
-        for branch, queries in zip(self.branches, self.query_sets[1:], strict=True):
-            logits, boxes = branch(*self._branch_inputs(branch, inputs.images, inputs.maps))[:2]
-            outputs.append(DetectorOutput(widen(soft_nms(logits, boxes), queries.columns, len(self.classes)), boxes))
-        return _joined(outputs)
-
-    def _own_output(self, inputs: Inputs) -> DetectorOutput:
         output = run(self.transformer, inputs)
-        return DetectorOutput(self._own_logits(output.logits, len(self.classes)), output.pred_boxes)
+        maps = [level.permute(0, 2, 3, 1) for level in inputs.maps]
+        return DetectorOutput(self._log_odds(output.logits), output.pred_boxes), {"backbone": maps}
 
-    def _own_logits(self, logits: Tensor, num_classes: int) -> Tensor:
-        """As log-odds, with a column for each of so many classes."""
-        logits, columns = log_odds(logits) if self.family.softmax else logits, self.query_sets[0].columns
-        return logits if len(columns) == num_classes else widen(logits, columns, num_classes)
+    def feature_maps(self, images: Tensor, stage: Stage) -> list[Tensor]:
+        return [level.permute(0, 2, 3, 1) for level in self.encode(images)]
 
-    def _inputs(self, images: Tensor, padding_mask: Tensor | None, frozen: FrozenFeatures | None = None) -> Inputs:
-        if not self.family.takes_padding and padding_mask is not None:
-            images, padding_mask, frozen = self._fit(images, padding_mask), None, None  # cached at other sizes
-        images = self._fit(images)
-        return Inputs(images, padding_mask, cached_maps(frozen.images) if frozen else self._maps(images))
+    def encode(self, images: Tensor) -> list[Tensor]:
+        return self._inputs(images, None).maps
 
-    def _fit(self, images: Tensor, padding_mask: Tensor | None = None) -> Tensor:
+    def fitted(self, images: Tensor, padding_mask: Tensor | None = None) -> Tensor:
         if self.family.takes_padding:
             return images
         return stretched(images, padding_mask, self.transformer.config.backbone_config)
 
-    def _maps(self, images: Tensor, backbone: nn.Module | None = None) -> list[Tensor]:
-        maps = (backbone or self.backbone)(images.contiguous(memory_format=torch.channels_last))
-        maps = list(getattr(maps, "feature_maps", maps))
-        # These families read only the last, and the finest would take most of the cache.
-        return maps[-len(STRIDES) :] if self.family.fixed_queries else maps
+    def _inputs(self, images: Tensor, padding_mask: Tensor | None) -> Inputs:
+        images = self.fitted(images, padding_mask)
+        maps = backbone_maps(self.backbone, images)
+        # These families read only the last map. An add-on reads three, and the finest would take most of its cache.
+        maps = maps[-3:] if self.family.fixed_queries else maps
+        return Inputs(images, padding_mask if self.family.takes_padding else None, maps)
 
-    def _branch_inputs(self, branch: Any, images: Tensor, maps: list[Tensor] | None) -> tuple[list[Tensor], int, int]:
-        if branch.backbone or maps is None:
-            maps = self._maps(images, branch.backbone)
-        return maps, int(images.shape[2]), int(images.shape[3])
+    def _log_odds(self, logits: Tensor) -> Tensor:
+        return log_odds(logits) if self.family.softmax else logits
 
-    def encode(self, images: Tensor, padding_mask: Tensor | None = None) -> list[Tensor]:
-        return self._inputs(images, padding_mask).maps
-
-    def frozen_features(self, image: Tensor, depth: BranchDepth) -> list[Tensor]:
-        return [level[0].permute(1, 2, 0) for level in self.encode(image[None])]
-
-    def loss(
-        self, batch: Batch, settings: ModelSpec, options: LossOptions, frozen: FrozenFeatures | None = None
-    ) -> Losses:
-        if self.branches:
-            return self._branch_loss(batch, frozen)
-        inputs, targets = self._inputs(batch.images, batch.padding_mask, frozen), batch.targets
-        distillation = options.distillation
-        distilled = [index for index, path in enumerate(batch.paths) if distillation and path in distillation.images]
+    def loss(self, batch: Batch, settings: ModelSpec, options: LossOptions) -> Losses:
+        inputs, targets, distillation = (
+            self._inputs(batch.images, batch.padding_mask),
+            batch.targets,
+            options.distillation,
+        )
+        distilled = [index for index, path in enumerate(batch.paths) if distillation and path in distillation.classes]
         # Where there are only pseudo-labels, the teacher's own outputs are the better target.
         is_labelled = (targets.objects.present & ~targets.objects.is_pseudo).any(1).tolist()
-        taught = [index for index, labelled in enumerate(is_labelled) if labelled or index not in distilled]
+        supervised = [index for index, labelled in enumerate(is_labelled) if labelled or index not in distilled]
         losses = Losses(batch.images.new_zeros(()), batch.images.new_zeros(1, 3))
-        if taught:
-            forward = partial(run, self.transformer, inputs.of_images(taught))
-            losses = own_loss(forward, self._class_heads(), targets.of_images(taught), self.family.softmax)
+        if supervised:
+            forward = partial(run, self.transformer, inputs.of_images(supervised))
+            losses = own_loss(forward, self._class_heads(), targets.of_images(supervised), self.family.softmax)
         if distillation and distilled:
-            ours = theirs = inputs.of_images(distilled)
-            if any(weight.requires_grad for weight in self.backbone.parameters()):
-                theirs = cast(TransformersDetector, distillation.teacher)._inputs(ours.images, ours.padding_mask)
-            term = self._distil(ours, theirs, targets.of_images(distilled), distillation)
+            term = self._distil(inputs.of_images(distilled), batch.of_images(distilled), distillation)
             losses = losses._replace(total=losses.total + term * len(distilled) / len(batch.paths))
         return losses
 
-    def _branch_loss(self, batch: Batch, frozen: FrozenFeatures | None) -> Losses:
-        branch, dense = cast(DenseBranch, self.branches[-1]), []
-        for index, image in enumerate(unpadded(batch.images, batch.padding_mask)):
-            maps = cached_maps([frozen.images[index]]) if frozen else None
-            dense.append(branch.everywhere(*self._branch_inputs(branch, self._fit(image[None]), maps)))
-        return dense_loss(dense, batch.targets)
-
-    def distillation_loss(
-        self, batch: Batch, distillation: Distillation, frozen: FrozenFeatures, teacher_frozen: FrozenFeatures
-    ) -> Tensor:
-        ours = self._inputs(batch.images, batch.padding_mask, frozen)
-        teacher = cast(TransformersDetector, distillation.teacher)
-        theirs = teacher._inputs(batch.images, batch.padding_mask, teacher_frozen)
-        return self._distil(ours, theirs, batch.targets, distillation)
-
-    def _distil(self, ours: Inputs, theirs: Inputs, targets: Targets, distillation: Distillation) -> Tensor:
+    def _distil(self, inputs: Inputs, batch: Batch, distillation: Distillation) -> Tensor:
         teacher = cast(TransformersDetector, distillation.teacher)
         with torch.no_grad():
-            wanted = teacher._respond(theirs, len(self.classes))
-        response = self._respond(ours, len(self.classes))
-        # The classes of the teacher's branches count as new: the student has to learn them.
-        old_ids = torch.tensor(teacher.query_sets[0].columns, device=response.boxes.device)
-        with torch.autocast(old_ids.device.type, enabled=False):
-            if not self.family.fixed_queries:
-                response = aligned(response, wanted, old_ids)
-            loss = distillation_loss(response, wanted, targets, old_ids, distillation.class_weight)
+            has_own_maps = any(weight.requires_grad for weight in self.backbone.parameters())
+            wanted = teacher._respond(teacher._inputs(*inputs[:2]) if has_own_maps else inputs)
+        response = self._respond(inputs)
+        with torch.autocast(inputs.images.device.type, enabled=False):
+            response = response if self.family.fixed_queries else aligned(response, wanted)
+            loss = distillation_loss(response, wanted, batch, distillation, TRANSFORMERS.distillation)
         if not loss.isfinite():
             raise FloatingPointError
-        return distillation.weight * loss
+        return loss
 
-    def _respond(self, inputs: Inputs, num_classes: int) -> Response:
+    def _respond(self, inputs: Inputs) -> Response:
         with evaluating(self.transformer):  # in training, some families have further queries
             output = run(self.transformer, inputs)
         memory = getattr(output, "encoder_last_hidden_state", None)  # RF-DETR has no encoder
         levels = inputs.maps if memory is None else [memory] if isinstance(memory, Tensor) else memory
-        tokens = torch.cat([level.float().flatten(1) for level in levels], dim=1)
-        logits = self._own_logits(output.logits, num_classes)
-        return Response(logits, output.pred_boxes, output.last_hidden_state, tokens)
+        features = torch.cat([level.float().flatten(1) for level in levels], dim=1)
+        return Response(
+            self._log_odds(output.logits)[None], output.pred_boxes[None], features, output.last_hidden_state
+        )
 
     def parameter_group(self, name: str) -> ParameterGroup:
-        if re.match(r"(branches\.\d+\.)?backbone\.", name):
-            return "backbone"
-        if name.startswith("branches."):
-            return "class_heads" if ".class_head." in name else "branch"
-        return "class_heads" if _ANY_HEAD.search(name) else "detector"
+        return "backbone" if name.startswith("backbone.") else "class_heads" if _ANY_HEAD.search(name) else "detector"
 
     def configure_training(
         self, *, dropout: float = 0.0, drop_path: float = 0.0, recompute: bool = False, compiled: bool = False
@@ -229,8 +161,6 @@ class TransformersDetector(Detector):
 
     @torch.no_grad()
     def shift_class_bias(self, class_ids: Sequence[int], final: float, proposal: float) -> None:
-        if self.branches:  # it starts afresh, and was never silenced
-            return
         for name, bias in self.transformer.named_parameters():
             if name.endswith(".bias") and _ANY_HEAD.search(name):
                 bias[list(class_ids)] += proposal if re.search(PROPOSAL_HEADS, name) else final
@@ -255,50 +185,16 @@ class TransformersDetector(Detector):
         }
 
     def output_layers(self) -> OutputLayers:
-        if self.branches:
-            return OutputLayers(cast(DenseBranch, self.branches[-1]).class_head, None)
         config = self.transformer.config
         last = getattr(config, "eval_idx", -1) % config.decoder_layers
         return OutputLayers(self.transformer.get_submodule(self.family.final_head.format(last=last)), None)
 
-    def head_features(self, image: Tensor, frozen: FrozenFeatures | None = None) -> HeadFeatures:
-        head = self.output_layers().classes
-        inputs = self._inputs(image[None].to(head.weight.device), None, frozen)
-        if self.branches:
-            branch = self.branches[-1]
-            logits, boxes, _, features = branch(*self._branch_inputs(branch, inputs.images, inputs.maps))
-            logits = soft_nms(logits, boxes)
-        else:
-            seen: list[Tensor] = []
-            with head.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
-                logits, boxes = self._own_output(inputs)
-            features = seen[-1]
-        logits, boxes, features = (part[0].float().cpu() for part in (logits, boxes, features))
+    def head_features(self, image: Tensor) -> HeadFeatures:
+        seen: list[Tensor] = []
+        with self.output_layers().classes.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
+            output = self(image[None])
+        logits, boxes, features = (part[0].float().cpu() for part in (*output, seen[-1]))
         return HeadFeatures(logits, boxes, features, features.new_zeros(0, *features.shape))
-
-    def with_branch(self, class_ids: Sequence[int], depth: BranchDepth = "decoder") -> "TransformersDetector":
-        extended = deepcopy(self)
-        config = DenseBranchConfig(tuple(class_ids), "backbone" if depth == "backbone" else "decoder")
-        extended._set_branches((*self.architecture.branches, config))
-        for part in (extended.backbone, extended.transformer, *extended.branches[:-1]):
-            part.requires_grad_(False)
-        return extended
-
-    def without_branches(self) -> "TransformersDetector":
-        if not self.branches:
-            return self
-        plain = deepcopy(self)
-        plain._set_branches(())
-        return plain
-
-
-def _joined(outputs: Sequence[DetectorOutput]) -> DetectorOutput:
-    return DetectorOutput(*(torch.cat(parts, dim=1) for parts in zip(*outputs, strict=True)))
-
-
-def _some_rows(head: nn.Linear, rows: list[int], features: Tensor) -> Tensor:
-    """Rows are selected before the product, since a product of another shape may round differently."""
-    return F.linear(features, head.weight[rows], head.bias[rows])
 
 
 def _only_rows(rows: list[int], gradient: Tensor) -> Tensor:

@@ -3,9 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from dino_extend.models.architecture import BranchDepth
-
-BRANCH_QUERIES = 300  # before NMS, so an object takes up to ten
 # The modules with a row for each class, under the same names in a file and in a model.
 CLASS_HEADS = r"class_labels_classifier|class_embed(\.\d+)?"
 PROPOSAL_HEADS = r"enc_score_head|enc_out_class_embed\.\d+"
@@ -50,16 +47,9 @@ FAMILIES = {
 
 
 @dataclass(frozen=True)
-class DenseBranchConfig:
-    class_ids: tuple[int, ...]
-    depth: BranchDepth  # `backbone`, or `decoder` for a branch on the detector's own backbone
-
-
-@dataclass(frozen=True)
 class TransformersArchitecture:
     config: dict[str, Any] = field(hash=False)  # config.json, without what depends on the classes
     num_classes: int
-    branches: tuple[DenseBranchConfig, ...] = ()
 
     @property
     def family(self) -> Family:
@@ -84,8 +74,4 @@ class TransformersArchitecture:
             "queries": str(self.num_queries),
             "scores": 'a softmax, with "no object"' if self.family.softmax else "a sigmoid for each class",
         }
-        for number, branch in enumerate(self.branches, 1):
-            backbone = "its own backbone" if branch.depth == "backbone" else "the backbone's maps"
-            class_ids = ", ".join(map(str, branch.class_ids))
-            facts[f"exact branch {number}"] = f"{BRANCH_QUERIES} more queries, for class ids {class_ids}, on {backbone}"
         return {label: fact for label, fact in facts.items() if fact}

@@ -1,6 +1,5 @@
 """A transformers model's forward pass, on backbone maps that were computed apart from it."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +8,6 @@ from torch import Tensor, nn
 
 from dino_extend.core.batch import unpadded
 from dino_extend.core.errors import DinoExtendError, require
-from dino_extend.models.dino.encoder import pad_maps
 
 STRIDE = 32  # of the coarsest map of a convolutional backbone
 
@@ -27,10 +25,16 @@ class Inputs(NamedTuple):
 
 
 class GivenMaps(nn.Module):
-    """Takes the backbone's place in the model, so that its maps can be cached, and shared with a branch."""
+    """Takes the backbone's place in the model, so that its maps can be shared with a teacher or an add-on."""
 
     def forward(self, images: Any) -> Any:
         return require("transformers.modeling_outputs").BackboneOutput(feature_maps=tuple(images.feature_maps))
+
+
+def backbone_maps(backbone: nn.Module, images: Tensor) -> list[Tensor]:
+    """(B, C, H, W) each."""
+    maps = backbone(images.contiguous(memory_format=torch.channels_last))
+    return list(getattr(maps, "feature_maps", maps))
 
 
 def run(model: Any, inputs: Inputs, **arguments: Any) -> Any:
@@ -58,11 +62,6 @@ def stretched(images: Tensor, padding_mask: Tensor | None, backbone_config: Any)
     if padding_mask is None:
         return images if size == images.shape[2:] else F.interpolate(images, size, mode="bilinear")
     return torch.cat([F.interpolate(image[None], size, mode="bilinear") for image in unpadded(images, padding_mask)])
-
-
-def cached_maps(images: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    """Each image's (H, W, C) maps -> each level's (B, C, H, W)."""
-    return [level.permute(0, 3, 1, 2) for level in pad_maps(images)]
 
 
 def log_odds(logits: Tensor) -> Tensor:

@@ -1,24 +1,21 @@
 """Mode `distill`: the whole detector learns, and the teacher holds the old classes in place."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+import torch
 
-from dino_extend.checkpoint.detector import is_transformers
 from dino_extend.core.classes import require_class, short_quoted
 from dino_extend.core.detections import Detections
 from dino_extend.core.display import notice
 from dino_extend.core.findings import Findings
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.dataset import Supervision
 from dino_extend.data.image_set import Coverage
-from dino_extend.models import Detector
 from dino_extend.models.backbones.trust import swaps
-from dino_extend.models.protocol import Distillation, LossOptions
+from dino_extend.models.protocol import Distillation, LossOptions, Network, Student
 from dino_extend.retention import pseudo_labels
-from dino_extend.retention.cache import FeatureCache
-from dino_extend.retention.head_tuning import HeadTuning
 from dino_extend.retention.projection import Projection
 from dino_extend.retention.pseudo_labels import PseudoLabels
 from dino_extend.retention.strategy.base import Retention, TrainingTargets, gap_lines
@@ -29,13 +26,12 @@ TEACHER_DETECTIONS = 300  # per image; generous, since everything else is traine
 PREVIEW_THRESHOLD_IMAGES = 64
 NEW_CLASS_SHARE = 1 / 6  # new classes are weighted up towards this share of the targets' total weight
 MAX_NEW_CLASS_WEIGHT = 4.0
-REPLAY_CLASS_WEIGHT = 4.0  # of the distilled scores. On images of the new classes, more than 1 slows their learning
-# Distilling on the new classes' own images slows their learning. A shorter run cannot afford that, and forgets less.
-LONG_EPOCH_STEPS = 33
 
 
 class Distill(Retention):
     """The whole detector learns. The teacher's pseudo-labels, features and queries hold the old classes in place."""
+
+    mode = "distill"
 
     def check_data(self, label_gaps: Mapping[str, str], findings: Findings) -> None:
         if label_gaps:
@@ -45,15 +41,17 @@ class Distill(Retention):
             )
             findings.note("forgetting", message, gap_lines(label_gaps))
 
-    def _transformers_defaults(self) -> dict[str, Any]:
-        """A frozen backbone forgets nothing, and the teacher can share its pass."""
-        frozen = {} if is_set(self.spec, "train.optim.lr_backbone") else {"model.train_backbone": False}
-        return {"train.optim.lr": 3e-4 if self._projects else 5e-5, **frozen}
+    def defaults(self) -> Mapping[str, Any]:
+        family = self.layout.defaults
+        values = dict(family.projected if self._projects and family.projected else family.distill)
+        if is_set(self.spec, "train.optim.lr_backbone"):
+            values.pop("model.train_backbone", None)
+        return values
 
-    def prepare_model(self, detector: Detector) -> Detector:
-        learnt = sorted(set(range(len(self.classes))) - set(detector.query_sets[0].columns) | set(self.new_ids))
-        student = super().prepare_model(detector)
-        if learnt:
+    def student(self, training_size: Preprocessing, served_size: Preprocessing) -> Network:
+        assert self.checkpoint is not None
+        student = cast(Network, super().student(training_size, served_size))
+        if learnt := [*self.checkpoint.metadata.add_on_ids, *self.new_ids]:
             student.train_only_classes(learnt)
         if self._projects:  # a bias or a norm acts on every input alike, so no update of it can spare the old domain
             projected = {layer.weight for layer in student.projected_layers().values()}
@@ -94,53 +92,39 @@ class Distill(Retention):
         return LossOptions(
             class_weights=tuple(weights.tolist()),
             iou_targets=tuple((~is_new).tolist()),
-            distillation=self._distillation(supervision, teacher) if self.is_replay.any() or self._is_long else None,
+            distillation=self._distillation(teacher),
         )
-
-    @property
-    def _is_long(self) -> bool:
-        """By the epoch and not the run, so that raising train.num_epochs gives the weights of an unbroken run."""
-        batches = math.ceil(len(self.images) / self.spec.dataset.batch_size)
-        return batches / self.spec.train.accumulate_grad_batches >= LONG_EPOCH_STEPS
 
     @property
     def _projects(self) -> bool:
         """Only replay images show the old domain without the new objects, which must stay free to be learnt."""
         is_distilled = self.is_replay.any() and self.spec.train.retention.distill_weight > 0
-        return bool(is_distilled and self.old_ids and is_transformers(self.checkpoint))
+        return bool(is_distilled and self.old_ids and self.layout.defaults.projected)
 
-    def projection(self, student: Detector, teacher: Teacher) -> Projection | None:
+    def projection(self, student: Student, teacher: Teacher) -> Projection | None:
         if not self._projects or self.spec.train.is_dry_run:
             return None
         replay = np.random.default_rng(0).permutation(np.flatnonzero(self.is_replay))
-        return Projection.of(student, teacher, self.images.select(replay).paths())
+        return Projection.of(cast(Network, student), teacher, self.images.select(replay).paths())
 
-    def head_tuning(
-        self, supervision: Supervision, options: LossOptions, teacher: Teacher, projection: Projection | None = None
-    ) -> HeadTuning | None:
-        if not self._refits:
-            return None
-        distillation = options.distillation or self._distillation(supervision, teacher)
-        if distillation is None:
-            return None
-        features = FeatureCache(distillation.teacher, "decoder", teacher.key, teacher.cache)
-        return HeadTuning(self.spec, supervision, teacher.preprocessing, options, distillation, features, projection)
-
-    def _distillation(self, supervision: Supervision, teacher: Teacher) -> Distillation | None:
-        """On the replay images, or else on those with old objects.
-
-        Outside its own domain the teacher's outputs are arbitrary, and holding them stops the student from learning.
-        """
-        weight, images = self.spec.train.retention.distill_weight, supervision.images
-        if not weight or self.checkpoint is None or not self.old_ids:
+    def _distillation(self, teacher: Teacher) -> Distillation | None:
+        """On the replay images. On the new classes' own, it would slow their learning and hold on to mistakes."""
+        weight, replay = self.spec.train.retention.distill_weight, self.images.select(np.flatnonzero(self.is_replay))
+        if not (weight and len(replay) and self.checkpoint and self.old_ids):
             return None
         if swaps(self.checkpoint.metadata.backbone, self.spec.model):  # its features do not line up with the teacher's
             return None
-        chosen, class_weight = np.flatnonzero(self.is_replay), REPLAY_CLASS_WEIGHT
-        if not len(chosen):
-            owners = images.owners()
-            chosen, class_weight = np.unique(owners[np.isin(images.class_ids, self.old_ids) & ~supervision.ignored]), 1
-        return Distillation(teacher.load(), weight, set(map(str, images.select(chosen).paths())), class_weight)
+        base = teacher.load_base()
+        is_open = torch.from_numpy(replay.coverage[:, : len(base.classes)] != Coverage.COMPLETE)
+        pairs = zip(replay.paths(), is_open, strict=True)
+        return Distillation(base, weight, {str(path): classes for path, classes in pairs if classes.any()})
+
+    @property
+    def refit_ids(self) -> list[int]:
+        train = self.spec.train
+        return self.new_ids * bool(
+            self.checkpoint and train.retention.refit and train.optim.lr and not train.is_dry_run
+        )
 
     @property
     def start_weight_share(self) -> float:
@@ -152,11 +136,11 @@ class Distill(Retention):
         return np.flatnonzero((self.images.coverage[:, self.old_ids] != Coverage.COMPLETE).any(1)).tolist()
 
     def _pseudo_labelled(self, teacher: Teacher, indices: Sequence[int]) -> TrainingTargets:
-        labels = self._label(teacher, indices) if self.old_ids else None
+        labels = self.label(teacher, indices) if self.old_ids else None
         supervision = pseudo_labels.as_labelled(self.images, self._replay_negatives())
         return TrainingTargets(pseudo_labels.with_pseudo_labels(supervision, labels) if labels else supervision, labels)
 
-    def _label(self, teacher: Teacher, indices: Sequence[int]) -> PseudoLabels:
+    def label(self, teacher: Teacher, indices: Sequence[int]) -> PseudoLabels:
         """The other images get no pseudo-labels, and do not affect the thresholds."""
         images, limits = self.images, (TEACHER_DETECTIONS, pseudo_labels.MIN_SCORE)
 

@@ -1,102 +1,90 @@
-"""Mode `exact`: the detector is frozen, and a branch learns the new classes."""
+"""Mode `exact`: the base is frozen, and add-ons learn."""
 
 from collections.abc import Mapping
-from typing import Any, get_args
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
-import torch
+import numpy as np
+from torch import Tensor
 
-from dino_extend.checkpoint.detector import build_detector, is_transformers
-from dino_extend.core.classes import short_list
-from dino_extend.core.display import notice
+from dino_extend.checkpoint.add_on_file import unused_name
+from dino_extend.checkpoint.detector import architecture_of, extended_to_train
+from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.checkpoint.surgery import add_ons_of, with_add_ons, with_replaced_labels
+from dino_extend.core.classes import file_stem, name_key, short_list
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings
-from dino_extend.data.dataset import Supervision
-from dino_extend.models import Detector
-from dino_extend.models.architecture import BranchDepth
-from dino_extend.models.protocol import SHORT_DENOISING_GROUPS, LossOptions
-from dino_extend.retention import pseudo_labels
-from dino_extend.retention.cache import FeatureCache
-from dino_extend.retention.probe import probe_ap
-from dino_extend.retention.strategy.base import Retention, TrainingTargets, restore_bias
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.data.image_set import Coverage
+from dino_extend.models.add_ons.config import AddOnConfig, HeadConfig
+from dino_extend.models.add_ons.kinds import head_for
+from dino_extend.models.extended import Extended
+from dino_extend.retention.pseudo_labels import as_labelled
+from dino_extend.retention.strategy.base import Retention, TrainingTargets
 from dino_extend.retention.teacher import Teacher
-from dino_extend.spec.migration import DEPTH_KEY
+from dino_extend.spec.migration import DEPTH_KEY, MODE_KEY
 from dino_extend.spec.values import is_set, value_of
-
-PROBE_AP = 0.1  # probes gave about 0 where a full run at that depth fell short, and 0.2 or more elsewhere
-INFERENCE_COSTS = {
-    "decoder": "adds only a small decoder to inference",
-    "encoder": "adds a second encoder and a small decoder to inference",
-    "backbone": "adds a whole second network to inference",
-}
 
 
 class Exact(Retention):
-    """The detector is frozen, and a branch with its own queries learns the new classes."""
+    """The new classes get an add-on of their own. One whose classes have boxes in the data trains on."""
 
-    trains_old_weights = False
-
-    @property
-    def trained_classes(self) -> dict[int, str]:
-        return {class_id: self.classes[class_id] for class_id in self.new_ids}
+    mode, trains_old_weights = "exact", False
 
     @property
-    def depth(self) -> BranchDepth:
-        depth = self.spec.train.retention.branch_depth
-        assert depth != "auto", "`decide` comes first"
-        return depth
+    def start(self) -> Checkpoint:
+        assert self.checkpoint is not None, "`check_data` refuses that"
+        return self.checkpoint
+
+    @cached_property
+    def continued_ids(self) -> list[int]:
+        """A parent class has a box on each object of its subclass, which is no wish to train it."""
+        parents = {name_key(name) for name in self.spec.model.class_parents.values()}
+        counts = self.images.select(np.flatnonzero(~self.is_replay)).box_counts()
+        add_on_ids = self.checkpoint.metadata.add_on_ids if self.checkpoint else []
+        return [each for each in add_on_ids if counts[each] and name_key(self.classes[each]) not in parents]
 
     @property
-    def _may_train_backbone(self) -> bool:
-        return self.spec.model.train_backbone and "backbone" not in self.spec.train.freeze
+    def learnt_ids(self) -> list[int]:
+        """Without boxes of any, the new classes stay untrained."""
+        return [*self.continued_ids, *self.new_ids * bool(self.images.box_counts()[self.new_ids].any())]
 
-    def decide(self, teacher: Teacher) -> dict[str, Any]:
-        """The shallowest branch whose frozen input shows the new classes."""
-        if self.spec.train.retention.branch_depth != "auto":
-            return super().decide(teacher)
-        if is_transformers(self.checkpoint):
-            # That branch reads the backbone's maps, which no encoder has narrowed to the old classes. It also starts
-            # from random weights, and would show nothing in a probe's few steps.
-            return {DEPTH_KEY: "decoder"}
-        if self.spec.train.is_dry_run:
-            notice(f"A dry run does not probe the branch's depth, and tries decoder. To try another, set {DEPTH_KEY}.")
-            return {DEPTH_KEY: "decoder"}
-        supervision = self.targets(teacher).supervision
-        depths = [depth for depth in get_args(BranchDepth) if depth != "backbone" or self._may_train_backbone]
-        chosen, results = depths[-1], {}
-        for depth in depths[:-1]:
-            if (ap := self.probe(depth, supervision, teacher)) is not None:
-                results[depth] = f"{depth} {100 * ap:.0f}"
-            if ap is None or ap >= PROBE_AP:
-                chosen = depth
-                break
-        trial = f"AP in a short probe: {', '.join(results.values())} ({100 * PROBE_AP:.0f} needed)"
-        reason = trial if results else "Too few images show the new classes to try other depths"
-        notice(f"{reason}. Using {DEPTH_KEY}={chosen}, which {INFERENCE_COSTS[chosen]}.")
-        return {DEPTH_KEY: chosen}
+    @property
+    def learning_heads(self) -> list[HeadConfig]:
+        return [config.head for config, _ in self._parts(Preprocessing()) if self._learns(config)]
 
-    def _transformers_defaults(self) -> dict[str, Any]:
-        """The branch starts from random weights."""
-        return {} if is_set(self.spec, "train.optim.lr") else {"train.optim.lr_branch": 1e-3}
+    def _learns(self, config: AddOnConfig) -> bool:
+        return config.columns[0] in self.learnt_ids
 
-    def probe(self, depth: BranchDepth, supervision: Supervision, teacher: Teacher) -> float | None:
-        assert self.checkpoint is not None
-        with torch.random.fork_rng(devices=[]):
-            trial = self._with_branch(build_detector(self.checkpoint, self.spec.model), depth).to(teacher.device)
-        features = teacher.features(trial, depth)
-        return probe_ap(trial, features, supervision, teacher.preprocessing, self.loss_options(supervision, teacher))
+    def _parts(self, size: Preprocessing) -> list[tuple[AddOnConfig, Mapping[str, Tensor]]]:
+        """The result's add-ons. The classes that the data lacks stay behind in a frozen copy, so they cannot drift."""
+        parts: list[tuple[AddOnConfig, Mapping[str, Tensor]]] = []
+        for config, tensors in add_ons_of(self.start):
+            frozen = config.renumbered({each: each for each in config.columns if each not in self.continued_ids})
+            firsts = {config.outputs_of(each)[0]: each for each in config.columns if each in self.continued_ids}
+            learning = map(firsts.get, range(len(config.class_ids)))
+            both = (frozen, replace(config, class_ids=tuple(learning), input_size=size))
+            parts += [(part, tensors) for part in both if part.columns]
+        if new_ids := [class_id for class_id in self.learnt_ids if class_id not in self.continued_ids]:
+            name = unused_name(file_stem(self.classes[class_id] for class_id in new_ids), self.start)
+            head = head_for(architecture_of(self.start, self.spec.model), self.spec.train.retention.branch_depth)
+            parts.append((AddOnConfig(name, head, tuple(new_ids), size), {}))
+        return parts
 
     def check_spec(self, findings: Findings) -> None:
-        if self.spec.model.max_queries:
+        model, train = self.spec.model, self.spec.train
+        if model.max_queries:
             findings.error(
                 "max_queries",
                 "model.max_queries would change the old outputs, which train.retention.mode exact keeps as they are. "
                 "Remove model.max_queries, or use distill.",
             )
-        if self.spec.train.retention.branch_depth == "backbone" and not self._may_train_backbone:
+        if train.retention.branch_depth == "backbone" and not (model.train_backbone and "backbone" not in train.freeze):
             findings.error(
                 "frozen_branch",
                 f"{DEPTH_KEY} is backbone, but model.train_backbone or train.freeze keeps the backbone from "
-                "training. Choose encoder, or let the backbone train: the old classes keep their own frozen copy.",
+                "training. Choose auto, or let the backbone train: the old classes keep their own frozen copy.",
             )
 
     def check_backbone_swap(self, old_backbone: str) -> None:
@@ -108,36 +96,60 @@ class Exact(Retention):
     def check_data(self, label_gaps: Mapping[str, str], findings: Findings) -> None:
         if self.checkpoint is None:
             problem = "there is no starting detector. Set train.pretrained_model_path"
-        elif not self.new_ids:
-            problem = f"{self.checkpoint.path} has none. Add one with `dino-extend remap --add-class`"
+        elif not self.new_ids and not self.checkpoint.metadata.add_ons:
+            problem = f"{self.checkpoint.path} has none. Name a new class in model.add_classes"
+        elif not self.learnt_ids:
+            names = short_list([self.classes[each] for each in (*self.start.metadata.add_on_ids, *self.new_ids)])
+            problem = f"the training data has no boxes of {names}. Check the spelling in the data and in the model"
         else:
-            message = "With train.retention.mode exact, the old classes cannot change, so they need no labels."
-            findings.note("forgetting", message)
+            findings.note(
+                "forgetting", "With an add-on (mode exact), the old classes cannot change, and need no labels."
+            )
+            with findings.catching("class_replaces"):
+                self._to_train(Preprocessing(), Preprocessing())
             return
-        message = f"train.retention.mode exact trains only newly added classes, and {problem}, or use distill."
+        message = f"train.retention.mode exact trains only an add-on's classes, and {problem}, or use distill."
         findings.error("nothing_to_train", message)
 
-    def prepare_model(self, detector: Detector) -> Detector:
-        return self._with_branch(detector, self.depth)
+    def defaults(self) -> Mapping[str, Any]:
+        rates = [head.learning_rate for head in self.learning_heads if head.learning_rate]
+        return {"train.optim.lr_branch": min(rates)} if rates and not is_set(self.spec, "train.optim.lr") else {}
 
-    def _with_branch(self, detector: Detector, depth: BranchDepth) -> Detector:
-        return restore_bias(detector.with_branch(self.new_ids, depth), range(len(self.new_ids)))
+    def describe(self, training_size: Preprocessing, served_size: Preprocessing) -> str:
+        names = {
+            "A new add-on learns {}": [each for each in self.learnt_ids if each not in self.continued_ids],
+            "The add-on for {} trains on": self.continued_ids,
+            "The labels of {} go unused": [each for each in self.old_ids if self.images.box_counts()[each]],
+        }
+        new, continued, unused = (
+            text.format(short_list([self.classes[each] for each in ids])) + ". " if ids else ""
+            for text, ids in names.items()
+        )
+        sizes = f"The input size is {served_size.size_text}"
+        if training_size.size_text != served_size.size_text:
+            sizes = f"The add-on's input size is {training_size.size_text}; the base keeps {served_size.size_text}"
+        return (
+            f"{new}{continued}{unused}{sizes}. For a file that {self.layout.framework} loads, set {MODE_KEY} to "
+            "distill, with images that show the old classes."
+        )
+
+    def _to_train(self, training_size: Preprocessing, served_size: Preprocessing) -> Checkpoint:
+        sized = replace(self.start, metadata=replace(self.start.metadata, preprocessing=served_size))
+        return with_replaced_labels(with_add_ons(sized, self._parts(training_size)), self.spec.model.class_replaces)
+
+    def student(self, training_size: Preprocessing, served_size: Preprocessing) -> Extended:
+        model = extended_to_train(self._to_train(training_size, served_size), self.spec.model)
+        for frozen in (model.base, *(add_on for config, add_on in model.parts() if not self._learns(config))):
+            frozen.requires_grad_(False)
+        return model
 
     def targets(self, teacher: Teacher) -> TrainingTargets:
-        supervision = pseudo_labels.only_classes(self.images, self.new_ids, self._replay_negatives())
-        if not len(supervision.images.class_ids):
-            raise DinoExtendError(
-                f"train.retention.mode exact trains only {short_list([*self.trained_classes.values()])}, of which the "
-                "training data has no boxes. Check the spelling in the data and in the checkpoint."
-            )
-        return TrainingTargets(supervision)
-
-    def loss_options(self, supervision: Supervision, teacher: Teacher) -> LossOptions:
-        return LossOptions(max_denoising_groups=SHORT_DENOISING_GROUPS)
+        """An image that is labelled for none of the classes that are learnt has nothing to teach."""
+        images, negatives = self.images.with_classes(self.learnt_ids), self._replay_negatives()
+        useful = np.flatnonzero(((images.coverage != Coverage.UNLABELLED) | negatives)[:, self.learnt_ids].any(1))
+        return TrainingTargets(as_labelled(images.select(useful), negatives[useful]))
 
     @property
     def fixed_views(self) -> int:
-        return 0 if self.depth == "backbone" else value_of(self.spec, "train.retention.cached_views")
-
-    def feature_cache(self, detector: Detector, teacher: Teacher) -> FeatureCache | None:
-        return teacher.features(detector, self.depth) if self.fixed_views else None
+        has_frozen_input = any(head.depth != "backbone" for head in self.learning_heads)
+        return value_of(self.spec, "train.retention.cached_views") if has_frozen_input else 0

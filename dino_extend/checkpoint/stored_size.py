@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from dino_extend.checkpoint.store import Checkpoint
-from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.core.preprocessing import Preprocessing, SizeSource
 
 _KNOWN = "input_size_known"  # in the metadata's settings; needed only where the size is TAO's default
 
@@ -26,3 +26,16 @@ def with_stored_size(checkpoint: Checkpoint, size: Preprocessing | None) -> Chec
     if preprocessing == Preprocessing():
         settings[_KNOWN] = int(size is not None)
     return replace(checkpoint, metadata=replace(checkpoint.metadata, preprocessing=preprocessing, settings=settings))
+
+
+def published_size(checkpoint: Checkpoint) -> Preprocessing | None:
+    """That at which the weights were trained, whatever size `remap` has stored since."""
+    return checkpoint.metadata.published_preprocessing or stored_size(checkpoint)
+
+
+def with_changed_size(checkpoint: Checkpoint, size: SizeSource) -> Checkpoint:
+    """At a size that the user gave."""
+    published = published_size(checkpoint) if checkpoint.layout.states_size(checkpoint.extras) else None
+    changed = (stored_size(checkpoint) or Preprocessing()).with_size(size)
+    metadata = replace(checkpoint.metadata, published_preprocessing=None if published == changed else published)
+    return with_stored_size(replace(checkpoint, metadata=metadata), changed)

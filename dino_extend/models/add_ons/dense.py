@@ -1,24 +1,27 @@
-"""The `exact` branch of a transformers detector: a dense head on a feature pyramid of the backbone's maps.
+"""The dense add-on: a small head on a feature pyramid of the base's backbone maps, for any family.
 
-Those maps are finer than DETR's encoder's, and a head with many positives per object learns from few images in far
-fewer steps than a copy of the decoder does. It is also the same for every family.
+A head with many positives per object learns from few images in far fewer steps than a copy of a decoder does.
 """
 
 from collections.abc import Sequence
+from copy import deepcopy
 from math import ceil, log
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dino_extend.core.batch import PaddedBoxes, Targets
+from dino_extend.core.batch import Batch, PaddedBoxes, Targets, unpadded
 from dino_extend.core.boxes import generalized_iou, iou
-from dino_extend.core.detections import FILLER_LOGIT
-from dino_extend.models.layers import in_full_precision
-from dino_extend.models.protocol import Losses
+from dino_extend.core.detections import FILLER_LOGIT, DetectorOutput
+from dino_extend.models.add_ons.config import DenseConfig
+from dino_extend.models.add_ons.interface import AddOn
+from dino_extend.models.layers import evaluating, in_full_precision
+from dino_extend.models.protocol import Base, Losses, Network
 from dino_extend.models.supervision import known_background
-from dino_extend.models.transformers.families import BRANCH_QUERIES
+from dino_extend.models.transformers.forward import backbone_maps
+from dino_extend.spec import ModelSpec
 
 STRIDES = (8, 16, 32)
 WIDTH, TOWER_LAYERS = 128, 2
@@ -36,45 +39,58 @@ class DensePredictions(NamedTuple):
     logits: Tensor  # (B, S, C)
     boxes: Tensor  # (B, S, 4) centre x, centre y, width, height in 0..1
     cells: Tensor  # (B, S, 4) the locations themselves, as boxes
-    features: Tensor  # (B, S, WIDTH)
 
 
 def _convolution(channels: int, size: int) -> nn.Sequential:
     return nn.Sequential(nn.Conv2d(channels, WIDTH, size, padding=size // 2, bias=False), nn.GroupNorm(16, WIDTH))
 
 
-def pyramid_inputs(maps: Sequence[Tensor]) -> list[Tensor]:
+def _pyramid_inputs(maps: Sequence[Tensor]) -> list[Tensor]:
     """One of the backbone's last maps for each stride."""
     return [*[maps[0]] * len(STRIDES), *maps][-len(STRIDES) :]
 
 
-class DenseBranch(nn.Module):
-    def __init__(self, channels: Sequence[int], num_classes: int, backbone: nn.Module | None = None) -> None:
+class DenseAddOn(AddOn):
+    def __init__(self, config: DenseConfig, num_classes: int, base: Base) -> None:
         super().__init__()
-        self.backbone = backbone
-        self.laterals = nn.ModuleList(_convolution(count, 1) for count in channels)
+        self.num_queries, self.stage = config.num_queries, None if config.own_backbone else "backbone"
+        with torch.no_grad(), evaluating(base):
+            maps = _pyramid_inputs(base.feature_maps(torch.zeros(1, 3, 64, 64), "backbone"))
+        self.backbone = deepcopy(cast(Network, base).backbone) if config.own_backbone else None
+        self.laterals = nn.ModuleList(_convolution(level.shape[-1], 1) for level in maps)
         self.tower = nn.Sequential(*(nn.Sequential(*_convolution(WIDTH, 3), nn.SiLU()) for _ in range(TOWER_LAYERS)))
         self.class_head, self.box_head = nn.Linear(WIDTH, num_classes), nn.Linear(WIDTH, 4)
         for head, bias in ((self.class_head, PRIOR_LOGIT), (self.box_head, log(PRIOR_REACH))):
             nn.init.normal_(head.weight, std=0.01)
             nn.init.constant_(head.bias, bias)
 
-    def forward(self, maps: Sequence[Tensor], height: int, width: int) -> DensePredictions:
-        """The BRANCH_QUERIES locations that score highest, before NMS."""
-        dense = self.everywhere(maps, height, width)
-        count = min(BRANCH_QUERIES, int(dense.logits.shape[1]))
+    def detect(self, images: Tensor, features: Sequence[Tensor], padding_mask: Tensor | None = None) -> DetectorOutput:
+        """The locations that score highest."""
+        dense = self._everywhere(images, features)
+        count = min(self.num_queries, int(dense.logits.shape[1]))
         chosen = dense.logits.amax(-1).topk(count).indices
-        best = [part.take_along_dim(chosen[..., None], dim=1) for part in dense]
-        if count < BRANCH_QUERIES:  # a small image has fewer locations
-            padding, values = (0, 0, 0, BRANCH_QUERIES - count), (FILLER_LOGIT, 0, 0, 0)
-            best = [F.pad(part, padding, value=value) for part, value in zip(best, values, strict=True)]
-        return DensePredictions(*best)
+        logits, boxes = (part.take_along_dim(chosen[..., None], dim=1) for part in dense[:2])
+        if count == self.num_queries:
+            return DetectorOutput(logits, boxes)
+        padding = (0, 0, 0, self.num_queries - count)  # a small image has fewer locations
+        return DetectorOutput(F.pad(logits, padding, value=FILLER_LOGIT), F.pad(boxes, padding))
 
-    def everywhere(self, maps: Sequence[Tensor], height: int, width: int) -> DensePredictions:
-        """From the backbone's (B, C, H, W) maps of unpadded images of this size."""
+    def loss(self, batch: Batch, features: Sequence[Sequence[Tensor]], settings: ModelSpec, base: Base) -> Losses:
+        """Images of one size run together, and none is padded."""
+        images, dense = unpadded(batch.images, batch.padding_mask), dict[int, DensePredictions]()
+        for shape in dict.fromkeys(image.shape for image in images):
+            group = [index for index, image in enumerate(images) if image.shape == shape]
+            maps = [torch.stack(level) for level in zip(*(features[index] for index in group), strict=True)]
+            together = self._everywhere(base.fitted(torch.stack([images[index] for index in group])), maps)
+            dense |= {index: DensePredictions(*(part[at, None] for part in together)) for at, index in enumerate(group)}
+        return dense_loss([dense[index] for index in range(len(images))], batch.targets)
+
+    def _everywhere(self, images: Tensor, features: Sequence[Tensor]) -> DensePredictions:
+        height, width = int(images.shape[2]), int(images.shape[3])
+        maps = backbone_maps(self.backbone, images) if self.backbone else [one.permute(0, 3, 1, 2) for one in features]
         levels: list[Tensor] = []
         cells: list[Tensor] = []
-        for lateral, source, stride in reversed(list(zip(self.laterals, pyramid_inputs(maps), STRIDES, strict=True))):
+        for lateral, source, stride in reversed(list(zip(self.laterals, _pyramid_inputs(maps), STRIDES, strict=True))):
             grid = (ceil(height / stride), ceil(width / stride))
             level = lateral(source)
             if level.shape[2:] != grid:  # a vision transformer's maps all have one stride
@@ -83,12 +99,12 @@ class DenseBranch(nn.Module):
                 level = level + F.interpolate(levels[-1], scale_factor=2)[..., : grid[0], : grid[1]]
             levels.append(level)
             cells.append((_cells(*grid) * torch.tensor([stride / width, stride / height] * 2)).to(level.device))
-        features = torch.cat([self.tower(level).flatten(2) for level in levels], dim=2).transpose(1, 2)
+        tokens = torch.cat([self.tower(level).flatten(2) for level in levels], dim=2).transpose(1, 2)
         cell = torch.cat(cells)[None]
-        reach = in_full_precision(self.box_head, features).clamp(max=8).exp() * cell[..., 2:].tile(2)
+        reach = in_full_precision(self.box_head, tokens).clamp(max=8).exp() * cell[..., 2:].tile(2)
         before, after = reach[..., :2], reach[..., 2:]
         boxes = torch.cat([cell[..., :2] + (after - before) / 2, before + after], dim=-1)
-        return DensePredictions(in_full_precision(self.class_head, features), boxes, cell.expand_as(boxes), features)
+        return DensePredictions(in_full_precision(self.class_head, tokens), boxes, cell.expand_as(boxes))
 
 
 def _cells(rows: int, columns: int) -> Tensor:
@@ -109,7 +125,7 @@ def dense_loss(images: Sequence[DensePredictions], targets: Targets) -> Losses:
 
 def _terms(dense: DensePredictions, targets: Targets) -> Tensor:
     """The sums of the class, L1 and GIoU terms, and of the positives' weights."""
-    logits, boxes, cells = (part[0] for part in dense[:3])
+    logits, boxes, cells = (part[0] for part in dense)
     objects = PaddedBoxes(*(column[0, : targets.counts[0]] for column in targets.objects))
     locations, owners, quality = _assign(logits, boxes, cells, objects)
     wanted = torch.zeros_like(logits).index_put((locations, objects.class_ids[owners]), quality)

@@ -1,0 +1,68 @@
+"""What is stored of an add-on beside its tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field
+
+from dino_extend.core.preprocessing import Preprocessing
+
+# The first part of the base of which an add-on has its own copy. It reads what the frozen parts before that give.
+Depth = Literal["decoder", "encoder", "backbone"]
+QueryCount = Annotated[int, Field(ge=1, le=10_000)]
+
+
+@dataclass(frozen=True)
+class DenseConfig:
+    own_backbone: bool = False
+    num_queries: QueryCount = 300  # before NMS, so an object takes up to ten
+    kind: Literal["dense"] = "dense"
+    learning_rate: ClassVar[float | None] = 1e-3  # it starts from random weights
+
+    @property
+    def depth(self) -> Depth:
+        return "backbone" if self.own_backbone else "decoder"
+
+    def __str__(self) -> str:
+        return f"a dense head on {'its own copy of ' * self.own_backbone}the base's backbone"
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    depth: Depth
+    num_queries: QueryCount
+    decoder_layers: Annotated[int, Field(ge=1, le=100)]
+    kind: Literal["decoder"] = "decoder"
+    learning_rate: ClassVar[float | None] = None
+
+    def __str__(self) -> str:
+        return f"a copy of the base from its {self.depth} on"
+
+
+HeadConfig = Annotated[DenseConfig | DecoderConfig, Field(discriminator="kind")]
+
+
+@dataclass(frozen=True)
+class AddOnConfig:
+    """After training on some of its classes, an add-on has two parts with one name, so that the rest cannot drift."""
+
+    name: str  # of its file, without the suffix
+    head: HeadConfig
+    class_ids: tuple[int | None, ...]  # of each output; None for a class that was dropped, or trained on elsewhere
+    input_size: Preprocessing  # to which the model's input is resized for it
+    trained_on: tuple[str, ...] = ()  # this and the next are samples of its images' digests
+    validated_on: tuple[str, ...] = ()
+
+    @property
+    def columns(self) -> tuple[int, ...]:
+        """The classes that it detects."""
+        return tuple(sorted({class_id for class_id in self.class_ids if class_id is not None}))
+
+    def outputs_of(self, class_id: int) -> list[int]:
+        """There are several if classes were merged."""
+        return [output for output, own in enumerate(self.class_ids) if own == class_id]
+
+    def renumbered(self, new_ids: Mapping[int, int]) -> Self:
+        """An output whose class `new_ids` lacks is muted, so that the others stay as they are."""
+        return replace(self, class_ids=tuple(None if old is None else new_ids.get(old) for old in self.class_ids))

@@ -1,0 +1,150 @@
+"""An extended model: a base and its add-ons, whose outputs are joined."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from dino_extend.core.batch import Batch, unpadded
+from dino_extend.core.boxes import iou
+from dino_extend.core.detections import FILLER_LOGIT, DetectorOutput, QuerySet, widen
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.core.resizing import resized
+from dino_extend.models.add_ons.config import AddOnConfig
+from dino_extend.models.add_ons.interface import AddOn
+from dino_extend.models.dino.detector import configure_layers
+from dino_extend.models.protocol import Base, Losses, LossOptions, Memo, ParameterGroup, Student
+from dino_extend.spec import ModelSpec
+
+SAME_OBJECT_IOU = 0.5
+
+_Features = dict[tuple[str, torch.Size], list[Tensor]]  # by what made them, and the size of the images
+
+
+class Extended(Student):
+    """`pred_logits` has the base's queries and then each add-on's, with FILLER_LOGIT for the classes of the others.
+
+    Args:
+        base: Its classes are those of `classes` that no add-on has.
+        add_ons: Each with its config.
+        classes: The names of all, by class id.
+        preprocessing: The model's own. An add-on of that size sees the input as it is, whatever size it comes in.
+        replaces: By an add-on's class id, the classes whose label it removes from its objects.
+    """
+
+    def __init__(
+        self,
+        base: Base,
+        add_ons: Sequence[tuple[AddOnConfig, AddOn]],
+        classes: Sequence[str],
+        preprocessing: Preprocessing,
+        replaces: Mapping[int, Sequence[int]],
+    ) -> None:
+        super().__init__()
+        self.base, self.add_ons = base, nn.ModuleList(add_on for _, add_on in add_ons)
+        self.configs, self.classes, self.replaces = [config for config, _ in add_ons], list(classes), dict(replaces)
+        own_sets = [QuerySet(add_on.num_queries, config.columns) for config, add_on in add_ons]
+        base_ids = sorted(set(range(len(classes))).difference(*(each.columns for each in own_sets)))
+        self.query_sets = (QuerySet(base.query_sets[0].size, tuple(base_ids)), *own_sets)
+        self._base_size = preprocessing.size_text
+        self._memo: Memo | None = None
+
+    def parts(self) -> Iterator[tuple[AddOnConfig, AddOn]]:
+        return zip(self.configs, self.add_ons, strict=True)  # type: ignore[arg-type]
+
+    def forward(self, images: Tensor, padding_mask: Tensor | None = None) -> DetectorOutput:
+        return self._joined(self._separate_outputs(images, padding_mask))
+
+    def outputs_within(self, images: Tensor, margin: float) -> list[DetectorOutput]:
+        outputs = self._separate_outputs(images, None)
+        return [self._joined(outputs, slack) for slack in (0, margin, -margin)]
+
+    @contextmanager
+    def caching(self, memo: Memo) -> Iterator[None]:
+        """For one image at a time, and for the loss."""
+        self._memo = memo
+        try:
+            yield
+        finally:
+            self._memo = None
+
+    def _separate_outputs(self, images: Tensor, padding_mask: Tensor | None) -> list[DetectorOutput]:
+        known: _Features = {}
+        if self._memo and len(images) == 1:
+            output = DetectorOutput(*self._memo("output", images[0], lambda image: self.base(image[None])))
+        else:
+            output, maps = self.base.forward_with_maps(images, padding_mask)
+            known = {(stage, self.base.fitted(images).shape): levels for stage, levels in maps.items()}
+        return [output, *(self._detect(*part, images, padding_mask, known) for part in self.parts())]
+
+    def _detect(
+        self, config: AddOnConfig, add_on: AddOn, images: Tensor, padding_mask: Tensor | None, known: _Features
+    ) -> DetectorOutput:
+        has_own_size = config.input_size.size_text != self._base_size
+        if padding_mask is not None and (has_own_size or not add_on.takes_padding):
+            each = [self._detect(config, add_on, image[None], None, {}) for image in unpadded(images, padding_mask)]
+            return DetectorOutput(*map(torch.cat, zip(*each, strict=True)))
+        if has_own_size:
+            images = resized(images, config.input_size.input_size(int(images.shape[3]), int(images.shape[2])))
+        images = self.base.fitted(images)
+        key = (str(add_on.stage), images.shape)
+        known[key] = known.get(key) or self._features(add_on, images)
+        return add_on.detect(images, known[key], padding_mask)
+
+    def _features(self, add_on: AddOn, images: Tensor) -> list[Tensor]:
+        if add_on.stage is None:
+            return []
+        compute = partial(self.base.feature_maps, stage=add_on.stage)
+        if self._memo and len(images) == 1:
+            return self._memo(add_on.stage, images[0], lambda image: compute(image[None]))
+        return compute(images)
+
+    def _joined(self, outputs: Sequence[DetectorOutput], slack: float = 0.0) -> DetectorOutput:
+        by_set = [outputs[0].pred_logits]
+        for (config, add_on), (logits, boxes) in zip(self.parts(), outputs[1:], strict=True):
+            by_set.append(add_on.suppress(_by_class(logits, config), boxes, slack))
+        pairs = zip(by_set, self.query_sets, strict=True)
+        logits = torch.cat([widen(own, queries.columns, len(self.classes)) for own, queries in pairs], dim=1)
+        boxes = torch.cat([output.pred_boxes for output in outputs], dim=1)
+        return DetectorOutput(self._without_replaced(logits, boxes, slack) if self.replaces else logits, boxes)
+
+    def _without_replaced(self, logits: Tensor, boxes: Tensor, slack: float) -> Tensor:
+        """A class replaces a label where it scores over 0.5 on the same object."""
+        same_object = iou(boxes[:, :, None], boxes[:, None]) > SAME_OBJECT_IOU + slack  # (B, Q, Q)
+        result = logits
+        for class_id, replaced in self.replaces.items():
+            is_taken = (same_object & (logits[:, None, :, class_id] > slack)).any(2, keepdim=True)
+            is_replaced = torch.tensor([other in replaced for other in range(len(self.classes))], device=logits.device)
+            result = result.masked_fill(is_taken & is_replaced, FILLER_LOGIT)
+        return result
+
+    def loss(self, batch: Batch, settings: ModelSpec, options: LossOptions) -> Losses:
+        """Of the add-ons that are not frozen. The images are at their size."""
+        images, each = unpadded(batch.images, batch.padding_mask), []
+        for config, add_on in self.parts():
+            if any(weight.requires_grad for weight in add_on.parameters()):
+                with torch.no_grad():
+                    features = [[one[0] for one in self._features(add_on, self.base.fitted(x[None]))] for x in images]
+                own = replace(batch, targets=batch.targets.of_classes(config.class_ids))
+                each.append(add_on.loss(own, features, settings, self.base))
+        return each[-1]._replace(total=torch.stack([losses.total for losses in each]).sum())
+
+    def parameter_group(self, name: str) -> ParameterGroup:
+        part, index, inner = name.split(".", 2)
+        return list(self.parts())[int(index)][1].parameter_group(inner) if part == "add_ons" else "detector"
+
+    def configure_training(
+        self, *, dropout: float = 0.0, drop_path: float = 0.0, recompute: bool = False, compiled: bool = False
+    ) -> None:
+        for add_on in self.add_ons:
+            configure_layers(add_on, dropout, drop_path, recompute, compiled)
+
+
+def _by_class(logits: Tensor, config: AddOnConfig) -> Tensor:
+    """One column for each of `config.columns`. A class that several outputs were merged into takes their highest."""
+    if config.class_ids == config.columns:
+        return logits
+    return torch.stack([logits[..., config.outputs_of(class_id)].amax(-1) for class_id in config.columns], dim=-1)

@@ -1,0 +1,71 @@
+"""A run's validation passes."""
+
+from typing import Any
+
+from dino_extend.core.detections import Detections
+from dino_extend.core.devices import gather
+from dino_extend.evaluation.comparison import Comparison, compare_detections
+from dino_extend.evaluation.metrics import mean_of_measured
+from dino_extend.training.data_module import DinoDataModule
+
+
+class Validation:
+    """The detections of the current validation pass, and the metrics of earlier passes."""
+
+    def __init__(self, data: DinoDataModule) -> None:
+        self.data = data
+        self.history: list[dict[str, Any]] = []
+        self.comparison: Comparison | None = None
+        self.step: int | None = None  # the optimizer step at which `comparison` was measured
+        self._suggested: dict[str, float] = {}  # the latest pass's thresholds, by class name
+        self._found: dict[int, Detections] = {}  # by image number: this rank's share
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """The latest pass's, and the starting model's for the classes that it could not measure."""
+        start = self.data.experiment.checkpoint
+        known = (start.metadata.thresholds if start else {}) | self._suggested
+        return {name: known[name] for name in self.data.experiment.classes if name in known}
+
+    def add(self, image: int, found: Detections) -> None:
+        self._found[image] = found
+
+    def discard_pass(self) -> None:
+        self._found = {}
+
+    def expire(self) -> None:
+        """The weights have changed without an optimizer step."""
+        self.step = None
+
+    def resume(self, history: list[dict[str, Any]], thresholds: dict[str, float]) -> None:
+        self.history, self._suggested = history, thresholds
+
+    def score_pass(self, epochs_done: int, step: int) -> dict[str, float]:
+        """Compare all ranks' detections with the teacher's, and return the metrics to log."""
+        found, images, classes = gather(self._found), self.data.experiment.val, self.data.experiment.classes
+        if not found or images is None:
+            return {}
+        if len(found) < len(images):  # the trainer limits validation, so score only the images that it ran
+            images = images.select(range(len(found)))
+        baseline = self.data.detect_baseline()[: len(found)]
+        old_ids = self.data.retention.old_ids
+        comparison = compare_detections(
+            images,
+            classes,
+            baseline,
+            found,
+            old_ids,
+            self.history,
+            earlier=self.comparison,
+            continued_ids=self.data.retention.continued_ids,
+        )
+        self.comparison, self.step = comparison.recorded_at(epochs_done), step
+        self.history = list(self.comparison.history)
+        self._suggested = {each.name: each.threshold for each in comparison.changes if each.threshold is not None}
+        metrics = {
+            "val_score": comparison.selection_score,
+            "val_mAP": comparison.means()["mAP"],
+            "val_mAP50": mean_of_measured(change.after.ap50 for change in comparison.changes),
+            **{f"val_AP/{change.name}": change.after.ap for change in comparison.changes},
+        }
+        return {name: value for name, value in metrics.items() if value is not None}
