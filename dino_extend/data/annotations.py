@@ -1,5 +1,6 @@
 """What every reader returns: one source's labels, still in the source's own categories."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
@@ -29,6 +30,14 @@ class ImageRecord:
     absent: tuple[int, ...] | None = None  # None: nothing is said; empty: nothing was checked
     not_exhaustive: tuple[int, ...] = ()
     subset: str | None = None  # the split that the file itself puts it in, as a CVAT project's does
+
+    def with_categories_at(self, moved: Mapping[int, int]) -> "ImageRecord":
+        """`moved` has the new index of each category that stays."""
+
+        def move(categories: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(moved[category] for category in categories if category in moved)
+
+        return replace(self, absent=self.absent and move(self.absent), not_exhaustive=move(self.not_exhaustive))
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from dino_extend.core.memory import reading
 from dino_extend.core.progress import working
 from dino_extend.data.annotations import Annotations, BoxList, ImageRecord
 from dino_extend.data.checks import ImageFiles, check_images, check_sizes, clean_boxes
+from dino_extend.data.ignore_regions import with_ignore_regions
 from dino_extend.data.images import ImageFolder, list_videos
 from dino_extend.data.orientation import made_upright
 from dino_extend.data.readers import read_annotation_file, read_label_folder
@@ -57,8 +58,10 @@ def load_source(
         usable = ~check_sizes(annotations, files, found) & (files.signatures != 0)
         if skip_broken and usable.any():
             annotations, files = annotations.select_images(usable), files.select(usable)
-        boxes = clean_boxes(annotations, files.sizes, found)
-        boxes = boxes.select(np.argsort(boxes.images, kind="stable"))
+        annotations = with_ignore_regions(
+            replace(annotations, boxes=clean_boxes(annotations, files.sizes, found)), found
+        )
+        boxes = annotations.boxes.select(np.argsort(annotations.boxes.images, kind="stable"))
     # With no image left a path is wrong, and with no box left the images would pass for negatives.
     lost_every_box = not len(boxes) and any(error.kind in _BROKEN_BOXES for error in found.at("error"))
     _report(found, findings, skip_broken if usable.any() and not lost_every_box else None)

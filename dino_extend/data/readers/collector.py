@@ -39,7 +39,6 @@ class Collector:
         self.images: list[ImageRecord] = []
         self.names, self.boxes, self.adjustments = NamedCategories(), BoxList(), Adjustments()
         self._problems: list[str] = []
-        self._regions: list[tuple[int, Corners]] = []
         self._grouped: dict[tuple[int, int, str], list[float]] = {}
         self._with_label_file: set[str] = set()
 
@@ -78,10 +77,6 @@ class Collector:
         if note:
             self.note(note)
 
-    def add_region(self, corners: Corners) -> None:
-        """An ignore region that may hold objects of any class."""
-        self._regions.append((len(self.images) - 1, corners))
-
     def note(self, kind: str) -> None:
         self.adjustments.add(kind, self.images[-1].file_name)
 
@@ -96,9 +91,6 @@ class Collector:
     def finish(self, findings: Findings) -> Annotations:
         for (image, category, _), points in self._grouped.items():
             self.boxes.add(image, category, around_points(points))
-        for image, corners in self._regions:
-            for category in range(len(self.names.categories)):
-                self.boxes.add(image, category, corners, crowd=True)
         if self._problems:
             message = f"{self.origin}: {counted(len(self._problems), 'label')} cannot be read. {self._expected}"
             findings.error("bad_label", message, self._problems)

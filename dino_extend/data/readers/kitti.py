@@ -36,10 +36,7 @@ def _read_line(where: str, fields: list[str], labels: Collector) -> None:
             return
         raise DinoExtendError(f"{where}: {' '.join(fields)}")
     name, corners = " ".join(fields[:start]), tuple(map(float, fields[start + 3 : start + 7]))
-    if name.lower() == "dontcare":
-        labels.add_region(corners)
-    else:
-        labels.add_box(name, corners, "extra_fields" if len(fields) > start + FIELDS + 1 else None)
+    labels.add_box(name, corners, "extra_fields" if len(fields) > start + FIELDS + 1 else None)
 
 
 def name_length(fields: list[str]) -> int:

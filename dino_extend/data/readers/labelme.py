@@ -15,7 +15,6 @@ from dino_extend.data.readers.shapes import around_ellipse, around_points
 
 _EXPECTED = 'Each of labelme\'s "shapes" needs a "label", and "points" in pixels.'
 _WITHOUT_EXTENT = ("point", "points", "line", "linestrip")
-_IGNORE = "__ignore__"  # labelme's own name for a region that is not to be learnt
 
 
 def is_labelme(contents: Any) -> bool:
@@ -52,9 +51,7 @@ def _read_shape(shape: dict[str, Any], labels: Collector) -> None:
     if kind == "circle":
         (x, y), on_the_rim = points
         corners = around_ellipse(x, y, *[math.dist((x, y), on_the_rim)] * 2)
-    if shape["label"] == _IGNORE:
-        labels.add_region(corners)
-    elif kind == "rectangle":
+    if kind == "rectangle":
         labels.add_box(shape["label"], corners, crowd=shape.get("difficult") in YES)
     else:
         labels.add_box(shape["label"], corners, "derived_boxes", shape.get("group_id"))

@@ -47,15 +47,11 @@ def join_shards(origin: Path, shards: Sequence[Annotations]) -> Annotations:
                 categories[index] = category
         moved = np.array(indices, dtype=np.int64)[shard.boxes.categories]
         parts.append(replace(shard.boxes, images=shard.boxes.images + len(images), categories=moved))
-        images += [_with_categories_at(image, indices) for image in shard.images]
+        new_indices = dict(enumerate(indices))
+        images += [image.with_categories_at(new_indices) for image in shard.images]
     if len({str(image.id) for image in images}) < len(images):
         images = [replace(image, id=number) for number, image in enumerate(images, start=1)]
     if len({str(category.id) for category in categories}) < len(categories):
         categories = [replace(category, id=number, position=None) for number, category in enumerate(categories, 1)]
     boxes = Boxes(*(np.concatenate([vars(part)[column] for part in parts]) for column in vars(parts[0])))
     return Annotations(origin, shards[0].format, categories, images, boxes)
-
-
-def _with_categories_at(image: ImageRecord, indices: Sequence[int]) -> ImageRecord:
-    absent = image.absent and tuple(indices[category] for category in image.absent)
-    return replace(image, absent=absent, not_exhaustive=tuple(indices[category] for category in image.not_exhaustive))
