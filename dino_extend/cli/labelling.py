@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
 import dino_extend
-from dino_extend.cli.options import Classes
+from dino_extend.cli.options import Classes, parsed
+from dino_extend.core.pairs import read_thresholds
 
 
 def label(
@@ -42,19 +43,8 @@ def label(
         output=output,
         model=model,
         labels=labels,
-        threshold=_thresholds(threshold or []),
+        threshold=parsed(read_thresholds, threshold, "--threshold"),
         classes=classes,
         backbone=backbone,
     )
     print(result)
-
-
-def _thresholds(entries: list[str]) -> float | dict[str, float] | None:
-    usage = BadParameter(f"{', '.join(entries)}: give one SCORE, or NAME=SCORE by class.", param_hint="--threshold")
-    try:
-        scores = {name: float(score) for name, _, score in (entry.rpartition("=") for entry in entries)}
-    except ValueError:
-        raise usage from None
-    if "" in scores and len(entries) > 1:
-        raise usage
-    return scores.get("", scores or None)

@@ -1,9 +1,14 @@
 """The arguments and options that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
+
+from dino_extend.core.errors import DinoExtendError
+
+T = TypeVar("T")
 
 _SPEC = Option(
     "-e", "--experiment_spec", "--experiment_spec_file", metavar="SPEC", help="The experiment spec, a YAML file."
@@ -33,3 +38,11 @@ InputSize = Annotated[
 ]
 OutputFolder = Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="Where to write.")]
 OutputFile = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Where to write.")]
+
+
+def parsed(read: Callable[[list[str] | None], T], entries: list[str] | None, option: str) -> T:
+    """A malformed entry is wrong usage."""
+    try:
+        return read(entries)
+    except DinoExtendError as error:
+        raise BadParameter(str(error), param_hint=option) from None

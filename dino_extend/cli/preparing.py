@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Exit, Option
+from typer import Argument, Exit, Option
 
 import dino_extend
 from dino_extend.cli.options import (
@@ -17,7 +17,9 @@ from dino_extend.cli.options import (
     OutputFile,
     Overrides,
     SpecPath,
+    parsed,
 )
+from dino_extend.core.pairs import read_merges, read_renames
 
 
 def inspect(
@@ -60,35 +62,14 @@ def remap(
         output=output,
         classes=classes,
         init_from=init_from,
-        rename_class=_renames(rename_class or []) or None,
+        rename_class=parsed(read_renames, rename_class, "--rename-class") or None,
         drop_class=drop_class or (),
         input_size=input_size,
         keep_class=keep_class or (),
-        merge_class=_merges(merge_class or []) or None,
+        merge_class=parsed(read_merges, merge_class, "--merge-class") or None,
         fresh_classes=fresh_classes,
     )
     print(result)
-
-
-def _merges(entries: list[str]) -> dict[str, list[str]]:
-    merges: dict[str, list[str]] = {}
-    for entry in entries:
-        parts, _, name = (side.strip() for side in entry.partition("="))
-        if not parts or not name:
-            raise BadParameter(f"{entry!r} is not of the form A,B=NAME.", param_hint="--merge-class")
-        merges.setdefault(name, []).extend(part.strip() for part in parts.split(","))
-    return merges
-
-
-def _renames(pairs: list[str]) -> dict[str, str]:
-    renames: dict[str, str] = {}
-    for pair in pairs:
-        old, _, new = (part.strip() for part in pair.partition("="))
-        if not old or not new:
-            raise BadParameter(f"{pair!r} is not of the form OLD=NEW.", param_hint="--rename-class")
-        if renames.setdefault(old, new) != new:
-            raise BadParameter(f"{old!r} is given two new names. Keep one.", param_hint="--rename-class")
-    return renames
 
 
 def init(

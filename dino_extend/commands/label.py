@@ -11,6 +11,7 @@ from dino_extend.core.detections import Detections
 from dino_extend.core.display import Displayed, Figure, Table, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write, printable
+from dino_extend.core.pairs import Entries, read_thresholds
 from dino_extend.core.progress import working
 from dino_extend.data.images import list_images
 from dino_extend.evaluation.report import first_files
@@ -56,25 +57,26 @@ class LabelResult(Displayed):
 @working("Labelling")
 def label(
     images: str | Path | Sequence[str | Path],
-    text: str | Sequence[str] = (),
+    text: Entries | Mapping[str, str] = (),
     *,
     output: str | Path = "labels.json",
     model: str | Path | None = None,
     labels: str | Path | None = None,
-    threshold: float | Mapping[str, float] | None = None,
+    threshold: float | Mapping[str, float] | Entries | None = None,
     classes: ClassesSource | None = None,
     backbone: str | Path | None = None,
 ) -> LabelResult:
     """Label images with a model, and write a COCO file that trains as it is, with a contact sheet beside it.
 
     Args:
-        images: Images and folders of them.
+        images: Images, folders, patterns and text files that list images.
         text: The classes to label. "NAME=PHRASE" describes one to an open-vocabulary model in other words.
             For a trained model, the default is all its classes.
         output: The COCO file, which must not exist.
         model: An open-vocabulary detector's hub id or folder (OWLv2 by default), or any model that `inference` runs.
         labels: Existing labels, as a COCO file or a folder of label files. They are kept, and the model adds the rest.
-        threshold: The lowest score of a label, for all classes or by name. By default it follows from the scores.
+        threshold: The lowest score of a label, for all classes, or by name as a mapping or "NAME=SCORE" entries.
+            By default it follows from the scores.
         classes: A trained model's class names from class id 0, if it stores none.
         backbone: For a checkpoint with a backbone of your own, its factory or Keras file.
 
@@ -83,11 +85,13 @@ def label(
         and the numbers of new `.boxes` and `.ignored` regions; the number of `.images`, and those `.skipped`.
     """
     output, model = _absolute(output), Path(model or DEFAULT_MODEL).expanduser()
+    scores = read_thresholds(threshold)
+    text = [f"{name}={phrase}" for name, phrase in text.items()] if isinstance(text, Mapping) else text
     _check_output(output)
     image_dir, paths = _find_images([images] if isinstance(images, str | Path) else images)
     source = None if labels is None else read_labels(_absolute(labels), image_dir)
     labeller = _open_labeller(model, [text] if isinstance(text, str) else text, classes, backbone)
-    names, fixed = labeller.classes, _fixed_thresholds(labeller, threshold)
+    names, fixed = labeller.classes, _fixed_thresholds(labeller, scores)
 
     draft = Draft.start(names, source)
     listed = {path.resolve() for path in draft.images.paths()}
@@ -147,7 +151,8 @@ def _find_images(given: Sequence[str | Path]) -> tuple[Path, list[Path]]:
         raise DinoExtendError(f"There are no images in {short_list(list(map(str, inputs)))}. Check the path.")
     if odd := next((path for path in found.values() if printable(path) != str(path)), None):
         raise DinoExtendError(f"The name of {printable(odd)} is not UTF-8, so COCO cannot hold it. Rename it.")
-    return Path(os.path.commonpath([path if path.is_dir() else path.parent for path in inputs])), list(found.values())
+    folders = {*filter(Path.is_dir, inputs), *(path.parent for path in found.values())}
+    return Path(os.path.commonpath(list(folders))), list(found.values())
 
 
 def _open_labeller(

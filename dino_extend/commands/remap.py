@@ -25,6 +25,7 @@ from dino_extend.core.classes import display_names, find_class, name_key, read_c
 from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import refuse_to_overwrite
+from dino_extend.core.pairs import Entries, read_merges, read_renames
 from dino_extend.core.preprocessing import Preprocessing, SizeSource
 from dino_extend.core.progress import working
 from dino_extend.prepare.stored_size import stored_size, with_stored_size
@@ -53,11 +54,11 @@ def remap(
     output: str | Path | None = None,
     classes: str | Path | Sequence[str] | None = None,
     init_from: str | None = None,
-    rename_class: Mapping[str, str] | None = None,
+    rename_class: Mapping[str, str] | Entries | None = None,
     drop_class: str | Sequence[str] = (),
     input_size: SizeSource | None = None,
     keep_class: str | Sequence[str] = (),
-    merge_class: Mapping[str, str | Sequence[str]] | None = None,
+    merge_class: Mapping[str, Entries] | Entries | None = None,
     fresh_classes: str | Path | Sequence[str] | None = None,
 ) -> RemapResult:
     """Write a copy of a checkpoint with classes merged, dropped, renamed and added, in that order.
@@ -70,17 +71,17 @@ def remap(
         output: Where to write. By default, beside the input or, for a hub model, in the working directory.
         classes: The current class names: a file, a comma list, a list, "peoplenet" or "coco".
         init_from: The class whose weights the new classes start from. By default, the mean of the trained classes.
-        rename_class: Old name to new name.
+        rename_class: Old name to new name, or "OLD=NEW" entries.
         drop_class: Classes to remove. This can change which queries are picked.
         input_size: The size that the model was trained at, to store in the copy: a short side such as 256,
             "256,448" with a cap on the long side, or "960x544" or (960, 544) for a width and height to stretch to.
         keep_class: The only classes to keep, besides the merged ones and TAO's background.
-        merge_class: A new name, and the classes that become one under it. The result is approximate.
+        merge_class: A new name, and the classes that become one under it, or "A,B=NAME" entries. It is approximate.
         fresh_classes: The only classes of the result, given as `classes` is. Those that the checkpoint has keep their
             weights, and the others are added.
     """
     added, dropped, kept = map(_as_list, (add_class, drop_class, keep_class))
-    renamed, merged = rename_class or {}, merge_class or {}
+    renamed, merged = read_renames(rename_class), read_merges(merge_class)
     edits = {"add": added, "keep": kept, "merge": list(merged), "drop": dropped, "rename": list(renamed.values())}
     _check_options(edits, init_from, fresh_classes is not None, names_or_size=bool(classes) or input_size is not None)
     source = open_checkpoint(checkpoint, classes)
@@ -125,12 +126,11 @@ def _check_options(edits: Mapping[str, list[str]], init_from: str | None, is_fre
         )
 
 
-def _merge_groups(source: Checkpoint, merged: Mapping[str, str | Sequence[str]]) -> dict[str, list[int]]:
+def _merge_groups(source: Checkpoint, merged: Mapping[str, Sequence[str]]) -> dict[str, list[int]]:
     """By its new name, the ids of each merge. It takes the place of the lowest."""
     known, groups = source.metadata.classes, {}
     for name, parts in merged.items():
-        names = parts.split(",") if isinstance(parts, str) else parts
-        groups[name] = sorted(require_class(known, part) for part in names)
+        groups[name] = sorted(require_class(known, part) for part in parts)
     uses = Counter(class_id for ids in groups.values() for class_id in set(ids))
     if shared := [display_names(known)[class_id] for class_id, count in uses.items() if count > 1]:
         raise DinoExtendError(f"{shared[0]!r} is in two merges. Give each class to one --merge-class.")

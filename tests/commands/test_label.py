@@ -165,3 +165,8 @@ def test_a_correction_in_fiftyone(fo, label, tmp_path):
         boxes = read(entry)[0].annotations.boxes
         assert (boxes.crowd.sum(), (~boxes.model_labelled).sum()) == (sum(result.ignored.values()) - 1, 1)
         assert sorted(boxes.scores[boxes.model_labelled]) == scores
+
+
+@pytest.mark.parametrize("threshold", [["circle=0.25"], "circle=0.25", "0.25", ["0.25"]])
+def test_python_takes_the_command_lines_thresholds(label, threshold):
+    assert label(threshold=threshold).thresholds["circle"] == 0.25

@@ -188,3 +188,22 @@ def test_output_stays_short_with_many_classes(tmp_path):
         assert "Bat" in text and len(text.splitlines()) < 45 and len(text) < 5000
     assert "merged from" in str(result)
     assert shown.full_text().count("product ") == len(names) - 98
+
+
+@pytest.mark.parametrize(
+    ("edits", "classes"),
+    [
+        ({"rename_class": ["Person=Human", "Face = Head"]}, ("BG", "Human", "Head")),
+        ({"rename_class": "Person=Human"}, ("BG", "Human", "Face")),
+        ({"merge_class": ["Person, Face=Human"]}, ("BG", "Human")),
+        ({"merge_class": "Person,Face=Human"}, ("BG", "Human")),
+    ],
+)
+def test_python_takes_the_command_lines_form(tmp_path, edits, classes):
+    assert remap(tiny_checkpoint(tmp_path / "ckpt.pth", ["BG", "Person", "Face"]), **edits).classes == classes
+
+
+@pytest.mark.parametrize("edits", [{"rename_class": ["Person"]}, {"merge_class": [("a", "b")]}, {"rename_class": 3}])
+def test_another_form_is_refused(source, edits):
+    with pytest.raises(DinoExtendError, match="is not of the form"):
+        remap(source, **edits)
