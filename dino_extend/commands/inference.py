@@ -17,7 +17,7 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import StatusLog
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.progress import working
-from dino_extend.data.images import is_video
+from dino_extend.data.images import is_video, list_media
 from dino_extend.data.video import Video
 from dino_extend.deploy import tasks
 from dino_extend.deploy.runtime import is_deployed
@@ -87,7 +87,7 @@ def inference(
         spec: A YAML file, a mapping or a loaded spec; or the `checkpoint`.
         overrides: `key=value` changes, as on the command line; or after a checkpoint, the `images`.
         checkpoint: A checkpoint, an ONNX file or an engine. Replaces `inference.checkpoint`.
-        images: Images, videos and folders of them. Replaces `dataset.infer_data_sources.image_dir`.
+        images: Images, videos, folders, patterns and lists. Replaces `dataset.infer_data_sources.image_dir`.
         output: The folder to write to. Replaces `<results_dir>/inference`.
         threshold: The lowest score kept, from 0 to 1, or "suggested" for those that training stored for each class.
         classes: The checkpoint's class names from class id 0: a file, a list, a comma list or a preset.
@@ -146,7 +146,8 @@ def _inputs(spec: Spec, images: str | Path | Sequence[str | Path] | None) -> lis
     inputs = spec.dataset.infer_data_sources.image_dir if images is None else images
     if not inputs:
         raise DinoExtendError("There are no images to run on. Name some, or set dataset.infer_data_sources.image_dir.")
-    return [Path(os.path.abspath(os.path.expanduser(path))) for path in inputs]  # noqa: PTH100, PTH111 (keeps links)
+    paths = [Path(os.path.abspath(os.path.expanduser(path))) for path in inputs]  # noqa: PTH100, PTH111 (keeps links)
+    return [file for path in paths for file in ([path] if path.is_dir() else list_media(path))]
 
 
 def _with_classmap(checkpoint: tasks.Opened, spec: Spec) -> tasks.Opened:

@@ -5,6 +5,8 @@ import re
 import numpy as np
 from PIL import Image
 
+from dino_extend.core.deep_pixels import DEEP_PIXELS, DeepPixels
+
 _WHITES = (1, 255, 65535)  # the usual ranges, each from 0
 _OUTLIER_PERCENT = 0.1  # at each end
 _ROUNDING = 1e-3  # of a level; float32 errs by less
@@ -22,8 +24,21 @@ def is_deep_colour(image: Image.Image) -> bool:
     return not is_deep_grey(image) and bool(_DEEP_COLOUR.search(str(getattr(image, "tile", ""))))
 
 
-def to_bytes(pixels: np.ndarray) -> np.ndarray:
-    """The rule that `Preprocessing.deep_pixels` names. Another rule needs another name there."""
+def to_bytes(pixels: np.ndarray, rule: DeepPixels = DEEP_PIXELS) -> np.ndarray:
+    """Stored models rely on each rule, so a change needs a new name."""
+    return _divided_by_257(pixels) if rule == "divided_by_257" else _in_usual_or_own_range(pixels)
+
+
+def _divided_by_257(pixels: np.ndarray) -> np.ndarray:
+    """16 bits are divided and other types are clipped, except for values in 0..1, which that would make black."""
+    if pixels.dtype.kind == "u" and pixels.dtype.itemsize == 2:
+        return (pixels // 257).astype(np.uint8)
+    values = np.nan_to_num(pixels.astype(np.float64))
+    is_unit = pixels.dtype.kind in "bf" and values.max(initial=0) <= 1
+    return ((255 * values).round() if is_unit else values).clip(0, 255).astype(np.uint8)
+
+
+def _in_usual_or_own_range(pixels: np.ndarray) -> np.ndarray:
     values = pixels.astype(np.float64)
     black, white = _black_and_white(values[np.isfinite(values)])
     values.clip(black, white, out=values)

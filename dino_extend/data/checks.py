@@ -8,6 +8,7 @@ from itertools import compress
 
 import numpy as np
 
+from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings, Level, counted
 from dino_extend.data.annotations import Annotations, Boxes, ImageRecord
 from dino_extend.data.images import ImageFolder, UnreadableImageError, probe_image
@@ -33,6 +34,7 @@ _SIZE_ADVICE = {  # for boxes in fractions, which resizing an image does not mov
 }
 _SWAPPED = " (if its boxes were drawn on the image as it is shown after EXIF rotation, swap the stated sides)"
 
+MAX_BOXES_PER_IMAGE = 10_000  # matching takes time and memory for each pair of a box and a detection
 _EDGE_TOLERANCE = 0.05  # of the image's side
 _MIN_FLIPPED = 5  # fewer boxes than this say nothing of a convention
 _MIN_BOX_SIDE = 0.01  # pixels; less than this could become nothing in float32
@@ -124,6 +126,19 @@ def _probe(path: str, cases: dict[str, list[str]]) -> tuple[tuple[int, int] | No
         return None, 0
 
 
+def check_box_counts(annotations: Annotations) -> None:
+    counts = np.bincount(annotations.boxes.images, minlength=1)
+    if counts.max() > MAX_BOXES_PER_IMAGE:
+        raise too_many_boxes(f"{annotations.origin}: {annotations.images[counts.argmax()].file_name}", counts.max())
+
+
+def too_many_boxes(image: str, count: int) -> DinoExtendError:
+    return DinoExtendError(
+        f"{image} has {count:,} boxes, over the limit of {MAX_BOXES_PER_IMAGE:,} in one image. "
+        "Cut the image into tiles, or remove any repeated boxes."
+    )
+
+
 def clean_boxes(annotations: Annotations, sizes: np.ndarray, findings: Findings) -> Boxes:
     """`sizes` is (images, 2) width and height, with zeros where they are unknown."""
     boxes = annotations.boxes
@@ -176,7 +191,7 @@ def _wrong_convention(format: str, boxes: Boxes, limits: np.ndarray) -> str | No
             "the boxes look like corners (left, top, right, bottom), but COCO's are left, top, width, height. "
             "Subtract the first two numbers from the last two."
         )
-    if format in ("voc", "kitti") and _look_like_widths(written, limits):
+    if format in ("voc", "kitti", "csv") and _look_like_widths(written, limits):
         return (
             "the boxes look like left, top, width, height, but this format's are corners. "
             "Add the first two numbers to the last two."

@@ -1,6 +1,7 @@
 """Opening images, and finding them in folders."""
 
 import os
+import re
 import unicodedata
 import warnings
 import zlib
@@ -14,10 +15,12 @@ from urllib.parse import unquote
 import numpy as np
 from PIL import ExifTags, Image
 
+from dino_extend.core.deep_pixels import DEEP_PIXELS, DeepPixels
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.memory import SHRINK_IMAGE, has_room, reading
 from dino_extend.data.bit_depth import MIN_COLOUR_LEVELS, is_deep_colour, is_deep_grey, to_bytes
-from dino_extend.data.media import Media, foreign_kind, is_raw, is_video, warn_of_left_out
+from dino_extend.data.media import IMAGE, Media, foreign_kind, is_raw, is_video, kind_of, warn_of_left_out
+from dino_extend.data.patterns import is_list, is_pattern, listed_paths, matches, refuse_url
 
 ImageOrPath = Image.Image | Path
 
@@ -33,6 +36,8 @@ _TO_UPRIGHT = {
 }
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+# Eight random hex digits. Outside Label Studio's own folder, those of a date are no such prefix.
+_UPLOAD_PREFIX = re.compile(r"(?:upload/(?:\d+/)?|(?<![^/])(?!(?:19|20)\d{6}))[0-9a-f]{8}(?:-|__)(?=[^/]+$)")
 _TAIL_BYTES = 4096
 _DECODER_BYTES = 8  # that a decoder may need for each pixel, beside the image itself
 _MAX_WEBP_PIXELS = 16383**2
@@ -43,26 +48,29 @@ class UnreadableImageError(DinoExtendError):
     """The fault is the file's, so a task may go on without it. Running out of memory is never this."""
 
 
-def open_image(path: str | Path) -> Image.Image:
-    """The image in RGB, with its EXIF orientation applied."""
+def open_image(path: str | Path, deep_pixels: DeepPixels = DEEP_PIXELS) -> Image.Image:
+    """The image in RGB, with its EXIF orientation applied. For a model, give its `deep_pixels`."""
     with _opened(path) as image:
-        return upright(image)
+        return upright(image, deep_pixels)
 
 
-def upright(image: Image.Image) -> Image.Image:
+def upright(image: Image.Image, deep_pixels: DeepPixels = DEEP_PIXELS) -> Image.Image:
     """A copy in RGB, with its EXIF orientation applied."""
     _load(image)
     # Not ImageOps.exif_transpose, which writes the EXIF data again and fails on any tag of an odd type.
     turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    rgb = as_rgb(image)
+    rgb = as_rgb(image, deep_pixels)
     rgb.info = {}  # so that nothing rotates it a second time
     return rgb if turn is None else rgb.transpose(turn)
 
 
-def as_rgb(image: Image.Image) -> Image.Image:
+def as_rgb(image: Image.Image, deep_pixels: DeepPixels = DEEP_PIXELS) -> Image.Image:
     """A plain conversion would clip deep grey to black or white."""
     _load(image)
-    return (Image.fromarray(to_bytes(np.asarray(image))) if is_deep_grey(image) else image).convert("RGB")
+    if not is_deep_grey(image):
+        return image.convert("RGB")
+    is_widened = (image.mode, image.format) == ("I", "PPM")  # Pillow gives its 16 bits as 32
+    return Image.fromarray(to_bytes(np.asarray(image, np.uint16 if is_widened else None), deep_pixels)).convert("RGB")
 
 
 def _load(image: Image.Image) -> None:
@@ -101,30 +109,43 @@ def probe_image(path: str | Path) -> tuple[tuple[int, int], int]:
 
 
 def list_images(paths: Iterable[str | Path]) -> list[Path]:
-    """The files named, and the images in and below the folders named, in a stable order. Warns of other media there."""
+    """The files named, and the images of the folders, patterns and lists, in a stable order. Warns of other media."""
     found: list[Path] = []
     for path in map(Path, paths):
-        if path.is_dir():
-            media = ImageFolder(path).media
-            found += [path / name for name in media.images]
-            warn_of_left_out(media.left_out())
-        else:
-            found.append(_existing(path))
+        files, others = _media_of(path)
+        found += files
+        warn_of_left_out(others)
     return found
 
 
 def list_media(path: Path) -> list[Path]:
-    """The file named, or the images and then the other media files in and below the folder named, readable or not."""
-    if not path.is_dir():
-        return [_existing(path)]
-    media = ImageFolder(path).media
-    return [path / name for name in (*media.images, *media.others)]
+    """The file named, or the images and then the other media of a folder, a pattern or a list, readable or not."""
+    files, others = _media_of(path)
+    return [*files, *others]
 
 
-def _existing(path: Path) -> Path:
-    if not path.exists():
-        raise DinoExtendError(f"{path} does not exist. Give an image or a folder of images.")
-    return path
+def names_several(path: Path) -> bool:
+    return os.path.isdir(path) or is_pattern(path) or is_list(path)  # noqa: PTH112 (never raises)
+
+
+def _media_of(path: Path) -> tuple[list[Path], dict[Path, str]]:
+    """The images, and what each other media file is."""
+    if not os.path.exists(path):  # noqa: PTH110 (as above)
+        refuse_url(path)
+        if not is_pattern(path):
+            raise DinoExtendError(f"{path} does not exist. Give an image or a folder of images.")
+    if not names_several(path):
+        return [path], {}
+    if os.path.isdir(path):  # noqa: PTH112 (as above)
+        media = ImageFolder(path).media
+        return [path / name for name in media.images], media.left_out()
+    named = listed_paths(path) if is_list(path) else matches(path)
+    files = [file for one in named for file in ([one / name for name in files_below(one)] if one.is_dir() else [one])]
+    kinds = {file: kind for file in files if (kind := kind_of(file))}
+    if not kinds:
+        raise DinoExtendError(f"{path} {'lists' if is_list(path) else 'matches'} no image. Check the path.")
+    others = {file: kind for file, kind in kinds.items() if kind != IMAGE}
+    return [file for file in kinds if file not in others], others
 
 
 def list_videos(path: Path) -> list[Path]:
@@ -211,6 +232,8 @@ class ImageFolder:
         if os.path.isfile(direct):  # noqa: PTH113
             return [direct]
         fits = _best_fits(name.strip(), self._by_name) or _best_fits(_path_in_url(name), self._by_name)
+        if not fits and is_upload(name):
+            fits = self._by_uploaded_name.get(_uploaded_name(_path_in_url(name)), [])
         return [str(self.path / fit) for fit in fits]
 
     def with_stem(self, stem: str) -> list[str]:
@@ -218,7 +241,16 @@ class ImageFolder:
 
         Failing those, of other media files, so that the error says what they are and not that they are missing.
         """
-        return _best_fits(stem, self._by_stem) or _best_fits(stem, self._others_by_stem)
+        fits = _best_fits(stem, self._by_stem) or _best_fits(stem, self._others_by_stem)
+        return self._by_uploaded_stem.get(_uploaded_name(stem), []) if not fits and is_upload(stem) else fits
+
+    @cached_property
+    def _by_uploaded_name(self) -> dict[str, list[str]]:
+        return _by_ending({name: _as_uploaded(Path(name).name) for name in self.names})
+
+    @cached_property
+    def _by_uploaded_stem(self) -> dict[str, list[str]]:
+        return _by_ending({name: _as_uploaded(Path(name).stem) for name in self.names})
 
     @cached_property
     def _by_name(self) -> dict[str, list[str]]:
@@ -231,6 +263,20 @@ class ImageFolder:
     @cached_property
     def _others_by_stem(self) -> dict[str, list[str]]:
         return _by_stem(self.media.others)
+
+
+def is_upload(path: str) -> bool:
+    """Whether the name is one that Label Studio gave to an uploaded file."""
+    return _UPLOAD_PREFIX.search(path) is not None
+
+
+def _uploaded_name(path: str) -> str:
+    return _as_uploaded(_UPLOAD_PREFIX.split(path)[-1])
+
+
+def _as_uploaded(name: str) -> str:
+    """Label Studio turns spaces into underscores, and drops brackets and other punctuation."""
+    return re.sub(r"[^-\w.]", "", unicodedata.normalize("NFC", name).casefold().strip().replace(" ", "_"))
 
 
 def _path_in_url(url: str) -> str:

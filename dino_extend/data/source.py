@@ -11,7 +11,7 @@ from dino_extend.core.findings import Findings, Level, counted
 from dino_extend.core.memory import reading
 from dino_extend.core.progress import working
 from dino_extend.data.annotations import Annotations, BoxList, ImageRecord
-from dino_extend.data.checks import ImageFiles, check_images, check_sizes, clean_boxes
+from dino_extend.data.checks import ImageFiles, check_box_counts, check_images, check_sizes, clean_boxes
 from dino_extend.data.ignore_regions import with_ignore_regions
 from dino_extend.data.images import ImageFolder, list_videos
 from dino_extend.data.orientation import made_upright
@@ -48,6 +48,7 @@ def load_source(
     with working(f"Reading {name}"), reading(name):
         folder = ImageFolder(spec.image_dir) if spec.image_dir else None
         annotations = _read(role, spec, folder, found, cache)
+        check_box_counts(annotations)
         if not annotations.images:
             found.error("no_images", f"{annotations.origin} has no images. Correct the path, or remove the source.")
         files = check_images(annotations, folder, found)
@@ -95,7 +96,7 @@ def _read(
     if spec.json_file and spec.label_dir:
         raise DinoExtendError(f"The {role} source {folder.path} has both json_file and label_dir. Keep one of them.")
     needed = "json_file" if spec.format in ("coco", "label_studio") else "label_dir"
-    takes_either = spec.format in ("labelme", "cvat") and spec.json_file
+    takes_either = spec.format in ("labelme", "cvat", "csv") and spec.json_file
     if spec.format and not getattr(spec, needed) and not takes_either:
         raise DinoExtendError(f"The {role} source {folder.path} has format {spec.format}, which needs a {needed}.")
     if spec.json_file:

@@ -8,8 +8,12 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.data.images import ImageFolder, files_below
+from dino_extend.data.images import ImageFolder, files_below, is_upload
 from dino_extend.data.media import Media
+from dino_extend.data.readers import format_of_file, format_of_lines
+from dino_extend.data.readers.csv_boxes import CSV_SUFFIXES
+from dino_extend.data.readers.label_files import FORMATS, likely_label_files, read_json, unknown_format
+from dino_extend.data.readers.labelme import embedded_images_advice
 
 _ROLES = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
@@ -66,13 +70,51 @@ class DatasetTree:
         for name in (*self.folder.names, *self.folder.media.others):
             path = PurePosixPath(name).with_suffix("")
             by_stem[path.name.casefold()].append(path)
+        for path in map(PurePosixPath, filter(is_upload, self.files)):  # labels under Label Studio's name for the image
+            if path.stem.casefold() not in by_stem and (fits := self.folder.with_stem(path.stem)):
+                by_stem[path.stem.casefold()] = [PurePosixPath(fit).with_name(path.stem) for fit in fits]
         return dict(by_stem)
+
+    def box_tables(self, others: Iterable[str]) -> list[str]:
+        """The CSV files of boxes. A damaged one counts if its name says so, so that it is reported.
+
+        A split's CSV is often made from its `others`, the annotations in other formats, which then go first.
+        """
+        taken = set() if self.given.lower().endswith(CSV_SUFFIXES) else set(map(role_of, others))
+        names = [name for name in self.files if name.lower().endswith(CSV_SUFFIXES) and role_of(name) not in taken]
+        formats = {name: format_of_file(self.root / name) for name in names}
+        return [
+            name
+            for name, format in formats.items()
+            if format == "csv" or (format == "damaged" and (role_of(name) or is_label_folder(name)))
+        ]
+
+    def no_annotations(self) -> DinoExtendError:
+        """Why none were found, by the example of the file that is most likely to hold them."""
+        data = self.root / self.given
+        within = [name for name in self.files if PurePosixPath(name).is_relative_to(self.given)]
+        if not (names := likely_label_files(self.root, within, self.folder)):
+            return DinoExtendError(f"Found no annotations in {data}. Add them, as one of {FORMATS}.")
+        path = self.root / names[0]
+        is_text = path.suffix.lower() not in (".json", ".xml", *CSV_SUFFIXES)
+        format = format_of_lines(path) if is_text else format_of_file(path)
+        if format == "labelme" and read_json(path).get("imageData"):
+            return DinoExtendError(embedded_images_advice(*[data if data.is_dir() else data.parent] * 2))
+        if format == "damaged" and path.suffix.lower() in CSV_SUFFIXES:
+            return DinoExtendError(f"Found no annotations in {data}: {path} is not UTF-8 text. Save it as UTF-8.")
+        if format == "coco":
+            return DinoExtendError(f"Found no annotations in {data}: {path} has no boxes. Export it with them.")
+        if format in ("voc", "labelme", "yolo", "kitti"):
+            return DinoExtendError(
+                f"Found no annotations in {data} that are named after images: {path} needs an image called "
+                f"{path.stem}.jpg or the like. Put the images in {self.root}, or a link to their folder."
+            )
+        return DinoExtendError(f"Found no annotations in {data}. {unknown_format(path)}")
 
     def image_folder(self, labels: str, stems: Iterable[str]) -> str:
         """The folder of the images that the annotations at `labels` name."""
-        wanted = [
-            path for stem in stems if (path := PurePosixPath(stem.replace("\\", "/"))).name.casefold() in self.images
-        ]
+        paths = (PurePosixPath(self._before_upload(stem.replace("\\", "/"))) for stem in stems)
+        wanted = [path for path in paths if path.name.casefold() in self.images]
         holders = [{_folder_holding(found, path) for found in self.images[path.name.casefold()]} for path in wanted]
         counts = Counter(folder for folders in holders for folder in folders)
         if not counts:
@@ -82,6 +124,10 @@ class DatasetTree:
             )
         complete = [folder for folder, count in counts.items() if count == len(wanted)]
         return self._best_of(complete, labels) if complete else self._for_scattered(holders, labels)
+
+    def _before_upload(self, stem: str) -> str:
+        fits = self.folder.with_stem(stem) if is_upload(stem) else []
+        return PurePosixPath(fits[0]).stem if fits else stem
 
     def _best_of(self, folders: Sequence[str], labels: str) -> str:
         """Splits often number their images alike, and masks or a second camera reuse the names."""

@@ -114,6 +114,8 @@ def _locate(entry: str, path: Path) -> Path | None:
     parts = PurePosixPath(entry.replace("\\", "/")).parts
     root = os.path.expanduser(str(read_yaml(path).get("path") or "."))  # noqa: PTH111 (never raises)
     bases = [path.parent / root, path.parent, path.parent.parent / root, path.parent / "datasets" / root]
+    folders = PurePosixPath(root.replace("\\", "/")).parts
+    bases += [near.joinpath(*folders[start:]) for start in range(1, len(folders)) for near in path.parents[:2]]
     endings = [parts[start:] for start in range(1, len(parts)) if parts[start:] != ("images",)]
     tries = [base.joinpath(*parts) for base in bases] + [path.parent.joinpath(*ending) for ending in endings]
     if parts[:1] == ("..",):  # within the dataset first, as another dataset may lie beside it

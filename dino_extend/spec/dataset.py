@@ -36,10 +36,10 @@ class DataSource(Section):
     image_dir: AbsolutePath | None = None
     """The folder of images. For replay, also a video or a folder of them. FiftyOne needs it only for moved images."""
     json_file: AbsolutePath | None = None
-    """The annotations, as a COCO or Label Studio file, or a pattern such as `shards/*` for several files."""
+    """The annotations, as a COCO, Label Studio or CSV file, or a pattern such as `shards/*` for several files."""
     label_dir: AbsolutePath | None = None
-    """The annotations, as a folder of Pascal VOC, YOLO, KITTI, labelme or CVAT files."""
-    format: Literal["coco", "voc", "yolo", "kitti", "labelme", "cvat", "label_studio"] | None = None
+    """The annotations, as a folder of Pascal VOC, YOLO, KITTI, labelme, CVAT or CSV files."""
+    format: Literal["coco", "voc", "yolo", "kitti", "labelme", "cvat", "label_studio", "csv"] | None = None
     """The annotations' format. Unset: inferred from the files."""
     class_names: ClassNames | None = None
     """The names of YOLO's class numbers: a file or a list."""

@@ -12,10 +12,12 @@ from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseException
 
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.nesting import MAX_DEPTH, too_deep
 from dino_extend.spec import keys
 from dino_extend.spec.base import Section, is_class_file, is_hub_id
 from dino_extend.spec.dataset import with_named_samples
 from dino_extend.spec.experiment import Spec
+from dino_extend.spec.references import check_references
 from dino_extend.spec.target import TARGET_KEY, Quoted, Target, anchor_backbone, anchor_target
 from dino_extend.spec.yaml_io import escape, is_escaped_path, parse_yaml
 
@@ -28,6 +30,8 @@ _BARE_REFERENCE = re.compile(r"""(?<=[\[,:]) *((?:[^][{},:'"]*\$\{[^}]*\})+[^][{
 
 def anchor(value: Any, folder: Path, key: str = "") -> Any:
     """A copy of `value` in plain dictionaries and lists, whose relative paths start from `folder`."""
+    if key.count(".") > MAX_DEPTH:  # as in a mapping from Python that holds itself
+        raise too_deep(f"{key[:40]}...")
     value = with_named_samples(value)
     if isinstance(value, Section | Target):
         value = escape(value.model_dump(exclude_unset=True))  # its references are already resolved
@@ -86,7 +90,7 @@ def _is_on_windows_drive(text: str) -> bool:
 
 def apply_override(tree: dict[str, Any], override: str) -> str:
     """Change `tree` in place, and return the dotted key."""
-    name, equals, text = override.partition("=")
+    name, equals, text = str(override).partition("=")
     key = re.sub(r"\[(\d+)\]", r".\1", name.strip().lstrip("+"))
     if not equals or not all(key.split(".")):
         raise DinoExtendError(f"{override!r} is not an override. Write key=value with no spaces: train.num_epochs=12.")
@@ -116,7 +120,7 @@ def _parse_value(key: str, text: str) -> Any:
         return text
     spaced = _TIGHT_KEY.sub(r"\1: ", text) if "{" in text else text
     try:
-        value, repeats = parse_yaml(_BARE_REFERENCE.sub(r" '\1'", spaced))
+        value, repeats = parse_yaml(_BARE_REFERENCE.sub(r" '\1'", spaced), key)
     except yaml.YAMLError as error:
         raise DinoExtendError(
             f"{key}: cannot read {text!r}. Write a list as [a,b] and a mapping as {{a: b}}, "
@@ -168,6 +172,7 @@ class Unfilled:
 
 def interpolate(tree: dict[str, Any]) -> dict[str, Any]:
     """A copy of `tree` with its references resolved. They may point at keys left at their defaults."""
+    check_references(tree)
     defaults = escape(Spec().model_dump(mode="json", exclude_none=True))
     try:
         config = OmegaConf.create(merge(defaults, _without_unset(tree)), flags={"allow_objects": True})

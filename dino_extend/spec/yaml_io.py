@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.nesting import check_yaml
 from dino_extend.spec.target import Quoted
 
 MAX_SPEC_BYTES = 10_000_000
@@ -68,8 +69,9 @@ for _name in ("bool", "int", "float", "timestamp", "value"):
 _TextLoader.add_constructor(f"{_TAG}str", _text)
 
 
-def parse_yaml(text: str | bytes) -> tuple[Any, list[str]]:
+def parse_yaml(text: str | bytes, source: object) -> tuple[Any, list[str]]:
     """The document, and a problem for each key that it repeats."""
+    check_yaml(text, source)
     loader = _TextLoader(text)
     return loader.get_single_data(), loader.repeats
 
@@ -86,7 +88,7 @@ def read_spec_file(path: Path) -> tuple[dict[str, Any], list[str]]:
     if len(content) > MAX_SPEC_BYTES:
         raise DinoExtendError(f"{path} is over {MAX_SPEC_BYTES // 10**6} MB, too large for a spec. Give a YAML file.")
     try:
-        tree, repeats = parse_yaml(content)
+        tree, repeats = parse_yaml(content, path)
     except yaml.MarkedYAMLError as error:
         raise DinoExtendError(_syntax_message(path, content, error)) from error
     except yaml.YAMLError as error:

@@ -4,7 +4,8 @@ import unicodedata
 import pytest
 from PIL import Image
 
-from tests.datasets import BOX, CORNERS, coco, found, load, named_boxes, one_box_each, write_coco, write_image
+from dino_extend.core.errors import DinoExtendError
+from tests.datasets import BAT, BOX, CORNERS, coco, found, load, named_boxes, one_box_each, write_coco, write_image
 
 
 def load_names(tmp_path, *file_names, **image_keys):
@@ -143,3 +144,9 @@ def test_large_boxes_are_not_taken_for_corners(tmp_path):
     boxes, findings = load_boxes(tmp_path, [2, 2, 98, 78], [10, 10, 92, 60], areas=[98 * 78, 92 * 60])
     assert boxes == [[2, 2, 100, 80], [10, 10, 100, 70]]
     assert not findings.at("error")
+
+
+def test_an_image_has_a_limit_of_boxes(tmp_path):
+    assert len(load(write_coco(tmp_path, coco([BAT], [[(BAT, BOX)] * 10_000])))[0].annotations.boxes) == 10_000
+    with pytest.raises(DinoExtendError, match=r"p2\.jpg has 10,001 boxes, over the limit of 10,000"):
+        load(write_coco(tmp_path, coco([BAT], [[], [(BAT, BOX)] * 10_001])))

@@ -7,7 +7,7 @@ from typing import Any
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings, counted
 from dino_extend.data.annotations import Annotations, Boxes, BoxList, Category, Identifier, ImageRecord
-from dino_extend.data.readers.label_files import MAX_COCO_BYTES, YES, read_json, stated_size
+from dino_extend.data.readers.label_files import MAX_COCO_BYTES, YES, read_json, stated_size, unknown_format
 from dino_extend.data.readers.shapes import Adjustments, Corners, around_rotated, around_segmentation
 
 Entry = dict[str, Any]
@@ -17,10 +17,7 @@ def read_coco(path: Path, findings: Findings, contents: Any = None) -> Annotatio
     """`contents` saves parsing the file again."""
     contents = load_json(path) if contents is None else contents
     if not isinstance(contents, dict) or "images" not in contents:
-        raise DinoExtendError(
-            f"{path} is not a COCO annotation file: it has no \"images\". Nor is it Label Studio's or labelme's. "
-            "Export the data as COCO."
-        )
+        raise unknown_format(path, 'It has no "images", as COCO has. Convert or export the labels to one of those.')
     categories, category_at = _read_categories(path, _entries(path, contents, "categories"), findings)
     images, image_at = _read_images(path, _entries(path, contents, "images"), category_at, findings)
     boxes = _read_boxes(path, _entries(path, contents, "annotations"), images, image_at, category_at, findings)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from dino_extend.core.classes import name_key
+from dino_extend.core.classes import name_key, short_list
 from dino_extend.core.errors import DinoExtendError, OutOfMemoryError
 from dino_extend.core.findings import Findings, counted
 from dino_extend.data.annotations import Annotations, BoxList, Category, ImageRecord
@@ -94,5 +94,8 @@ class Collector:
         if self._problems:
             message = f"{self.origin}: {counted(len(self._problems), 'label')} cannot be read. {self._expected}"
             findings.error("bad_label", message, self._problems)
+        if len(subsets := sorted({image.subset for image in self.images if image.subset})) > 1:
+            message = f"{self.origin} has the subsets {short_list(subsets)}, and all are read. `init` keeps them apart."
+            findings.warn("several_subsets", message)
         self.adjustments.report(self.origin, findings)
         return Annotations(self.origin, self.format, self.names.categories, self.images, self.boxes.finish())

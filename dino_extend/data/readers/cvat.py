@@ -1,19 +1,20 @@
 """CVAT's own XML, "for images" and "for video": one file for a whole task or project."""
 
 import re
+import shlex
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from dino_extend.core.classes import short_list
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings
 from dino_extend.data.annotations import Annotations
 from dino_extend.data.images import ImageFolder
+from dino_extend.data.media import VIDEO
 from dino_extend.data.readers.collector import Collector
-from dino_extend.data.readers.label_files import YES, only_image, read_xml, stated_size
+from dino_extend.data.readers.label_files import YES, only_image, read_xml, stated_size, tag_of, unknown_format
 from dino_extend.data.readers.shapes import Corners, around_ellipse, around_points, around_rotated
 
 _EXPECTED = "Each CVAT <box> needs a label, and xtl, ytl, xbr and ybr in pixels."
@@ -28,13 +29,12 @@ def read_cvat(origin: Path, paths: Sequence[Path], images: ImageFolder, findings
     labels = Collector(origin, "cvat", _EXPECTED)
     for path in paths:
         root = read_xml(path)
+        if tag_of(root) == "annotation":
+            raise DinoExtendError(f"{path} is Pascal VOC, and not CVAT's XML. Set label_dir to its folder.")
         if not is_cvat(root):
-            raise DinoExtendError(f"{path} is not CVAT's XML, which has <image> or <track> in <annotations>.")
+            raise unknown_format(path)
         entries = root.findall("image") or list(_frames(path, root, images))
-        subsets = sorted({subset for entry in entries if (subset := entry.get("subset"))})
-        if len(subsets) > 1:
-            message = f"{path} has the subsets {short_list(subsets)}, and all are read. `init` keeps them apart."
-            findings.warn("several_subsets", message)
+        subsets = {subset for entry in entries if (subset := entry.get("subset"))}
         for entry in entries:
             with labels.catching(path, entry.attrib):
                 subset = entry.get("subset")
@@ -57,6 +57,8 @@ def _frames(path: Path, root: Element, images: ImageFolder) -> Iterator[Element]
     for name in images.names:
         if (frame_name := re.fullmatch(r"frame_(\d{6,})", Path(name).stem)) and int(frame_name[1]) in labelled:
             shapes[frame_name[0]] = []
+    if not shapes and (videos := [name for name, kind in images.media.others.items() if kind == VIDEO]):
+        raise _needs_frames(path, images.path / videos[0])
     for track in root.iterfind("track"):
         for shape in track:
             if shape.tag != "track" and shape.get("outside") not in YES:  # a skeleton's points are tracks within it
@@ -67,6 +69,15 @@ def _frames(path: Path, root: Element, images: ImageFolder) -> Iterator[Element]
         frame = Element("image", size, name=name)
         frame.extend(shapes[name])
         yield frame
+
+
+def _needs_frames(path: Path, video: Path) -> DinoExtendError:
+    frames = str(video.parent).replace("%", "%%") + "/frame_%06d.png"
+    command = ["ffmpeg", "-n", "-i", str(video), "-fps_mode", "passthrough", "-start_number", "0", frames]
+    return DinoExtendError(
+        f'{path} labels the frames of a video. Export it from CVAT with "Save images", or extract the frames as '
+        f"frame_000000.png and so on:\n    {shlex.join(command)}"
+    )
 
 
 def _labelled_frames(root: Element) -> range:

@@ -1,6 +1,5 @@
 """What the readers share: limits, opening files, and pairing label files with images."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,41 +8,41 @@ from xml.etree import ElementTree
 
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.memory import reading
+from dino_extend.core.nesting import parse_json
 from dino_extend.data.images import ImageFolder, files_below
+from dino_extend.data.input_files import MAX_LABEL_BYTES, read_bytes, read_text
+from dino_extend.data.media import kind_of
 
 MAX_COCO_BYTES = 4 * 2**30  # and for any other file that covers many images
-MAX_LABEL_BYTES = 64 * 2**20
 MAX_FRACTION = 1.5  # boxes may stick out of the image a little
+CSV_COLUMNS = "filename, class, xmin, ymin, xmax and ymax"
+FORMATS = f"COCO, Pascal VOC, YOLO, KITTI, labelme, CVAT XML, Label Studio, and CSV with the columns {CSV_COLUMNS}"
 YES = (1, "1", "true", "True", "TRUE")
 _NOT_LABELS = frozenset({"classes", "labels", "license", "notes", "readme", "test", "train", "val", "valid"})
+_NEVER_LABELS = re.compile(
+    r"(^|/)(readme|licen[cs]e|classes|thumbs|desktop)(\.|$)|\.(md|names|py|ipynb|pth?|ckpt|onnx|safetensors)$",
+    re.IGNORECASE,
+)
 _DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*\sencoding\s*=\s*["']([\w.-]+)""")
 
 
-def read_bytes(path: Path, limit: int = MAX_LABEL_BYTES) -> bytes:
-    try:
-        if path.stat().st_size > limit:
-            raise DinoExtendError(f"{path} is over the limit of {limit // 2**20:,} MiB. Split it into smaller files.")
-        return path.read_bytes()
-    except OSError as error:
-        raise DinoExtendError(f"Cannot read {path}: {error.strerror}. Correct the path in the spec.") from error
+def unknown_format(path: Path, fix: str = "Convert or export the labels to one of those.") -> DinoExtendError:
+    return DinoExtendError(f"{path} is in no format that can be read. The formats are {FORMATS}. {fix}")
 
 
 def read_lines(path: Path) -> list[tuple[int, list[str]]]:
     """The number and the fields of each line that is not blank. What a comment is depends on the format."""
-    try:
-        text = read_bytes(path).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise DinoExtendError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    text = read_text(path)
     return [(number, fields) for number, fields in enumerate(map(str.split, text.splitlines()), start=1) if fields]
 
 
 def read_json(path: Path, limit: int = MAX_LABEL_BYTES) -> Any:
     try:
         with reading(path):
-            return json.loads(read_bytes(path, limit))
+            return parse_json(read_bytes(path, limit), path)
     except UnicodeDecodeError as error:
         raise DinoExtendError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise DinoExtendError(f"{path} is not valid JSON: {error}. Correct it, or export it again.") from error
 
 
@@ -79,7 +78,7 @@ def stated_size(width: Any, height: Any) -> tuple[int, int] | None:
     return size if all(size) else None
 
 
-def names_in(folder: Path, suffix: str) -> list[str]:
+def names_in(folder: Path, suffix: str | tuple[str, ...]) -> list[str]:
     return [name for name in files_below(folder) if name.lower().endswith(suffix)]
 
 
@@ -91,6 +90,14 @@ def pair_with_images(folder: Path, suffix: str, images: ImageFolder) -> Iterator
         # Exports put class lists, lists of images and notes among the labels.
         if fits or Path(name).name.partition(".")[0].lower() not in _NOT_LABELS:
             yield folder / name, stem, fits
+
+
+def likely_label_files(folder: Path, names: Sequence[str], images: ImageFolder) -> list[str]:
+    """Those of a folder's files that could hold labels of any format: first those named after images, then by size."""
+    paths = [folder / name for name in names if not _NEVER_LABELS.search(name) and not kind_of(folder / name)]
+    sizes = {path: path.stat().st_size for path in paths if path.is_file()}
+    ranked = sorted(filter(sizes.get, sizes), key=lambda path: (not images.with_stem(path.stem), -sizes[path]))
+    return [path.relative_to(folder).as_posix() for path in ranked]
 
 
 def only_image(stem: str, fits: Sequence[str], stated: str = "") -> str:

@@ -1,6 +1,6 @@
 """Label Studio's own exports, JSON and JSON-MIN: a list of tasks. The boxes are read as fractions of the image."""
 
-import re
+import os
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings
 from dino_extend.data.annotations import Annotations
-from dino_extend.data.images import ImageFolder
+from dino_extend.data.images import ImageFolder, is_upload
 from dino_extend.data.media import IMAGE_SUFFIXES
 from dino_extend.data.readers.collector import Collector
 from dino_extend.data.readers.label_files import stated_size
@@ -17,7 +17,6 @@ from dino_extend.data.readers.shapes import Corners, around_ellipse, around_poin
 Entry = dict[str, Any]
 
 _EXPECTED = "Each Label Studio region needs one label, and a rectangle, a polygon or an ellipse."
-_UPLOAD_PREFIX = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")  # which Label Studio puts before a file's own name
 _WITHOUT_BOX = ("rle", "imageDataURL", "sequence")  # a brush, a bitmask and a video's track
 _SHAPE_KEYS = ("x", "points", "vertices", *_WITHOUT_BOX)
 
@@ -103,7 +102,8 @@ def _image_name(where: str, data: Entry, images: ImageFolder) -> str:
     if len(names) != 1:
         raise DinoExtendError(f'{where}: its data names {len(names)} images. Put the labelled one under "image"')
     name = names.pop()
-    return name if images.find(name) else _UPLOAD_PREFIX.sub("", name)
+    fits = images.find(name) if is_upload(name) else []
+    return os.path.relpath(fits[0], images.path) if len(fits) == 1 else name
 
 
 def _names(region: Entry) -> list[Any]:

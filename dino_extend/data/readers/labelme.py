@@ -1,6 +1,8 @@
 """labelme, and the tools that copy its format: a JSON file for each image."""
 
 import math
+import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,10 +23,20 @@ def is_labelme(contents: Any) -> bool:
     return isinstance(contents, dict) and isinstance(contents.get("shapes"), list) and "images" not in contents
 
 
+def label_stem(path: Path, origin: Path) -> str:
+    return (path.relative_to(origin) if origin in path.parents else path).with_suffix("").as_posix()
+
+
+def embedded_images_advice(labels: Path, image_dir: Path) -> str:
+    command = shlex.join([sys.executable, "-m", "dino_extend.data.embedded_images", str(labels), str(image_dir)])
+    return f"{labels} has labelme files whose image is only in their imageData. Write those out with `{command}`."
+
+
 def read_labelme(origin: Path, paths: Sequence[Path], images: ImageFolder, findings: Findings) -> Annotations:
     labels = Collector(origin, "labelme", _EXPECTED)
+    embedded = []
     for path in paths:
-        stem = (path.relative_to(origin) if origin in path.parents else path).with_suffix("").as_posix()
+        stem = label_stem(path, origin)
         fits = images.with_stem(stem)
         labels.has_label_file(fits)
         with labels.catching():
@@ -34,10 +46,19 @@ def read_labelme(origin: Path, paths: Sequence[Path], images: ImageFolder, findi
                     raise DinoExtendError(f'{path} has no "shapes"')
                 continue
             size = stated_size(contents.get("imageWidth"), contents.get("imageHeight"))
-            labels.add_image(only_image(stem, fits, str(contents.get("imagePath") or "")), size)
+            name = only_image(stem, fits, str(contents.get("imagePath") or ""))
+            if not fits and contents.get("imageData") and not images.find(name):
+                embedded.append(str(path))
+                continue
+            labels.add_image(name, size)
             for shape in contents["shapes"]:
                 with labels.catching(path, shape):
                     _read_shape(shape, labels)
+    if embedded:
+        message = embedded_images_advice(origin, images.path)
+        if not labels.images:
+            raise DinoExtendError(message)
+        findings.error("missing_image", message, embedded)
     labels.note_unused(images, findings)
     return labels.finish(findings)
 

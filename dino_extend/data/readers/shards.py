@@ -7,28 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from dino_extend.core.classes import name_key
-from dino_extend.core.errors import DinoExtendError
 from dino_extend.data.annotations import Annotations, Boxes, Category, ImageRecord
-
-
-def is_pattern(path: Path) -> bool:
-    return not path.exists() and any(mark in str(path.relative_to(_existing_parent(path))) for mark in "*?[")
+from dino_extend.data.patterns import is_pattern, matches
 
 
 def json_files(path: Path) -> list[Path]:
     """The file itself, or the JSON files that a pattern matches or a folder holds."""
     if not path.is_dir() and not is_pattern(path):
         return [path]
-    folder = path if path.is_dir() else _existing_parent(path)  # whose own name may hold brackets
-    try:
-        matches = sorted(folder.glob("*" if folder == path else str(path.relative_to(folder))))
-    except ValueError as error:
-        raise DinoExtendError(f"json_file {path} is not a valid pattern: {error}.") from error
-    return [file for file in matches if file.suffix.lower() == ".json" and not file.name.startswith(".")]
-
-
-def _existing_parent(path: Path) -> Path:
-    return next((parent for parent in path.parents if parent.exists()), path)
+    files = matches(path / "*" if path.is_dir() else path)
+    return [file for file in files if file.suffix.lower() == ".json"]
 
 
 def join_shards(origin: Path, shards: Sequence[Annotations]) -> Annotations:

@@ -13,7 +13,8 @@ import yaml
 from dino_extend.core.classes import check_names, name_key, quoted, read_class_names
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings, counted
-from dino_extend.data.readers.label_files import read_bytes
+from dino_extend.core.nesting import check_yaml
+from dino_extend.data.input_files import read_bytes
 
 YAML_SUFFIXES = (".yaml", ".yml")
 NAME_FILES = ("classes.txt", "obj.names", "data.yaml", "data.yml", "dataset.yaml", "dataset.yml")
@@ -118,8 +119,9 @@ def _needs_names(source: object) -> DinoExtendError:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Every value stays text, so that a class called "no" or "010" keeps its name."""
+    check_yaml(data := read_bytes(path), path)
     try:
-        contents = yaml.load(read_bytes(path), Loader=yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+        contents = yaml.load(data, Loader=yaml.CBaseLoader)
+    except yaml.YAMLError as error:
         raise DinoExtendError(f"{path} is not valid YAML in UTF-8: {error}") from error
     return contents if isinstance(contents, dict) else {}

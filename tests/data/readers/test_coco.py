@@ -96,7 +96,7 @@ def test_annotations_that_point_nowhere_are_errors(tmp_path, contents):
         (b"", "not valid JSON"),
         (b'{"images": [', "not valid JSON"),
         ('{"images": [], "info": "é"}'.encode("cp1252"), "not UTF-8"),
-        (b'[{"image_id": 1}]', "not a COCO annotation file"),
+        (b'[{"image_id": 1}]', "in no format that can be read"),
         (b'{"images": ["a.jpg"]}', "list of objects"),
     ],
 )

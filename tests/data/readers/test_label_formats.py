@@ -31,8 +31,8 @@ def test_each_format_is_recognised_and_gives_the_same_box(tmp_path, format, name
     assert not findings.at("error")
 
 
-def test_a_folder_of_something_else_asks_for_the_format(tmp_path):
-    with pytest.raises(DinoExtendError, match="set `format`"):
+def test_a_folder_of_something_else_names_a_file(tmp_path):
+    with pytest.raises(DinoExtendError, match=r"a\.txt is in no format"):
         load(write_labels(tmp_path, {"a.txt": "a caption"}))
 
 
