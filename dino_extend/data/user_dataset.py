@@ -21,13 +21,16 @@ from dino_extend.core.detections import coco_boxes
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write, write_text
 from dino_extend.data.bit_depth import loses_its_detail, to_bytes
+from dino_extend.data.checks import MAX_BOXES_PER_IMAGE, too_many_boxes
 from dino_extend.data.image_set import Coverage, ImageSet
 from dino_extend.data.images import as_rgb
+from dino_extend.data.readers.label_files import MAX_FRACTION
 
 LabelNames = str | Path | Sequence[str] | Mapping[int, str]
 
 ITEMS_READ_TWICE = 32  # enough to show a random transform that applies to one image in ten
 RANGE_TOLERANCE = 0.05  # bicubic resizing overshoots 0..1 a little
+TO_PIXELS = "Give left, top, right and bottom in pixels: multiply by the image's width and height."
 
 
 def label_names(classes: LabelNames) -> list[str]:
@@ -102,6 +105,12 @@ class UserDataset:
                 "torchvision.datasets.wrap_dataset_for_transforms_v2 converts torchvision's datasets."
             )
         boxes, labels = read_boxes(target, self.classes, place)
+        if look_like_fractions(boxes):
+            raise DinoExtendError(
+                f"{place} has boxes that look like fractions of the image, such as {boxes[0].tolist()}. {TO_PIXELS}"
+            )
+        if len(boxes) > MAX_BOXES_PER_IMAGE:
+            raise too_many_boxes(place, len(boxes))
         crowd = torch.as_tensor(target.get("iscrowd", False)).bool().numpy()
         # Transforms that drop boxes leave `iscrowd` as it was.
         return Item(image, target, boxes, labels, crowd if crowd.shape == labels.shape else np.zeros(len(labels), bool))
@@ -129,6 +138,11 @@ def image_size(image: object) -> tuple[int, int] | None:
     return None
 
 
+def look_like_fractions(boxes: np.ndarray | Tensor) -> bool:
+    """Of (N, 4). What a crop leaves of a box in the top left pixel does not count, as it starts at 0."""
+    return bool((boxes <= MAX_FRACTION).all() and (boxes[:, :2] > 0).any())
+
+
 def read_boxes(entry: Mapping[str, Any], classes: Sequence[str], place: str) -> tuple[np.ndarray, np.ndarray]:
     """The corners (boxes, 4) and the labels (boxes,) of a target or of an image's detections."""
     given = entry.get("boxes", [])
@@ -144,8 +158,9 @@ def read_boxes(entry: Mapping[str, Any], classes: Sequence[str], place: str) -> 
             f'{place} has "boxes" of shape {tuple(boxes.shape)} and {len(labels)} "labels". Give (N, 4) and N.'
         )
     if len(bad := boxes[~boxes.isfinite().all(1) | (boxes[:, 2:] < boxes[:, :2]).any(1)]):
+        fractions = ", which looks like fractions of the image" * look_like_fractions(boxes)
         raise DinoExtendError(
-            f"{place} has the box {bad[0].tolist()}. Give left, top, right and bottom in pixels, or "
+            f"{place} has the box {bad[0].tolist()}{fractions}. Give left, top, right and bottom in pixels, or "
             "tv_tensors.BoundingBoxes of another format."
         )
     if len(bad := labels[(labels < 0) | (labels >= len(classes)) | (labels != labels.long())]):

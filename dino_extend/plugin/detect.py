@@ -17,7 +17,7 @@ from dino_extend.core.detections import Detections
 from dino_extend.core.devices import map_across_ranks
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.progress import with_progress
-from dino_extend.data.user_dataset import UserDataset, read_boxes
+from dino_extend.data.user_dataset import TO_PIXELS, UserDataset, look_like_fractions, read_boxes
 from dino_extend.lightning_bases import TRAINERS
 from dino_extend.models.layers import evaluating
 
@@ -66,7 +66,13 @@ class Predictor:
                 found += self._detect(list(map(view, images)) if view else images, items.classes)
             return found
 
-        return map_across_ranks(detect, range(len(items)))
+        found = map_across_ranks(detect, range(len(items)))
+        # Over all images, as one may have only a stray box in its corner.
+        if look_like_fractions(boxes := np.concatenate([each.boxes for each in found])):
+            raise DinoExtendError(
+                f"The detector's boxes look like fractions of the image, such as {boxes[0].tolist()}. {TO_PIXELS}"
+            )
+        return found
 
     def _detect(self, images: list[Tensor], classes: Sequence[str]) -> list[Detections]:
         with torch.no_grad(), _evaluating_what_runs() as modules:

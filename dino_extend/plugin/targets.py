@@ -16,8 +16,16 @@ from dino_extend.core.boxes import box_ioa, iou
 from dino_extend.core.classes import require_class
 from dino_extend.core.detections import Detections
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.pairs import Entries, read_thresholds
 from dino_extend.data.image_set import Coverage
-from dino_extend.data.user_dataset import DatasetImages, LabelNames, UserDataset, image_size, label_names
+from dino_extend.data.user_dataset import (
+    DatasetImages,
+    LabelNames,
+    UserDataset,
+    image_size,
+    label_names,
+    look_like_fractions,
+)
 from dino_extend.models.supervision import IGNORED_OVERLAP
 from dino_extend.plugin.detect import Detect, Predictor, class_ids, old_class_ids
 from dino_extend.retention.pseudo_labels import as_labelled, describe, make_pseudo_labels, with_pseudo_labels
@@ -41,7 +49,7 @@ class PseudoLabelDataset(Dataset):
         new_classes: Those that the teacher does not know.
         transforms: Augments `(image, target)`, as torchvision's v2 transforms do.
         labelled_classes: Old classes of which every object has a box, so that the teacher adds none.
-        thresholds: By class name, the score that a pseudo-label needs, in place of the derived one.
+        thresholds: For all old classes or by name, the score that a pseudo-label needs, in place of the derived one.
         confirm_labels: Whether a pseudo-label must recur in the mirrored image.
         batch_size: How many images the teacher gets at once.
     """
@@ -55,13 +63,15 @@ class PseudoLabelDataset(Dataset):
         *,
         transforms: Callable[[Any, Target], tuple[Any, Target]] | None = None,
         labelled_classes: str | Sequence[str | int] = (),
-        thresholds: Mapping[str, float] | None = None,
+        thresholds: float | Mapping[str, float] | Entries | None = None,
         confirm_labels: bool = True,
         batch_size: int = 8,
     ) -> None:
         names, predictor = label_names(classes), Predictor(teacher, batch_size, is_teacher=True)
         old_ids, complete_ids = old_class_ids(names, new_classes), class_ids(names, labelled_classes)
-        fixed = {require_class(names, str(name)): value for name, value in (thresholds or {}).items()}
+        scores = read_thresholds(thresholds)
+        by_name = {names[class_id]: scores for class_id in old_ids} if isinstance(scores, float) else scores or {}
+        fixed = {require_class(names, name): value for name, value in by_name.items()}
         if not all(0 < value <= 1 for value in fixed.values()):
             raise DinoExtendError(f"thresholds is {thresholds}. Give scores above 0 and at most 1.")
         self.items, self.transforms = UserDataset(dataset, names), transforms
@@ -98,6 +108,11 @@ class PseudoLabelDataset(Dataset):
 
         labels, plain = labels.where(kept), moved.as_subclass(Tensor)
         corners = F.convert_bounding_box_format(plain, getattr(moved, "format", boxes.format), BoundingBoxFormat.XYXY)
+        if look_like_fractions(corners):
+            raise DinoExtendError(
+                f"transforms gave boxes that look like fractions of the image, such as {plain[0].tolist()}. "
+                "Keep them in pixels there, and normalise them afterwards, in collate_fn or training_step."
+            )
         objects, regions = ~labels.ignored, labels.ignored
         keeps_type = isinstance(moved, BoundingBoxes) and (isinstance(given, BoundingBoxes) or self.transforms)
         target |= {
@@ -138,6 +153,11 @@ def loss_mask(
         raise DinoExtendError(
             f"loss_mask got boxes for {len(boxes)} images, {len(targets)} targets and {len(image_sizes)} image_sizes. "
             "Give one of each for every image of the batch."
+        )
+    if len(boxes) and max(image_sizes[0]) > 1 and look_like_fractions(boxes[0]):
+        raise DinoExtendError(
+            f"loss_mask got boxes that look like fractions, but the image size {list(image_sizes[0])}. "
+            "Give the boxes in pixels, or (1, 1) as each image's size."
         )
     masks = []
     for candidates, target, (height, width) in zip(boxes, targets, image_sizes, strict=True):

@@ -141,3 +141,40 @@ def test_the_mask_needs_the_wrappers_targets():
         loss_mask(torch.zeros(1, 2, 4), [target(RED)], [(1, 1)], 4)
     with pytest.raises(DinoExtendError, match="1 targets and 2 image_sizes"):
         loss_mask(torch.zeros(1, 2, 4), [target(RED)], (HEIGHT, WIDTH), 4)
+
+
+def test_thresholds_may_be_given_as_on_the_command_line():
+    ((_, made),) = wrapped((scene(), target(BLUE)), thresholds=["green=0.15"])
+    assert made["labels"].tolist() == [BLUE, RED, GREEN]
+
+
+def in_fractions(entry):
+    return entry | {"boxes": entry["boxes"].as_subclass(torch.Tensor) / SIZE}
+
+
+@pytest.mark.parametrize("format", ["xyxy", "cxcywh"])
+def test_a_datasets_boxes_in_fractions_are_refused(format):
+    given = target(BLUE) | {"boxes": box_convert(target(BLUE)["boxes"] / SIZE, "xyxy", format)}
+    with pytest.raises(DinoExtendError, match=r"Item 1 .* like fractions"):
+        wrapped((scene(), target(BLUE)), (scene(), given))
+
+
+def test_fractions_from_the_teacher_the_transforms_and_the_loss_are_refused():
+    item = (scene(), target(BLUE))
+    with pytest.raises(DinoExtendError, match="detector's boxes look like fractions"):
+        wrapped(item, teacher=lambda images: list(map(in_fractions, read_off(images))))
+    with pytest.raises(DinoExtendError, match="transforms gave boxes that look like fractions"):
+        wrapped(item, transforms=lambda image, made: (image, in_fractions(made)))[0]
+    made = wrapped(item)[0][1]
+    with pytest.raises(DinoExtendError, match="loss_mask got boxes that look like fractions"):
+        loss_mask([made["boxes"] / SIZE], [made], [(HEIGHT, WIDTH)], len(CLASSES))
+
+
+def test_a_sliver_in_the_corner_is_no_fraction():
+    ((_, made),) = wrapped((scene(red=0), target(BLUE) | {"boxes": torch.tensor([[0, 0, 0.5, 1]])}))
+    assert made["labels"].tolist() == [BLUE]
+
+
+def test_too_many_boxes_in_an_item_are_refused():
+    with pytest.raises(DinoExtendError, match="10,001 boxes, over the limit of 10,000"):
+        wrapped((scene(), target(*[BLUE] * 10_001)))
