@@ -1,12 +1,14 @@
 """How an image becomes the model's input. Every task shares this, and checkpoints store it."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 import torch
 from PIL import Image
+from pydantic import model_validator
 
+from dino_extend.core.deep_pixels import DEEP_PIXELS, DeepPixels
 from dino_extend.core.errors import DinoExtendError
 
 SizeSource = int | str | tuple[int, int]  # a short side, "SHORT,LONG", "WIDTHxHEIGHT" or (width, height)
@@ -26,9 +28,14 @@ class Preprocessing:
     stretch_to: tuple[int, int] | None = None  # (width, height); replaces the two sides above
     rounding: Literal["tao", "transformers"] = "tao"  # they can differ by a pixel, where `max_side` is reached
     antialias: bool = True
-    deep_pixels: Literal["usual_or_own_range"] = (
-        "usual_or_own_range"  # how more than 8 bits become 8: data/bit_depth.py
-    )
+    # Not compared, since equality asks whether the size is TAO's default.
+    deep_pixels: DeepPixels = field(default=DEEP_PIXELS, compare=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, stored: Any) -> Any:
+        """A file that names no rule for deep pixels was written when there was only one."""
+        return {"deep_pixels": "divided_by_257"} | stored if isinstance(stored, dict) else stored
 
     def input_size(self, width: int, height: int) -> tuple[int, int]:
         """The (width, height) at which the model sees an image of this size."""

@@ -123,7 +123,7 @@ class TrainingBatches(Dataset):
         images = self.supervision.images
         for candidate in ((index + step) % len(images) for step in range(MAX_READ_ATTEMPTS)):
             try:
-                return candidate, open_image(images.path(candidate))
+                return candidate, open_image(images.path(candidate), self.preprocessing.deep_pixels)
             except UnreadableImageError as error:
                 unreadable[str(images.path(candidate))] = str(error)
         raise DinoExtendError(f"{MAX_READ_ATTEMPTS} images in a row cannot be read. {unreadable.popitem()[1]}")
@@ -147,7 +147,7 @@ class TrainingBatches(Dataset):
 
 def plain_sample(supervision: Supervision, index: int, preprocessing: Preprocessing) -> Sample:
     """The image as it is evaluated."""
-    image = open_image(supervision.images.path(index))
+    image = open_image(supervision.images.path(index), preprocessing.deep_pixels)
     resized = resize(image, supervision.labels(index), preprocessing.input_size(*image.size))
     return _as_sample(*resized, supervision, index, preprocessing)
 
@@ -177,6 +177,7 @@ class ValidationImages(Dataset):
 
     def __getitem__(self, index: int) -> ValidationImage:
         try:
-            return ValidationImage(index, self.preprocessing(open_image(self.images.path(index))))
+            image = open_image(self.images.path(index), self.preprocessing.deep_pixels)
+            return ValidationImage(index, self.preprocessing(image))
         except UnreadableImageError as error:
             return ValidationImage(index, str(error))

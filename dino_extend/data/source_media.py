@@ -33,6 +33,7 @@ def _note_deep_images(source: Source, findings: Findings) -> None:
         message = (
             f"{source.annotations.origin} has images of more than 8 bits. One that fills under half of its type's "
             "range would be nearly flat in 8 bits, so it is scaled from its own darkest value to its brightest. "
+            "A model that release 9a38dab stored keeps its own rule, and divides 16 bits by 257. "
             "A deployed model must be fed 8-bit images scaled alike."
         )
         findings.note("deep_images", message, cases)

@@ -89,7 +89,7 @@ def _run(
 def _tiled(
     run: Callable[[Iterable["_Input"]], Iterator], source: ImageOrPath, preprocessing: Preprocessing, tiling: Tiling
 ) -> Detections | DinoExtendError:
-    image = _open(source)
+    image = _open(source, preprocessing)
     if isinstance(image, DinoExtendError):
         return image
     windows = tiling.windows(*image.size)
@@ -154,13 +154,13 @@ class _Inputs(Dataset):
         return len(self.images)
 
     def __getitem__(self, index: int) -> _Input | DinoExtendError:
-        image = _open(self.images[index])
+        image = _open(self.images[index], self.preprocessing)
         return image if isinstance(image, DinoExtendError) else _input(image, self.preprocessing)
 
 
-def _open(source: ImageOrPath) -> Image.Image | DinoExtendError:
+def _open(source: ImageOrPath, preprocessing: Preprocessing) -> Image.Image | DinoExtendError:
     try:
-        return source if isinstance(source, Image.Image) else open_image(source)
+        return source if isinstance(source, Image.Image) else open_image(source, preprocessing.deep_pixels)
     except DinoExtendError as error:
         return error  # raised in a worker, it would end the loader and gain a traceback
 

@@ -2,13 +2,13 @@
 
 import struct
 import zlib
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+from dino_extend import load
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
@@ -17,6 +17,7 @@ from dino_extend.data.bit_depth import to_bytes
 from dino_extend.data.images import open_image, probe_image
 from dino_extend.data.user_dataset import UserDataset, write_source
 from dino_extend.data.video import Video
+from dino_extend.toy import DETECTOR
 from tests.datasets import coco, found, one_box_each, prepare, write_coco
 
 RAMP = np.tile(np.linspace(0, 1, 100), (80, 1))
@@ -125,11 +126,14 @@ def test_validation_states_the_rule(tmp_path):
     assert "from its own darkest value to its brightest" in note and "kelvin.tif has floats" in note
 
 
-def test_checkpoints_store_the_rule_and_older_ones_take_it():
-    metadata = Metadata(("BG",), preprocessing=replace(Preprocessing(), short_side=64))
-    stored = metadata.to_stored()
-    assert stored["preprocessing"].pop("deep_pixels") == "usual_or_own_range"
-    assert Metadata.from_stored(stored, "old.pth") == metadata
+@pytest.mark.parametrize("rule", ["usual_or_own_range", "divided_by_257"])
+def test_checkpoints_store_their_rule(rule):
+    stored = Metadata(("BG",), preprocessing=Preprocessing(deep_pixels=rule)).to_stored()
+    assert Metadata.from_stored(stored, "a.pth").preprocessing.deep_pixels == rule
+
+
+def test_the_demos_detector_scales_an_image_by_its_own_range():
+    assert load(DETECTOR).preprocessing.deep_pixels == "usual_or_own_range"
 
 
 @pytest.mark.parametrize("name", ["12bit.png", "float.tif", "thermal.png"])
