@@ -47,8 +47,8 @@ def load_source(
     found, name = Findings(), spec.json_file or spec.label_dir or spec.fiftyone or spec.image_dir
     with working(f"Reading {name}"), reading(name):
         folder = ImageFolder(spec.image_dir) if spec.image_dir else None
-        annotations = _read(role, spec, folder, found, cache)
-        check_box_counts(annotations)
+        check_box_counts(annotations := _read(role, spec, folder, found, cache))
+        annotations = with_ignore_regions(annotations, found)
         if not annotations.images:
             found.error("no_images", f"{annotations.origin} has no images. Correct the path, or remove the source.")
         files = check_images(annotations, folder, found)
@@ -59,10 +59,8 @@ def load_source(
         usable = ~check_sizes(annotations, files, found) & (files.signatures != 0)
         if skip_broken and usable.any():
             annotations, files = annotations.select_images(usable), files.select(usable)
-        annotations = with_ignore_regions(
-            replace(annotations, boxes=clean_boxes(annotations, files.sizes, found)), found
-        )
-        boxes = annotations.boxes.select(np.argsort(annotations.boxes.images, kind="stable"))
+        boxes = clean_boxes(annotations, files.sizes, found)
+        boxes = boxes.select(np.argsort(boxes.images, kind="stable"))
     # With no image left a path is wrong, and with no box left the images would pass for negatives.
     lost_every_box = not len(boxes) and any(error.kind in _BROKEN_BOXES for error in found.at("error"))
     _report(found, findings, skip_broken if usable.any() and not lost_every_box else None)
