@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from dino_extend.core.classes import display_names, file_stem
+from dino_extend.core.deep_pixels import DEEP_PIXELS
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.models.add_ons.config import AddOnConfig, DecoderConfig, DenseConfig, Depth, HeadConfig
@@ -56,6 +57,8 @@ class Metadata:
     def to_stored(self) -> dict[str, Any]:
         """Plain values, which both `torch.load(weights_only=True)` and JSON take."""
         version = max((added for name, added in _ADDED_IN.items() if getattr(self, name)), default=1)
+        if self.preprocessing and self.preprocessing.deep_pixels != DEEP_PIXELS:  # which version 3 does not know
+            version = 4
         later = {name for name, added in _ADDED_IN.items() if added > version}
         later |= {name for name in _OPTIONAL if not getattr(self, name)}
         fields = _ADAPTER.dump_python(self, mode="json", exclude=later)

@@ -21,7 +21,8 @@ def stored_size(checkpoint: Checkpoint) -> Preprocessing | None:
 
 def with_stored_size(checkpoint: Checkpoint, size: Preprocessing | None) -> Checkpoint:
     """With None, the size is unknown. The file still gets TAO's defaults, which other programs may read."""
-    preprocessing = size or Preprocessing()
+    rule = (checkpoint.metadata.preprocessing or size or Preprocessing()).deep_pixels
+    preprocessing = size or Preprocessing(deep_pixels=rule)
     settings = {key: value for key, value in checkpoint.metadata.settings.items() if key != _KNOWN}
     if preprocessing == Preprocessing():
         settings[_KNOWN] = int(size is not None)
@@ -36,6 +37,6 @@ def published_size(checkpoint: Checkpoint) -> Preprocessing | None:
 def with_changed_size(checkpoint: Checkpoint, size: SizeSource) -> Checkpoint:
     """At a size that the user gave."""
     published = published_size(checkpoint) if checkpoint.layout.states_size(checkpoint.extras) else None
-    changed = (stored_size(checkpoint) or Preprocessing()).with_size(size)
+    changed = (checkpoint.metadata.preprocessing or Preprocessing()).with_size(size)
     metadata = replace(checkpoint.metadata, published_preprocessing=None if published == changed else published)
     return with_stored_size(replace(checkpoint, metadata=metadata), changed)

@@ -43,8 +43,10 @@ def load(
     opened = tasks.open_any(path.expanduser(), Spec(), "inference", classes, add_ons)
     size = tasks.own_size(opened)
     if input_size is not None:
-        size = (size or Preprocessing()).with_size(input_size)
+        size = (size or opened.metadata.preprocessing or Preprocessing()).with_size(input_size)
         if not isinstance(opened, Checkpoint) and opened.input_size not in (None, size.stretch_to):
             raise DinoExtendError(f"{path} takes only the size that it was exported at. Leave out input_size.")
     built = build_detector(opened, named) if isinstance(opened, Checkpoint) else opened
-    return as_model(built, size, opened.metadata.thresholds)
+    model = as_model(built, size, opened.metadata.thresholds)
+    model.preprocessing = size or opened.metadata.preprocessing or model.preprocessing  # its size may be a guess
+    return model

@@ -80,7 +80,7 @@ class Model(nn.Module, ABC):
             batch_size=batch_size,
         )
         predictions = []
-        for result in self._runner(threshold, settings).on_images(as_images(source)):
+        for result in self._runner(threshold, settings).on_images(as_images(source, self.preprocessing.deep_pixels)):
             if isinstance(result, DinoExtendError):
                 raise result
             predictions.append(result)

@@ -62,7 +62,8 @@ def _matrices(teacher: Teacher, paths: Sequence[Path]) -> dict[str, Tensor]:
             hooks.enter_context(layer.register_forward_pre_hook(partial(add, name)))
         for path in with_progress(paths, "Measuring the old domain"):
             with suppress(UnreadableImageError):  # training reports an unreadable image
-                model(teacher.preprocessing(open_image(path))[None].to(teacher.device))
+                image = open_image(path, teacher.preprocessing.deep_pixels)
+                model(teacher.preprocessing(image)[None].to(teacher.device))
     return {name: _shrinkage(moment).cpu() for name, moment in moments.items()}
 
 

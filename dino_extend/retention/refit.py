@@ -71,7 +71,7 @@ def query_features(
     class_ids: Sequence[int],
 ) -> QueryFeatures:
     """`detector` must be in evaluation mode."""
-    image = open_image(supervision.images.path(index))
+    image = open_image(supervision.images.path(index), preprocessing.deep_pixels)
     pixels = preprocessing(image).to(detector.output_layers().classes.weight.device)
     logits, boxes, class_inputs, box_inputs = detector.head_features(pixels)
     rankings = torch.stack([logits[:, list(class_ids)].amax(1), logits.amax(1)])

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from dino_extend.core.classes import name_key
+from dino_extend.core.classes import name_key, short_list
 from dino_extend.core.errors import DinoExtendError, OutOfMemoryError
 from dino_extend.core.findings import Findings, counted
 from dino_extend.data.annotations import Annotations, BoxList, Category, ImageRecord
@@ -39,7 +39,6 @@ class Collector:
         self.images: list[ImageRecord] = []
         self.names, self.boxes, self.adjustments = NamedCategories(), BoxList(), Adjustments()
         self._problems: list[str] = []
-        self._regions: list[tuple[int, Corners]] = []
         self._grouped: dict[tuple[int, int, str], list[float]] = {}
         self._with_label_file: set[str] = set()
 
@@ -78,10 +77,6 @@ class Collector:
         if note:
             self.note(note)
 
-    def add_region(self, corners: Corners) -> None:
-        """An ignore region that may hold objects of any class."""
-        self._regions.append((len(self.images) - 1, corners))
-
     def note(self, kind: str) -> None:
         self.adjustments.add(kind, self.images[-1].file_name)
 
@@ -96,11 +91,11 @@ class Collector:
     def finish(self, findings: Findings) -> Annotations:
         for (image, category, _), points in self._grouped.items():
             self.boxes.add(image, category, around_points(points))
-        for image, corners in self._regions:
-            for category in range(len(self.names.categories)):
-                self.boxes.add(image, category, corners, crowd=True)
         if self._problems:
             message = f"{self.origin}: {counted(len(self._problems), 'label')} cannot be read. {self._expected}"
             findings.error("bad_label", message, self._problems)
+        if len(subsets := sorted({image.subset for image in self.images if image.subset})) > 1:
+            message = f"{self.origin} has the subsets {short_list(subsets)}, and all are read. `init` keeps them apart."
+            findings.warn("several_subsets", message)
         self.adjustments.report(self.origin, findings)
         return Annotations(self.origin, self.format, self.names.categories, self.images, self.boxes.finish())
