@@ -13,7 +13,8 @@ from dino_extend.models.architecture import ResNetConfig, SwinConfig
 from dino_extend.models.dino.detector import Dino
 from dino_extend.models.protocol import Distillation, LossOptions
 from dino_extend.models.transformers.families import FAMILIES
-from dino_extend.retention.cache import Cache, FeatureCache
+from dino_extend.retention.cache import FeatureCache
+from dino_extend.retention.disk_cache import Cache
 from dino_extend.spec import ModelSpec
 from dino_extend.toy import DETECTOR, NEW_CLASS
 from tests.fake_gpu import fake_gpu

@@ -34,7 +34,7 @@ from dino_extend.prepare.negatives import holds_negatives, with_negatives
 from dino_extend.prepare.parents import check_parents
 from dino_extend.prepare.report import Report, summarise_source
 from dino_extend.prepare.start import Start, StartChooser
-from dino_extend.retention.cache import cache_folder
+from dino_extend.retention.disk_cache import cache_folder
 from dino_extend.retention.strategy import Retention, strategy_of
 from dino_extend.spec import DataSource, Spec
 from dino_extend.spec.values import keeps_old_classes

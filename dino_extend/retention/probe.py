@@ -17,7 +17,8 @@ from dino_extend.evaluation.metrics import score
 from dino_extend.evaluation.predict import to_detections
 from dino_extend.models import Detector
 from dino_extend.models.protocol import LossOptions
-from dino_extend.retention.cache import FeatureCache, content_key
+from dino_extend.retention.cache import FeatureCache
+from dino_extend.retention.disk_cache import content_key
 from dino_extend.retention.refit import choose_images
 from dino_extend.spec import ModelSpec
 

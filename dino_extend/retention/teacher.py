@@ -19,7 +19,8 @@ from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.evaluation.predict import predict_each
 from dino_extend.models import Detector
 from dino_extend.models.architecture import BranchDepth
-from dino_extend.retention.cache import SAMPLE_SIDE, Cache, FeatureCache, content_key
+from dino_extend.retention.cache import SAMPLE_SIDE, FeatureCache
+from dino_extend.retention.disk_cache import Cache, content_key
 from dino_extend.spec import Spec
 
 SECOND_VIEW_SCALE = 0.9

@@ -27,7 +27,7 @@ from dino_extend.prepare import prepare_training
 from dino_extend.prepare.evidence import training_device
 from dino_extend.prepare.input_size import is_unknown, size_values
 from dino_extend.prepare.report import raise_on_errors
-from dino_extend.retention.cache import Cache, cache_folder
+from dino_extend.retention.disk_cache import Cache, cache_folder
 from dino_extend.retention.strategy import Retention, TrainingTargets
 from dino_extend.retention.teacher import Teacher
 from dino_extend.spec import Spec, SpecSource, load_spec

@@ -11,7 +11,8 @@ from dino_extend.core.batch import collate
 from dino_extend.data.dataset import plain_sample
 from dino_extend.models.dino.detector import Dino
 from dino_extend.models.protocol import LossOptions
-from dino_extend.retention.cache import Cache, FeatureCache
+from dino_extend.retention.cache import FeatureCache
+from dino_extend.retention.disk_cache import Cache
 from tests.training.runs import NO_VALIDATION, changed, write_experiment
 
 EXACT = "train.retention.mode=exact"

@@ -8,7 +8,7 @@ from dino_extend import DinoDataModule
 from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.evaluation.metrics import best_overlap
 from dino_extend.retention import teacher
-from dino_extend.retention.cache import Cache
+from dino_extend.retention.disk_cache import Cache
 from dino_extend.spec import Spec
 from dino_extend.toy import DETECTOR
 from dino_extend.toy.scenes import SCENE_SIDE, write_scenes
