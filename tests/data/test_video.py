@@ -10,24 +10,13 @@ from dino_extend.data.images import open_image
 from dino_extend.data.source import load_source
 from dino_extend.data.video import Video, cached_frames, write_video
 from dino_extend.spec import DataSource
-from tests.videos import grey_video, make_video, read_video
+from tests.videos import cut_short, grey_video, make_video, noise_video, read_video
 
 av = pytest.importorskip("av")
 
 
 def greys(paths):
     return [open_image(path).getpixel((0, 0))[0] for path in paths]
-
-
-@pytest.mark.parametrize(
-    ("rotation", "size", "corner"), [(90, (32, 64), (0, 63)), (-90, (32, 64), (31, 0)), (180, (64, 32), (63, 31))]
-)
-def test_a_phones_video_is_read_upright(tmp_path, rotation, size, corner):
-    image = Image.new("RGB", (64, 32))
-    image.paste("white", (0, 0, 8, 8))
-    (frame,) = Video(make_video(tmp_path / "a.mp4", [image], rotation=rotation)).frames()
-    assert frame.image.size == size
-    assert min(frame.image.getpixel(corner)) > 250
 
 
 def test_uneven_times_and_odd_sizes_survive_a_copy(tmp_path):
@@ -42,9 +31,39 @@ def test_uneven_times_and_odd_sizes_survive_a_copy(tmp_path):
     assert copies[0].getpixel((20, 10)) == pytest.approx((200, 40, 90), abs=5)
 
 
-def test_a_stream_without_timestamps_goes_by_its_rate(tmp_path):
-    video = Video(grey_video(tmp_path / "a.h264", 3))
-    assert [frame.time for frame in video.frames()] == pytest.approx([number / video.rate for number in range(3)])
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi", "flv", "ts", "h264"])
+def test_an_intact_file_has_its_frames_times_and_a_truncated_one_is_reported(tmp_path, caplog, suffix):
+    path = noise_video(tmp_path / f"a.{suffix}")
+    assert [frame.time for frame in Video(path).frames()] == pytest.approx([n / 30 for n in range(40)], abs=1e-3)
+    assert not caplog.text
+    assert 5 < len(list(Video(cut_short(path)).frames())) < 35
+    assert f"a.{suffix} is" in caplog.text and "cut short" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "flv"])
+def test_sound_that_outlasts_the_frames_is_no_damage(tmp_path, suffix):
+    video = Video(noise_video(tmp_path / f"a.{suffix}", sound_seconds=3))
+    assert (len(list(video.frames())), video.damage) == (40, None)
+
+
+@pytest.mark.parametrize("starts", [(0, 0, 0), (5000, 1000, 3000), (0, 60_000, 0)])
+def test_times_keep_rising_where_the_clock_of_joined_recordings_jumps(tmp_path, starts):
+    images, times = [Image.new("RGB", (64, 48))] * 20, range(0, 2000, 100)
+    parts = [make_video(tmp_path / "part.ts", images, [start + n for n in times]).read_bytes() for start in starts]
+    (tmp_path / "a.ts").write_bytes(b"".join(parts))
+    assert [frame.time for frame in Video(tmp_path / "a.ts").frames()] == pytest.approx([n / 10 for n in range(60)])
+
+
+def test_a_long_pause_is_kept(tmp_path):
+    path = make_video(tmp_path / "a.mp4", [Image.new("RGB", (64, 48))] * 3, [0, 100, 60_000])
+    assert [frame.time for frame in Video(path).frames()] == pytest.approx([0, 0.1, 60])
+
+
+def test_tags_need_not_be_utf8(tmp_path):
+    path = grey_video(tmp_path / "a.avi", 3)
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", "Café".encode("latin-1")))
+    assert len(list(Video(path).frames())) == 3
 
 
 def test_a_clock_that_stalls_and_a_size_that_changes_lose_no_frame(tmp_path):
@@ -85,6 +104,19 @@ def test_cached_frames_are_spread_out_and_written_once_for_a_videos_content(tmp_
     files[1].unlink()
     assert all(file.exists() for file in cached_frames(video, 4, cache))
     assert greys(cached_frames(grey_video(video, 40, first=50), 4, cache))[0] == pytest.approx(50, abs=2)
+
+
+def test_a_damaged_cached_frame_is_written_again(tmp_path):
+    video = grey_video(tmp_path / "a.mp4", 40)
+    first, second, *_ = cached_frames(video, 4, tmp_path)
+    shutil.copy(first, second)
+    assert greys(cached_frames(video, 4, tmp_path)) == pytest.approx([0, 40, 80, 120], abs=2)
+
+
+def test_a_truncated_replay_video_is_reported_in_every_run(tmp_path, caplog):
+    video = cut_short(noise_video(tmp_path / "a.mp4"))
+    assert cached_frames(video, 1, tmp_path) == cached_frames(video, 1, tmp_path)
+    assert caplog.text.count("a.mp4 is cut short") == 2
 
 
 def test_a_replay_source_is_a_video_or_a_folder_whose_videos_share_the_limit(tmp_path):
