@@ -53,6 +53,7 @@ def predict_each(
     """
     run = partial(_run, model, preprocessing, count, batch_size, half)
     if tiling:
+        tiling.check(images)
         results: Iterable = (_tiled(run, image, preprocessing, tiling) for image in with_progress(images, progress))
     else:
         # With a generator of its own, the loader leaves the random state of a training run alone.

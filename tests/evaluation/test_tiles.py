@@ -2,9 +2,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image, ImageDraw
 
+from dino_extend import DinoExtendError, load
 from dino_extend.core.detections import Detections
 from dino_extend.evaluation.tiles import Tiling
+from dino_extend.toy import DETECTOR
 
 TILING, SIZE = Tiling((100, 100), 0.2), (260, 180)
 
@@ -56,6 +59,57 @@ def test_the_whole_image_adds_only_large_objects():
     windows, large = TILING.windows(*SIZE), [10, 10, 200, 150]
     found = [seen_through(windows[0], [large, [5, 5, 15, 15]]), *[Detections.empty()] * (len(windows) - 1)]
     assert TILING.merge(windows, found).boxes.tolist() == [large]
+
+
+def test_no_box_is_inverted_whatever_the_tiles_hold():
+    random, windows = np.random.default_rng(0), TILING.windows(*SIZE)
+    for _ in range(20):
+        found = []
+        for left, top, right, bottom in windows:
+            corners = np.sort(random.uniform(-0.3, 1.3, (100, 2, 2)).clip(0, 1), axis=1) * [right - left, bottom - top]
+            found.append(
+                Detections(np.float32(corners.reshape(-1, 4)), random.random(100, np.float32), np.ones(100, int))
+            )
+        boxes = TILING.merge(windows, found).boxes
+        assert (boxes[:, 2:] >= boxes[:, :2]).all()
+
+
+@pytest.mark.parametrize(
+    ("box", "label", "large_score", "is_kept"),
+    [
+        pytest.param([20, 20, 70, 70], 1, 0.8, False, id="a corner"),
+        pytest.param([70, 30, 100, 60], 1, 0.8, False, id="cut by its tile"),
+        pytest.param([30, 30, 100, 70], 2, 0.8, False, id="a cut piece that is taken for another class"),
+        pytest.param([30, 30, 60, 60], 1, 0.8, True, id="a small object in front"),
+        pytest.param([20, 20, 70, 70], 2, 0.8, True, id="another class in front"),
+        pytest.param([20, 20, 70, 70], 1, 0.3, True, id="in a doubtful box"),
+    ],
+)
+def test_pieces_of_a_large_object_are_dropped_and_objects_in_front_of_it_kept(box, label, large_score, is_kept):
+    windows, large = TILING.windows(*SIZE), [20, 20, 200, 160]
+    found = [Detections.empty()] * len(windows)
+    found[0] = Detections(np.float32([large]), np.float32([large_score]), np.array([1]))
+    found[1] = Detections(np.float32([box]), np.float32([0.9]), np.array([label]))
+    assert TILING.merge(windows, found).boxes.tolist() == [box] * is_kept + [large]
+
+
+def test_a_real_model_finds_a_large_square_once():
+    boxes, scene = (
+        [[60, 60, 130, 130], [330, 300, 690, 660], [860, 850, 930, 920]],
+        Image.new("RGB", (1024, 1024), "#1b1e28"),
+    )
+    for box in boxes:
+        ImageDraw.Draw(scene).rectangle(box, "#f0a064")
+    np.testing.assert_allclose(sorted(load(DETECTOR).predict(scene, tile_size=256).boxes.tolist()), boxes, atol=10)
+
+
+def test_too_many_tiles_are_refused_before_any_image_is_run(tmp_path):
+    Image.new("1", (4000, 3000)).save(tmp_path / "large.png")
+    model, passes = load(DETECTOR), []
+    model.register_forward_hook(lambda *_: passes.append(1))
+    with pytest.raises(DinoExtendError, match=r"large\.png \(4000 x 3000\) would have 18,252 tiles.* limit is 2,500"):
+        model.predict([Image.new("RGB", (64, 64)), tmp_path / "large.png"], tile_size=32)
+    assert not passes
 
 
 def test_nms_drops_only_duplicates_of_the_same_class():
