@@ -1,8 +1,11 @@
 """The `dino-extend` command: arguments and printing only. The API is imported when a command runs."""
 
 import io
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Annotated
 
 import typer
@@ -65,11 +68,12 @@ def _options(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run one command and exit: with 1 after a problem, 2 after wrong usage, and 130 after Ctrl-C."""
+    """Run one command and exit: with 1 after a problem, 2 after wrong usage, 130 after Ctrl-C and 143 after SIGTERM."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(arguments, prog_name="dino-extend")
+        with _unwinding_on_signals():
+            app(arguments, prog_name="dino-extend")
     except Exception as error:
         if is_out_of_memory(error):
             cause = str(error).strip().partition("\n")[0][:200]
@@ -77,6 +81,27 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if isinstance(error, DinoExtendError | OSError):
             sys.exit(_failed(str(error)))
         raise
+
+
+class _Terminated(SystemExit):
+    def __str__(self) -> str:
+        return "Stopped by a signal"  # for status.json
+
+
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """By default, SIGTERM and SIGHUP end the process at once, which would leave its partial files."""
+
+    def terminate(number: int, _: object) -> None:
+        if not isinstance(sys.exception(), _Terminated):  # wrappers such as `timeout` deliver one signal twice
+            raise _Terminated(128 + number)
+
+    with ExitStack() as afterwards:
+        if threading.current_thread() is threading.main_thread():  # only it can set handlers
+            for number in (each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")):
+                if signal.getsignal(number) == signal.SIG_DFL:  # under nohup, SIGHUP stays ignored
+                    afterwards.callback(signal.signal, number, signal.signal(number, terminate))
+        yield
 
 
 def _failed(message: str) -> int:

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, Self
 
 from dino_extend.core.display import is_main_process
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.partial_files import partial_path
 
 _STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
@@ -22,14 +23,10 @@ _STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIG
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A binary file that replaces `path` only if the block succeeds, so readers never see a partial file."""
-    partial = _hidden(path, "partial")
-    try:
-        with _explained(path):
-            with _synced(partial) as file:
-                yield file
-            partial.replace(path)
-    finally:
-        _remove(partial)
+    with _explained(path), partial_path(path) as partial:
+        with _synced(partial) as file:
+            yield file
+        partial.replace(path)
 
 
 def write_together(contents: Mapping[Path, bytes]) -> None:
@@ -38,39 +35,40 @@ def write_together(contents: Mapping[Path, bytes]) -> None:
     The first is the main file. It leaves first and arrives last, so even a killed process never leaves it beside
     another version of the rest. What such a process leaves hidden is removed by the next write.
     """
-    with _stop_signals_held():
-        _remove_hidden(contents)
-        with ExitStack() as undo:
-            for path, data in contents.items():
-                undo.callback(_remove, _hidden(path, "partial"))
-                with _explained(path), _synced(_hidden(path, "partial")) as file:
+    with _stop_signals_held(), ExitStack() as held, ExitStack() as undo:
+        _remove_earlier(contents)
+        partials = {}
+        for path, data in contents.items():
+            with _explained(path):
+                partials[path] = held.enter_context(partial_path(path))
+                with _synced(partials[path]) as file:
                     file.write(data)
-            for path in filter(Path.is_file, contents):
-                undo.callback(_restore, path)
-                with _explained(path):
-                    path.rename(_hidden(path, "earlier"))
-            for path in reversed(list(contents)):
-                undo.callback(_remove, path)
-                with _explained(path):
-                    _hidden(path, "partial").replace(path)
-            undo.pop_all()
-        _remove_hidden(contents)
+        for path in filter(Path.is_file, contents):
+            undo.callback(_restore, path)
+            with _explained(path):
+                path.rename(_earlier(path))
+        for path in reversed(partials):
+            undo.callback(_remove, path)
+            with _explained(path):
+                partials[path].replace(path)
+        undo.pop_all()
+        _remove_earlier(contents)
 
 
-def _hidden(path: Path, ending: str) -> Path:
-    return path.with_name(f".{path.name}.{os.getpid()}.{ending}")
+def _earlier(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.getpid()}.earlier")
 
 
 def _restore(path: Path) -> None:
     with suppress(FileNotFoundError):
-        _hidden(path, "earlier").rename(path)
+        _earlier(path).rename(path)
 
 
-def _remove_hidden(paths: Iterable[Path]) -> None:
+def _remove_earlier(paths: Iterable[Path]) -> None:
     """Those of any process."""
     for path in paths:
-        for other in path.parent.glob(".*"):
-            if re.fullmatch(rf"\.{re.escape(path.name)}\.[0-9]+\.(partial|earlier)", other.name):
+        for other in path.parent.glob(".*.earlier"):
+            if re.fullmatch(rf"\.{re.escape(path.name)}\.[0-9]+\.earlier", other.name):
                 _remove(other)
 
 
@@ -81,7 +79,6 @@ def _remove(path: Path) -> None:
 
 @contextmanager
 def _synced(path: Path) -> Iterator[BinaryIO]:
-    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         yield file
         file.flush()
@@ -124,7 +121,11 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: object, indent: int | None = 2) -> None:
-    write_text(path, json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False) + "\n")
+    write_text(path, json_text(value, indent))
+
+
+def json_text(value: object, indent: int | None = 2) -> str:
+    return json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False) + "\n"
 
 
 def refuse_to_overwrite(output: Path, inputs: Iterable[Path]) -> None:

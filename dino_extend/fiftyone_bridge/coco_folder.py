@@ -1,6 +1,5 @@
 """Writing a source as FiftyOne lays out COCO: images in `data/`, and `labels.json`."""
 
-import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import write_json
 from dino_extend.core.findings import Findings, counted
+from dino_extend.core.partial_files import partial_path
 from dino_extend.data.source import Source, load_source
 from dino_extend.fiftyone_bridge.attribution import attributions
 from dino_extend.prepare.alignment import align
@@ -91,17 +91,14 @@ def _distinct_names(paths: Sequence[str]) -> list[str]:
 def _atomic_folder(folder: Path) -> Iterator[Path]:
     """A folder that takes the place of the new or empty `folder` only once the block has ended well."""
     target = folder.resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
-        partial.mkdir(parents=True)
-        yield partial
-        if target.exists():
-            target.rmdir()
-        partial.rename(target)
+        with partial_path(target, is_folder=True) as partial:
+            yield partial
+            if target.exists():
+                target.rmdir()
+            partial.rename(target)
     except OSError as error:
         raise DinoExtendError(
             f"Cannot write {folder}: {error.strerror or error}. Nothing was written. "
             "Free some space or choose a new folder that you can write to."
         ) from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
