@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dino_extend.checkpoint.architecture import stored_architecture
 from dino_extend.checkpoint.files import CHECKPOINT_SUFFIXES
-from dino_extend.checkpoint.layouts.transformers import WEIGHT_FILES
+from dino_extend.checkpoint.layouts.transformers import WEIGHT_FILES, is_unwritten
 from dino_extend.checkpoint.store import Checkpoint, open_checkpoint, save_checkpoint
 from dino_extend.checkpoint.surgery import (
     add_classes,
@@ -219,17 +219,13 @@ def _output_path(source: Path, label: str, output: str | Path | None, edited: Ch
         raise DinoExtendError(f"{path} is a file, but a transformers model is saved as a folder. Give -o a folder.")
     if not is_folder and path.suffix.lower() in _OTHER_FORMATS:
         raise DinoExtendError(f"The result is a PyTorch checkpoint, not a {path.suffix} file. End {path} with .pth.")
-    if path.exists() and not _is_empty_folder(path) and not _holds(path, edited):
+    if path.exists() and not is_unwritten(path) and not _holds(path, edited):
         if output is None or path != Path(output).expanduser():
             raise DinoExtendError(f"{path} already exists and differs from this result. Choose a name with -o.")
         if path.is_dir() and not any((path / name).is_file() for name in WEIGHT_FILES):
             raise DinoExtendError(f"{path} holds files that are not a model's. Give -o a new or empty folder.")
         notice(f"Replacing {path}.")
     return path
-
-
-def _is_empty_folder(path: Path) -> bool:
-    return path.is_dir() and not any(path.iterdir())
 
 
 def _holds(path: Path, checkpoint: Checkpoint) -> bool:

@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -155,6 +157,38 @@ def test_a_folder_of_other_files_is_not_written_into(detr, tmp_path):
     with pytest.raises(DinoExtendError, match="holds files that are not a model's"):
         remap(detr(), "bat", output=tmp_path)
     assert (tmp_path / "config.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+def test_a_remap_killed_at_any_step_leaves_no_mixed_model_and_can_be_rerun(detr, tmp_path, monkeypatch, replaces):
+    source, output, states = detr({"size": 300}), tmp_path / "detr_add_bat", []
+    options = {"output": output} if replaces else {}
+    if replaces:
+        remap(source, "owl", init_from="cat", output=output)
+
+    def contents(folder):
+        return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
+
+    def recording(call):
+        def run(*arguments):
+            states.append(shutil.copytree(output, tmp_path / f"state_{len(states)}"))
+            return call(*arguments)
+
+        return run
+
+    before = contents(output)
+    with monkeypatch.context() as patch:
+        for name in ("fsync", "rename", "replace"):
+            patch.setattr(os, name, recording(getattr(os, name)))
+        remap(source, "bat", **options)
+    after = contents(output)
+    assert len(states) >= 6
+    for state in states:
+        assert contents(state) in (before, after) or not (state / "config.json").exists()
+        shutil.rmtree(output)
+        state.rename(output)
+        assert remap(source, "bat", **options).output == output
+        assert contents(output) == after and not list(output.glob(".*"))
 
 
 def test_without_a_processor_the_size_is_called_a_guess(detr, caplog):

@@ -18,7 +18,8 @@ from dino_extend.checkpoint.metadata import METADATA_KEY, Metadata
 from dino_extend.core.classes import display_names
 from dino_extend.core.display import warn
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.core.files import atomic_write, write_json
+from dino_extend.core.files import json_text, write_together
+from dino_extend.core.partial_files import target_name
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.models.transformers.families import CLASS_HEADS, FAMILIES, LABEL_TABLE, PROPOSAL_HEADS, Family
 
@@ -82,13 +83,11 @@ class Transformers(Layout):
             return super().write(contents, path, source)
         # safetensors refuses tensors that share memory or are not contiguous.
         tensors = {key: tensor.contiguous().clone() for key, tensor in contents[self.weights_key].items()}
-        with atomic_write(path / WEIGHT_FILES[0]) as file:
-            file.write(safetensors.torch.save(tensors, metadata={"format": "pt"}))
-        if contents["processor"]:
-            write_json(path / PROCESSOR, contents["processor"])
-        # Last, so that a new folder is not taken for a model before it is whole.
         ours = contents[METADATA_KEY] | {_HEAD_DIGEST: self.head_digest(tensors)}
-        return write_json(path / CONFIG, contents["config"] | {METADATA_KEY: ours})
+        # The config is the main file: without it, a folder that is half written is not taken for a model.
+        settings = {CONFIG: contents["config"] | {METADATA_KEY: ours}, PROCESSOR: contents["processor"]}
+        files = {path / name: json_text(value).encode() for name, value in settings.items() if value}
+        return write_together(files | {path / WEIGHT_FILES[0]: safetensors.torch.save(tensors, {"format": "pt"})})
 
     def head_digest(self, tensors: Tensors) -> str:
         heads = {tensor.float().numpy().tobytes() for key, tensor in tensors.items() if self.role_of(key) is Role.HEAD}
@@ -110,6 +109,14 @@ def folder_of(path: Path) -> Path | None:
     if path.is_dir():
         return path
     return path.parent if path.name in (CONFIG, *WEIGHT_FILES) and (path.parent / CONFIG).is_file() else None
+
+
+def is_unwritten(folder: Path) -> bool:
+    """Whether it is an empty folder, or one that a killed `write` left without a config."""
+    if not folder.is_dir() or (folder / CONFIG).exists():
+        return False
+    names, ours = {path.name for path in folder.iterdir()}, {CONFIG, PROCESSOR, WEIGHT_FILES[0]}
+    return names <= ours or not ours.isdisjoint(map(target_name, names))
 
 
 def read_folder(folder: Path) -> dict[str, Any]:
