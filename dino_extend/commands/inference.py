@@ -22,7 +22,7 @@ from dino_extend.data.video import Video
 from dino_extend.deploy import tasks
 from dino_extend.deploy.runtime import is_deployed
 from dino_extend.evaluation import inference_files
-from dino_extend.evaluation.inference_files import VideoFiles, Writer, output_stems
+from dino_extend.evaluation.inference_files import VideoFiles, Writer
 from dino_extend.evaluation.prediction import Prediction
 from dino_extend.evaluation.report import first_files
 from dino_extend.evaluation.runner import Runner, class_thresholds
@@ -49,7 +49,9 @@ class InferenceResult(Displayed):
         counts = sum((files.counts for files in self.videos.values()), counts)
         lowest = "its suggested threshold" if self.thresholds else f"{self.threshold:g}"
         lines = [f"Images: {len(self.detections)}"] if self.detections else []
-        lines += [f"Video: {files.annotated} ({files.frames} frames)" for files in self.videos.values()]
+        for files in self.videos.values():
+            damage = f"; its source is {files.damage}" if files.damage else ""
+            lines.append(f"Video: {files.annotated} ({files.frames} frames{damage})")
         lines[-1] += f" ({len(self.skipped)} more could not be read)" if self.skipped else ""
         lines += [f"Input size: {self.preprocessing.size_text}"] if self.preprocessing else []
         table = Table(["Class", "Detections"], counts.most_common()).shortened("detections.json has every class.")
@@ -191,7 +193,7 @@ def _annotate(spec: Spec, checkpoint: tasks.Opened, inputs: list[Path]) -> Infer
     options = tasks.predict_options(spec, "inference", model)
     runner = Runner(model, preprocessing, class_thresholds(classes, suggested, threshold), options)
     style = {"colors": _colors(settings.color_map, classes), "outline_width": settings.outline_width}
-    writer = Writer(folder, classes, style)
+    writer = Writer(folder, inputs, classes, style)
     detections, entries = _annotate_images(runner, writer, [path for path in inputs if not is_video(path)])
     videos = _annotate_videos(runner, writer, list(filter(is_video, inputs)), settings.stride)
     if not detections and not videos:
@@ -207,11 +209,11 @@ def _annotate_images(
     runner: Runner, writer: Writer, images: list[Path]
 ) -> tuple[dict[Path, Prediction], list[dict[str, Any]]]:
     detections, entries = {}, []
-    for image, stem, found in zip(images, output_stems(images), runner.on_images(images, "Detecting"), strict=True):
+    for image, found in zip(images, runner.on_images(images, "Detecting"), strict=True):
         if isinstance(found, DinoExtendError):
             warn(f"Skipped. {found}")
             continue
-        detections[image], entry = found, writer.write(image, stem, found)
+        detections[image], entry = found, writer.write(image, found)
         entry["input_width"], entry["input_height"] = runner.preprocessing.input_size(*found.size)
         entries.append(entry)
     return detections, entries
@@ -219,11 +221,11 @@ def _annotate_images(
 
 def _annotate_videos(runner: Runner, writer: Writer, paths: list[Path], stride: int) -> dict[Path, VideoFiles]:
     videos = {}
-    for path, stem in zip(paths, output_stems(paths), strict=True):
+    for path in paths:
         try:
             video = Video(path)
         except DinoExtendError as error:
             warn(f"Skipped. {error}")
         else:
-            videos[path] = writer.write_video(stem, runner.on_video(video, stride), video.rate / stride)
+            videos[path] = writer.write_video(video, runner.on_video(video, stride), video.rate / stride)
     return videos

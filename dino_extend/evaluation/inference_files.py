@@ -3,9 +3,11 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +18,11 @@ from dino_extend.core.detections import Detections
 from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write, printable, write_json, write_text
-from dino_extend.data.images import list_media
+from dino_extend.data.images import is_video, list_media
 from dino_extend.data.media import IMAGE_SUFFIXES
-from dino_extend.data.video import write_video
+from dino_extend.data.video import Video, write_video
 from dino_extend.evaluation.drawing import draw_detections
+from dino_extend.evaluation.earlier_output import UNFINISHED_FILE, clear_earlier_output
 from dino_extend.evaluation.prediction import Prediction
 
 FORMAT_VERSION = 1
@@ -87,7 +90,7 @@ def kitti_labels(detections: Detections, classes: Sequence[str]) -> str:
 
 def with_video_files(
     predictions: Iterable[Prediction], path: Path, rate: Fraction, **style: Any
-) -> Iterator[Prediction]:
+) -> Generator[Prediction, None, None]:
     """Passes the frames on, while it writes them to `path`, annotated, and to a JSON lines file beside it."""
     with atomic_write(path.with_suffix(".jsonl")) as lines, write_video(path, rate) as add_frame:
         for found in predictions:
@@ -105,21 +108,37 @@ class VideoFiles:
     detections_file: Path  # JSON lines, one for each frame
     frames: int  # that were run
     counts: Counter[str]  # detections by class name, over all those frames
+    damage: str | None = None  # what is wrong with the source, such as "cut short: ..."
 
 
-@dataclass(frozen=True)
 class Writer:
-    folder: Path
-    classes: list[str]
-    style: dict[str, Any]  # for `draw_detections`
+    """An earlier run's files go just before the first write, so a run that fails at its start leaves them."""
 
-    def write(self, source: Path, stem: str, found: Prediction) -> dict[str, Any]:
+    def __init__(self, folder: Path, inputs: Sequence[Path], classes: list[str], style: dict[str, Any]) -> None:
+        self.folder, self.classes = folder, classes
+        self.style = style  # for `draw_detections`
+        self._names: dict[Path, tuple[str, str]] = {}  # by input: its annotated copy and its detections
+        self._has_begun = False
+        images, videos = [path for path in inputs if not is_video(path)], list(filter(is_video, inputs))
+        for path, stem in zip(images, output_stems(images), strict=True):
+            suffix = path.suffix if path.suffix.lower() in IMAGE_SUFFIXES else ".png"
+            self._names[path] = f"{IMAGES_FOLDER}/{stem}{suffix}", f"{LABELS_FOLDER}/{stem}.txt"
+        for path, stem in zip(videos, output_stems(videos), strict=True):
+            self._names[path] = f"{VIDEOS_FOLDER}/{stem}.mp4", f"{VIDEOS_FOLDER}/{stem}.jsonl"
+
+    def _begin(self) -> None:
+        if not self._has_begun:
+            planned = [name for names in self._names.values() for name in names]
+            clear_earlier_output(self.folder / DETECTIONS_FILE, (IMAGES_FOLDER, LABELS_FOLDER, VIDEOS_FOLDER), planned)
+            self._has_begun = True
+
+    def write(self, source: Path, found: Prediction) -> dict[str, Any]:
         """Write an image's annotated copy and its labels, and return its entry for `write_index`."""
-        suffix = source.suffix if source.suffix.lower() in IMAGE_SUFFIXES else ".png"
-        copy, labels = f"{IMAGES_FOLDER}/{stem}{suffix}", f"{LABELS_FOLDER}/{stem}.txt"
+        self._begin()
+        copy, labels = self._names[source]
         drawn = draw_detections(found.image, found, self.classes, **self.style)
         with atomic_write(self.folder / copy) as file:
-            drawn.save(file, Image.registered_extensions()[suffix.lower()], quality=90)
+            drawn.save(file, Image.registered_extensions()[Path(copy).suffix.lower()], quality=90)
         write_text(self.folder / labels, kitti_labels(found, self.classes))
         return {
             "file": printable(source),
@@ -130,12 +149,15 @@ class Writer:
             "detections": found.to_json(),
         }
 
-    def write_video(self, stem: str, predictions: Iterable[Prediction], rate: Fraction) -> VideoFiles:
-        path, frames, counts = self.folder / VIDEOS_FOLDER / f"{stem}.mp4", 0, Counter[str]()
-        for found in with_video_files(predictions, path, rate, **self.style):
-            frames += 1
-            counts.update(found.names)
-        return VideoFiles(path, path.with_suffix(".jsonl"), frames, counts)
+    def write_video(self, video: Video, predictions: Iterator[Prediction], rate: Fraction) -> VideoFiles:
+        predictions = chain(list(islice(predictions, 1)), predictions)  # a mistake in the settings shows here
+        self._begin()
+        path, frames, counts = self.folder / self._names[video.path][0], 0, Counter[str]()
+        with closing(with_video_files(predictions, path, rate, **self.style)) as written:
+            for found in written:
+                frames += 1
+                counts.update(found.names)
+        return VideoFiles(path, path.with_suffix(".jsonl"), frames, counts, video.damage)
 
     def write_index(
         self,
@@ -148,6 +170,7 @@ class Writer:
             {
                 "file": printable(source),
                 "frames": files.frames,
+                "damage": files.damage,
                 "annotated": printable(files.annotated.relative_to(self.folder).as_posix()),
                 "detections": printable(files.detections_file.relative_to(self.folder).as_posix()),
             }
@@ -156,3 +179,4 @@ class Writer:
         heading = {"format_version": FORMAT_VERSION, "classes": self.classes, **settings}
         contents = {**heading, "images": images, "videos": listed, "skipped": [printable(path) for path in skipped]}
         write_json(self.folder / DETECTIONS_FILE, contents, indent=None)
+        (self.folder / UNFINISHED_FILE).unlink(missing_ok=True)

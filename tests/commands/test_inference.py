@@ -1,6 +1,8 @@
 import json
+import os
 import shlex
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,10 +11,11 @@ from typer.testing import CliRunner
 
 from dino_extend import DinoExtendError, inference, load
 from dino_extend.cli import app
+from dino_extend.evaluation.inference_files import Writer
 from dino_extend.toy import DETECTOR
 from tests.evaluation.scenes import noise_image, with_thresholds
 from tests.tao_cases import tiny_checkpoint
-from tests.videos import grey_video, read_video
+from tests.videos import cut_short, grey_video, noise_video, read_video
 
 SMALL = ["dataset.augmentation.test_random_resize=64"]
 
@@ -122,6 +125,52 @@ def test_inputs_and_a_data_sets_own_labels_are_never_overwritten():
     with pytest.raises(DinoExtendError, match="labels was not written by inference"):
         run(output=".")
     assert Path("labels/a.txt").read_text() == "0 0.5 0.5 0.2 0.2"
+
+
+def test_an_earlier_runs_files_go_and_the_users_own_stay(caplog):
+    for name in ("photos/night/a.png", os.fsdecode(b"photos/caf\xe9.png"), "b.png"):
+        noise_image(Path(name))
+    grey_video("photos/clip.mp4", 1)
+    run()
+    Path("out/labels/notes.txt").write_text("mine")
+    Path("out/videos_annotated/.killed.mp4.7.partial").touch()
+    listed = index()
+    listed["images"].append({"annotated": "../b.png", "labels": str(Path("named.pth").resolve())})
+    Path("out/detections.json").write_text(json.dumps(listed))
+    run(images="b.png")
+    assert files("out") == [
+        "detections.json",
+        "images_annotated/b.png",
+        "labels/b.txt",
+        "labels/notes.txt",
+        "status.json",
+    ]
+    assert Path("b.png").exists() and Path("named.pth").exists() and not Path("out/labels/night").exists()
+    assert "Removed 8 files of an earlier run" in caplog.text
+
+
+def test_an_interrupted_runs_files_go_too(monkeypatch):
+    noise_image(Path("b.png"))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Writer, "write_index", Mock(side_effect=KeyboardInterrupt))
+        run()
+    run(images="b.png")
+    assert files("out") == ["detections.json", "images_annotated/b.png", "labels/b.txt", "status.json"]
+
+
+def test_a_run_that_fails_at_its_start_leaves_the_earlier_one():
+    before = files(run().folder)
+    Path("bad.jpg").write_text("not an image")
+    with pytest.raises(DinoExtendError, match="None of the images"):
+        run(images="bad.jpg")
+    with pytest.raises(DinoExtendError, match="Raise tile_size"):
+        run(images=grey_video("clip.mp4", 1, (320, 240)), tile_size=32, tile_overlap=0.9)
+    assert files("out") == before
+
+
+def test_a_truncated_video_is_marked_in_the_summary_and_the_index():
+    assert "its source is cut short" in str(run(images=cut_short(noise_video("a.mp4")), stride=20))
+    assert index()["videos"][0]["damage"].startswith("cut short")
 
 
 def test_an_unreadable_image_is_named_and_skipped(capsys):
