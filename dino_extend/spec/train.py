@@ -2,11 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from dino_extend.spec.base import AbsolutePath, CommaList, Fraction, ModelPath, OneOrMore, Section
 from dino_extend.spec.dataset import DataSource
 from dino_extend.spec.target import Target
+
+CACHE_SIZE_GB = 50.0
 
 
 class RetentionSpec(Section):
@@ -31,6 +33,8 @@ class RetentionSpec(Section):
     `transforms`, `plain_share` or `fixed_random_crop`."""
     cache_dir: AbsolutePath | None = None
     """Where the teacher's detections and the frozen features are cached. Unset: `cache` in `results_dir`."""
+    cache_size_gb: PositiveFloat = CACHE_SIZE_GB
+    """The most that those may take. Other runs' entries make way, the least recently used first."""
     thresholds: dict[str, Fraction] = Field(default={})
     """By class, the teacher's minimum score for a pseudo-label. Unset: derived from its scores."""
     old_weight_share: Fraction = 0.1

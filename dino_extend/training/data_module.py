@@ -27,7 +27,7 @@ from dino_extend.prepare import prepare_training
 from dino_extend.prepare.evidence import training_device
 from dino_extend.prepare.input_size import is_unknown, size_values
 from dino_extend.prepare.report import raise_on_errors
-from dino_extend.retention.disk_cache import Cache, cache_folder
+from dino_extend.retention.disk_cache import Cache, cache_folder, open_cache
 from dino_extend.retention.strategy import Retention, TrainingTargets
 from dino_extend.retention.teacher import Teacher
 from dino_extend.spec import Spec, SpecSource, load_spec
@@ -69,7 +69,7 @@ class DinoDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         self._given = _load_with_datasets(spec, overrides, {"train": train_dataset, "val": val_dataset}, classes)
-        self.cache = cache or Cache(None if self._given.train.is_dry_run else cache_folder(self._given))
+        self.cache = cache or (Cache(None) if self._given.train.is_dry_run else open_cache(self._given))
         self.seed = self._given.train.seed if self._given.train.seed >= 0 else secrets.randbits(31)
         self._start = (0, 0)  # the epoch, and the batches of it that are done
         self._prepare(pinned or {})

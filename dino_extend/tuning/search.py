@@ -15,7 +15,7 @@ from dino_extend.core.classes import is_background, short_list
 from dino_extend.core.display import logger, warn
 from dino_extend.core.errors import DinoExtendError, DivergenceError, OutOfMemoryError
 from dino_extend.core.files import StatusLog, refuse_to_overwrite, write_json, write_text
-from dino_extend.retention.disk_cache import Cache, cache_folder
+from dino_extend.retention.disk_cache import Cache, cache_folder, open_cache
 from dino_extend.spec import Spec
 from dino_extend.spec.migration import pin
 from dino_extend.training.data_module import DinoDataModule
@@ -40,7 +40,7 @@ def search(spec: Spec) -> list[TrialRecord]:
     check_spec(spec)
     refuse_to_overwrite(folder / BEST_SPEC, filter(None, [spec.path]))
     with _quiet_optuna(), explained_storage(folder), StopAtOnce(STOPPED):
-        cache = Cache(cache_folder(spec))
+        cache = open_cache(spec)
         study = _open_study(spec, folder, cache)
         while trial := study.begin_trial():
             with study.running(trial):

@@ -26,7 +26,7 @@ _LOGISTICS = (
     *("train.results_dir", "train.resume_training_checkpoint_path", "train.is_dry_run", "train.loggers"),
     *("train.checkpoint_interval", "train.checkpoint_interval_unit", "train.keep_checkpoints"),
     *("train.num_gpus", "train.gpu_ids", "train.num_nodes", "train.cudnn", "train.activation_checkpoint"),
-    *("train.retention.write_labels", "train.retention.cache_dir"),
+    *("train.retention.write_labels", "train.retention.cache_dir", "train.retention.cache_size_gb"),
     *("train.compile", "dataset.workers", "dataset.pin_memory"),
 )
 _LEAVES = [key for key in keys.FIELDS if key not in keys.SECTIONS or keys.can_hold(key, list)]
