@@ -151,7 +151,6 @@ class _Claim(Callback):
         if stage == "fit" and trainer.is_global_zero:
             if self.starts_again:
                 self.folder.set_aside()
-            self.folder.remove_partial_files()
             spec, copy = module.spec, self.folder.path / SPEC_FILE
             if spec.path is None or spec.path.resolve() != copy.resolve():
                 write_text(copy, spec.to_yaml())

@@ -153,11 +153,6 @@ class RunFolder:
             with suppress(DinoExtendError):  # a full disk is for the next save to report
                 write_text(path, f"{printable(reason)}\n")
 
-    def remove_partial_files(self) -> None:
-        """Delete the half-written files of a killed run."""
-        for partial in self.path.glob(".*.partial"):
-            partial.unlink()
-
     def _numbered(self) -> list[Path]:
         return sorted(self.path.glob("model_epoch_*.pth"), key=lambda path: (path.stat().st_mtime_ns, path.name))
 
