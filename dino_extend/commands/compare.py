@@ -20,7 +20,7 @@ from dino_extend.evaluation.old_weights import has_same_old_weights
 from dino_extend.evaluation.predict import predict
 from dino_extend.evaluation.report import gains_and_losses, write_report
 from dino_extend.models import Detector
-from dino_extend.prepare.evaluation import LabelledImages
+from dino_extend.prepare.evaluation import LabelledImages, without_leaks
 from dino_extend.prepare.input_size import SIZE_KEYS, STORE_ADVICE, spec_sets_size
 from dino_extend.prepare.size_probe import probe_size
 from dino_extend.spec import Spec, SpecSource, load_spec
@@ -105,7 +105,7 @@ def _compare(old: tasks.Opened, new: tasks.Opened, spec: Spec, is_forced: bool) 
     removed = [name for name in old_names if not is_background(name) and find_class(new_names, name) is None]
     # The added classes are never run. They let the data's boxes of removed classes count.
     widened = add_classes(new, removed) if isinstance(new, Checkpoint) else new.named([*new_names, *removed])
-    _, data = tasks.named_with_data(spec, widened)
+    data = without_leaks(tasks.named_with_data(spec, widened)[1], spec)
     runner = _Runner.of(old, data, spec)
     old_size = _size_of(runner, new, tasks.own_size(new), is_forced=is_forced, is_baseline=True)
     before = runner.detect_all(old_size)

@@ -13,7 +13,7 @@ from dino_extend.core.progress import with_progress, working
 from dino_extend.deploy import tasks
 from dino_extend.evaluation.metrics import Scores, score
 from dino_extend.evaluation.predict import predict
-from dino_extend.prepare.evaluation import LabelledImages
+from dino_extend.prepare.evaluation import LabelledImages, without_leaks
 from dino_extend.spec import SpecSource, load_spec
 
 FORMAT_VERSION = 1
@@ -60,6 +60,7 @@ def evaluate(spec: SpecSource, overrides: Sequence[str] = ()) -> EvaluateResult:
     tasks.protect_inputs([results_file, detections_file], spec, path)
     with StatusLog(folder) as status:
         opened, data = tasks.named_with_data(spec, tasks.open_any(path, spec, "evaluate"))
+        data = without_leaks(data, spec)
         model, preprocessing = (
             tasks.ready_model(opened, spec, "evaluate"),
             tasks.preprocessing(opened, spec, "evaluate"),

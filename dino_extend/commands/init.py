@@ -3,7 +3,7 @@
 import json
 import os
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -17,13 +17,12 @@ from dino_extend.core.files import write_text
 from dino_extend.core.findings import Findings
 from dino_extend.core.preprocessing import Preprocessing, SizeSource
 from dino_extend.core.progress import working
-from dino_extend.data.media import warn_of_left_out
 from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.scaffold.draft import Draft
-from dino_extend.scaffold.parts import Splits, with_validation
+from dino_extend.scaffold.holdout import with_validation
+from dino_extend.scaffold.parts import ROLES, SPLIT, numbered, refuse_existing, save_sources
 from dino_extend.scaffold.size import ChosenSize, choose_size
-from dino_extend.scaffold.splits import load_splits
-from dino_extend.scaffold.tree import DatasetTree
+from dino_extend.scaffold.splits import find_splits
 from dino_extend.spec import DataSource, SpecSource, load_spec
 from dino_extend.spec.base import is_hub_id
 from dino_extend.spec.schema import editor_schema
@@ -42,7 +41,7 @@ class InitResult(Displayed):
     _fresh_classes: bool = field(default=False, repr=False)
 
     def _paragraphs(self) -> list[object]:
-        rows = [(role, source.json_file or source.label_dir, source.image_dir) for role, source in self.sources.items()]
+        rows = [(role, one.json_file or one.label_dir, _images_of(one)) for role, one in self.sources.items()]
         classes = "The data has no class that the checkpoint lacks."
         if self.new_classes:
             count = "" if self._fresh_classes else " and lower dataset.num_classes"
@@ -57,6 +56,12 @@ class InitResult(Displayed):
         return [table, self._size, "\n".join([classes, f"Wrote {self.path}. Next:", *commands])]
 
 
+def _images_of(source: DataSource) -> str:
+    lists = {"in": source.image_list, "except": source.exclude_list}
+    parts = (f"{word} {' and '.join(path.name for path in paths)}" for word, paths in lists.items() if paths)
+    return ", ".join([str(source.image_dir), *parts])
+
+
 @working("Looking at the data")
 def init(
     checkpoint: str | Path,
@@ -69,7 +74,8 @@ def init(
 ) -> InitResult:
     """Write a spec that teaches a checkpoint the classes of a dataset.
 
-    If the dataset has no validation set, a fifth of its images are held out, in COCO files beside the spec.
+    If the dataset has no validation set, a fifth of its images are held out, in a list beside the spec. Copies of
+    one photo and the frames of one clip stay together. The labels are read in place, so later changes to them count.
 
     Args:
         checkpoint: The detector to start from.
@@ -84,18 +90,17 @@ def init(
         The spec's `.path`, its `.sources` by split, and the `.new_classes` that `train` will add.
     """
     path = Path(output).expanduser()
-    _refuse_existing([path])
+    refuse_existing([path])
     given = None if input_size is None else Preprocessing().with_size(input_size)
     opened = open_checkpoint(checkpoint, classes)
     _check_trainable(opened)
     old = display_names(opened.metadata.classes) if fresh_classes else _class_names(opened)
-    tree, findings = DatasetTree(_absolute(data)), Findings()
-    splits = load_splits(tree, findings)
-    warn_of_left_out(tree.folder.media.left_out())
+    findings = Findings()
+    splits = find_splits(_absolute(data), findings)
     # Before any file is written, as it may be interrupted.
     size = choose_size(opened, given, [part.source for parts in splits.values() for part in parts])
-    splits = with_validation(splits, tree)
-    sources = _sources_of(splits, _absolute(path))
+    splits = with_validation(splits, findings)
+    sources = save_sources(splits, _absolute(path))
 
     start = Path(checkpoint) if is_hub_id(checkpoint) else _absolute(checkpoint)
     new = Vocabulary({}, ()).lacking([part.source for part in splits["train"]], old)
@@ -108,12 +113,6 @@ def init(
 
 def _absolute(path: str | Path) -> Path:
     return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (links keep the names that the user knows)
-
-
-def _refuse_existing(paths: Iterable[Path]) -> None:
-    for path in paths:
-        if os.path.lexists(path):
-            raise DinoExtendError(f"{path} already exists, and is left as it is. Choose another name with --output.")
 
 
 def _check_trainable(checkpoint: Checkpoint) -> None:
@@ -142,46 +141,27 @@ def _backbone_code(checkpoint: Checkpoint) -> str | None:
 def _report_next_steps(draft: Draft, findings: Findings) -> None:
     if draft.backbone_code:
         notice(f"The checkpoint's backbone was made by {draft.backbone_code}. Set model.backbone to your copy of it.")
+    for note in findings.at("note"):
+        if note.kind == SPLIT:
+            notice(str(note))
     if "val" not in draft.sources:
         notice(
-            "The spec has no validation set, and there are too few images to hold some out, so `train` cannot "
-            "measure what is learnt or forgotten."
+            "The spec has no validation set, and there are too few distinct images to hold some out, so `train` "
+            "cannot measure what is learnt or forgotten."
         )
     if names := [note for note in findings.at("note") if note.kind == "yolo_names"]:
         notice(str(names[0]))
     for doubt in findings.at("warning"):
-        if doubt.kind == "names_disagree":
+        if doubt.kind in ("names_disagree", "unsupported_media", "listed_image_missing", SPLIT):
             warn(str(doubt))
     for problem in findings.at("error"):
         warn(f"To fix before training: {problem}")
 
 
-def _sources_of(splits: Splits, spec: Path) -> dict[str, list[DataSource]]:
-    """A part that no source can name is written beside the spec."""
-    parts = _numbered(splits)
-    paths = {key: spec.with_name(f"{spec.stem}.{key}.json") for key, part in parts.items() if part.reason}
-    _refuse_existing(paths.values())
-    for reason in dict.fromkeys(part.reason for part in parts.values() if part.reason):
-        notice(
-            f"{reason}. Each part was copied to a COCO file beside the spec, which later changes to the labels miss."
-        )
-    sources: dict[str, list[DataSource]] = {role: [] for role in splits}
-    for key, part in parts.items():
-        role = key.partition("_")[0]
-        source = part.saved(paths[key]) if key in paths else part.source.spec
-        # The folders of a split were labelled alike, so a class with no box in one of them is absent there.
-        labelled = list(dict.fromkeys(name for other in splits[role] for name in other.classes_with_boxes()))
-        lacks_some = len(labelled) > len(set(part.classes_with_boxes()))
-        sources[role].append(source.model_copy(update={"labelled_classes": labelled}) if lacks_some else source)
-    return sources
-
-
 def _numbered(by_role: Mapping[str, Sequence[T]]) -> dict[str, T]:
     """Under train, train_2 and so on, and then val and test."""
     return {
-        f"{role}_{number}" if number > 1 else role: item
-        for role in ("train", "val", "test")
-        for number, item in enumerate(by_role.get(role, ()), start=1)
+        numbered(role, number): item for role in ROLES for number, item in enumerate(by_role.get(role, ()), start=1)
     }
 
 

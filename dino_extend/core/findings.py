@@ -45,6 +45,9 @@ class Findings:
     def note(self, kind: str, message: str, cases: Iterable[str] = ()) -> None:
         self.add("note", kind, message, cases)
 
+    def discard(self, kind: str) -> None:
+        self._found = {finding: None for finding in self._found if finding.kind != kind}
+
     def at(self, level: Level) -> list[Finding]:
         return [finding for finding in self._found if finding.level == level]
 

@@ -12,6 +12,7 @@ from dino_extend.core.memory import reading
 from dino_extend.core.progress import working
 from dino_extend.data.annotations import Annotations, BoxList, ImageRecord
 from dino_extend.data.checks import ImageFiles, check_images, check_sizes, clean_boxes
+from dino_extend.data.image_lists import select_listed
 from dino_extend.data.images import ImageFolder, list_videos
 from dino_extend.data.orientation import made_upright
 from dino_extend.data.readers import read_annotation_file, read_label_folder
@@ -30,6 +31,17 @@ class Source:
     spec: DataSource
     annotations: Annotations  # the valid boxes, in pixels, in the order of their images
     files: ImageFiles
+    boxed_elsewhere: frozenset[int] = frozenset()  # categories with boxes before the spec's lists chose the images
+
+    @property
+    def boxed_categories(self) -> list[int]:
+        """Those that its images were labelled for, as far as boxes tell. A split shares them with the whole."""
+        return sorted(self.boxed_elsewhere.union(np.flatnonzero(self.annotations.box_counts).tolist()))
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Equal for sources that read the same labels of the same images."""
+        return self.annotations.origin, self.spec.image_dir, (*self.spec.image_list,), (*self.spec.exclude_list,)
 
     @property
     def is_trained_on(self) -> bool:
@@ -47,6 +59,11 @@ def load_source(
     with working(f"Reading {name}"), reading(name):
         folder = ImageFolder(spec.image_dir) if spec.image_dir else None
         annotations = _read(role, spec, folder, found, cache)
+        boxed = frozenset[int]()
+        if folder and (spec.image_list or spec.exclude_list):
+            boxed = frozenset(np.flatnonzero(annotations.box_counts).tolist())
+            annotations = select_listed(annotations, spec, folder, found)
+            found.discard("several_subsets")  # the lists keep them apart
         if not annotations.images:
             found.error("no_images", f"{annotations.origin} has no images. Correct the path, or remove the source.")
         files = check_images(annotations, folder, found)
@@ -62,7 +79,7 @@ def load_source(
     # With no image left a path is wrong, and with no box left the images would pass for negatives.
     lost_every_box = not len(boxes) and any(error.kind in _BROKEN_BOXES for error in found.at("error"))
     _report(found, findings, skip_broken if usable.any() and not lost_every_box else None)
-    return Source(role, spec, replace(annotations, boxes=boxes), files)
+    return Source(role, spec, replace(annotations, boxes=boxes), files, boxed)
 
 
 def _report(found: Findings, findings: Findings, skip_broken: bool | None) -> None:

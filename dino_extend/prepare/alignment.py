@@ -29,6 +29,10 @@ class Aligned:
     images: ImageSet
     with_parents: ImageSet  # the same, and a box of its parent class on each object of a kind
 
+    def with_coverage(self, coverage: np.ndarray) -> "Aligned":
+        images, with_parents = (replace(part, coverage=coverage) for part in (self.images, self.with_parents))
+        return replace(self, images=images, with_parents=with_parents)
+
 
 def align(source: Source, classes: Sequence[str], vocabulary: Vocabulary, findings: Findings) -> Aligned:
     annotations = source.annotations
@@ -111,11 +115,7 @@ def coverage_of(
 ) -> np.ndarray:
     """(images, classes) Coverage. `class_ids` has one entry per category; the last two hold the spec's classes."""
     annotations = source.annotations
-    with_boxes = [
-        class_id
-        for class_id, count in zip(class_ids, annotations.box_counts, strict=True)
-        if count and class_id is not None
-    ]
+    with_boxes = [class_id for category in source.boxed_categories if (class_id := class_ids[category]) is not None]
     by_source = _levels(len(classes), with_boxes if labelled is None else labelled, incomplete)
     coverage = np.tile(by_source, (len(annotations.images), 1))
 
@@ -216,4 +216,4 @@ def note_names_from_data(start: Start, findings: Findings) -> None:
         message = "The unnamed classes take their names from the data, in id order. model.classes overrides this."
         findings.note("names_from_data", f"{message}\n{table}".replace("\n", "\n    "))
         if start.checkpoint and start.checkpoint.layout.background_first and not is_background(start.classes[0]):
-            findings.warn("no_background", object_in_class_zero(start.checkpoint, start.classes[0]))
+            findings.error("no_background", object_in_class_zero(start.checkpoint, start.classes))

@@ -1,7 +1,7 @@
 """Checks of the data against the model, across sources and through the user's transforms."""
 
-import filecmp
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,15 +16,17 @@ from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.dataset import Supervision
 from dino_extend.data.image_set import Coverage, ImageSet
 from dino_extend.data.images import open_image
-from dino_extend.data.source import Source
 from dino_extend.data.transforms import KEY, UserTransforms
 from dino_extend.models.backbones.opening import swapped_architecture
 from dino_extend.models.backbones.trust import swaps
 from dino_extend.prepare.alignment import Aligned
+from dino_extend.prepare.negatives import holds_negatives
 from dino_extend.prepare.start import Start
 from dino_extend.retention.strategy import Retention
 from dino_extend.spec.target import Target
 
+MIN_BOX_SIDE = 4  # pixels, as the root of the area: half of a cell of the finest feature map
+TINY_SHARE = 0.1
 TRIALS = 8  # enough to meet most transforms that apply only by chance
 
 
@@ -50,31 +52,48 @@ def check_box_counts(aligned: Aligned, num_queries: int, findings: Findings) -> 
         )
 
 
-def check_leaks(sources: Sequence[Source], findings: Findings) -> None:
-    """Warn of images that are both trained on and validated on, under any name."""
-    trained = {
-        signature: path
-        for source in sources
-        if source.is_trained_on
-        for signature, path in zip(source.files.signatures.tolist(), source.files.paths, strict=True)
-        if signature
-    }
-    for source in sources:
-        if source.role == "val" and (leaks := list(_copies(source, trained))):
-            message = (
-                f"{source.annotations.origin}: {counted(len(leaks), 'image')} in both training and validation, "
-                "which inflates the validation metrics. Keep each in one of the two."
-            )
-            findings.warn("train_val_overlap", message, leaks)
+def check_background_images(aligned: Aligned, classes: Sequence[str], findings: Findings) -> None:
+    """An export lists an image that nobody reached just as it lists one that holds no object."""
+    images, source = aligned.images, aligned.source
+    if not source.is_trained_on or holds_negatives(source):  # which has a note of its own
+        return
+    is_labelled = (images.coverage[:, [not is_background(name) for name in classes]] == Coverage.COMPLETE).any(1)
+    if len(empty := np.flatnonzero(is_labelled & (np.diff(images.starts) == 0) & (source.files.signatures != 0))):
+        findings.add(
+            "warning" if len(empty) > len(images) / 2 else "note",
+            "background_images",
+            f"{source.annotations.origin}: {counted(len(empty), 'image')} of {len(images):,} with no boxes, which will "
+            "be learnt as background. If they were never labelled, label them, or put their names in a text file and "
+            "add that to the source's exclude_list.",
+            (source.annotations.images[index].file_name for index in empty),
+        )
 
 
-def _copies(source: Source, trained: dict[int, str]) -> Iterator[str]:
-    for signature, path in zip(source.files.signatures.tolist(), source.files.paths, strict=True):
-        other = trained.get(signature)
-        if other == path:
-            yield path
-        elif other and filecmp.cmp(path, other, shallow=False):
-            yield f"{path} is a copy of {other}"
+def check_box_sizes(aligned: Aligned, classes: Sequence[str], size: Preprocessing, findings: Findings) -> None:
+    """It is a warning if a class has many boxes that are too small at the input size, and otherwise a note."""
+    images, annotations = aligned.images, aligned.source.annotations
+    shapes, shape_of = np.unique(images.sizes, axis=0, return_inverse=True)
+    scales = np.array(
+        [math.prod(size.input_size(*one)) / math.prod(one) if all(one) else np.nan for one in shapes.tolist()]
+    )
+    owners = images.owners()
+    sides = np.sqrt((images.boxes[:, 2:] - images.boxes[:, :2]).prod(1) * scales[shape_of.ravel()[owners]])
+    if not len(tiny := np.flatnonzero((sides < MIN_BOX_SIDE) & ~images.crowd)):
+        return
+    is_common = (np.bincount(images.class_ids[tiny], minlength=len(classes)) > TINY_SHARE * images.box_counts()).any()
+    message = (
+        f"{annotations.origin}: {counted(len(tiny), 'box')} of {images.box_counts().sum():,} too small to learn or "
+        f"detect, at under {MIN_BOX_SIDE} pixels across at the input size ({size.size_text})."
+    )
+    advice = (
+        " Cut the images into tiles for training and predict with --tile-size, or train at a larger size: raise "
+        "test_random_resize, random_resize_max_size and scales in dataset.augmentation."
+    )
+    cases = (
+        f"{annotations.images[owners[box]].file_name}: {classes[images.class_ids[box]]}, {sides[box]:.1f} pixels"
+        for box in tiny
+    )
+    findings.add("warning" if is_common else "note", "tiny_boxes", message + advice, cases)
 
 
 def try_transforms(entries: Sequence[Target], images: ImageSet, classes: Sequence[str], findings: Findings) -> None:

@@ -13,6 +13,7 @@ ASK_FOR_NAMES = (
     "pass --classes to remap, or put a labels.txt beside the checkpoint."
 )
 _FRESH = "set train.fresh_classes: true"
+_NAMES_FILE = "FILE_WITH_ONE_NAME_A_LINE.txt"
 _MAX_NAMES = 12  # in a line that is meant to be pasted
 # By the number of trained classes: the preset, and the model that it is for.
 _PRESETS = {
@@ -77,13 +78,18 @@ def unnamed_classes(
     return "\n    ".join(lines)
 
 
-def object_in_class_zero(checkpoint: Checkpoint, name: str) -> str:
+def object_in_class_zero(checkpoint: Checkpoint, names: Sequence[str]) -> str:
     """Data that lists the old objects and one new class has the model's count too, with every name off by one."""
-    doubt = (
-        f"The data names class 0 of {checkpoint.path} {quoted([name])}, but in such a checkpoint it is usually the "
-        "background. If so, every name is off by one. Setting model.classes settles it."
-    )
-    return "\n    ".join([doubt, *_lines_to_add(checkpoint)])
+    trained = names[: checkpoint.num_classes - len(checkpoint.metadata.untrained_rows)]
+    as_listed = f"[{quoted(trained)}]" if len(trained) <= _MAX_NAMES else _NAMES_FILE
+    lines = [
+        f"Is class 0 of {checkpoint.path} {quoted(names[:1])}, or the background? The file has no names. The data's "
+        "order gives the first, but the second is usual, and then every name would be off by one.",
+        f"If class 0 is {quoted(names[:1])}, add this line under `model:` in the spec:",
+        f"  classes: {as_listed}",
+        "If it is the background:",
+    ]
+    return "\n    ".join([*lines, *(f"  {line}" for line in _lines_to_add(checkpoint))])
 
 
 def _lines_to_add(checkpoint: Checkpoint) -> list[str]:
@@ -91,7 +97,7 @@ def _lines_to_add(checkpoint: Checkpoint) -> list[str]:
     names = [f"NAME_{class_id}" for class_id in range(trained)]
     if checkpoint.layout.background_first:
         names[0] = BACKGROUND
-    own = f"[{', '.join(names)}]" if trained <= _MAX_NAMES else "FILE_WITH_ONE_NAME_A_LINE.txt"
+    own = f"[{', '.join(names)}]" if trained <= _MAX_NAMES else _NAMES_FILE
     if trained not in _PRESETS:
         return ["Set model.classes to its names from class id 0. Add this line under `model:`", f"  classes: {own}"]
     preset, condition = _PRESETS[trained]

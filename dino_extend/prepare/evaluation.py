@@ -1,7 +1,7 @@
 """Reading the images that a checkpoint is measured on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dino_extend.checkpoint.store import Checkpoint
@@ -11,12 +11,15 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings
 from dino_extend.data.annotations import Identifier
 from dino_extend.data.image_set import ImageSet
+from dino_extend.data.source import Source
 from dino_extend.prepare.alignment import Aligned, align, join_images, load_sources, note_lacking, note_names_from_data
 from dino_extend.prepare.class_names import Vocabulary, names_from_data
 from dino_extend.prepare.evidence import check_by_evidence
+from dino_extend.prepare.leaks import unseen_images
 from dino_extend.prepare.negatives import with_negatives
 from dino_extend.prepare.report import raise_on_errors
 from dino_extend.prepare.start import Start, StartChooser
+from dino_extend.retention.cache import cache_folder
 from dino_extend.spec import DataSource, Spec
 
 
@@ -26,6 +29,9 @@ class LabelledImages:
     images: ImageSet
     image_ids: list[Identifier]  # the data set's own
     category_ids: dict[int, Identifier]  # by class id, for the classes that the data set lists
+    sources: list[Source]  # that the images came from, in their order
+    leaked: list[Path] = field(default_factory=list, kw_only=True)  # left out, as training sees them too
+    measures_seen: bool = field(default=False, kw_only=True)  # some that training sees remain, so the metrics flatter
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,20 @@ def prepare_for_columns(
     return _joined([align(source, classes, vocabulary, findings) for source in loaded], classes, vocabulary, findings)
 
 
+def without_leaks(data: LabelledImages, spec: Spec) -> LabelledImages:
+    """For metrics that stand for unseen images: only those that the spec does not train on. Prints its warnings."""
+    unread, findings = Findings(), Findings()
+    by_role = {"train": spec.dataset.train_data_sources, "replay": spec.train.retention.replay_sources}
+    trained = load_sources(by_role, unread, cache_folder(spec))
+    if any(error.kind in ("unreadable_source", "missing_image") for error in unread.at("error")):
+        notice("Some of the spec's training images cannot be read, so copies of those are not looked for.")
+    kept, leaked, measures_seen = unseen_images(data.sources, trained, findings)
+    for finding in findings.at("warning"):
+        warn(str(finding))
+    images, image_ids = data.images.select(kept), [data.image_ids[index] for index in kept]
+    return replace(data, images=images, image_ids=image_ids, leaked=leaked, measures_seen=measures_seen)
+
+
 def _joined(
     aligned: Sequence[Aligned], classes: list[str], vocabulary: Vocabulary, findings: Findings
 ) -> LabelledImages:
@@ -86,7 +106,8 @@ def _joined(
     for finding in findings.at("warning"):
         warn(str(finding))
     image_ids = [image.id for source in loaded for image in source.annotations.images]
-    return LabelledImages(classes, join_images(aligned, len(classes)), image_ids, _category_ids(aligned, vocabulary))
+    images = join_images(aligned, len(classes))
+    return LabelledImages(classes, images, image_ids, _category_ids(aligned, vocabulary), loaded)
 
 
 def _category_ids(aligned: Sequence[Aligned], vocabulary: Vocabulary) -> dict[int, Identifier]:

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -20,12 +20,14 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.image_set import Coverage
+from dino_extend.data.source import Source
 from dino_extend.evaluation.predict import predict_each
 from dino_extend.prepare.alignment import Aligned
 from dino_extend.prepare.class_advice import ASK_FOR_NAMES
 from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.prepare.negatives import holds_negatives
 from dino_extend.prepare.start import Start
+from dino_extend.retention.strategy import strategy_of
 from dino_extend.spec import Spec, TrainSpec
 
 DETECTED = 0.3  # the minimum score at which a detection votes on a box's class
@@ -38,7 +40,8 @@ MIN_UNBOXED = 5
 UNBOXED_SHARE = 0.2
 
 SAMPLE_SIZE = 16
-_VALIDATION_SHARE = 3  # images per category, which leaves most of the sample to the training sources
+_VALIDATION_SHARE = 3  # images per category, beside training sources
+_MIN_VALIDATION_SAMPLE = 6
 
 
 @dataclass(frozen=True)
@@ -80,12 +83,18 @@ def check_by_evidence(
     preprocessing: Preprocessing,
     findings: Findings,
     *,
-    frozen: bool = False,
-) -> None:
-    """Wrong labels cannot harm old classes that are `frozen`, so a glance at the names is then enough."""
-    sample = choose_sample(sources, start.new_ids, glance=frozen and not start.named_by_data)
+    marks_incomplete: bool = False,
+) -> list[Aligned]:
+    """Returns `sources`. With `marks_incomplete`, a class that often lacks its boxes in one is incomplete there.
+
+    A resumed run must decide as it did at first. So the decision depends neither on the mode that `auto` has chosen
+    since, nor on the validation data, nor on the names and the order of the images.
+    """
+    checked = list(sources)
+    is_frozen = not strategy_of(spec).trains_old_weights
+    sample = choose_sample(sources, start.new_ids, glance=is_frozen and not start.named_by_data)
     if start.checkpoint is None or not sample:
-        return
+        return checked
     paths = [sources[source].images.path(image) for source, image in sample]
     trains = any(aligned.source.is_trained_on for aligned in sources)
     device = training_device(spec.train) if trains else pick_device(spec.evaluate.gpu_ids)
@@ -96,9 +105,14 @@ def check_by_evidence(
         overlaps = box_iou(torch.tensor(images.boxes[images.span(image)]), torch.tensor(found.boxes).float())
         views[source].append(TeacherView(image, found, overlaps.numpy()))
     for source, seen in views.items():
-        confused = _report_confusion(start, sources[source], seen, Vocabulary.of(spec), findings)
-        if sources[source].source.is_trained_on and not confused:
-            _report_unboxed(start, sources[source], seen, findings)
+        aligned = sources[source]
+        confused = _report_confusion(start, aligned, seen, Vocabulary.of(spec), findings)
+        if aligned.source.is_trained_on and not confused and (tallies := _unboxed(start, aligned, seen)):
+            if marks_incomplete and not _states_its_coverage(aligned.source):
+                checked[source] = _as_incomplete(aligned, tallies, start.classes, findings)
+            else:
+                _warn_of_unboxed(aligned, tallies, start.classes, findings)
+    return checked
 
 
 def _votes(aligned: Aligned, views: Sequence[TeacherView]) -> dict[int, Counter[int | None]]:
@@ -155,7 +169,8 @@ def _report_confusion(
     return confused
 
 
-def _report_unboxed(start: Start, aligned: Aligned, views: Sequence[TeacherView], findings: Findings) -> None:
+def _unboxed(start: Start, aligned: Aligned, views: Sequence[TeacherView]) -> dict[int, str]:
+    """The complete classes of which many confident detections have no box, each with its tally."""
     confident: Counter[int] = Counter()
     unboxed: Counter[int] = Counter()
     for view in views:
@@ -166,53 +181,94 @@ def _report_unboxed(start: Start, aligned: Aligned, views: Sequence[TeacherView]
         in_crowd = ((crowds[..., :2] <= centres) & (centres <= crowds[..., 2:])).all(-1).any(0)
         confident.update(found.labels[counts].tolist())
         unboxed.update(found.labels[counts & ~in_crowd & (view.overlaps < UNRELATED).all(0)].tolist())
-    class_ids = [
-        class_id
+    return {
+        class_id: f"{count} of {confident[class_id]} for {start.classes[class_id]}"
         for class_id, count in sorted(unboxed.items())
-        if count >= max(MIN_UNBOXED, UNBOXED_SHARE * confident[class_id]) and not is_background(start.classes[class_id])
-    ]
-    if class_ids:
-        names = [start.classes[class_id] for class_id in class_ids]
-        tallies = ", ".join(
-            f"{unboxed[class_id]} of {confident[class_id]} for {start.classes[class_id]}" for class_id in class_ids
-        )
-        findings.warn(
-            "incomplete_labels",
-            f"{aligned.source.annotations.origin}: in a sample, many of the teacher's confident detections have no "
-            f"box ({tallies}). If those objects are real, they would be taught as background. "
-            "Add this line to that source:",
-            [f"incomplete_classes: [{quoted([*aligned.source.spec.incomplete_classes, *names])}]"],
-        )
+        if count >= max(MIN_UNBOXED, UNBOXED_SHARE * confident[class_id]) and class_id in _old_ids(start)
+    }
+
+
+def _old_ids(start: Start) -> set[int]:
+    return {class_id for class_id, name in enumerate(start.classes) if not is_background(name)} - set(start.new_ids)
+
+
+def _states_its_coverage(source: Source) -> bool:
+    """Negatives do too: the teacher's detections in them may be the very false positives that they were added for."""
+    is_itemised = any(image.absent is not None for image in source.annotations.images)
+    return source.spec.labelled_classes is not None or is_itemised or holds_negatives(source)
+
+
+def _observation(aligned: Aligned, tallies: dict[int, str]) -> str:
+    return (
+        f"{aligned.source.annotations.origin}: in a sample, many of the teacher's confident detections have no box "
+        f"({', '.join(tallies.values())})."
+    )
+
+
+def _as_incomplete(aligned: Aligned, tallies: dict[int, str], classes: Sequence[str], findings: Findings) -> Aligned:
+    coverage = aligned.images.coverage.copy()
+    labelled = [classes[class_id] for class_id in np.flatnonzero((coverage == Coverage.COMPLETE).any(0)).tolist()]
+    coverage[:, list(tallies)] = np.minimum(coverage[:, list(tallies)], Coverage.INCOMPLETE)
+    findings.note(
+        "incomplete_labels",
+        f"{_observation(aligned, tallies)} So those labels are taken as incomplete, and such objects are not taught "
+        "as background. If the detections are false and every object has a box, add this line to that source:",
+        [f"labelled_classes: [{quoted([name for name in labelled if not is_background(name)])}]"],
+    )
+    return aligned.with_coverage(coverage)
+
+
+def _warn_of_unboxed(aligned: Aligned, tallies: dict[int, str], classes: Sequence[str], findings: Findings) -> None:
+    names = [*aligned.source.spec.incomplete_classes, *(classes[class_id] for class_id in tallies)]
+    findings.warn(
+        "incomplete_labels",
+        f"{_observation(aligned, tallies)} If those objects are real, they would be taught as background. "
+        "Add this line to that source:",
+        [f"incomplete_classes: [{quoted(names)}]"],
+    )
 
 
 def choose_sample(sources: Sequence[Aligned], new_ids: Sequence[int], glance: bool = False) -> list[tuple[int, int]]:
-    """(source, image) indices. The categories take turns: old before new, and earlier sources first."""
-    trains = any(aligned.source.is_trained_on for aligned in sources)
-    origins = [aligned.source.annotations.origin for aligned in sources]
-    old: list[list[tuple[int, int]]] = []
-    new: list[list[tuple[int, int]]] = []
-    for number, aligned in enumerate(sources):
-        if origins[number] in origins[:number]:
-            continue
-        decides = (aligned.source.is_trained_on and not glance) or not trains
-        if decides and holds_negatives(aligned.source):  # old objects in them would be taught as background
-            readable = np.random.default_rng(0).permutation(np.flatnonzero(aligned.source.files.signatures))
-            old.append([(number, image) for image in readable[:SAMPLE_SIZE].tolist()])
-        for category, images in _images_by_category(aligned):
-            queue = [(number, image) for image in images]
-            if aligned.class_ids[category] not in new_ids:
-                old.append(queue if decides else queue[:_VALIDATION_SHARE])
-            elif decides:
-                new.append(queue)
-    turns = chain.from_iterable(zip_longest(*old, *new))
-    return list(dict.fromkeys(filter(None, turns)))[:SAMPLE_SIZE]
+    """(source, image) indices. A `glance` skips training sources, unless they are labelled for an old class."""
+    keys = [aligned.source.key for aligned in sources]
+    distinct = {number: aligned for number, aligned in enumerate(sources) if keys[number] not in keys[:number]}
+    trained = {number: aligned for number, aligned in distinct.items() if aligned.source.is_trained_on}
+    if not trained:
+        return _in_turns(*_queues(distinct, new_ids))[:SAMPLE_SIZE]
+    old, new = _queues(trained, new_ids)
+    sample = _in_turns(old, new)[:SAMPLE_SIZE] if old or not glance else []
+    others, _ = _queues({number: aligned for number, aligned in distinct.items() if number not in trained}, new_ids)
+    room = max(SAMPLE_SIZE - len(sample), _MIN_VALIDATION_SAMPLE)
+    return sample + _in_turns([queue[:_VALIDATION_SHARE] for queue in others], [])[:room]
 
 
-def _images_by_category(aligned: Aligned) -> Iterator[tuple[int, list[int]]]:
-    """Readable images of each of the commonest categories, shuffled since consecutive ones often show one scene."""
-    readable = aligned.source.files.signatures[aligned.boxes.images] > 0
-    boxes = aligned.boxes.select(readable & ~aligned.boxes.crowd)
-    counts = np.bincount(boxes.categories)
-    for category in np.argsort(-counts, kind="stable")[: min(SAMPLE_SIZE, np.count_nonzero(counts))].tolist():
-        images = np.unique(boxes.images[boxes.categories == category])
-        yield category, np.random.default_rng(category).permutation(images)[:SAMPLE_SIZE].tolist()
+_Queues = list[list[tuple[int, int]]]
+
+
+def _in_turns(old: _Queues, new: _Queues) -> list[tuple[int, int]]:
+    """The categories take turns: old before new, and earlier sources first."""
+    return list(dict.fromkeys(filter(None, chain.from_iterable(zip_longest(*old, *new)))))
+
+
+def _queues(sources: dict[int, Aligned], new_ids: Sequence[int]) -> tuple[_Queues, _Queues]:
+    """Images for each of the commonest old categories of each source, and for its new ones."""
+    old: _Queues = []
+    new: _Queues = []
+    for number, aligned in sources.items():
+        if aligned.source.is_trained_on and holds_negatives(aligned.source):  # their old objects would be background
+            old.append([(number, image) for image in _drawn(aligned, np.arange(len(aligned.images)), seed=0)])
+        boxes, annotations = aligned.boxes.select(~aligned.boxes.crowd), aligned.source.annotations
+        categories, counts = np.unique(boxes.categories).tolist(), annotations.box_counts
+        names = [category.name for category in annotations.categories]
+        for seed, category in enumerate(sorted(categories, key=lambda one: (-counts[one], names[one]))[:SAMPLE_SIZE]):
+            showing = np.unique(boxes.images[boxes.categories == category])
+            queue = [(number, image) for image in _drawn(aligned, showing, seed)]
+            (new if aligned.class_ids[category] in new_ids else old).append(queue)
+    return old, new
+
+
+def _drawn(aligned: Aligned, images: np.ndarray, seed: int) -> list[int]:
+    """Some of the readable ones, by their content alone, and shuffled since consecutive ones often show one scene."""
+    signatures = aligned.source.files.signatures[images]
+    in_order = images[signatures > 0][signatures[signatures > 0].argsort(kind="stable")]
+    return np.random.default_rng(seed).permutation(in_order)[:SAMPLE_SIZE].tolist()

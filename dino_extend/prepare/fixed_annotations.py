@@ -18,15 +18,16 @@ from dino_extend.prepare.alignment import Aligned
 
 
 def write_fixed_annotations(sources: Sequence[Aligned], classes: Sequence[str], folder: Path) -> list[Path]:
-    by_origin: dict[Path | str, Aligned] = {}
+    distinct: dict[object, Aligned] = {}
     for aligned in sources:
         if aligned.source.annotations.format != "none":
-            by_origin.setdefault(aligned.source.annotations.origin, aligned)
-    outputs = [folder / name for name in _file_names(list(by_origin.values()))]
-    inputs = [file for origin in by_origin if isinstance(origin, Path) for file in json_files(origin)]
+            distinct.setdefault(aligned.source.key, aligned)
+    outputs = [folder / name for name in _file_names(list(distinct.values()))]
+    origins = (aligned.source.annotations.origin for aligned in sources)
+    inputs = [file for origin in origins if isinstance(origin, Path) for file in json_files(origin)]
     for output in outputs:
         refuse_to_overwrite(output, inputs)
-    for output, aligned in zip(outputs, by_origin.values(), strict=True):
+    for output, aligned in zip(outputs, distinct.values(), strict=True):
         as_coco(aligned, classes, _image_names(aligned.source)).write(output)
     return outputs
 

@@ -1,7 +1,6 @@
 """A source with no boxes at all, which is how people add images that hold no object."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -16,7 +15,7 @@ MAX_NAMES_PRINTED = 20
 
 def holds_negatives(source: Source) -> bool:
     """Replay images need no labels, so there the lack of boxes says nothing."""
-    is_boxless = bool(source.annotations.images) and not source.annotations.box_counts.any()
+    is_boxless = bool(source.annotations.images) and not source.boxed_categories
     return is_boxless and source.role != "replay" and source.spec.labelled_classes is None
 
 
@@ -45,5 +44,4 @@ def with_negatives(aligned: Aligned, classes: Sequence[str], findings: Findings)
             "class. To use them as negatives, add to that source the classes that they lack:",
             [f"labelled_classes: [{quoted(names[:MAX_NAMES_PRINTED])}{', ...' * (len(names) > MAX_NAMES_PRINTED)}]"],
         )
-    images, with_parents = (replace(part, coverage=coverage) for part in (aligned.images, aligned.with_parents))
-    return replace(aligned, images=images, with_parents=with_parents)
+    return aligned.with_coverage(coverage)

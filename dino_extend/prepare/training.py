@@ -29,7 +29,8 @@ from dino_extend.prepare.alignment import (
 from dino_extend.prepare.checks import summarise_classes, try_transforms
 from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.prepare.evidence import check_by_evidence
-from dino_extend.prepare.input_size import check_input_size
+from dino_extend.prepare.input_size import check_input_size, is_unknown
+from dino_extend.prepare.leaks import split_images
 from dino_extend.prepare.negatives import holds_negatives, with_negatives
 from dino_extend.prepare.parents import check_parents
 from dino_extend.prepare.report import Report, summarise_source
@@ -38,8 +39,6 @@ from dino_extend.retention.cache import cache_folder
 from dino_extend.retention.strategy import Retention, strategy_of
 from dino_extend.spec import DataSource, Spec
 from dino_extend.spec.values import keeps_old_classes
-
-MAX_HELD_OUT = 100
 
 
 @dataclass(frozen=True)
@@ -58,14 +57,19 @@ class Experiment:
     baseline_preprocessing: Preprocessing  # what suits the starting model, so that a loss from another size shows
     former_train: ImageSet  # this and the next are as earlier releases knew them, with no source taken as negatives
     former_val: ImageSet | None
+    leaked: list[Path]  # validation images that training sees too, which are not in `val`
+    measures_seen: bool  # training sees every validation image, so `val` has them all, and its metrics flatter
 
 
-def prepare_training(spec: Spec) -> Experiment:
-    """Read and check the checkpoint and the data. Problems go to the report; none is raised."""
+def prepare_training(spec: Spec, *, as_released: bool = False) -> Experiment:
+    """Read and check the checkpoint and the data. Problems go to the report; none is raised.
+
+    `as_released` gives the training images and the coverage that a run stored by an earlier release began with.
+    """
     findings = Findings()
     if not spec.dataset.train_data_sources:
         findings.error("no_sources", "dataset.train_data_sources is empty. Give it an image_dir and a json_file.")
-    return prepare(spec, training_sources(spec), spec.train.pretrained_model_path, findings)[0]
+    return prepare(spec, training_sources(spec), spec.train.pretrained_model_path, findings, as_released)[0]
 
 
 def training_sources(spec: Spec) -> dict[str, Sequence[DataSource]]:
@@ -77,7 +81,11 @@ def training_sources(spec: Spec) -> dict[str, Sequence[DataSource]]:
 
 
 def prepare(
-    spec: Spec, by_role: Mapping[str, Sequence[DataSource]], checkpoint: Path | None, findings: Findings
+    spec: Spec,
+    by_role: Mapping[str, Sequence[DataSource]],
+    checkpoint: Path | None,
+    findings: Findings,
+    as_released: bool = False,
 ) -> tuple[Experiment, list[Aligned]]:
     """The experiment, and each of its sources. With no training source, it is checked as for evaluation."""
     vocabulary = Vocabulary.of(spec)
@@ -93,21 +101,26 @@ def prepare(
 
     stated = [align(source, start.classes, vocabulary, findings) for source in sources]
     aligned = [with_negatives(part, start.classes, findings) for part in stated]
-    trained = [part for part in aligned if part.source.is_trained_on]
-    train = join_images(trained, len(start.classes))
-    classes = summarise_classes(start, train)
-    checks.check_leaks(sources, findings)
-    replay = np.repeat([part.source.role == "replay" for part in trained], [len(part.images) for part in trained])
-    kept, held_out = _hold_out(trained, spec)
-    retention = strategy_of(spec)(spec, start.checkpoint, start.classes, train.select(kept), replay[kept].astype(bool))
-    if trains:
-        retention.check_spec(findings)
     baseline = preprocessing
-    if start.settled:
-        _check_against_model(retention, start, aligned, vocabulary, preprocessing, findings)
     if start.settled and start.checkpoint:
         with findings.catching("checkpoint"):
             baseline = check_input_size(start.checkpoint, aligned, spec, preprocessing, findings)
+    size = baseline if trains and is_unknown(start.checkpoint, spec) else preprocessing  # the one that the run takes
+    if start.settled:
+        marks_incomplete = keeps_old_classes(spec) and not as_released
+        with findings.catching("checkpoint"):
+            aligned = check_by_evidence(start, aligned, spec, size, findings, marks_incomplete=marks_incomplete)
+    trained = [part for part in aligned if part.source.is_trained_on]
+    train = join_images(trained, len(start.classes))
+    classes = summarise_classes(start, train)
+    replay = np.repeat([part.source.role == "replay" for part in trained], [len(part.images) for part in trained])
+    split = split_images(aligned, spec, findings, as_released=as_released)
+    kept = split.trained
+    retention = strategy_of(spec)(spec, start.checkpoint, start.classes, train.select(kept), replay[kept].astype(bool))
+    if trains:
+        retention.check_spec(findings)
+    if start.settled:
+        _check_against_model(retention, start, aligned, vocabulary, size, findings)
     if start.settled and trained and not vocabulary.lacking(deciding, start.classes):
         _check_something_to_learn(train, deciding, findings)
         check_parents(spec, start, vocabulary, findings)
@@ -118,11 +131,11 @@ def prepare(
 
     summaries = [summarise_source(part, start, vocabulary) for part in aligned]
     report = Report((start.checkpoint and start.checkpoint.path) or checkpoint, classes, summaries, findings)
-    val = _validation_images(aligned, len(start.classes))
+    val = split.validation_images(aligned, len(start.classes))
     former = retention.images, val
     if any(map(holds_negatives, sources)):
         stated_train = join_images([part for part in stated if part.source.is_trained_on], len(start.classes))
-        former = stated_train.select(kept), _validation_images(stated, len(start.classes))
+        former = stated_train.select(kept), split.validation_images(stated, len(start.classes))
     experiment = Experiment(
         start.checkpoint,
         start.classes,
@@ -132,31 +145,13 @@ def prepare(
         val,
         report,
         retention,
-        train.select(held_out),
+        train.select(split.held_out),
         baseline,
         *former,
+        split.leaked,
+        split.measures_seen,
     )
     return experiment, aligned
-
-
-def _validation_images(aligned: Sequence[Aligned], num_classes: int) -> ImageSet | None:
-    validated = [part for part in aligned if part.source.role == "val"]
-    return join_images(validated, num_classes) if validated else None
-
-
-def _hold_out(trained: Sequence[Aligned], spec: Spec) -> tuple[np.ndarray, np.ndarray]:
-    """The indices of the images to train on, and of the replay images that check the result."""
-    replay, total = np.zeros(0, np.int64), 0
-    for part in trained:
-        if part.source.role == "replay":
-            # A folder is listed in a fixed order, but the entries of an annotation file can move between runs.
-            is_folder = part.source.annotations.format == "none"
-            order = np.arange(len(part.images)) if is_folder else part.images.encoded_paths.argsort(kind="stable")
-            replay = np.append(replay, total + order)
-        total += len(part.images)
-    count = min(int(spec.train.retention.replay_holdout * len(replay)), MAX_HELD_OUT) if keeps_old_classes(spec) else 0
-    held_out = np.sort(np.random.default_rng(0).permutation(replay)[:count])
-    return np.setdiff1d(np.arange(total), held_out), held_out
 
 
 def _choose_start(spec: Spec, path: Path | None, chooser: StartChooser, trains: bool) -> Start:
@@ -201,7 +196,8 @@ def _check_against_model(
             num_queries = architecture_from_spec(spec.model, len(start.classes)).num_queries
         for part in aligned:
             checks.check_box_counts(part, num_queries, findings)
-        check_by_evidence(start, aligned, spec, preprocessing, findings, frozen=not retention.trains_old_weights)
+            checks.check_box_sizes(part, start.classes, preprocessing, findings)
+            checks.check_background_images(part, start.classes, findings)
 
 
 def _check_thresholds(spec: Spec, classes: Sequence[str], findings: Findings) -> None:

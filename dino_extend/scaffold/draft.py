@@ -86,7 +86,11 @@ class Draft:
 
 def _entry(source: DataSource, folder: Path) -> dict[str, Any]:
     keys = source.model_dump(exclude_defaults=True)
-    return {name: _relative(value, folder) if isinstance(value, Path) else value for name, value in keys.items()}
+    keys = {name: _relative(value, folder) if isinstance(value, Path) else value for name, value in keys.items()}
+    for name in keys.keys() & {"image_list", "exclude_list"}:
+        paths = [_relative(path, folder) for path in keys[name]]
+        keys[name] = paths[0] if len(paths) == 1 else paths
+    return keys
 
 
 def _relative(path: Path, folder: Path) -> str:

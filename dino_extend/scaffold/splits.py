@@ -8,19 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from dino_extend.core.classes import short_list
-from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError, OutOfMemoryError
 from dino_extend.core.findings import Findings
+from dino_extend.data.media import describe_left_out
 from dino_extend.data.readers import format_of_file, format_of_json, read_annotation_file
 from dino_extend.data.readers.coco import load_json
 from dino_extend.data.readers.label_files import read_bytes
 from dino_extend.data.readers.yolo_names import YAML_SUFFIXES
 from dino_extend.data.source import load_source
-from dino_extend.scaffold.parts import PART_KEY, Part, Splits
+from dino_extend.scaffold.parts import SPLIT, Part, Splits
+from dino_extend.scaffold.stated import with_stated_splits
 from dino_extend.scaffold.tree import DatasetTree, is_label_folder, role_of, shared_words
 from dino_extend.scaffold.ultralytics import find_data_yaml, names_for, stated_splits
 from dino_extend.spec import DataSource
 
+_PART_KEY = "dino_extend_part"  # marks a copy of a split that an earlier release wrote, perhaps beside the data
 _COCO_WITHOUT_BOXES = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
 # KITTI's calibration files have a colon after the first word.
 _LINE_WITH_A_BOX = re.compile(rb"^(?!\S*:\s).+?([ \t]+-?[\d.]+(e[-+]?\d+)?){4}(?!\S)", re.MULTILINE)
@@ -46,15 +48,27 @@ class Candidate:
         return any(name.lower().endswith(".txt") for name in self.label_files)
 
 
-def load_splits(tree: DatasetTree, findings: Findings) -> Splits:
-    """As a YOLO dataset's data.yaml states them, else as the paths suggest. There is always a training split."""
+def find_splits(data: Path, findings: Findings) -> Splits:
+    """The splits that the dataset at the absolute path `data` states. There is always one for training.
+
+    Prints and writes nothing.
+    """
+    tree = DatasetTree(data)
+    splits = with_stated_splits(_load_sources(tree, findings), tree, findings)
+    if left_out := tree.folder.media.left_out():
+        findings.warn("unsupported_media", *describe_left_out(left_out))
+    return splits
+
+
+def _load_sources(tree: DatasetTree, findings: Findings) -> Splits:
+    """As a YOLO dataset's data.yaml states them, else as the paths suggest."""
     candidates = _find_candidates(tree)
     is_yolo = not candidates or tree.given.lower().endswith(YAML_SUFFIXES) or any(c.has_text_files for c in candidates)
     if is_yolo and (data_yaml := find_data_yaml(tree)):
         return stated_splits(data_yaml, tree, findings)
     return {
-        role: [Part(load_source(role, _source_of(found, tree), findings, skip_broken=False))]
-        for role, found in _choose_splits(candidates, tree).items()
+        role: [Part.of(load_source(role, _source_of(found, tree), findings, skip_broken=False))]
+        for role, found in _choose_splits(candidates, tree, findings).items()
     }
 
 
@@ -114,7 +128,7 @@ def _covers_many_images(path: Path) -> bool:
         return True  # so that a damaged split is reported, and not passed over
     found = format_of_json(contents)
     return found == "label_studio" or (
-        found == "coco" and bool(contents.get("annotations")) and PART_KEY not in contents
+        found == "coco" and bool(contents.get("annotations")) and _PART_KEY not in contents
     )
 
 
@@ -137,7 +151,7 @@ def _yolo_names(candidate: Candidate, tree: DatasetTree) -> Path | None:
     )
 
 
-def _choose_splits(candidates: Sequence[Candidate], tree: DatasetTree) -> dict[str, Candidate]:
+def _choose_splits(candidates: Sequence[Candidate], tree: DatasetTree, findings: Findings) -> dict[str, Candidate]:
     splits = {"train": _training_split(candidates, tree)}
     for role in ("val", "test"):
         others = [other for other in candidates if other.role == role and other != splits["train"]]
@@ -145,7 +159,8 @@ def _choose_splits(candidates: Sequence[Candidate], tree: DatasetTree) -> dict[s
         if len(nearest) == 1:
             splits[role] = nearest[0]
         elif nearest:
-            notice(f"The {role} set could be any of {_names(nearest)}. Add one as dataset.{role}_data_sources.")
+            message = f"The {role} set could be any of {_names(nearest)}. Add one as dataset.{role}_data_sources."
+            findings.note(SPLIT, message)
     return splits
 
 

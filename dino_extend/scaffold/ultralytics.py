@@ -7,14 +7,13 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from dino_extend.core.classes import short_list
-from dino_extend.core.display import notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings, counted
 from dino_extend.data.images import ImageFolder
 from dino_extend.data.readers.label_files import pair_with_images, read_lines
 from dino_extend.data.readers.yolo_names import NAME_FILES, YAML_SUFFIXES, name_files_near, read_yaml
 from dino_extend.data.source import load_source
-from dino_extend.scaffold.parts import Part, Splits
+from dino_extend.scaffold.parts import SPLIT, Part, Splits
 from dino_extend.scaffold.tree import DatasetTree, role_of
 from dino_extend.spec import DataSource
 
@@ -40,18 +39,8 @@ def find_data_yaml(tree: DatasetTree) -> Path | None:
 
 
 def stated_splits(path: Path, tree: DatasetTree, findings: Findings) -> Splits:
-    """There is always a training split, and it shares no image with the others."""
+    """There is always a training split."""
     splits = {role: _parts(path, role, tree, findings) for role in _KEYS}
-    for role in ("val", "test"):
-        trained, held = _paths(splits["train"]), _paths(splits[role])
-        if trained and trained <= held:
-            notice(f"The {role} set of {path} holds all its training images, so it is not used.")
-            splits[role] = []
-        elif trained & held:
-            reason = (
-                f"{path} lists {counted(len(trained & held), 'image')} of {role} for training too, which are left out"
-            )
-            splits["train"] = _with_only(splits["train"], trained - held, reason)
     if not splits["train"]:
         raise DinoExtendError(
             f"The training images of {path} have no YOLO labels, in a `labels` folder or beside them."
@@ -67,30 +56,30 @@ def _entries(path: Path, role: str) -> list[str]:
 
 
 def _parts(path: Path, role: str, tree: DatasetTree, findings: Findings) -> list[Part]:
-    """Empty if none of its folders has labels. Beside one that has, such a folder holds negatives."""
-    folders: dict[Path, set[str] | None] = {}  # and the images to take from each; None for all
+    """Beside a folder that has labels, one that has none holds negatives."""
+    folders: dict[Path, list[Path] | None] = {}  # and the lists of the images to take from each; None for all
     for entry in _entries(path, role):
         found = _locate(entry, path)
         if found and found.is_dir():
             folders[found] = None
         elif found:
-            for folder, images in _listed_images(found, tree).items():
-                earlier = folders.get(folder, set())
-                folders[folder] = None if earlier is None else earlier | images
+            for folder in _listed_folders(found, tree, findings):
+                earlier = folders.get(folder, [])
+                folders[folder] = None if earlier is None else [*earlier, found]
         elif role == "train":
             raise DinoExtendError(
                 f"{path} has train: {entry}, which does not exist. Correct that or its `path`, or give the folder of "
                 "the training labels as DATA."
             )
         else:
-            warn(f"{path} has {role}: {entry}, which does not exist. It is left out.")
+            findings.warn(SPLIT, f"{path} has {role}: {entry}, which does not exist. It is left out.")
     has_labels = {folder: any(pair_with_images(_labels_of(folder), ".txt", ImageFolder(folder))) for folder in folders}
     if not any(has_labels.values()):
-        if folders and role != "train":
-            notice(f"The {role} images of {path} have no labels, and are left out.")
-        return []
+        if role == "train":
+            return []
+        findings = Findings()  # these images serve only to be kept out of training
     parts = []
-    for folder, listed in folders.items():
+    for folder, lists in folders.items():
         labels = _labels_of(folder)
         spec = DataSource(
             image_dir=folder,
@@ -98,9 +87,9 @@ def _parts(path: Path, role: str, tree: DatasetTree, findings: Findings) -> list
             format=None if has_labels[folder] else "yolo",
             class_names=names_for(labels, path, tree),
         )
-        part = Part(load_source(role, spec, findings, skip_broken=False))
-        parts += [part] if listed is None else _with_only([part], listed, f"The splits of {path} are lists of images")
-    return parts
+        part = Part.of(load_source(role, spec, findings, skip_broken=False))
+        parts.append(part.only(part.listed_in(lists, Findings()), *lists) if lists else part)
+    return [part for part in parts if part.kept.any()]
 
 
 def names_for(labels: Path, path: Path, tree: DatasetTree) -> Path | None:
@@ -121,8 +110,8 @@ def _locate(entry: str, path: Path) -> Path | None:
     return next((Path(os.path.normpath(one)) for one in tries if os.path.exists(one)), None)  # noqa: PTH110 (as above)
 
 
-def _listed_images(path: Path, tree: DatasetTree) -> dict[Path, set[str]]:
-    """By a folder that holds them. They are grouped so that the labels of each group are in one folder too."""
+def _listed_folders(path: Path, tree: DatasetTree, findings: Findings) -> list[Path]:
+    """Those that hold the images of a list, such that the labels of each are in one folder too."""
     groups: dict[Path, set[str]] = defaultdict(set)
     missing = []
     for line in (" ".join(fields) for _, fields in read_lines(path) if not fields[0].startswith("#")):
@@ -134,22 +123,12 @@ def _listed_images(path: Path, tree: DatasetTree) -> dict[Path, set[str]]:
         else:
             missing.append(line)
     if missing:
-        warn(f"Left out {counted(len(missing), 'image')} of {path}, not found or ambiguous: {short_list(missing, 3)}.")
-    return {Path(os.path.commonpath([Path(one).parent for one in images])): images for images in groups.values()}
+        count = counted(len(missing), "image")
+        findings.warn(SPLIT, f"{path} lists {count}, not found or ambiguous: {short_list(missing, 3)}.")
+    return [Path(os.path.commonpath([Path(one).parent for one in images])) for images in groups.values()]
 
 
 def _labels_of(images: Path) -> Path:
     """The last `images` of the path becomes `labels`. Failing that, the labels lie beside the images."""
     labels = Path(re.sub(r"(.*/)images(?=/|$)", r"\1labels", images.as_posix(), count=1))
     return labels if labels.is_dir() else images
-
-
-def _paths(parts: list[Part]) -> set[str]:
-    return {os.path.normpath(path) for part in parts for path in part.source.files.paths}
-
-
-def _with_only(parts: list[Part], paths: set[str], reason: str) -> list[Part]:
-    kept = [
-        [at for at, path in enumerate(part.source.files.paths) if os.path.normpath(path) in paths] for part in parts
-    ]
-    return [part.select(images, reason) for part, images in zip(parts, kept, strict=True) if images]

@@ -17,7 +17,7 @@ from dino_extend.spec.base import AbsolutePath, ClassNames, CommaList, Fraction,
 from dino_extend.spec.target import Target
 from dino_extend.spec.view_stages import is_collection, source_keys
 
-_FILE_KEYS = ("json_file", "label_dir", "format", "class_names")
+_FILE_KEYS = ("json_file", "label_dir", "format", "class_names", "image_list", "exclude_list")
 _FIFTYONE_KEYS = ("label_field", "saved_view", "tags", "stages")
 
 
@@ -43,6 +43,10 @@ class DataSource(Section):
     """The annotations' format. Unset: inferred from the files."""
     class_names: ClassNames | None = None
     """The names of YOLO's class numbers: a file or a list."""
+    image_list: OneOrMore[AbsolutePath] = Field(default=[])
+    """Use only the images that these text files name, one path or stem a line. Unset: every image."""
+    exclude_list: OneOrMore[AbsolutePath] = Field(default=[])
+    """Leave out the images that these text files name, or that are in these folders."""
     fiftyone: str | None = None
     """The name of a FiftyOne dataset, in place of files. From Python, also a dataset or a view."""
     label_field: str | None = None
