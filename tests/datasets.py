@@ -27,6 +27,27 @@ def write_image(path, size=SIZE, mode="RGB", **options):
     return path
 
 
+def photo(seed, size=SIZE):
+    """Smooth patches of colour, which survive resizing as a photo does."""
+    patches = np.random.default_rng(seed).integers(20, 200, (8, 10, 3), dtype=np.uint8)
+    return Image.fromarray(patches).resize(size, Image.Resampling.BICUBIC)
+
+
+def clip(seed, count):
+    """The frames of a slow pan."""
+    patches = np.random.default_rng(seed).integers(20, 200, (8, 11 + count // 5, 3), dtype=np.uint8)
+    scene = Image.fromarray(patches).resize((10 * patches.shape[1], SIZE[1]), Image.Resampling.BICUBIC)
+    return [scene.crop((2 * number, 0, 2 * number + SIZE[0], SIZE[1])) for number in range(count)]
+
+
+def save_images(folder, images):
+    """Write {relative name: image}, and return the paths."""
+    for name, image in images.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        image.save(folder / name)
+    return [folder / name for name in images]
+
+
 def coco(categories, boxes, prefix="p"):
     """`categories` is {id: name}, or names to number from 1. `boxes` has a list of (name, bbox) for each image."""
     categories = categories if isinstance(categories, dict) else dict(enumerate(categories, start=1))

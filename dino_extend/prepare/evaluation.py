@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dino_extend.checkpoint.store import Checkpoint
-from dino_extend.core.classes import BACKGROUND, display_names
+from dino_extend.core.classes import BACKGROUND, display_names, is_background, quoted
 from dino_extend.core.display import notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings
@@ -73,6 +73,12 @@ def prepare_for_columns(
             raise DinoExtendError(
                 f"{model} has no class names, and the data does not list one category for each of its {len(known)} "
                 "columns. Give the names from column 0, in model.classes or in a labels.txt beside it."
+            )
+        if known[0] is None and not is_background(fitted[0]):
+            raise DinoExtendError(
+                f"Is column 0 of {model} {quoted(fitted[:1])}, or the background? The file has no names. The data's "
+                "order gives the first, but if it is the second, every name would be off by one. Give the names from "
+                "column 0, with BG for a background, in model.classes or in a labels.txt beside it."
             )
         classes = fitted
         note_names_from_data(Start(None, classes, named_by_data=True), findings)

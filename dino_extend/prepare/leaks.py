@@ -106,8 +106,8 @@ def _without_leaks(pool: _Pool, role: str, measured: np.ndarray, findings: Findi
         "That is all of them, so the metrics say nothing of unseen images. Give it images that are not in the training "
         "or replay sources, or run `init` on the training data alone, which holds some out."
         if is_all
-        else "They are left out of the metrics. To count them, take the images that they repeat out of the training or replay source, "
-        "for example with its exclude_list."
+        else "They are left out of the metrics. To count them, put the images that they repeat in the exclude_list of "
+        "the training or replay source."
     )
     pool.warn(leaks, f"train_{role}_overlap", f"in both training and {_ROLE_NAMES[role]}. {outcome}", findings)
     return measured if is_all else kept, is_all

@@ -18,7 +18,7 @@ from dino_extend.spec.keys import FIELDS, SECTIONS, can_hold
 from dino_extend.spec.values import CONDITIONS, applies, is_set, value_of
 from dino_extend.toy import DETECTOR, INPUT_SIDE, NEW_CLASS
 from dino_extend.toy.scenes import write_scenes
-from tests.datasets import BAT, BOX, CORNERS, OLD, coco, load, named_boxes, one_box_each, write_coco
+from tests.datasets import BAT, CORNERS, OLD, coco, load, named_boxes, one_box_each, write_coco
 from tests.scaffold.layouts import LAYOUTS, PASCAL_VOC, YAML_NAMES, YOLO, coco_split, label_split, write_tree
 from tests.sizes import toy_storing
 from tests.tao_cases import tiny_checkpoint
@@ -57,11 +57,13 @@ def test_each_tools_layout_gives_a_spec_that_adds_the_class(layout, checkpoint, 
     assert init(checkpoint, root / train_places[0], output="again.yaml").sources == result.sources
 
 
-def test_splits_that_are_lists_become_coco_files(checkpoint, tmp_path):
+def test_splits_that_are_lists_are_read_in_place(checkpoint, tmp_path):
     sources = init(checkpoint, write_tree(tmp_path / "set", PASCAL_VOC)).sources
     boxes = {role: named_boxes(load(source.model_dump())[0]) for role, source in sources.items()}
     assert boxes == {"train": [("a.1.jpg", BAT, CORNERS), ("c.jpg", BAT, CORNERS)], "val": [("b.jpg", BAT, CORNERS)]}
-    assert validate("train.yaml").ok
+    assert [path.name for path in tmp_path.glob("train.*")] == ["train.yaml"]
+    fixed = validate("train.yaml", write_fixed="fixed").written
+    assert [len(json.loads(path.read_text())["images"]) for path in fixed] == [2, 1]
 
 
 @pytest.mark.slow
@@ -79,24 +81,13 @@ def test_the_spec_validates_and_trains_after_the_whole_folder_has_moved(tmp_path
     assert "dry run passed" in str(train(path, ["train.is_dry_run=true", "dataset.workers=0"]))
 
 
-def test_without_a_validation_set_each_class_gives_a_seeded_share(checkpoint, tmp_path):
-    boxes = [*one_box_each(*[BAT] * 20, "Face", "Face"), [("Bag", BOX), (BAT, BOX)], *[[]] * 5]
-    contents = coco({7: BAT, 8: "Face", 9: "Bag"}, boxes) | {"info": {"description": "mine"}}
-    write_coco(tmp_path / "set", contents)
-    first, again = (init(checkpoint, "set", output=name).sources for name in ("a.yaml", "b.yaml"))
-    trained, held = (json.loads(first[role].json_file.read_text()) for role in ("train", "val"))
-    assert sorted(box["category_id"] for box in held["annotations"]) == [7, 7, 7, 7, 8]  # the only bag trains
-    assert (len(held["images"]), held["info"]) == (6, contents["info"])
-    for key in ("images", "annotations"):
-        assert sorted(trained[key] + held[key], key=lambda entry: entry["id"]) == contents[key]
-    assert again["val"].json_file.read_bytes() == first["val"].json_file.read_bytes()
-
-
 def test_an_earlier_held_out_part_is_not_taken_for_a_validation_set(checkpoint, tmp_path):
-    write_coco(tmp_path / "set", coco([BAT], one_box_each(*[BAT] * 10)))
+    contents = coco([BAT], one_box_each(*[BAT] * 10))
+    write_coco(tmp_path / "set", contents)
+    write_coco(tmp_path / "set", contents | {"dino_extend_part": True}, "released.val.json")
     init(checkpoint, "set", output="set/a.yaml")
     again = init(checkpoint, "set", output="set/b.yaml").sources
-    assert [source.json_file.name for source in again.values()] == ["b.train.json", "b.val.json"]
+    assert again["train"].exclude_list == again["val"].image_list == [tmp_path / "set" / "b.val.list"]
 
 
 @pytest.mark.slow
@@ -212,11 +203,12 @@ def test_unnamed_classes_need_names(tmp_path):
         init(tiny_checkpoint(tmp_path / "bare.pth", 4), tmp_path)
 
 
-@pytest.mark.parametrize("name", ["train.yaml", "train.val.json"])
+@pytest.mark.parametrize("name", ["train.yaml", "train.val.list"])
 def test_no_file_is_overwritten(name, checkpoint, tmp_path):
     write_tree(tmp_path, {name: "mine"})
+    write_coco(tmp_path / "set", coco([BAT], one_box_each(*[BAT] * 5)))
     with pytest.raises(DinoExtendError, match="already exists"):
-        init(checkpoint, write_tree(tmp_path / "set", PASCAL_VOC))
+        init(checkpoint, "set")
     assert [path.read_text() for path in tmp_path.glob("train.*")] == ["mine"]
 
 

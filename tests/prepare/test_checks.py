@@ -1,23 +1,24 @@
-import shutil
+import pytest
 
 from tests.datasets import BAT, BOX, OLD, coco, found, one_box_each, prepare, write_coco, write_remap
 
 
-def test_an_image_in_both_splits_is_noticed_under_any_name(named, tmp_path):
-    train = write_coco(tmp_path, coco(OLD, one_box_each("Bag", "Bag")))
-    contents = coco(OLD, one_box_each("Bag", "Bag", "Bag"), "v")
-    contents["images"][0]["file_name"] = "p1.jpg"
-    shutil.copy(tmp_path / "images" / "p2.jpg", tmp_path / "images" / "v2.jpg")
-    report = prepare(named, train, val_data_sources=[write_coco(tmp_path, contents, "val.json")]).report
-    warning = found(report, "warning")["train_val_overlap"]
-    assert "2 images" in warning and "p1.jpg" in warning and "v2.jpg is a copy" in warning
+@pytest.mark.parametrize(("empty", "level"), [(1, "note"), (4, "warning")])
+def test_images_that_will_be_learnt_as_background_are_counted(named, tmp_path, empty, level):
+    source = write_coco(tmp_path, coco(OLD, [*one_box_each("Bag", "Bag"), *[[]] * empty]))
+    headline, *names = found(prepare(named, source).report, level)["background_images"].splitlines()
+    assert f"of {2 + empty} with no boxes" in headline and len(names) == empty
+    (tmp_path / "unreached.txt").write_text("\n".join(names))
+    experiment = prepare(named, source | {"exclude_list": str(tmp_path / "unreached.txt")})
+    assert len(experiment.train) == 2 and "background_images" not in found(experiment.report, level)
 
 
-def test_the_same_name_for_another_image_is_no_overlap(named, tmp_path):
-    train, val = (write_coco(tmp_path / part, coco(OLD, one_box_each("Bag"))) for part in ("train", "val"))
-    other = write_coco(tmp_path / "other", coco(OLD, one_box_each("Bag"), "o"))
-    shutil.copy(f"{other['image_dir']}/o1.jpg", f"{val['image_dir']}/p1.jpg")
-    assert not found(prepare(named, train, val_data_sources=[val]).report, "warning")
+@pytest.mark.parametrize(("others", "level"), [(1, "warning"), (12, "note")])
+def test_boxes_that_shrink_to_almost_nothing_are_counted(named, tmp_path, others, level):
+    source = write_coco(tmp_path, coco(OLD, [[("Bag", [5, 5, 4.5, 4.5]), *[("Bag", BOX)] * others]]))
+    text = found(prepare(named, source).report, level)["tiny_boxes"]
+    assert f"1 box of {1 + others}" in text and "tiles" in text and "p1.jpg: Bag, 3.6 pixels" in text
+    assert "tiny_boxes" not in found(prepare(named, source, augmentation={"test_random_resize": 80}).report, level)
 
 
 def test_more_boxes_than_queries(named, tmp_path):

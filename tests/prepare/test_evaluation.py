@@ -6,6 +6,7 @@ from dino_extend.core.detections import Detections
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.evaluation.metrics import score
 from dino_extend.prepare import prepare_evaluation
+from dino_extend.prepare.evaluation import prepare_for_columns
 from dino_extend.spec import load_spec
 from tests.datasets import BAT, CORNERS, OLD, coco, make_spec, one_box_each, write_coco, write_remap
 
@@ -40,6 +41,14 @@ def test_unnamed_classes_are_named_as_for_training(nameless, tmp_path):
     assert prepare(nameless, source, num_classes=5).classes == OLD
     write_remap(nameless, BAT)
     assert list(prepare(nameless, source).checkpoint.metadata.classes) == OLD
+
+
+def test_unnamed_columns_that_could_be_off_by_one_are_a_question(tmp_path):
+    spec = load_spec(make_spec(None, test_data_sources=write_coco(tmp_path, coco(OLD[1:], one_box_each("Bag")))))
+    model, sources = tmp_path / "model.onnx", spec.dataset.test_data_sources
+    assert prepare_for_columns(spec, model, [None] * 4, sources).classes == OLD
+    with pytest.raises(DinoExtendError, match='"Person", or the background'):
+        prepare_for_columns(spec, model, [None] * 3, sources)
 
 
 def test_all_errors_are_raised_together(named, tmp_path):

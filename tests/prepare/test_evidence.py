@@ -2,10 +2,11 @@ import pytest
 import torch
 import yaml
 
+from dino_extend.data.image_set import Coverage
 from dino_extend.prepare import evidence, prepare_training
 from dino_extend.prepare.evidence import detect_old_classes
 from dino_extend.spec import TrainSpec, load_spec
-from tests.datasets import BAT, CORNERS, OLD, coco, found, one_box_each, prepare, write_coco
+from tests.datasets import BAT, CORNERS, OLD, coco, found, make_spec, one_box_each, prepare, write_coco
 
 ELSEWHERE = [60, 10, 90, 50]
 PEOPLE, BATS = [f"p{number}.jpg" for number in range(1, 7)], [f"p{number}.jpg" for number in range(7, 13)]
@@ -53,18 +54,51 @@ def test_a_new_class_taken_for_an_old_one_is_a_note(nameless, bats, teacher_sees
     assert BAT in found(report, "note")["new_class_resembles_old"]
 
 
-def test_the_printed_line_declares_the_class_incomplete(named, bats, teacher_sees):
+@pytest.fixture
+def unboxed_people(teacher_sees):
     teacher_sees.update({name: [(1, ELSEWHERE, 0.9), (2, ELSEWHERE, 0.9)] for name in BATS})
-    line = found(prepare(named, bats, num_classes=5).report, "warning")["incomplete_labels"].splitlines()[-1]
-    assert yaml.safe_load(line) == {"incomplete_classes": ["Person"]}
-    assert not found(prepare(named, bats | yaml.safe_load(line), num_classes=5).report, "warning")
+
+
+def last_line(report, level):
+    return yaml.safe_load(found(report, level)["incomplete_labels"].splitlines()[-1])
+
+
+def test_a_class_that_often_lacks_its_boxes_is_incomplete_unless_the_source_says_otherwise(named, bats, unboxed_people):
+    experiment = prepare(named, bats, num_classes=5)
+    assert (experiment.train.coverage[:, [1, 4]] == [Coverage.INCOMPLETE, Coverage.COMPLETE]).all()
+    assert not found(experiment.report, "warning")
+
+    stated = prepare(named, bats | last_line(experiment.report, "note"), num_classes=5)
+    assert (stated.train.coverage[:, [1, 4]] == Coverage.COMPLETE).all()
+    assert last_line(stated.report, "warning") == {"incomplete_classes": ["Person"]}
+    assert not found(prepare(named, bats | last_line(stated.report, "warning"), num_classes=5).report, "warning")
+
+
+def test_a_released_run_and_plain_fine_tuning_keep_the_stated_coverage(named, bats, unboxed_people):
+    released = prepare_training(load_spec(make_spec(named, bats, num_classes=5)), as_released=True)
+    for experiment in (released, prepare(named, bats, num_classes=5, retention={"mode": "off"})):
+        assert (experiment.train.coverage[:, 1] == Coverage.COMPLETE).all()
+        assert "incomplete_labels" in found(experiment.report, "warning")
+
+
+def test_a_rerun_samples_the_same_training_images(named, tmp_path, teacher_sees):
+    """It has `auto`'s choice of mode, and may have other validation data and another order."""
+    contents = coco([*OLD, BAT], one_box_each(*["Person", BAT] * 20))
+    prepare(named, write_coco(tmp_path, contents), num_classes=5)
+    source = write_coco(tmp_path, {key: entries[::-1] for key, entries in contents.items()})
+    val = write_coco(tmp_path, coco(OLD, one_box_each("Bag", "Face"), "v"), "val.json")
+    prepare(named, source, num_classes=5, retention={"mode": "exact"}, val_data_sources=val)
+    first, second = teacher_sees.runs
+    assert first == [name for name in second if name.startswith("p")]
 
 
 def test_detections_inside_a_crowd_need_no_box(named, tmp_path, contents, teacher_sees):
     crowd = {"category_id": 2, "bbox": [0, 0, 100, 80], "iscrowd": 1}
     contents["annotations"] += [crowd | {"image_id": image["id"]} for image in contents["images"]]
     teacher_sees.update({name: [(1, ELSEWHERE, 0.9)] for name in BATS})
-    assert not found(prepare(named, write_coco(tmp_path, contents), num_classes=5).report, "warning")
+    assert "incomplete_labels" not in found(
+        prepare(named, write_coco(tmp_path, contents), num_classes=5).report, "note"
+    )
 
 
 def test_the_sample_is_small_repeatable_and_has_the_rare_class(named, tmp_path, teacher_sees):

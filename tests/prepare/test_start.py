@@ -227,9 +227,12 @@ def test_advice_stays_short_with_many_new_classes(named, tmp_path):
     assert "dataset.num_classes: 204" in error and len(error) < 1000
 
 
-def test_names_from_data_that_leave_no_background_are_doubted(nameless, tmp_path):
+def test_names_that_could_be_off_by_one_are_a_question_with_two_answers(nameless, tmp_path):
     source = write_coco(tmp_path, coco([*OLD[1:], BAT], one_box_each(BAT)))
-    warning = found(prepare(nameless, source).report, "warning")["no_background"]
-    assert "off by one" in warning and "classes: peoplenet" in warning
-    for keys in ({"num_classes": 5}, {"model": {"classes": [*OLD[1:], BAT]}}):
-        assert "no_background" not in found(prepare(nameless, source, **keys).report, "warning")
+    question = found(prepare(nameless, source).report, "error")["no_background"]
+    assert '"Person", or the background?' in question
+    as_listed, usual = (yaml.safe_load(line) for line in question.splitlines() if line.strip().startswith("classes:"))
+    for keys, classes in (({"model": as_listed}, [*OLD[1:], BAT]), ({"model": usual, "num_classes": 5}, [*OLD, BAT])):
+        experiment = prepare(nameless, source, **keys)
+        assert experiment.report.ok and experiment.classes == classes
+    assert prepare(nameless, source, num_classes=5).report.ok

@@ -9,8 +9,8 @@ from PIL import Image
 from dino_extend import DinoExtendError, init, load_spec, remap, validate
 from dino_extend.data.image_set import Coverage
 from dino_extend.prepare import prepare_training
-from tests.datasets import BAT, BOX, OLD, coco, found, one_box_each, write_coco
-from tests.scaffold.layouts import YAML_NAMES, YOLO, label_split, write_tree
+from tests.datasets import BAT, BOX, OLD, coco, found, load, one_box_each, write_coco
+from tests.scaffold.layouts import KITTI, LINE_NAMES, YAML_NAMES, YOLO, label_split, write_tree
 from tests.tao_cases import tiny_checkpoint
 from tests.tool_exports import cvat, cvat_image
 
@@ -90,6 +90,66 @@ def test_the_subsets_of_a_cvat_project_are_kept_apart(checkpoint, tmp_path):
     files["annotations.xml"] = cvat(*(cvat_image(f"{stem}.jpg", subset=subset) for subset, stem in images))
     experiment = prepared(checkpoint, write_tree(tmp_path / "set", files))
     assert stems(experiment) == [["a", "b"], ["a"]] and "Validation" in experiment.val.path(0).parts
+    assert "several_subsets" not in found(experiment.report, "warning")
+
+
+def yolo_files(*stems):
+    return {name: text for stem in stems for name, text in label_split("obj", "obj", YOLO, stem).items()} | {
+        "obj.names": LINE_NAMES
+    }
+
+
+def stems_by_role(spec="train.yaml"):
+    dataset = load_spec(spec).dataset
+    roles = (dataset.train_data_sources, dataset.val_data_sources, dataset.test_data_sources)
+    paths = [[path for source in sources for path in load(source.model_dump())[0].files.paths] for sources in roles]
+    return ["".join(sorted(Path(path).stem for path in own)) for own in paths]
+
+
+@pytest.mark.parametrize(
+    ("lists", "expected"),
+    [
+        ({"train.txt": "a b c", "test.txt": "d e"}, ["abc", "", "de"]),
+        ({"2007_test.txt": "d e"}, ["abc", "", "de"]),
+        ({"train.txt": "a b", "valid.txt": "c", "test.txt": "d"}, ["ab", "c", "d"]),
+        ({"trainval.txt": "a b c d", "val.txt": "c", "bat_val.txt": "a", "test.txt": "e"}, ["abd", "c", "e"]),
+        ({"train.list": "a b c d", "val.list": "d e"}, ["abc", "de", "de"]),
+        ({"train.txt": "a b c", "test.txt": "a b c"}, ["abc", "", ""]),
+    ],
+)
+def test_lists_beside_the_data_are_followed(checkpoint, tmp_path, lists, expected):
+    lists = {name: "\n".join(f"data/obj/{stem}.jpg" for stem in text.split()) for name, text in lists.items()}
+    init(checkpoint, write_tree(tmp_path / "set", yolo_files(*"abcde") | lists))
+    assert stems_by_role() == expected
+
+
+def test_later_images_are_trained_on_unless_the_datasets_own_lists_take_them(checkpoint, tmp_path):
+    root = write_tree(tmp_path / "set", yolo_files(*"abc") | {"train.txt": "a", "val.txt": "b", "test.txt": "c"})
+    init(checkpoint, root)
+    write_tree(root, yolo_files(*"de") | {"test.txt": "c\ne"})
+    assert stems_by_role() == ["ad", "b", "ce"]
+
+
+@pytest.mark.parametrize("test", ["test.txt", "obj/later"])
+def test_test_images_without_labels_are_not_learnt_as_background(checkpoint, tmp_path, test):
+    files = yolo_files("a") | {"obj/later/z.jpg": None, "test.txt": "obj/later/z.jpg"}
+    init(checkpoint, write_tree(tmp_path / "set", files | {"data.yaml": f"train: obj\ntest: {test}\n{YAML_NAMES}"}))
+    assert stems_by_role() == ["a", "", ""]
+
+
+def test_kittis_test_list_is_about_another_folder(checkpoint, tmp_path):
+    files = {"testing/image_2/a.jpg": None, "ImageSets/test.txt": "a", "ImageSets/val.txt": "c"}
+    for stem in "abc":
+        files |= label_split("training/label_2", "training/image_2", KITTI, stem)
+    init(checkpoint, write_tree(tmp_path / "set", files))
+    assert stems_by_role() == ["ab", "c", "c"]
+
+
+def test_a_training_file_that_includes_the_other_splits_leaves_them_out(checkpoint, tmp_path):
+    contents = coco([BAT], one_box_each(*[BAT] * 3))
+    write_coco(tmp_path / "set", contents)
+    write_coco(tmp_path / "set", coco([BAT], one_box_each(BAT)), "val.json")
+    assert stems(prepared(checkpoint, "set")) == [["p2", "p3"], ["p1"]]
 
 
 def test_taos_shards_become_a_pattern(checkpoint, tmp_path):

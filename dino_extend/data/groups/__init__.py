@@ -1,18 +1,16 @@
 """Images that must stay on one side of a split: copies of one photo, and the frames of one clip."""
 
 import math
-import os
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from dino_extend.data.groups.clips import find_clips
-from dino_extend.data.groups.copies import Copies, original_name
-from dino_extend.data.groups.thumbnails import read_thumbnails, unit_vectors
+from dino_extend.data.groups.copies import Copies
+from dino_extend.data.groups.thumbnails import read_thumbnails
 
 __all__ = ["SimilarImages", "group_images"]
 
