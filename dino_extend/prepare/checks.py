@@ -59,12 +59,12 @@ def check_background_images(aligned: Aligned, classes: Sequence[str], findings: 
         return
     is_labelled = (images.coverage[:, [not is_background(name) for name in classes]] == Coverage.COMPLETE).any(1)
     if len(empty := np.flatnonzero(is_labelled & (np.diff(images.starts) == 0) & (source.files.signatures != 0))):
+        way_out = "use a view without them" if source.spec.fiftyone else "name them in the source's exclude_list file"
         findings.add(
             "warning" if len(empty) > len(images) / 2 else "note",
             "background_images",
             f"{source.annotations.origin}: {counted(len(empty), 'image')} of {len(images):,} with no boxes, which will "
-            "be learnt as background. If they were never labelled, label them, or put their names in a text file and "
-            "add that to the source's exclude_list.",
+            f"be learnt as background. If they were never labelled, label them, or {way_out}.",
             (source.annotations.images[index].file_name for index in empty),
         )
 
