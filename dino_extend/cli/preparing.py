@@ -6,10 +6,11 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Exit, Option
+from typer import Argument, Exit, Option
 
 import dino_extend
 from dino_extend.cli.options import (
+    AddOns,
     CheckpointPath,
     Classes,
     InputSize,
@@ -17,16 +18,19 @@ from dino_extend.cli.options import (
     OutputFile,
     Overrides,
     SpecPath,
+    parsed,
 )
+from dino_extend.core.pairs import read_merges, read_renames, read_replacements
 
 
 def inspect(
     checkpoint: CheckpointPath,
     classes: Classes = None,
     every_class: Annotated[bool, Option("--all", help="List every class, even of more than 100.")] = False,
+    add_ons: AddOns = None,
 ) -> None:
-    """Show a checkpoint's family, architecture, input size and classes."""
-    result = dino_extend.inspect(checkpoint, classes=classes)
+    """Show a model's or an add-on's family, architecture, input size and classes."""
+    result = dino_extend.inspect(checkpoint, classes=classes, add_ons=add_ons or ())
     print(result.full_text() if every_class else result)
 
 
@@ -47,6 +51,11 @@ def remap(
     fresh_classes: Annotated[
         str | None, Option(metavar="NAMES", help="Have only these classes. Those that CKPT has keep their weights.")
     ] = None,
+    replace_label: Annotated[
+        list[str] | None,
+        Option(metavar="NEW=A,B", help="Let an add-on's class remove these labels from its objects. Repeat for more."),
+    ] = None,
+    add_ons: AddOns = None,
     classes: Classes = None,
     output: Annotated[
         Path | None, Option("--output", "-o", help="Where to write. By default, a new file beside CKPT.")
@@ -60,35 +69,27 @@ def remap(
         output=output,
         classes=classes,
         init_from=init_from,
-        rename_class=_renames(rename_class or []) or None,
+        rename_class=parsed(read_renames, rename_class, "--rename-class") or None,
         drop_class=drop_class or (),
         input_size=input_size,
         keep_class=keep_class or (),
-        merge_class=_merges(merge_class or []) or None,
+        merge_class=parsed(read_merges, merge_class, "--merge-class") or None,
         fresh_classes=fresh_classes,
+        replace_label=parsed(read_replacements, replace_label, "--replace-label"),
+        add_ons=add_ons or (),
     )
     print(result)
 
 
-def _merges(entries: list[str]) -> dict[str, list[str]]:
-    merges: dict[str, list[str]] = {}
-    for entry in entries:
-        parts, _, name = (side.strip() for side in entry.partition("="))
-        if not parts or not name:
-            raise BadParameter(f"{entry!r} is not of the form A,B=NAME.", param_hint="--merge-class")
-        merges.setdefault(name, []).extend(part.strip() for part in parts.split(","))
-    return merges
-
-
-def _renames(pairs: list[str]) -> dict[str, str]:
-    renames: dict[str, str] = {}
-    for pair in pairs:
-        old, _, new = (part.strip() for part in pair.partition("="))
-        if not old or not new:
-            raise BadParameter(f"{pair!r} is not of the form OLD=NEW.", param_hint="--rename-class")
-        if renames.setdefault(old, new) != new:
-            raise BadParameter(f"{old!r} is given two new names. Keep one.", param_hint="--rename-class")
-    return renames
+def combine(
+    model: Annotated[Path, Argument(metavar="MODEL", help="The base.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .pth file to write.")],
+    files: Annotated[list[str] | None, Argument(metavar="ADD_ON", help="The add-ons' files.")] = None,
+    add_ons: AddOns = None,
+    classes: Classes = None,
+) -> None:
+    """Write a model and its add-ons as one file."""
+    print(dino_extend.combine(model, [*(files or ()), *(add_ons or ())], output=output, classes=classes))
 
 
 def init(

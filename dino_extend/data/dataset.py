@@ -1,7 +1,7 @@
 """Makes training batches and validation inputs from image sets."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
@@ -99,16 +99,18 @@ class TrainingBatches(Dataset):
         supervision: Supervision,
         recipe: AugmentationSpec,
         preprocessing: Preprocessing,
-        classes: Mapping[int, str],  # by the model's class id, in the order in which `supervision` counts them
+        classes: Sequence[str],
         plain_share: float,
         fixed_views: int = 0,  # if not 0, each image is augmented in only so many ways, whose features can be cached
+        model_size: Preprocessing | None = None,  # if an add-on of another size trains: it sees the model's input
     ) -> None:
+        self.model_size = model_size
         self.plain_share = plain_share
         self.fixed_views = fixed_views
         self.supervision = supervision
         self.recipe = recipe
         self.preprocessing = preprocessing
-        self.transforms = UserTransforms(recipe.transforms, classes)
+        self.transforms = UserTransforms(recipe.transforms, dict(enumerate(classes)))
 
     def __getitem__(self, plan: BatchPlan) -> Batch | DinoExtendError:
         unreadable: dict[str, str] = {}
@@ -123,7 +125,7 @@ class TrainingBatches(Dataset):
         images = self.supervision.images
         for candidate in ((index + step) % len(images) for step in range(MAX_READ_ATTEMPTS)):
             try:
-                return candidate, open_image(images.path(candidate))
+                return candidate, open_image(images.path(candidate), self.preprocessing.deep_pixels)
             except UnreadableImageError as error:
                 unreadable[str(images.path(candidate))] = str(error)
         raise DinoExtendError(f"{MAX_READ_ATTEMPTS} images in a row cannot be read. {unreadable.popitem()[1]}")
@@ -133,6 +135,8 @@ class TrainingBatches(Dataset):
         view = Random(seed).randrange(self.fixed_views) if self.fixed_views else None
         seed = seed if view is None else view
         image, labels = self.transforms(image, self.supervision.labels(index), [seed, index], path)
+        if self.model_size:
+            image, labels = resize(image, labels, self.model_size.input_size(*image.size))
         own, shared, size_in_use = Random(f"{seed} {index}"), Random(seed), self.preprocessing.input_size(*image.size)
         if not self.recipe.built_in:
             image, labels = resize(image, labels, size_in_use)
@@ -147,7 +151,7 @@ class TrainingBatches(Dataset):
 
 def plain_sample(supervision: Supervision, index: int, preprocessing: Preprocessing) -> Sample:
     """The image as it is evaluated."""
-    image = open_image(supervision.images.path(index))
+    image = open_image(supervision.images.path(index), preprocessing.deep_pixels)
     resized = resize(image, supervision.labels(index), preprocessing.input_size(*image.size))
     return _as_sample(*resized, supervision, index, preprocessing)
 
@@ -177,6 +181,7 @@ class ValidationImages(Dataset):
 
     def __getitem__(self, index: int) -> ValidationImage:
         try:
-            return ValidationImage(index, self.preprocessing(open_image(self.images.path(index))))
+            image = open_image(self.images.path(index), self.preprocessing.deep_pixels)
+            return ValidationImage(index, self.preprocessing(image))
         except UnreadableImageError as error:
             return ValidationImage(index, str(error))

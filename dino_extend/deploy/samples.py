@@ -35,7 +35,7 @@ class Samples:
 
     def tensors(self, preprocessing: Preprocessing, count: int) -> Tensor:
         """(count, 3, H, W). Generated images make up the number."""
-        images = [open_image(self.paths[index]) for index in spread(len(self.paths), count)]
+        images = [open_image(self.paths[index], preprocessing.deep_pixels) for index in spread(len(self.paths), count)]
         images += [_generated(seed) for seed in range(len(images), count)]
         return torch.stack([preprocessing(image) for image in images])
 

@@ -19,7 +19,7 @@ from dino_extend.prepare.leaks import unseen_images
 from dino_extend.prepare.negatives import with_negatives
 from dino_extend.prepare.report import raise_on_errors
 from dino_extend.prepare.start import Start, StartChooser
-from dino_extend.retention.cache import cache_folder
+from dino_extend.retention.disk_cache import cache_folder
 from dino_extend.spec import DataSource, Spec
 
 

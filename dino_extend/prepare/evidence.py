@@ -27,7 +27,6 @@ from dino_extend.prepare.class_advice import ASK_FOR_NAMES
 from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.prepare.negatives import holds_negatives
 from dino_extend.prepare.start import Start
-from dino_extend.retention.strategy import strategy_of
 from dino_extend.spec import Spec, TrainSpec
 
 DETECTED = 0.3  # the minimum score at which a detection votes on a box's class
@@ -83,6 +82,7 @@ def check_by_evidence(
     preprocessing: Preprocessing,
     findings: Findings,
     *,
+    frozen: bool = False,
     marks_incomplete: bool = False,
 ) -> list[Aligned]:
     """Returns `sources`. With `marks_incomplete`, a class that often lacks its boxes in one is incomplete there.
@@ -91,8 +91,7 @@ def check_by_evidence(
     since, nor on the validation data, nor on the names and the order of the images.
     """
     checked = list(sources)
-    is_frozen = not strategy_of(spec).trains_old_weights
-    sample = choose_sample(sources, start.new_ids, glance=is_frozen and not start.named_by_data)
+    sample = choose_sample(sources, start.new_ids, glance=frozen and not start.named_by_data)
     if start.checkpoint is None or not sample:
         return checked
     paths = [sources[source].images.path(image) for source, image in sample]

@@ -1,14 +1,16 @@
 """Everything that happens to a spec before the first training step."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from dino_extend.checkpoint.add_on_file import open_extended
 from dino_extend.checkpoint.architecture import architecture_from_spec
 from dino_extend.checkpoint.detector import architecture_of, contradictions
-from dino_extend.checkpoint.store import Checkpoint, open_checkpoint
+from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.checkpoint.stored_size import published_size
 from dino_extend.core.classes import read_class_names, require_class
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings
@@ -29,14 +31,15 @@ from dino_extend.prepare.alignment import (
 from dino_extend.prepare.checks import summarise_classes, try_transforms
 from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.prepare.evidence import check_by_evidence
-from dino_extend.prepare.input_size import check_input_size, is_unknown
+from dino_extend.prepare.input_size import check_input_size, is_unknown, size_to_train_at
 from dino_extend.prepare.leaks import split_images
 from dino_extend.prepare.negatives import holds_negatives, with_negatives
 from dino_extend.prepare.parents import check_parents
 from dino_extend.prepare.report import Report, summarise_source
-from dino_extend.prepare.start import Start, StartChooser
-from dino_extend.retention.cache import cache_folder
-from dino_extend.retention.strategy import Retention, strategy_of
+from dino_extend.prepare.start import Start, StartChooser, with_named_classes
+from dino_extend.retention.auto import Choice, first_choice
+from dino_extend.retention.disk_cache import cache_folder
+from dino_extend.retention.strategy import STRATEGIES, Retention
 from dino_extend.spec import DataSource, Spec
 from dino_extend.spec.values import keeps_old_classes
 
@@ -47,7 +50,7 @@ class Experiment:
 
     checkpoint: Checkpoint | None
     classes: list[str]
-    preprocessing: Preprocessing
+    training_size: Preprocessing
     train: ImageSet  # the training sources, then the replay sources
     replay: np.ndarray  # (training images,) bool
     val: ImageSet | None
@@ -57,8 +60,15 @@ class Experiment:
     baseline_preprocessing: Preprocessing  # what suits the starting model, so that a loss from another size shows
     former_train: ImageSet  # this and the next are as earlier releases knew them, with no source taken as negatives
     former_val: ImageSet | None
+    choice: Choice  # of the mode, as far as it can be made without the teacher
     leaked: list[Path]  # validation images that training sees too, which are not in `val`
     measures_seen: bool  # training sees every validation image, so `val` has them all, and its metrics flatter
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """The result's. A frozen base keeps its own size."""
+        is_frozen = not self.retention.trains_old_weights
+        return self.training_size.sized_as(self.baseline_preprocessing) if is_frozen else self.training_size
 
 
 def prepare_training(spec: Spec, *, as_released: bool = False) -> Experiment:
@@ -97,30 +107,39 @@ def prepare(
     start = _choose_start(
         spec, checkpoint, StartChooser(deciding, vocabulary, spec.dataset.num_classes, findings), trains
     )
-    preprocessing = spec.preprocessing(start.checkpoint.metadata.preprocessing if start.checkpoint else None)
 
     stated = [align(source, start.classes, vocabulary, findings) for source in sources]
     aligned = [with_negatives(part, start.classes, findings) for part in stated]
-    baseline = preprocessing
-    if start.settled and start.checkpoint:
-        with findings.catching("checkpoint"):
-            baseline = check_input_size(start.checkpoint, aligned, spec, preprocessing, findings)
-    size = baseline if trains and is_unknown(start.checkpoint, spec) else preprocessing  # the one that the run takes
-    if start.settled:
-        marks_incomplete = keeps_old_classes(spec) and not as_released
-        with findings.catching("checkpoint"):
-            aligned = check_by_evidence(start, aligned, spec, size, findings, marks_incomplete=marks_incomplete)
     trained = [part for part in aligned if part.source.is_trained_on]
     train = join_images(trained, len(start.classes))
-    classes = summarise_classes(start, train)
     replay = np.repeat([part.source.role == "replay" for part in trained], [len(part.images) for part in trained])
     split = split_images(aligned, spec, findings, as_released=as_released)
     kept = split.trained
-    retention = strategy_of(spec)(spec, start.checkpoint, start.classes, train.select(kept), replay[kept].astype(bool))
-    if trains:
+    choice = Choice("distill")
+    if start.settled and trains and not vocabulary.lacking(deciding, start.classes):
+        with findings.catching("discards_add_on"):
+            choice = first_choice(spec, start.checkpoint, train)
+    elif spec.train.retention.mode != "auto":
+        choice = Choice(spec.train.retention.mode)
+    strategy = STRATEGIES[choice.mode]
+    retention = strategy(spec, start.checkpoint, start.classes, train.select(kept), replay[kept].astype(bool))
+    preprocessing = spec.preprocessing(size_to_train_at(retention))
+    if trains and not choice.needs_evidence:
         retention.check_spec(findings)
+    baseline = preprocessing
     if start.settled:
-        _check_against_model(retention, start, aligned, vocabulary, size, findings)
+        _check_against_model(retention, start, aligned, vocabulary, preprocessing, findings)
+    if start.settled and start.checkpoint:
+        with findings.catching("checkpoint"):
+            baseline = check_input_size(retention, aligned, preprocessing, findings)
+            # The same whatever the mode, and whether or not a resumed run has pinned a probed size.
+            is_own = published_size(start.checkpoint) or (trains and is_unknown(start.checkpoint, spec))
+            size = preprocessing.sized_as(baseline) if is_own else preprocessing
+            is_frozen, marks = not retention.trains_old_weights, keeps_old_classes(spec) and not as_released
+            aligned = check_by_evidence(start, aligned, spec, size, findings, frozen=is_frozen, marks_incomplete=marks)
+            train = join_images([part for part in aligned if part.source.is_trained_on], len(start.classes))
+            retention = replace(retention, images=train.select(kept))
+    classes = summarise_classes(start, train)
     if start.settled and trained and not vocabulary.lacking(deciding, start.classes):
         _check_something_to_learn(train, deciding, findings)
         check_parents(spec, start, vocabulary, findings)
@@ -148,6 +167,7 @@ def prepare(
         train.select(split.held_out),
         baseline,
         *former,
+        choice,
         split.leaked,
         split.measures_seen,
     )
@@ -157,8 +177,11 @@ def prepare(
 def _choose_start(spec: Spec, path: Path | None, chooser: StartChooser, trains: bool) -> Start:
     with chooser.findings.catching("checkpoint"):
         if path is None:
-            return chooser.without_detector(read_class_names(spec.model.classes) if spec.model.classes else ())
-        checkpoint = open_checkpoint(path, spec.model.classes)
+            return chooser.without_detector(
+                [*read_class_names(spec.model.classes), *spec.model.add_classes] if spec.model.classes else ()
+            )
+        checkpoint = open_extended(path, spec.model.classes, (spec.train if trains else spec.evaluate).add_ons)
+        checkpoint = with_named_classes(checkpoint, spec.model.add_classes) if trains else checkpoint
         if trains and (
             spec.train.fresh_classes or (not keeps_old_classes(spec) and chooser.asks_for_fewer(checkpoint))
         ):
@@ -181,7 +204,7 @@ def _check_against_model(
         message = f"dataset.num_classes is {spec.dataset.num_classes}, but the model has {len(start.classes)} classes."
         findings.note("spec_contradiction", f"{message} The model's number is used.")
     _check_thresholds(spec, start.classes, findings)
-    if retention.framework == "TAO":
+    if retention.layout.framework == "TAO":
         note_ids_for_tao(aligned, len(start.classes), findings)
     for part in aligned:
         if not part.source.is_trained_on:

@@ -152,7 +152,7 @@ class Bench:
         return measure_gap(self.images.select(images), self.classes, before, after, rough=rough)
 
     def tensor(self, pipeline: Pipeline, image: int) -> Tensor:
-        return pipeline(open_image(self.images.path(image)))
+        return pipeline(open_image(self.images.path(image), pipeline.preprocessing.deep_pixels))
 
     def outputs(
         self, setup: Setup, images: Sequence[int], progress: str | None = None, batch_size: int | None = None
@@ -160,7 +160,7 @@ class Bench:
         limit = batch_size or getattr(setup.model, "batch_size", 1)
         chunks = [images[start : start + limit] for start in range(0, len(images), limit)]
         for chunk in with_progress(chunks, progress):
-            opened = [open_image(self.images.path(index)) for index in chunk]
+            opened = [open_image(self.images.path(index), setup.pipeline.preprocessing.deep_pixels) for index in chunk]
             for _, group in groupby(opened, lambda image: setup.pipeline.layout(image.size).canvas):
                 alike = list(group)
                 with torch.no_grad():
