@@ -101,10 +101,17 @@ def init(
     fresh_classes: Annotated[
         bool, Option("--fresh-classes", help="Fine-tune to the data's own classes, and drop the checkpoint's others.")
     ] = False,
+    add_ons: AddOns = None,
 ) -> None:
     """Write a working spec for a checkpoint and a dataset."""
     result = dino_extend.init(
-        checkpoint, data, output=output, classes=classes, input_size=input_size, fresh_classes=fresh_classes
+        checkpoint,
+        data,
+        output=output,
+        classes=classes,
+        input_size=input_size,
+        fresh_classes=fresh_classes,
+        add_ons=add_ons or (),
     )
     print(result)
 

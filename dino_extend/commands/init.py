@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from dino_extend.checkpoint.add_on_file import AddOnsSource, as_paths, open_extended
 from dino_extend.checkpoint.detector import architecture_of, build_detector
-from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
+from dino_extend.checkpoint.store import Checkpoint, ClassesSource
 from dino_extend.core.classes import display_names, short_quoted
 from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError
@@ -71,6 +72,7 @@ def init(
     classes: ClassesSource | None = None,
     input_size: SizeSource | None = None,
     fresh_classes: bool = False,
+    add_ons: AddOnsSource = (),
 ) -> InitResult:
     """Write a spec that teaches a checkpoint the classes of a dataset.
 
@@ -85,6 +87,7 @@ def init(
         input_size: The size that the model was trained at: a short side such as 256, or "256,448" with a cap on the
             long side. By default the checkpoint's, else the one at which it does best on a few images, else TAO's.
         fresh_classes: Fine-tune to the data's own classes, with retention off, and drop the checkpoint's others.
+        add_ons: Add-on files to apply to the checkpoint.
 
     Returns:
         The spec's `.path`, its `.sources` by split, and the `.new_classes` that `train` will add.
@@ -92,7 +95,7 @@ def init(
     path = Path(output).expanduser()
     refuse_existing([path])
     given = None if input_size is None else Preprocessing().with_size(input_size)
-    opened = open_checkpoint(checkpoint, classes)
+    opened = open_extended(checkpoint, classes, add_ons)
     _check_trainable(opened)
     old = display_names(opened.metadata.classes) if fresh_classes else _class_names(opened)
     findings = Findings()
@@ -105,7 +108,18 @@ def init(
     start = Path(checkpoint) if is_hub_id(checkpoint) else _absolute(checkpoint)
     new = Vocabulary({}, ()).lacking([part.source for part in splits["train"]], old)
     code, has_own_rates = _backbone_code(opened), bool(opened.layout.defaults.off)
-    draft = Draft(start, old, new, classes is not None, code, sources, size, has_own_rates, fresh_classes)
+    draft = Draft(
+        start,
+        old,
+        new,
+        classes is not None,
+        code,
+        sources,
+        size,
+        has_own_rates,
+        fresh_classes,
+        list(map(_absolute, as_paths(add_ons))),
+    )
     write_text(path, draft.text(path.parent.resolve()))
     _report_next_steps(draft, findings)
     return InitResult(path, _numbered(sources), new, size, fresh_classes)

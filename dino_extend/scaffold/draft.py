@@ -37,6 +37,7 @@ class Draft:
     size: ChosenSize
     has_own_rates: bool = False  # the family's default learning rates are not TAO's
     fresh_classes: bool = False
+    add_ons: Sequence[Path] = ()
 
     def text(self, folder: Path) -> str:
         """For a file in `folder`."""
@@ -46,6 +47,7 @@ class Draft:
             "dataset": self._dataset(folder),
             "train": {
                 "pretrained_model_path": _relative(self.checkpoint, folder),
+                **({"add_ons": [_relative(path, folder) for path in self.add_ons]} if self.add_ons else {}),
                 **({"fresh_classes": True} if self.fresh_classes else {}),
                 "num_epochs": 12,
                 "optim": ({} if self.has_own_rates else {"lr": 2e-4, "lr_backbone": 2e-5}) | {"lr_steps": [11]},

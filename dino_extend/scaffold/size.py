@@ -59,5 +59,5 @@ def _as_given(given: Preprocessing, stored: Preprocessing | None, checkpoint: Ch
             "store that size with `dino-extend remap --input-size`."
         )
     if stored:
-        warn(f"The size of {checkpoint.path} is {stored.size_text}. Another may cost the old classes AP.")
+        notice(f"The size of {checkpoint.path} is {stored.size_text}, which it keeps beside an add-on.")
     return ChosenSize(replace(given, stretch_to=None), "as given", is_written=True)

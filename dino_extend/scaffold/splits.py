@@ -81,6 +81,7 @@ def _find_candidates(tree: DatasetTree) -> list[Candidate]:
     folders = {folder: names for folder, names in by_folder.items() if _has_labels(tree.root / folder, names)}
     label_files = {(folder / name).as_posix() for folder, names in folders.items() for name in names}
     files = [name for name in tree.files if name not in label_files and _covers_many_images(tree.root / name)]
+    files += tree.box_tables([*files, *map(str, folders)])
     return [
         *map(Candidate, dict.fromkeys(map(_with_other_shards, files))),
         *(Candidate(folder.as_posix(), tuple(names)) for folder, names in folders.items()),
@@ -172,10 +173,7 @@ def _training_split(candidates: Sequence[Candidate], tree: DatasetTree) -> Candi
     given = PurePosixPath(tree.given).parent.as_posix() if data.is_file() else tree.given  # a label, or data.yaml
     within = [other for other in candidates if PurePosixPath(other.name).is_relative_to(given)]
     if not within:
-        raise DinoExtendError(
-            f"Found no annotations in {data}: no COCO, Label Studio or CVAT file with boxes, and no Pascal VOC, YOLO, "
-            "KITTI or labelme files that are named after images. Export the data in one of those, with its images."
-        )
+        raise tree.no_annotations()
     likely = _with_role(within, "train") or _with_role(within, None) or within
     if len(likely) > 1:
         raise DinoExtendError(

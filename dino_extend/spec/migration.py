@@ -8,6 +8,8 @@ from dino_extend.spec.loading import load_spec
 from dino_extend.spec.values import applies, given_value, is_set
 
 MODE_KEY, DEPTH_KEY = "train.retention.mode", "train.retention.branch_depth"
+# Among a run's values, but no key: it began before images were grouped and classes were found to be incomplete.
+UNGROUPED = "ungrouped"
 
 # Keys that older stored state lacks, each with the value that was in effect before it existed.
 FORMER_VALUES: dict[str, Any] = {
@@ -27,7 +29,8 @@ def former_values(recorded_keys: Collection[str]) -> dict[str, Any]:
 
 def left_open(spec: Spec, values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `values` whose keys the spec does not decide. Retention is never turned off unasked."""
-    open_keys = (key for key in values if not is_set(spec, key) or given_value(spec, key) in (None, "auto"))
+    keys = (key for key in values if key != UNGROUPED)
+    open_keys = (key for key in keys if not is_set(spec, key) or given_value(spec, key) in (None, "auto"))
     return {key: values[key] for key in open_keys if (key, values[key]) != (MODE_KEY, "off")}
 
 

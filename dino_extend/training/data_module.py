@@ -18,12 +18,14 @@ from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.dataset import BatchPlan, BatchPlanner, Supervision, TrainingBatches, ValidationImages
+from dino_extend.data.identity import DataIdentity, file_digest
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.transforms import KEY
 from dino_extend.data.user_dataset import LabelNames, UserDataset, label_names, write_source
 from dino_extend.lightning_bases import LightningDataModule
 from dino_extend.prepare.evidence import training_device
 from dino_extend.prepare.input_size import is_unknown
+from dino_extend.prepare.plan import Plan, make_plan
 from dino_extend.retention.disk_cache import Cache, cache_folder, open_cache
 from dino_extend.retention.strategy import Retention, TrainingTargets
 from dino_extend.retention.teacher import Teacher
@@ -31,9 +33,8 @@ from dino_extend.spec import Spec, SpecSource, load_spec
 from dino_extend.spec.migration import pin
 from dino_extend.spec.overrides import path_override
 from dino_extend.spec.values import value_of
-from dino_extend.training.data_identity import DataIdentity, file_digest
+from dino_extend.training.hardware import choose_precision
 from dino_extend.training.loading import leave_signals_to_parent, worker_count
-from dino_extend.training.plan import Plan, make_plan
 
 
 class DinoDataModule(LightningDataModule):
@@ -91,7 +92,12 @@ class DinoDataModule(LightningDataModule):
 
     @property
     def teacher(self) -> Teacher:
-        return self.plan.teacher(self.cache, self._device, self._workers)
+        start, size, device = self.experiment.checkpoint, self.experiment.preprocessing, self._device
+        precision, is_frozen = (
+            choose_precision(self.spec.train.precision, device),
+            not self.retention.trains_old_weights,
+        )
+        return Teacher(start, self.spec, size, device, self.cache, self._workers, precision, keeps_outputs=is_frozen)
 
     @property
     def identities(self) -> tuple[DataIdentity, DataIdentity | None]:

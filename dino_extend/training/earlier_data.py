@@ -10,6 +10,7 @@ from dino_extend.core.devices import map_across_ranks
 from dino_extend.core.display import notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings, counted
+from dino_extend.data.identity import short_digests
 from dino_extend.data.image_set import ImageSet
 from dino_extend.evaluation.metrics import points, score
 from dino_extend.evaluation.predict import predict
@@ -17,7 +18,6 @@ from dino_extend.evaluation.verdict import MEAN_TOLERANCE
 from dino_extend.prepare.alignment import align, join_images, load_sources
 from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.spec import load_spec
-from dino_extend.training.data_identity import short_digests
 from dino_extend.training.module import DinoModule
 
 MIN_SHARE = 0.9  # of the earlier training images; with so many present, the run had them

@@ -7,13 +7,13 @@ from typing import Any
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.prepare.student import backbone_identity
 from dino_extend.spec import Spec
-from dino_extend.spec.migration import DEPTH_KEY, MODE_KEY, former_values, left_open
+from dino_extend.spec.migration import DEPTH_KEY, MODE_KEY, UNGROUPED, former_values, left_open
 from dino_extend.spec.target import short_name
 from dino_extend.spec.values import IMPLIED, applies, keeps_old_classes, value_of
 from dino_extend.training.data_module import DinoDataModule
 
 Run = dict[str, Any]  # from `describe_run`; a checkpoint adds its "score" or its training state
-FORMAT_VERSION = 2  # 1 knew its data by file names
+FORMAT_VERSION = 3  # 1 knew its data by file names, and 2 did not group images
 TRAINING_DATA, STARTING_WEIGHTS = "training data", "starting weights"
 RUN_KEY = "dino_extend_optimizer"  # by this name, `remap` drops it with the rest of the optimizer's state
 _ARCHITECTURE = {
@@ -66,7 +66,7 @@ def stored_run(contents: Mapping[str, Any]) -> Run:
     former = former_values(stored["settings"])
     experiment = stored["experiment"]
     model = {MODE_KEY: experiment["retention mode"], DEPTH_KEY: experiment.get("branch depth") or "decoder"}
-    pinned = model | stored.get("pinned", {}) | former
+    pinned = model | stored.get("pinned", {}) | former | ({UNGROUPED: True} if stored["format_version"] < 3 else {})
     return stored | {"settings": stored["settings"] | former, "pinned": pinned}
 
 

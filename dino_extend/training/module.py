@@ -19,18 +19,18 @@ from dino_extend.core.batch import Batch
 from dino_extend.core.detections import Detections, DetectorOutput
 from dino_extend.core.errors import DinoExtendError, DivergenceError
 from dino_extend.data.dataset import ValidationImage
+from dino_extend.data.identity import sample_of
 from dino_extend.evaluation.comparison import Comparison
 from dino_extend.evaluation.predict import detect
 from dino_extend.lightning_bases import LightningModule
 from dino_extend.models.add_ons.config import AddOnConfig
 from dino_extend.models.layers import batch_norms
-from dino_extend.models.protocol import LossOptions, Network
+from dino_extend.models.protocol import LossOptions, Memo, Network
 from dino_extend.prepare.student import build_student, fresh_parts
 from dino_extend.retention.callbacks import HeadRefit, WeightAveraging
 from dino_extend.retention.refit import refit
 from dino_extend.spec import Spec
 from dino_extend.spec.values import value_of
-from dino_extend.training.data_identity import sample_of
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.hardware import check_trainer_precision, needs_recompute
 from dino_extend.training.identity import RUN_KEY, Run, describe_run, stored_run
@@ -60,7 +60,7 @@ class DinoModule(LightningModule):
     def _build(self) -> None:
         data = self.data
         self.detector = build_student(self.spec, data.experiment, data.seed)
-        self.validation, self._teacher = Validation(data), data.teacher
+        self.validation, self._memos = Validation(data), dict[str, Memo]()
         self._fresh = fresh_parts(self.detector, self.spec, data.experiment)
         # Class heads and fresh parts have no starting values worth averaging with.
         names = {name for name, _ in self.detector.named_parameters()} - self._fresh.parameters
@@ -76,14 +76,14 @@ class DinoModule(LightningModule):
         data, network = self.data, cast(Network, self.detector)
         refit(network, data.make_supervision(), data.experiment.preprocessing, data.retention.refit_ids)
 
-    def _caching(self, *, for_training: bool) -> AbstractContextManager:
-        """Without fixed views, a training image never comes again."""
-        if self.data.retention.trains_old_weights or (for_training and not self.data.retention.fixed_views):
-            return nullcontext()
-        return self.detector.caching(self._teacher.features(for_training=for_training))
+    def _caching(self, stage: str) -> AbstractContextManager:
+        return self.detector.caching(self._memos[stage]) if stage in self._memos else nullcontext()
 
     def setup(self, stage: str) -> None:
-        self._teacher = self.data.teacher  # on this process's device
+        """The device is known by now. Without fixed views, a training image never comes again."""
+        retention, teacher = self.data.retention, self.data.teacher
+        stages = ["validation"] * (not retention.trains_old_weights) + ["training"] * bool(retention.fixed_views)
+        self._memos = {stage: teacher.features(for_training=stage == "training") for stage in stages}
 
     @property
     def spec(self) -> Spec:
@@ -133,8 +133,8 @@ class DinoModule(LightningModule):
     def on_fit_start(self) -> None:
         check_trainer_precision(self.trainer.precision, self.device)
         retention = self.data.retention
-        self._loss_options = retention.loss_options(self.data.make_supervision(), self._teacher)
-        if projection := retention.projection(self.detector, self._teacher):
+        self._loss_options = retention.loss_options(self.data.make_supervision(), self.data.teacher)
+        if projection := retention.projection(self.detector, self.data.teacher):
             projection.attach(self.trainer.optimizers[0])
         recompute = self.spec.train.activation_checkpoint
         if recompute is None:
@@ -181,7 +181,7 @@ class DinoModule(LightningModule):
         self._ends_accumulation = is_last or (batch_index + 1) % trainer.accumulate_grad_batches == 0
         torch.manual_seed(batch.seed)  # so that a resumed run draws what an unbroken one would
         try:
-            with self._caching(for_training=True):
+            with self._caching("training"):
                 losses = self.detector.loss(batch, self.spec.model, self._loss_options)
         except FloatingPointError:
             raise self._divergence("outputs", self.global_step + 1) from None
@@ -216,7 +216,7 @@ class DinoModule(LightningModule):
         # In fp32 and with these strides, the outputs are bit-identical to `evaluate` and the baseline.
         images = torch.stack([image.image])
         try:
-            with torch.autocast(self.device.type, enabled=False), self._caching(for_training=False):
+            with torch.autocast(self.device.type, enabled=False), self._caching("validation"):
                 found = detect(self.detector, images, [size], self.spec.model.num_select)[0]
         except DinoExtendError:
             raise self._divergence("outputs", self.global_step) from None
@@ -277,6 +277,7 @@ class DinoModule(LightningModule):
         if self.data.follow(run.get("pinned", {})):  # under a user's Trainer, the stored run is not seen any earlier
             callbacks, stale = cast(Any, self.trainer).callbacks, self.own_callbacks
             self._build()
+            self.setup("fit")
             callbacks[:] = [*self.own_callbacks, *(callback for callback in callbacks if callback not in stale)]
         saved = self.to_checkpoint()
         weights = checkpoint[saved.layout.weights_key].items()

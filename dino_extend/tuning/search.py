@@ -2,10 +2,11 @@
 
 import gc
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import optuna
 import torch
@@ -17,7 +18,7 @@ from dino_extend.core.errors import DinoExtendError, DivergenceError, OutOfMemor
 from dino_extend.core.files import StatusLog, refuse_to_overwrite, write_json, write_text
 from dino_extend.retention.disk_cache import Cache, cache_folder, open_cache
 from dino_extend.spec import Spec
-from dino_extend.spec.migration import pin
+from dino_extend.spec.migration import UNGROUPED, pin
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.final_check import final_comparison
 from dino_extend.training.hardware import process_count
@@ -69,7 +70,7 @@ def _run(study: SharedStudy, trial: optuna.Trial, cache: Cache) -> None:
     folder = study.path.with_name(f"trial_{trial.number:03}")
     spec = with_values(study.space.spec, values | {"train.results_dir": folder})
     try:
-        metrics, pruned = run_trial(spec, cache, partial(study.is_weak, trial))
+        metrics, pruned = run_trial(spec, cache, partial(study.is_weak, trial), study.description["pinned"])
     except (DivergenceError, OutOfMemoryError, SetupError) as error:
         reason = _why_it_failed(study, error)
         study.fail(trial, reason)
@@ -170,7 +171,9 @@ class Pruner(Callback):
             self.has_pruned = trainer.should_stop = True
 
 
-def run_trial(spec: Spec, cache: Cache, is_weak: Callable[[TrialMetrics], bool]) -> tuple[TrialMetrics, bool]:
+def run_trial(
+    spec: Spec, cache: Cache, is_weak: Callable[[TrialMetrics], bool], pinned: Mapping[str, Any]
+) -> tuple[TrialMetrics, bool]:
     """The metrics of the last weights, and whether the trial was pruned."""
     folder = spec.task_dir("train")
     write_text(folder / "experiment.yaml", spec.to_yaml())
@@ -178,7 +181,9 @@ def run_trial(spec: Spec, cache: Cache, is_weak: Callable[[TrialMetrics], bool])
     with status, quiet_lightning(), explained_extensions(spec.train), handle_oom(spec):
         try:
             with quiet():
-                data = DinoDataModule(spec, cache=cache)
+                data = DinoDataModule(
+                    spec, cache=cache, pinned={key: pinned[key] for key in [UNGROUPED] if key in pinned}
+                )
                 module = DinoModule(data)
             trainer = build_trainer(module, folder, [EpochReporter(status), pruner], saves=False)
         except DinoExtendError as error:

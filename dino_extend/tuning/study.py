@@ -17,14 +17,14 @@ from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.pool import NullPool
 
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.spec.migration import MODE_KEY, former_values
+from dino_extend.spec.migration import MODE_KEY, UNGROUPED, former_values
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.identity import describe_run
 from dino_extend.tuning.records import WORST_SCORE, Status, TrialMetrics, TrialRecord
 from dino_extend.tuning.settings import SETTINGS, label, read, with_values
 from dino_extend.tuning.space import Point, Space
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 did not group images
 
 RANDOM_TRIALS = 6  # before the sampler learns from results
 DRAWS = 1000  # after this many draws with no new point, the space is exhausted
@@ -258,6 +258,7 @@ def _stored(study: optuna.Study) -> dict[str, Any] | None:
     settings = stored.get("settings", {})
     former = former_values(settings | stored.get("space", {}))
     pinned = {key: settings[key] for key in [MODE_KEY] if key in settings} | stored.get("pinned", {}) | former
+    pinned |= {UNGROUPED: True} if stored["format_version"] == 1 else {}
     return stored | {"settings": settings | {key: label(value) for key, value in former.items()}, "pinned": pinned}
 
 

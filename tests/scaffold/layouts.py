@@ -13,6 +13,7 @@ VOC = (
     f"<annotation><object><name>{BAT}</name>"
     "<bndbox><xmin>10</xmin><ymin>20</ymin><xmax>40</xmax><ymax>60</ymax></bndbox></object></annotation>"
 )
+CSV = f"filename,width,height,class,xmin,ymin,xmax,ymax\np 1.jpg,100,80,{BAT},10,20,40,60"
 LABELME = labelme(shape())
 YAML_NAMES, LINE_NAMES = f"names: {json.dumps(NAMES)}", "\n".join(NAMES)
 
@@ -80,6 +81,14 @@ LAYOUTS = {
         also={"data.yaml": YAML_NAMES, "README.roboflow.txt": "Exported on 1 2 3 4"},
     ),
     "roboflow voc": both(label_split, ("train", "train"), ("valid", "valid"), VOC),
+    "roboflow csv": both(file_split, ("train/_annotations.csv", "train"), ("valid/_annotations.csv", "valid"), CSV),
+    "voc and its csv": both(
+        label_split,
+        ("images/train", "images/train"),
+        ("images/val", "images/val"),
+        VOC,
+        also=dict.fromkeys(["train_labels.csv", "val_labels.csv"], CSV),
+    ),
     "labelme": both(label_split, ("train", "train"), ("val", "val"), LABELME),
     "cvat xml": both(
         file_split,

@@ -4,22 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-import torch
-
 from dino_extend.core.display import logger
 from dino_extend.core.findings import Findings
-from dino_extend.prepare import Experiment, prepare_training
 from dino_extend.prepare.evidence import training_device
 from dino_extend.prepare.input_size import open_size_values
 from dino_extend.prepare.report import raise_on_errors
+from dino_extend.prepare.training import Experiment, prepare_training
 from dino_extend.retention.auto import confirmed
 from dino_extend.retention.disk_cache import Cache
 from dino_extend.retention.strategy import STRATEGIES, Distill
 from dino_extend.retention.teacher import Teacher
 from dino_extend.spec import Spec
-from dino_extend.spec.migration import MODE_KEY, left_open, pin
+from dino_extend.spec.migration import MODE_KEY, UNGROUPED, left_open, pin
 from dino_extend.spec.values import applies, as_typed
-from dino_extend.training.hardware import choose_precision
 
 FORMAT_VERSION = 1
 
@@ -31,9 +28,6 @@ class Plan:
     experiment: Experiment
     reason: str  # for the mode; empty if it was named, or is a stored run's
     defaults: dict[str, Any]  # those of `values` that replace TAO's defaults for this model
-
-    def teacher(self, cache: Cache, device: torch.device, workers: int = 0) -> Teacher:
-        return _teacher(self.experiment, self.spec, cache, device, workers)
 
     def __str__(self) -> str:
         experiment, listed = self.experiment, ", ".join(f"{key}={as_typed(one)}" for key, one in self.defaults.items())
@@ -58,7 +52,7 @@ class Plan:
 def make_plan(given: Spec, stored: Mapping[str, Any], cache: Cache) -> Plan:
     """`stored` has the values of the run that this one resumes. Raises with every problem that validation finds."""
     spec = pin(given, stored, "train")
-    experiment = prepare_training(spec)
+    experiment = prepare_training(spec, as_released=UNGROUPED in stored)
     logger.info("%s", experiment.report.without_errors())
     experiment.report.raise_on_errors()
 
@@ -67,7 +61,7 @@ def make_plan(given: Spec, stored: Mapping[str, Any], cache: Cache) -> Plan:
     spec = pin(spec, sizes, "train")
     experiment = replace(experiment, training_size=spec.preprocessing(experiment.training_size))
     if choice.needs_evidence:
-        teacher = _teacher(experiment, spec, cache, training_device(spec.train))
+        teacher = Teacher(start, spec, experiment.preprocessing, training_device(spec.train), cache)
         choice = confirmed(choice, cast(Distill, retention), teacher)
     spec = pin(spec, {MODE_KEY: choice.mode}, "train")
     retention = STRATEGIES[choice.mode](spec, start, retention.classes, retention.images, retention.is_replay)
@@ -77,9 +71,5 @@ def make_plan(given: Spec, stored: Mapping[str, Any], cache: Cache) -> Plan:
     retention.check_spec(findings)
     raise_on_errors(findings)
     values = left_open(given, {**stored, **sizes, MODE_KEY: choice.mode, **defaults})
+    values |= {UNGROUPED: True} if UNGROUPED in stored else {}
     return Plan(spec, values, replace(experiment, retention=retention), choice.reason, defaults)
-
-
-def _teacher(experiment: Experiment, spec: Spec, cache: Cache, device: torch.device, workers: int = 0) -> Teacher:
-    precision, is_frozen = choose_precision(spec.train.precision, device), not experiment.retention.trains_old_weights
-    return Teacher(experiment.checkpoint, spec, experiment.preprocessing, device, cache, workers, precision, is_frozen)
