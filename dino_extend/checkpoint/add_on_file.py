@@ -47,8 +47,9 @@ class Header:
     classes: tuple[str, ...]
     parts: tuple[AddOnConfig, ...]  # with class ids that count `classes`
     base: BaseRecord
-    thresholds: dict[str, float] = field(default_factory=dict)  # this and the next are as in a checkpoint
+    thresholds: dict[str, float] = field(default_factory=dict)  # this and the rest are as in a checkpoint
     replaces: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    failures: tuple[str, ...] = ()
 
 
 class AddOnFile(NamedTuple):
@@ -73,6 +74,7 @@ def save_add_on(checkpoint: Checkpoint, name: str, path: Path) -> None:
         BaseRecord(metadata.origin or "a model", checkpoint.layout.title, fingerprint, size, metadata.settings),
         {name: metadata.thresholds[name] for name in classes if name in metadata.thresholds},
         {name: metadata.replaces[name] for name in classes if name in metadata.replaces},
+        metadata.failures,
     )
     text = json.dumps({"format_version": FORMAT_VERSION, **_ADAPTER.dump_python(header, mode="json")})
     tensors = {f"{index}.{key}": one.contiguous() for index, (_, own) in enumerate(parts) for key, one in own.items()}
@@ -168,6 +170,7 @@ def _with_file(checkpoint: Checkpoint, file: AddOnFile) -> Checkpoint:
         own,
         thresholds=own.thresholds | header.thresholds,
         replaces=own.replaces | header.replaces,
+        failures=(*own.failures, *header.failures),
         settings=header.base.settings | own.settings if header.base.fingerprint else own.settings,
     )
     name = unused_name(header.parts[0].name, checkpoint)

@@ -57,7 +57,9 @@ def teacher_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None
 
 def build_network(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Network:
     """Without any add-ons, whose classes are then as silent as untrained ones."""
-    return _family(checkpoint).build_detector(with_add_ons(checkpoint, []), model_spec)
+    network = _family(checkpoint).build_detector(with_add_ons(checkpoint, []), model_spec)
+    network.add_nms(at for at, name in enumerate(network.classes) if name in checkpoint.metadata.nms_classes)
+    return network
 
 
 def build_extended(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Extended:
@@ -101,18 +103,23 @@ def _load_add_on(add_on: AddOn, tensors: Mapping[str, Tensor], title: str) -> No
         raise DinoExtendError(f"{title} is damaged: {broken[0]} holds NaN or infinity. Use an earlier file.")
 
 
-def load_tensors(student: Student, tensors: Mapping[str, Tensor], source: str) -> None:
-    """Fill every weight that can train from a checkpoint's tensors, or raise with what does not fit."""
+def load_tensors(
+    student: Student, tensors: Mapping[str, Tensor], source: str, metadata: Metadata | None = None
+) -> None:
+    """Fill every weight that can train, and any calibration, from a checkpoint, or raise with what does not fit."""
     if not isinstance(student, Extended):
         return _family(student).load_tensors(student, tensors, source)
     for index, (_, add_on) in enumerate(student.parts()):
         _load_add_on(add_on, add_on_tensors(tensors, index), source)
+    for index, stored in enumerate(metadata.add_ons if metadata else ()):
+        student.configs[index] = replace(student.configs[index], offsets=stored.offsets)
 
 
 def checkpoint_of(
     student: Student, like: Checkpoint | None, metadata: Metadata, weights: Mapping[str, Tensor] | None = None
 ) -> Checkpoint:
     """The model's weights, or these in their place, in the layout of the checkpoint that it was built from."""
+    metadata = replace(metadata, nms_classes=tuple(student.classes[at] for at in student.query_sets[0].nms_columns))
     if not isinstance(student, Extended):
         return _family(student).checkpoint_of(student, like and with_add_ons(like, []), metadata, weights)
     assert like is not None

@@ -9,6 +9,7 @@ from dino_extend.checkpoint.detector import architecture_of
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.checkpoint.surgery import add_ons_of, drop_rows, trained_part
 from dino_extend.core.classes import display_names
+from dino_extend.models.add_ons.config import AddOnConfig
 from dino_extend.spec import ModelSpec
 
 
@@ -26,7 +27,7 @@ def identical_classes(old: Checkpoint, new: Checkpoint, model_spec: ModelSpec | 
     same = set(range(old_base.num_classes))
     for was, old_tensors in add_ons_of(old):
         for now, tensors in add_ons_of(new):
-            if (was.head, was.input_size) == (now.head, now.input_size) and _equal(old_tensors, tensors):
+            if _settings(was) == _settings(now) and _equal(old_tensors, tensors):
                 same.update(each for each in was.columns if was.outputs_of(each) == now.outputs_of(each))
     # What a class replaces depends on that class's own outputs.
     pairs = [
@@ -37,6 +38,10 @@ def identical_classes(old: Checkpoint, new: Checkpoint, model_spec: ModelSpec | 
         label for name, label in pairs[0] | pairs[1] if (name, label) not in pairs[0] & pairs[1] or name not in kept
     }
     return {each for each in same if old.metadata.classes[each] in (None, names[each]) and names[each] not in changed}
+
+
+def _settings(config: AddOnConfig) -> tuple[object, ...]:
+    return config.head, config.input_size.size_text, config.offsets
 
 
 def _equal(old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> bool:

@@ -20,7 +20,7 @@ FORMAT_VERSION = 4
 # The version that added each field. A file is written in the lowest that holds it, so that older releases open it.
 _ADDED_IN = {"backbone": 2, "add_ons": 4, "replaces": 4}
 # Written only if set. The model is whole without them, so older releases skip them.
-_OPTIONAL = ("thresholds", "published_preprocessing", "origin")
+_OPTIONAL = ("thresholds", "published_preprocessing", "origin", "failures", "nms_classes")
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Metadata:
     thresholds: dict[str, float] = field(default_factory=dict)  # by class name: the scores that the report suggests
     published_preprocessing: Preprocessing | None = None  # the weights' own, if `remap` has changed the size
     origin: str | None = None  # the hub id or the file name of the base
+    failures: tuple[str, ...] = ()  # what training's verdict found wrong
+    nms_classes: tuple[str, ...] = ()  # those of the base whose duplicates post-processing removes
 
     @property
     def add_on_ids(self) -> list[int]:
@@ -52,7 +54,8 @@ class Metadata:
         thresholds = {name: self.thresholds[was] for was, name in now.items() if was in self.thresholds}
         left = {was: tuple(now[other] for other in others if other in now) for was, others in self.replaces.items()}
         replaces = {now[was]: others for was, others in left.items() if was in now and others}
-        return replace(self, classes=classes, thresholds=thresholds, replaces=replaces)
+        nms = tuple(now[was] for was in self.nms_classes if was in now)
+        return replace(self, classes=classes, thresholds=thresholds, replaces=replaces, nms_classes=nms)
 
     def to_stored(self) -> dict[str, Any]:
         """Plain values, which both `torch.load(weights_only=True)` and JSON take."""

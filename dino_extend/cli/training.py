@@ -17,8 +17,10 @@ def demo(
 
 
 def train(spec: SpecPath, overrides: Overrides = None, add_ons: AddOns = None) -> None:
-    """Train, or resume from the latest checkpoint."""
-    print(dino_extend.train(spec, overrides or (), add_ons=add_ons or ()))
+    """Train or resume; exit 1 if a class is lost or not learnt."""
+    result = dino_extend.train(spec, overrides or (), add_ons=add_ons or ())
+    print(result)
+    raise Exit(0 if result.ok else 1)
 
 
 def tune(spec: SpecPath, overrides: Overrides = None) -> None:

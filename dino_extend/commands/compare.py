@@ -128,7 +128,13 @@ def _compare(old: tasks.Opened, new: tasks.Opened, spec: Spec, is_forced: bool) 
     comparison = compare_detections(data.images, data.classes, before, after, old_ids, removed_ids=removed_ids)
     are_checkpoints = isinstance(old, Checkpoint) and isinstance(new, Checkpoint)
     same = identical_classes(old, new, spec.model) if are_checkpoints else set()  # type: ignore[arg-type]
-    return replace(comparison, input_sizes=(old_size, new_size), same_weights=same)
+    return replace(
+        comparison,
+        input_sizes=(old_size, new_size),
+        same_weights=same,
+        leaked=data.leaked,
+        measures_seen=data.measures_seen,
+    )
 
 
 def _named_after(checkpoint: tasks.Opened, other: tasks.Opened) -> tasks.Opened:

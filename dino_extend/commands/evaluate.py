@@ -12,6 +12,7 @@ from dino_extend.core.files import StatusLog, atomic_write, write_json
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.progress import with_progress, working
 from dino_extend.deploy import tasks
+from dino_extend.evaluation.comparison import leak_note, leaks_json
 from dino_extend.evaluation.metrics import Scores, score
 from dino_extend.evaluation.predict import predict
 from dino_extend.prepare.evaluation import LabelledImages, without_leaks
@@ -27,6 +28,7 @@ class EvaluateResult(Displayed):
     results_file: Path
     detections_file: Path
     preprocessing: Preprocessing | None = None  # as the model saw the images
+    leak_note: str = ""  # on images that training saw too
 
     @property
     def mAP(self) -> float | None:
@@ -38,7 +40,7 @@ class EvaluateResult(Displayed):
 
     def _paragraphs(self) -> list[object]:
         size = f"Input size: {self.preprocessing.size_text}\n" if self.preprocessing else ""
-        return [self.scores, f"{size}Metrics: {self.results_file}\nDetections: {self.detections_file}"]
+        return [self.scores, self.leak_note, f"{size}Metrics: {self.results_file}\nDetections: {self.detections_file}"]
 
 
 @working("Evaluating")
@@ -77,9 +79,11 @@ def evaluate(spec: SpecSource, overrides: Sequence[str] = (), *, add_ons: AddOns
         _write_coco_results(detections_file, data, found, list(scores.listed()))
         heading = {"format_version": FORMAT_VERSION, "images": len(found), "input_size": preprocessing.size_json()}
         heading |= spec.evaluate.model_dump(include={"half", "nms_iou", "tile_size", "tile_overlap"})
-        write_json(results_file, heading | scores.to_json())
+        write_json(results_file, heading | leaks_json(data.leaked, data.measures_seen) | scores.to_json())
         status.write(kpi={"test_mAP": scores.mAP, "test_mAP50": scores.mAP50})
-    return EvaluateResult(scores, results_file, detections_file, preprocessing)
+    return EvaluateResult(
+        scores, results_file, detections_file, preprocessing, leak_note(data.leaked, data.measures_seen)
+    )
 
 
 def _write_coco_results(path: Path, data: LabelledImages, found: list[Detections], class_ids: list[int]) -> None:

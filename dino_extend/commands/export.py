@@ -40,6 +40,7 @@ class ExportResult(Displayed):
     input_size: tuple[int, int]  # width, height
     checks: Checks
     size_reason: str = ""  # why the input has that size
+    failures: tuple[str, ...] = ()  # what training's verdict found wrong with the model
 
     @property
     def onnx_file(self) -> Path:
@@ -50,7 +51,12 @@ class ExportResult(Displayed):
         table = Table(["File", "Path"], list(zip(_FILE_TITLES, astuple(self.files), strict=True)))
         reason = f" ({self.size_reason})" if self.size_reason else ""
         summary = f"Input: {width} x {height}{reason}\nClasses: {short_list(self.classes)}\n{self.checks}"
-        return [summary, table, advice_for(len(self.classes))]
+        return [
+            summary,
+            table,
+            advice_for(len(self.classes)),
+            *(f"Training's verdict: {each}" for each in self.failures),
+        ]
 
 
 @working("Exporting")
@@ -153,7 +159,7 @@ def _export(spec: Spec, checkpoint: Checkpoint, samples: Samples, files: ExportF
     if files.engine.exists():
         warn(f"{files.engine} was built from an earlier export, and DeepStream would use it. Build it again.")
     write_together({files.onnx: model.SerializeToString()} | {path: text.encode() for path, text in texts.items()})
-    return ExportResult(files, metadata.classes, size, checks, reason)
+    return ExportResult(files, metadata.classes, size, checks, reason, checkpoint.metadata.failures)
 
 
 def _input_size(spec: Spec, checkpoint: Checkpoint, trained: Preprocessing, image: Size | None) -> tuple[Size, str]:

@@ -1,7 +1,7 @@
 """`dino-extend train`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from textwrap import fill
 from typing import Any
@@ -18,6 +18,7 @@ from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.progress import working
 from dino_extend.evaluation.comparison import Comparison, size_note
 from dino_extend.evaluation.held_out import HeldOut
+from dino_extend.evaluation.learning import Learning
 from dino_extend.evaluation.report import gains_and_losses, write_report
 from dino_extend.evaluation.verdict import Verdict
 from dino_extend.retention.pseudo_labels import write_coco
@@ -50,6 +51,13 @@ class TrainResult(Displayed):
     framework: str = "TAO"  # that the starting model came from
     weights: Path | None = None  # those of `checkpoint`, without the training state
     add_ons: tuple[Path, ...] = ()  # the file of each add-on that trained, the newest last
+    learning: Learning | None = None  # None without a new class
+    failures: tuple[str, ...] = ()  # why `ok` is false
+
+    @property
+    def ok(self) -> bool:
+        """False if old classes were lost, or a new one was not learnt."""
+        return not self.failures
 
     @property
     def add_on(self) -> Path | None:
@@ -71,7 +79,7 @@ class TrainResult(Displayed):
         }
         lines = [f"{name}: {path}" for name, path in files.items() if path]
         size = fill(size_note(*self.input_sizes), 100) if self.input_sizes else ""
-        evidence = [self.comparison] if self.comparison else [self.verdict, size, self.held_out]
+        evidence = [self.comparison] if self.comparison else [self.verdict, self.learning, size, self.held_out]
         mode = [_mode_note(self.mode, self.framework)] if self.mode else []
         return [*evidence, "\n".join(mode + lines)]
 
@@ -93,7 +101,8 @@ def train(spec: SpecSource, overrides: Sequence[str] = (), *, add_ons: AddOnsSou
     Returns:
         The paths `.weights`, `.add_on`, `.checkpoint` (the weights with the training state), `.best_checkpoint` and
         `.report`, the before-and-after `.comparison`, and the `.verdict`, whose `.status` says whether the old classes
-        were `kept`, `lost` or `not verified`.
+        were `kept`, had a `small loss`, were `lost` or are `not verified`. `.learning` says the same of the new
+        classes, and `.ok` is false if either went wrong.
     """
     given = load_spec(spec, with_paths(overrides, "train.add_ons", as_paths(add_ons)), task="train")
     folder = RunFolder(given.task_dir("train"))
@@ -160,11 +169,13 @@ class _Claim(Callback):
 @working("Finishing")
 def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder, resumed_from: Path | None) -> TrainResult:
     data, report = module.data, None
-    if data.experiment.val and not module.is_validated:  # the last epoch fell between validations, or none was left
+    # The last epoch fell between validations, none was left, or calibration has changed which labels are replaced.
+    if data.experiment.val and (not module.is_validated or data.spec.model.class_replaces):
         trainer.validate(module, data, verbose=False)
         if trainer.is_global_zero:
-            folder.store_thresholds(module.validation.thresholds, trainer.global_step)
+            folder.store_validation(module.to_checkpoint().metadata, trainer.global_step)
     retention, evidence, trained = data.retention, final_comparison(module), module.to_checkpoint()
+    trained = replace(trained, metadata=replace(trained.metadata, failures=tuple(evidence.failures)))
     learnt = [config for config in trained.metadata.add_ons if config.columns[0] not in retention.old_ids]
     add_ons = {config.name: folder.path / f"{file_stem([config.name])}{SUFFIX}" for config in learnt}
     model_folder = folder.path / MODEL_FOLDER if trained.layout.has_folder_form and not learnt else None
@@ -200,6 +211,8 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder, resumed_fro
         model_folder=model_folder,
         framework=trained.layout.framework,
         weights=folder.final,
+        learning=evidence.learning,
+        failures=trained.metadata.failures,
         add_ons=tuple(add_ons.values()),
     )
 

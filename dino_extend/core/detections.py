@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dino_extend.core.boxes import penalise_duplicates
+
 FILLER_LOGIT = -50.0  # for a class that a query does not predict; finite in every precision
 
 
@@ -22,6 +24,11 @@ class QuerySet:
 
     size: int
     columns: tuple[int, ...]
+    nms_columns: tuple[int, ...] = ()  # those whose duplicates are still in the logits
+
+    def renumbered(self, new_ids: Sequence[int]) -> "QuerySet":
+        columns, nms_columns = (tuple(new_ids[old] for old in each) for each in (self.columns, self.nms_columns))
+        return QuerySet(self.size, columns, nms_columns)
 
 
 def widen(logits: Tensor, class_ids: Sequence[int], num_classes: int) -> Tensor:
@@ -34,7 +41,7 @@ def widen(logits: Tensor, class_ids: Sequence[int], num_classes: int) -> Tensor:
 
 
 def select_top(output: DetectorOutput, query_sets: Sequence[QuerySet], count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Scores (B, K), labels (B, K) and corner boxes (B, K, 4) in 0..1, best first, with no NMS.
+    """Scores (B, K), labels (B, K) and corner boxes (B, K, 4) in 0..1, best first.
 
     Each query set gives its own top `count`, so an add-on never crowds out older classes.
     """
@@ -42,7 +49,12 @@ def select_top(output: DetectorOutput, query_sets: Sequence[QuerySet], count: in
 
     chosen, start = [], 0
     for each in query_sets:
-        scores = output.pred_logits[:, start : start + each.size, list(each.columns)].float().sigmoid().flatten(1)
+        logits, own_boxes = (part[:, start : start + each.size].float() for part in output)
+        if nms := list(each.nms_columns):
+            logits = logits.index_copy(
+                2, logits.new_tensor(nms).long(), penalise_duplicates(logits[..., nms], own_boxes)
+            )
+        scores = logits[..., list(each.columns)].sigmoid().flatten(1)
         scores, pairs = scores.topk(min(count, scores.shape[1]))
         width = len(each.columns)
         chosen.append((scores, pairs.new_tensor(each.columns)[pairs % width], start + pairs // width))
@@ -94,6 +106,12 @@ class Detections:
 
     def of_classes(self, class_ids: Sequence[int]) -> Self:
         return self[np.isin(self.labels, class_ids)]
+
+    def shifted(self, by_class: Mapping[int, float]) -> Self:
+        """With these added to the classes' logits."""
+        factors = np.exp([by_class.get(label, 0) for label in self.labels.tolist()])
+        scores = np.where(factors == 1, self.scores, self.scores * factors / (1 + self.scores * (factors - 1)))
+        return replace(self, scores=scores.astype(np.float32))[np.argsort(-scores, kind="stable")]
 
     def renumbered(self, mapping: Mapping[int, int]) -> "Detections":
         """In another model's class ids, without the classes that `mapping` lacks."""

@@ -95,7 +95,7 @@ def describe(detector: "Detector", preprocessing: Preprocessing, fingerprint: st
 
 def query_sets_of(detector: "Detector", shift: int = 0) -> tuple[QuerySet, ...]:
     """Class i is in column i + `shift`."""
-    return tuple(QuerySet(each.size, tuple(column + shift for column in each.columns)) for each in detector.query_sets)
+    return tuple(each.renumbered(range(shift, shift + len(detector.classes))) for each in detector.query_sets)
 
 
 def read_metadata(properties: Mapping[str, str], source: object = "The ONNX file") -> ExportMetadata | None:

@@ -75,9 +75,9 @@ def bootstrap(image_count: int, before: Mapping[int, Matches], after: Mapping[in
     """Percentile intervals of `after` less `before`, which are by class id and share every resample.
 
     A class that `before` lacks is new, and its change is its AP. As in mAP, a resample leaves out the classes of which
-    it has no boxes.
+    it has no boxes. Boxes that all lie in one image give no interval.
     """
-    if not after:
+    if not after or image_count < 2:
         return Intervals({}, None, None)
     then, now = (
         {class_id: WeightedAp(matches, image_count) for class_id, matches in side.items()} for side in (before, after)
@@ -90,9 +90,13 @@ def bootstrap(image_count: int, before: Mapping[int, Matches], after: Mapping[in
         ]
     )
     is_old = np.array([class_id in then for class_id in now])
-    per_class = {class_id: _interval(row[None]) for class_id, row in zip(now, changes, strict=True)}
-    measured = {class_id: interval for class_id, interval in per_class.items() if interval}
-    return Intervals(measured, _interval(changes[is_old]), _interval(changes[~is_old]))
+    owners = [set(matches.box_owners.tolist()) for matches in after.values()]
+
+    def interval(chosen: np.ndarray) -> Interval | None:
+        return _interval(changes[chosen]) if len(set().union(*(owners[at] for at in chosen))) > 1 else None
+
+    per_class = {class_id: found for at, class_id in enumerate(now) if (found := interval(np.array([at])))}
+    return Intervals(per_class, interval(np.flatnonzero(is_old)), interval(np.flatnonzero(~is_old)))
 
 
 def resamples(image_count: int, chunk: int) -> Iterator[np.ndarray]:

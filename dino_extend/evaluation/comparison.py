@@ -5,11 +5,15 @@ import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from textwrap import fill
 from typing import Any, Literal
 
+from dino_extend.core.classes import short_list
 from dino_extend.core.detections import Detections
 from dino_extend.core.display import SHORT_ROWS, Displayed, Table
+from dino_extend.core.files import printable
+from dino_extend.core.findings import counted
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.image_set import ImageSet
 from dino_extend.evaluation.agreement import CONFIDENT, SURVIVING, Agreement, agreement
@@ -17,8 +21,10 @@ from dino_extend.evaluation.agreement import survivors as survivors
 from dino_extend.evaluation.bootstrap import CONFIDENCE, RESAMPLES, SEED, Interval, Intervals, bootstrap
 from dino_extend.evaluation.double_labels import DoubleLabel, find_double_labels
 from dino_extend.evaluation.held_out import HeldOut
+from dino_extend.evaluation.learning import Learning, judge_learning
 from dino_extend.evaluation.metrics import ClassScore, mean_of_measured, points, score
-from dino_extend.evaluation.verdict import SPEC_ADVICE, Advice, Verdict, judge
+from dino_extend.evaluation.thresholds import suggested_threshold
+from dino_extend.evaluation.verdict import DEFAULT_THRESHOLD, SPEC_ADVICE, Advice, Status, Verdict, judge
 
 FORMAT_VERSION = 1
 SHOWN_CLASSES = 12  # longer lists are cut short or folded away
@@ -57,10 +63,11 @@ class ClassChange:
             return "points of AP"
         return "points, since the class is gone" if self.status == "removed" else "points of agreement"
 
-    @property
+    @cached_property
     def threshold(self) -> float | None:
-        """The score with the best F1, rounded down so that it keeps the detection that set it."""
-        return None if self.after.best_f1 is None else int(self.after.best_f1.threshold * 1000) / 1000
+        """None without enough evidence."""
+        suggested = self.after.matches and suggested_threshold(self.after.matches)
+        return round(suggested, 4) if suggested else None
 
     def cells(self, interval: Interval | None = None) -> list[str]:
         """Its row of the table."""
@@ -95,6 +102,8 @@ class Comparison(Displayed):
     input_sizes: tuple[Preprocessing, Preprocessing] | None = None  # before and after
     same_weights: Collection[int] = ()  # the ids of the classes whose outputs cannot differ on the same input
     held_out: HeldOut | None = field(default=None, repr=False)
+    leaked: Sequence[Path] = field(default=(), repr=False)  # images that training saw, which are left out
+    measures_seen: bool = False  # training saw them all, so they are not
     advice: Advice = field(default=SPEC_ADVICE, repr=False)
 
     def recorded_at(self, epoch: int) -> "Comparison":
@@ -115,6 +124,23 @@ class Comparison(Displayed):
         """Whether the old classes were kept; None if there are none."""
         return judge(self) if self.old else None
 
+    @cached_property
+    def learning(self) -> Learning | None:
+        """Whether the new classes were learnt; None if there are none."""
+        return judge_learning(self) if self.new else None
+
+    @property
+    def failures(self) -> list[str]:
+        """A line if old classes were lost, and one if a new class was not learnt."""
+        verdict, learning = self.verdict, self.learning
+        lost = [verdict] if verdict and verdict.status is Status.LOST else []
+        failed: list[Verdict | Learning] = [*lost, *([learning] if learning and learning.failed else [])]
+        return [f"{each.headline}. {each.reasons[0]}" for each in failed]
+
+    @property
+    def leak_note(self) -> str:
+        return leak_note(self.leaked, self.measures_seen)
+
     @property
     def identical_ids(self) -> Collection[int]:
         return self.same_weights if self.input_sizes and self.input_sizes[0] == self.input_sizes[1] else ()
@@ -126,9 +152,7 @@ class Comparison(Displayed):
     @cached_property
     def double_labels(self) -> list[DoubleLabel]:
         """Only an add-on can replace a label, so they are looked for only beside a frozen base."""
-        thresholds = {
-            one.class_id: one.threshold for one in self.new if one.threshold is not None and self.same_weights
-        }
+        thresholds = {one.class_id: one.threshold or DEFAULT_THRESHOLD for one in self.new if self.same_weights}
         return find_double_labels(self.images, self.classes, self.after, thresholds, [one.class_id for one in self.old])
 
     @property
@@ -199,7 +223,9 @@ class Comparison(Displayed):
         return {
             "format_version": FORMAT_VERSION,
             "verdict": verdict and verdict.to_json(),
+            "learning": self.learning and self.learning.to_json(),
             "images": len(self.images),
+            **leaks_json(self.leaked, self.measures_seen),
             **self.means(),
             "old_mAP_change_interval_points": _bounds(intervals.old_mean),
             "new_mAP_interval_points": _bounds(intervals.new_mean),
@@ -223,6 +249,8 @@ class Comparison(Displayed):
     def _paragraphs(self) -> list[object]:
         return [
             self.verdict,
+            self.learning,
+            fill(self.leak_note, 100),
             self._accuracy(),
             fill(self.size_note, 100),
             self.double_label_note,
@@ -282,6 +310,17 @@ def interval_text(interval: Interval | None, is_change: bool = True) -> str:
 
 def _bounds(interval: Interval | None) -> list[float] | None:
     return list(interval) if interval else None
+
+
+def leak_note(leaked: Sequence[Path], measures_seen: bool) -> str:
+    if measures_seen:
+        return "Every one of these images is also a training image, or a copy of one, so the metrics flatter."
+    names = short_list([printable(path.name) for path in leaked], 3)
+    return f"Left out, as copies of training images: {counted(len(leaked), 'image')} ({names})." if leaked else ""
+
+
+def leaks_json(leaked: Sequence[Path], measures_seen: bool) -> dict[str, Any]:
+    return {"leaked_images": [printable(path) for path in leaked], "measured_on_training_images": measures_seen}
 
 
 def size_note(before: Preprocessing, after: Preprocessing) -> str:

@@ -9,8 +9,8 @@ import numpy as np
 from dino_extend.core.detections import Detections
 from dino_extend.data.image_set import ImageSet
 from dino_extend.evaluation.metrics import SAME_OBJECT_IOU, match, overlaps
+from dino_extend.evaluation.verdict import DEFAULT_THRESHOLD
 
-SHOWN_SCORE = 0.5  # the default of `predict`
 MIN_OBJECTS = 2
 
 
@@ -36,7 +36,7 @@ def find_double_labels(
     also: dict[int, Counter[str]] = {class_id: Counter() for class_id in thresholds}
     for index, found in enumerate(detections):
         boxes, class_ids = images.boxes[images.span(index)], images.class_ids[images.span(index)]
-        old = found.of_classes(list(old_ids)).above(SHOWN_SCORE)
+        old = found.of_classes(list(old_ids)).above(DEFAULT_THRESHOLD)
         for class_id in set(class_ids.tolist()).intersection(thresholds):
             new = found.of_classes([class_id]).above(thresholds[class_id])
             partners = match(new, boxes[class_ids == class_id])

@@ -1,4 +1,4 @@
-"""The verdict on the old classes: kept, lost or not verified. docs/evaluation.md gives the rule and its reasons."""
+"""The verdict on the old classes. docs/evaluation.md gives the rule and its reasons."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +22,10 @@ MEAN_TOLERANCE = 2.0
 MAX_DOUBT = 15.0  # an interval that reaches down to such a loss verifies nothing
 
 MIN_OBJECTS = 5  # boxes, or confident detections
+MIN_TEACHER_AP = 25.0  # below this the starting model hardly works on these images, which then verify nothing
+DEFAULT_THRESHOLD = 0.5  # of `predict` and DeepStream
+# Fewer missing detections than these may all have been the starting model's false positives.
+MIN_LOST_IN_REPLAY, MIN_LOST_ELSEWHERE = 10, 20
 WIPED_OUT_SHARE = 0.1  # of a class's AP; this is a loss however few the boxes are
 KEPT_AGREEMENT = 0.9
 LOST_AGREEMENT = 0.7
@@ -29,9 +33,10 @@ MAX_ADDED_SHARE = 0.5  # a model that fires everywhere would reproduce every det
 SHOWN_REASONS = 6
 
 IDENTICAL = "identical to the starting model's, as the weights and the preprocessing are the same"
+SEEN = "training saw every validation image"
 HOW_TO_RESIZE = "The input size changed, which alone can cause this: try the old size first."
 
-Basis = Literal["identical outputs", "AP", "held-out agreement", "validation agreement", "removed", "none"]
+Basis = Literal["identical outputs", "AP", "scores", "held-out agreement", "validation agreement", "removed", "none"]
 
 
 class Advice(NamedTuple):
@@ -60,6 +65,7 @@ class Status(StrEnum):
 
     LOST = "lost"
     NOT_VERIFIED = "not verified"
+    SMALL_LOSS = "small loss"
     KEPT = "kept"
 
 
@@ -95,12 +101,12 @@ class Verdict(Displayed):
         }
 
     def _paragraphs(self) -> list[object]:
-        lines = (
-            fill(text, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
-            for text in (*self.reasons, self.advice)
-            if text
-        )
-        return ["\n".join([self.headline, *lines])]
+        return [block(self.headline, [*self.reasons, self.advice])]
+
+
+def block(headline: str, texts: Sequence[str]) -> str:
+    lines = (fill(text, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False) for text in texts)
+    return "\n".join([headline, *filter(None, lines)])
 
 
 def judge(comparison: "Comparison") -> Verdict:
@@ -115,8 +121,10 @@ def judge(comparison: "Comparison") -> Verdict:
     status = next(status for status in Status if any(entry.status is status for entry in entries))
     if status is Status.KEPT:
         return Verdict(status, _why_kept(classes, mean), "", per_class)
-    lost, unsure = ([one for one in entries if one.status is kind] for kind in (Status.LOST, Status.NOT_VERIFIED))
-    reasons = _lines(lost) + _lines(unsure, "Not verified: " if lost else "")
+    reasons = []
+    for kind in (Status.LOST, Status.NOT_VERIFIED, Status.SMALL_LOSS):
+        prefix = "" if kind is status else f"{kind.capitalize()}: "
+        reasons += _lines([one for one in entries if one.status is kind], prefix)
     return Verdict(status, reasons, _advice(status, classes, comparison), per_class)
 
 
@@ -130,15 +138,18 @@ def _judge_class(change: "ClassChange", comparison: "Comparison") -> ClassVerdic
 
     before, after, gap = change.before.ap, change.after.ap, "no validation boxes"
     if before is not None and after is not None:
-        interval = comparison.intervals.per_class[change.class_id]
+        interval = comparison.intervals.per_class.get(change.class_id)
         if 100 * (before - after) > CLASS_TOLERANCE and after <= WIPED_OUT_SHARE * before:
             return ClassVerdict(name, Status.LOST, "AP", _ap_text(before, after, interval))
-        if boxes < MIN_OBJECTS:
-            gap = f"fewer than {MIN_OBJECTS} validation boxes"
-        elif 100 * before <= CLASS_TOLERANCE:
-            gap = f"at most {CLASS_TOLERANCE:g} AP to begin with, so a loss could not show"
+        if boxes < MIN_OBJECTS or interval is None:
+            gap = f"fewer than {MIN_OBJECTS} validation boxes" if boxes < MIN_OBJECTS else "boxes in one image only"
         else:
-            return _by_ap(name, before, after, interval, CLASS_TOLERANCE)
+            by_ap = _by_ap(name, before, after, interval, CLASS_TOLERANCE)
+            if lost := by_ap if by_ap.status is Status.LOST else _by_scores(change):
+                return lost
+            if 100 * before >= MIN_TEACHER_AP and not comparison.measures_seen:
+                return by_ap
+            gap = SEEN if comparison.measures_seen else f"under {MIN_TEACHER_AP:g} AP on these images to begin with"
 
     if comparison.held_out:
         held_out = comparison.held_out.old[change.class_id]
@@ -151,10 +162,22 @@ def _judge_class(change: "ClassChange", comparison: "Comparison") -> ClassVerdic
 
     # These images may be of another domain, where the old model's detections are false positives that training
     # turned into targets. Agreeing with those verifies nothing.
-    if change.agreement and _is_lost(change.agreement):
+    if change.agreement and _is_lost(change.agreement, MIN_LOST_ELSEWHERE):
         detail = f"{_agreement_text(change.agreement, 'validation')}, though with no labels some may be its mistakes"
         return ClassVerdict(name, Status.LOST, "validation agreement", detail)
     return ClassVerdict(name, Status.NOT_VERIFIED, "none", gap)
+
+
+def _by_scores(change: "ClassChange") -> ClassVerdict | None:
+    """AP knows only the ranking, and misses scores that have sunk under the threshold in use."""
+    before, after = (
+        int((each.hits[0] & (each.scores >= DEFAULT_THRESHOLD)).sum()) if each else 0
+        for each in (change.before.matches, change.after.matches)
+    )
+    if not before or not _is_lost(Agreement(before, after), MIN_OBJECTS):
+        return None
+    detail = f"the scores fell, so that {after} objects are found at {DEFAULT_THRESHOLD} where {before} were"
+    return ClassVerdict(change.name, Status.LOST, "scores", detail)
 
 
 def _judge_mean(comparison: "Comparison") -> ClassVerdict | None:
@@ -171,7 +194,7 @@ def _by_ap(name: str, before: float, after: float, interval: Interval, tolerance
     detail, status = _ap_text(before, after, interval), Status.NOT_VERIFIED
     if 100 * (before - after) <= tolerance:
         if interval.low >= -MAX_DOUBT:
-            return ClassVerdict(name, Status.KEPT, "AP", detail)
+            return ClassVerdict(name, Status.SMALL_LOSS if interval.high < 0 else Status.KEPT, "AP", detail)
         detail += ", which leaves room for a large loss"
     elif interval.high < 0:
         detail, status = f"{detail}, over the tolerance of {tolerance:g}", Status.LOST
@@ -182,7 +205,7 @@ def _by_ap(name: str, before: float, after: float, interval: Interval, tolerance
 
 def _by_held_out(entry: OldClass, found: Agreement) -> ClassVerdict:
     detail, status = _agreement_text(found, "held-out replay"), Status.NOT_VERIFIED
-    if _is_lost(found):
+    if _is_lost(found, MIN_LOST_IN_REPLAY):
         status = Status.LOST
     elif found.share < KEPT_AGREEMENT:
         detail += f", where {KEPT_AGREEMENT:.0%} is needed"
@@ -193,13 +216,13 @@ def _by_held_out(entry: OldClass, found: Agreement) -> ClassVerdict:
     return ClassVerdict(entry.name, status, "held-out agreement", detail)
 
 
-def _is_lost(found: Agreement) -> bool:
-    return found.share < LOST_AGREEMENT and found.confident - found.survived >= MIN_OBJECTS
+def _is_lost(found: Agreement, at_least: int) -> bool:
+    return found.share < LOST_AGREEMENT and found.confident - found.survived >= at_least
 
 
-def _ap_text(before: float, after: float, interval: Interval) -> str:
-    change = f"{100 * (after - before):+z.1f}"
-    return f"AP {points(before)} to {points(after)} ({change}; {CONFIDENCE:.0%} interval {interval})"
+def _ap_text(before: float, after: float, interval: Interval | None) -> str:
+    spread = f"; {CONFIDENCE:.0%} interval {interval}" if interval else ""
+    return f"AP {points(before)} to {points(after)} ({100 * (after - before):+z.1f}{spread})"
 
 
 def _agreement_text(found: Agreement, kind: str) -> str:
@@ -236,7 +259,7 @@ def _why_kept(classes: Sequence[ClassVerdict], mean: ClassVerdict | None) -> lis
 
 def _advice(status: Status, classes: Sequence[ClassVerdict], comparison: "Comparison") -> str:
     to_verify, to_settle, to_keep = comparison.advice
-    if status is Status.LOST:
+    if status in (Status.LOST, Status.SMALL_LOSS):
         return f"{HOW_TO_RESIZE} {to_keep}" if comparison.sizes_differ else to_keep
     unsure = [entry for entry in classes if entry.status is Status.NOT_VERIFIED]
     # Replay images do not help where AP is measured but in doubt, since labels come first.

@@ -48,7 +48,7 @@ class Extended(Student):
         self.configs, self.classes, self.replaces = [config for config, _ in add_ons], list(classes), dict(replaces)
         own_sets = [QuerySet(add_on.num_queries, config.columns) for config, add_on in add_ons]
         base_ids = sorted(set(range(len(classes))).difference(*(each.columns for each in own_sets)))
-        self.query_sets = (QuerySet(base.query_sets[0].size, tuple(base_ids)), *own_sets)
+        self.query_sets = (base.query_sets[0].renumbered(base_ids), *own_sets)
         self._base_size = preprocessing.size_text
         self._memo: Memo | None = None
 
@@ -61,6 +61,9 @@ class Extended(Student):
     def outputs_within(self, images: Tensor, margin: float) -> list[DetectorOutput]:
         outputs = self._separate_outputs(images, None)
         return [self._joined(outputs, slack) for slack in (0, margin, -margin)]
+
+    def shift_logits(self, by_class: Mapping[int, float]) -> None:
+        self.configs = [config.shifted(by_class) for config in self.configs]
 
     @contextmanager
     def caching(self, memo: Memo) -> Iterator[None]:
@@ -144,7 +147,8 @@ class Extended(Student):
 
 
 def _by_class(logits: Tensor, config: AddOnConfig) -> Tensor:
-    """One column for each of `config.columns`. A class that several outputs were merged into takes their highest."""
+    """Calibrated, with a column for each of `config.columns`. Merged classes take their highest logit."""
+    logits = logits + logits.new_tensor(config.offsets) if config.offsets else logits
     if config.class_ids == config.columns:
         return logits
     return torch.stack([logits[..., config.outputs_of(class_id)].amax(-1) for class_id in config.columns], dim=-1)

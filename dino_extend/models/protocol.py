@@ -1,9 +1,9 @@
 """What the rest of the package knows of a model: a `Detector` runs, a `Student` trains, and a `Base` takes add-ons."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol, Self
 
 import torch
@@ -144,6 +144,11 @@ class Network(Base, Student):
     """A detector whose own weights can train, in `distill` and `off`. Each family implements this."""
 
     backbone: nn.Module
+
+    def add_nms(self, class_ids: Iterable[int]) -> None:
+        """To `select`. It cannot be in the weights, which the family's own framework must load."""
+        (queries,) = self.query_sets
+        self.query_sets = (replace(queries, nms_columns=tuple(sorted({*queries.nms_columns, *class_ids}))),)
 
     @abstractmethod
     def shift_class_bias(self, class_ids: Sequence[int], final: float, proposal: float) -> None:

@@ -31,6 +31,8 @@ def final_comparison(module: DinoModule) -> Comparison:
         comparison,
         input_sizes=(experiment.baseline_preprocessing, experiment.preprocessing),
         same_weights=identical_classes(start, module.to_checkpoint(), data.spec.model) if start else set(),
+        leaked=experiment.leaked,
+        measures_seen=experiment.measures_seen,
         held_out=_check_held_out(module, comparison) if comparison.old and experiment.held_out else None,
     )
 

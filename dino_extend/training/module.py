@@ -226,7 +226,7 @@ class DinoModule(LightningModule):
         if self.trainer.sanity_checking:
             return
         epochs_done = self.current_epoch + (self.trainer.state.fn == "fit")
-        for name, value in self.validation.score_pass(epochs_done, self.trainer.global_step).items():
+        for name, value in self.validation.score_pass(epochs_done, self.trainer.global_step, self.detector).items():
             self.log(name, value, prog_bar=name == "val_mAP", batch_size=1)
 
     def to_checkpoint(self) -> Checkpoint:
@@ -281,8 +281,11 @@ class DinoModule(LightningModule):
             callbacks[:] = [*self.own_callbacks, *(callback for callback in callbacks if callback not in stale)]
         saved = self.to_checkpoint()
         weights = checkpoint[saved.layout.weights_key].items()
-        load_tensors(self.detector, {key.removeprefix(saved.prefix): value for key, value in weights}, "The checkpoint")
-        self.validation.resume(run.get("history", []), checkpoint.get(METADATA_KEY, {}).get("thresholds", {}))
+        metadata = Metadata.from_stored(checkpoint[METADATA_KEY], "The checkpoint")
+        load_tensors(
+            self.detector, {key.removeprefix(saved.prefix): value for key, value in weights}, "The checkpoint", metadata
+        )
+        self.validation.resume(run.get("history", []), metadata.thresholds)
         self._averaging.resume(run.get("average", {}))
         self._refit.resume(run.get("before_refit", {}))
         checkpoint["state_dict"] = self.state_dict()

@@ -15,7 +15,7 @@ from pytorch_lightning.plugins import CheckpointIO
 from pytorch_lightning.utilities import move_data_to_device
 
 from dino_extend.checkpoint.files import read_file
-from dino_extend.checkpoint.metadata import METADATA_KEY
+from dino_extend.checkpoint.metadata import METADATA_KEY, Metadata
 from dino_extend.checkpoint.store import Checkpoint, file_contents, save_contents
 from dino_extend.core.batch import Batch
 from dino_extend.core.display import is_main_process, notice, warn
@@ -131,12 +131,12 @@ class RunFolder:
         for stale in self._numbered()[::-1][limit:]:
             stale.unlink()
 
-    def store_thresholds(self, thresholds: dict[str, float], step: int) -> None:
-        """In the files that were saved at this step, before it was validated."""
+    def store_validation(self, metadata: Metadata, step: int) -> None:
+        """Its thresholds and calibration, in the files that were saved at this step before it was validated."""
         for path in filter(Path.exists, [self.latest, *self._numbered()[-1:]]):
             if _run_in(path).get("awaits_validation") and _contents(path)["global_step"] == step:
                 saved: Any = read_file(path)
-                saved[METADATA_KEY]["thresholds"], saved[RUN_KEY]["awaits_validation"] = thresholds, False
+                saved[METADATA_KEY], saved[RUN_KEY]["awaits_validation"] = metadata.to_stored(), False
                 self.final.unlink(missing_ok=True)  # it lacks them too
                 save_contents(saved, path)
 

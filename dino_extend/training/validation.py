@@ -1,11 +1,17 @@
 """A run's validation passes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from dino_extend.core.detections import Detections
 from dino_extend.core.devices import gather
+from dino_extend.data.image_set import ImageSet
 from dino_extend.evaluation.comparison import Comparison, compare_detections
+from dino_extend.evaluation.matching import match_classes
 from dino_extend.evaluation.metrics import mean_of_measured
+from dino_extend.evaluation.thresholds import shift_to_half, suggested_threshold
+from dino_extend.models.extended import Extended
+from dino_extend.models.protocol import Student
 from dino_extend.training.data_module import DinoDataModule
 
 
@@ -22,9 +28,11 @@ class Validation:
 
     @property
     def thresholds(self) -> dict[str, float]:
-        """The latest pass's, and the starting model's for the classes that it could not measure."""
-        start = self.data.experiment.checkpoint
-        known = (start.metadata.thresholds if start else {}) | self._suggested
+        """The latest pass's. The starting model's stay where that had too little evidence, or the class is frozen."""
+        start, retention = self.data.experiment.checkpoint, self.data.retention
+        stored = start.metadata.thresholds if start else {}
+        frozen = set() if retention.trains_old_weights else {retention.classes[each] for each in retention.old_ids}
+        known = stored | self._suggested | {name: stored[name] for name in frozen.intersection(stored)}
         return {name: known[name] for name in self.data.experiment.classes if name in known}
 
     def add(self, image: int, found: Detections) -> None:
@@ -40,13 +48,17 @@ class Validation:
     def resume(self, history: list[dict[str, Any]], thresholds: dict[str, float]) -> None:
         self.history, self._suggested = history, thresholds
 
-    def score_pass(self, epochs_done: int, step: int) -> dict[str, float]:
+    def score_pass(self, epochs_done: int, step: int, model: Student) -> dict[str, float]:
         """Compare all ranks' detections with the teacher's, and return the metrics to log."""
         found, images, classes = gather(self._found), self.data.experiment.val, self.data.experiment.classes
         if not found or images is None:
             return {}
         if len(found) < len(images):  # the trainer limits validation, so score only the images that it ran
             images = images.select(range(len(found)))
+        if isinstance(model, Extended):
+            shifts = _calibration(images, found, classes, self.data.retention.old_ids)
+            model.shift_logits(shifts)
+            found = [each.shifted(shifts) for each in found]
         baseline = self.data.detect_baseline()[: len(found)]
         old_ids = self.data.retention.old_ids
         comparison = compare_detections(
@@ -69,3 +81,12 @@ class Validation:
             **{f"val_AP/{change.name}": change.after.ap for change in comparison.changes},
         }
         return {name: value for name, value in metrics.items() if value is not None}
+
+
+def _calibration(
+    images: ImageSet, found: Sequence[Detections], classes: Sequence[str], old_ids: Sequence[int]
+) -> dict[int, float]:
+    """What to add to the logits of the classes that learn, so that 0.5 is the threshold of each."""
+    learning = images.with_classes(sorted(set(range(len(classes))) - set(old_ids)))
+    thresholds = {each: suggested_threshold(matches) for each, matches in match_classes(learning, found).items()}
+    return {class_id: shift_to_half(threshold) for class_id, threshold in thresholds.items() if threshold}

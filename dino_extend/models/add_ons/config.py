@@ -51,6 +51,7 @@ class AddOnConfig:
     head: HeadConfig
     class_ids: tuple[int | None, ...]  # of each output; None for a class that was dropped, or trained on elsewhere
     input_size: Preprocessing  # to which the model's input is resized for it
+    offsets: tuple[float, ...] = ()  # added to each output's logits, so that 0.5 is its best threshold
     trained_on: tuple[str, ...] = ()  # this and the next are samples of its images' digests
     validated_on: tuple[str, ...] = ()
 
@@ -62,6 +63,12 @@ class AddOnConfig:
     def outputs_of(self, class_id: int) -> list[int]:
         """There are several if classes were merged."""
         return [output for output, own in enumerate(self.class_ids) if own == class_id]
+
+    def shifted(self, by_class: Mapping[int, float]) -> Self:
+        """With these added to the classes' offsets."""
+        pairs = zip(self.offsets or [0.0] * len(self.class_ids), self.class_ids, strict=True)
+        offsets = tuple(round(offset + (0 if own is None else by_class.get(own, 0)), 4) for offset, own in pairs)
+        return replace(self, offsets=offsets if any(offsets) else ())
 
     def renumbered(self, new_ids: Mapping[int, int]) -> Self:
         """An output whose class `new_ids` lacks is muted, so that the others stay as they are."""

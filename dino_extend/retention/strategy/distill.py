@@ -53,6 +53,7 @@ class Distill(Retention):
         student = cast(Network, super().student(training_size, served_size))
         if learnt := [*self.checkpoint.metadata.add_on_ids, *self.new_ids]:
             student.train_only_classes(learnt)
+            student.add_nms(learnt)  # a short run does not teach it to avoid duplicates
         if self._projects:  # a bias or a norm acts on every input alike, so no update of it can spare the old domain
             projected = {layer.weight for layer in student.projected_layers().values()}
             for name, weight in student.named_parameters():
