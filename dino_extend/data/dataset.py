@@ -149,13 +149,6 @@ class TrainingBatches(Dataset):
         return _as_sample(image, labels, self.supervision, index, self.preprocessing)
 
 
-def plain_sample(supervision: Supervision, index: int, preprocessing: Preprocessing) -> Sample:
-    """The image as it is evaluated."""
-    image = open_image(supervision.images.path(index), preprocessing.deep_pixels)
-    resized = resize(image, supervision.labels(index), preprocessing.input_size(*image.size))
-    return _as_sample(*resized, supervision, index, preprocessing)
-
-
 def _as_sample(
     image: Image.Image, labels: Labels, supervision: Supervision, index: int, preprocessing: Preprocessing
 ) -> Sample:

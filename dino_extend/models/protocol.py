@@ -52,22 +52,6 @@ class Losses(NamedTuple):
     denoising: Tensor | None = None  # (layers, 3)
 
 
-class OutputLayers(NamedTuple):
-    """A network's last linear layers."""
-
-    classes: nn.Linear
-    boxes: nn.Linear | None  # only one whose output is added to the logits of a reference box
-
-
-class HeadFeatures(NamedTuple):
-    """One image's predictions, and the inputs of the `OutputLayers`."""
-
-    logits: Tensor  # (Q, C)
-    boxes: Tensor  # (Q, 4) centre x, centre y, width, height in 0..1
-    class_inputs: Tensor  # (Q, width)
-    box_inputs: Tensor  # (uses, Q, width): for each reference box that is refined, then for the final box
-
-
 class Detector(nn.Module, ABC):
     """A query-based detector. One whose classes share a softmax returns their log-odds as `pred_logits`."""
 
@@ -160,13 +144,6 @@ class Network(Base, Student):
     def projected_layers(self) -> dict[str, nn.Linear | nn.Conv2d]:
         """The linear layers and 1 x 1 convolutions whose updates are projected, if the family trains that way."""
         return {}
-
-    @abstractmethod
-    def output_layers(self) -> OutputLayers: ...
-
-    @abstractmethod
-    def head_features(self, image: Tensor) -> HeadFeatures:
-        """On the CPU, for one normalised (3, H, W) image."""
 
 
 def check_inputs(images: Tensor, padding_mask: Tensor | None) -> None:

@@ -21,7 +21,7 @@ from dino_extend.evaluation.verdict import Advice, Verdict
 from dino_extend.lightning_bases import Callback
 from dino_extend.models.layers import evaluating
 from dino_extend.plugin.detect import Detect, Predictor, old_class_ids
-from dino_extend.retention.callbacks import WeightAveraging
+from dino_extend.retention.averaging import WeightAveraging
 
 ADVICE = Advice(
     to_verify="To verify them, add labelled images of {names} to the dataset of RetentionReport.",

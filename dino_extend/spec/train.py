@@ -40,7 +40,7 @@ class RetentionSpec(Section):
     old_weight_share: Fraction = 0.1
     """In `distill`, the starting weights' fraction of the final average. Lower it to adapt more to new images."""
     refit: bool = True
-    """After the last step of `distill`, refit the output layers to the new classes."""
+    """Has no effect: refitting the output layers gained nothing that could be measured."""
     write_labels: bool = False
     """Write the pseudo-labels, as COCO, to `model_labels.json` in the output folder."""
 

@@ -138,7 +138,6 @@ CONDITIONS: dict[str, tuple[Condition, ...]] = {
     "train.retention.confirm_labels": (_mode("distill"), _TEACHER),
     "train.retention.branch_depth": (_mode("exact"),),
     "train.retention.cached_views": (_mode("exact"),),
-    "train.retention.refit": (_mode("distill"), _TEACHER),
     "train.retention.write_labels": (_mode("distill"), _TEACHER),
 }
 

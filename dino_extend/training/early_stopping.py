@@ -47,14 +47,12 @@ class EarlyStop(Callback):
     def on_train_epoch_end(self, trainer: Trainer, _: LightningModule) -> None:
         if has_stalled(self.metrics, self.spec) and trainer.current_epoch + 1 != trainer.max_epochs:
             trainer.should_stop = True
-            self.module.finish()
 
     def on_fit_end(self, trainer: Trainer, _: LightningModule) -> None:
         # After a resume that takes no step, Lightning counts the saved epoch only if it was the last of all.
         epochs: Any = trainer.fit_loop.epoch_progress.current  # typed without its `processed`
         epochs.completed = epochs.processed
         if trainer.should_stop and has_stalled(self.metrics, self.spec):
-            self.module.validation.expire()  # the last validation came before the refit
             notice(
                 f"Stopping early: {self.spec.monitor} has not improved, and train.early_stopping.patience "
                 f"({self.spec.patience}) is used up. Raise it to train on."

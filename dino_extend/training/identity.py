@@ -26,7 +26,7 @@ _ADJUSTABLE: dict[str, Any] = {
         "ema": True,
         "clip_grad_norm": True,
         "retention": {
-            *("thresholds", "old_weight_share", "refit", "distill_weight", "confirm_labels", "cached_views"),
+            *("thresholds", "old_weight_share", "distill_weight", "confirm_labels", "cached_views"),
             *("branch_depth", "replay_negatives", "replay_holdout"),
         },
     },

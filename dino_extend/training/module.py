@@ -25,10 +25,9 @@ from dino_extend.evaluation.predict import detect
 from dino_extend.lightning_bases import LightningModule
 from dino_extend.models.add_ons.config import AddOnConfig
 from dino_extend.models.layers import batch_norms
-from dino_extend.models.protocol import LossOptions, Memo, Network
+from dino_extend.models.protocol import LossOptions, Memo
 from dino_extend.prepare.student import build_student, fresh_parts
-from dino_extend.retention.callbacks import HeadRefit, WeightAveraging
-from dino_extend.retention.refit import refit
+from dino_extend.retention.averaging import WeightAveraging
 from dino_extend.spec import Spec
 from dino_extend.spec.values import value_of
 from dino_extend.training.data_module import DinoDataModule
@@ -67,14 +66,9 @@ class DinoModule(LightningModule):
         anchored = {name for name in names if self.detector.parameter_group(name) != "class_heads"}
         decay = self.spec.train.ema.decay if value_of(self.spec, "train.ema.enabled") else 0.0
         self._averaging = WeightAveraging(self.detector, decay, data.retention.start_weight_share, anchored)
-        self._refit = HeadRefit(self._averaging, self._refit_head if data.retention.refit_ids else None)
         self._loss_options = LossOptions()
         self._unreadable = UnreadableImages(len(data.experiment.train))
         self.train()
-
-    def _refit_head(self) -> None:
-        data, network = self.data, cast(Network, self.detector)
-        refit(network, data.make_supervision(), data.experiment.preprocessing, data.retention.refit_ids)
 
     def _caching(self, stage: str) -> AbstractContextManager:
         return self.detector.caching(self._memos[stage]) if stage in self._memos else nullcontext()
@@ -105,7 +99,7 @@ class DinoModule(LightningModule):
 
     @property
     def own_callbacks(self) -> list[Callback]:
-        return [self._refit, self._averaging]
+        return [self._averaging]
 
     def configure_callbacks(self) -> list[Callback]:
         return [callback for callback in self.own_callbacks if callback not in getattr(self.trainer, "callbacks", ())]
@@ -126,9 +120,8 @@ class DinoModule(LightningModule):
         return self
 
     def finish(self) -> None:
-        """Give the detector its final weights: averaged and refitted. A further training step undoes both."""
-        self._refit.apply()
-        self.validation.expire()
+        """Give the detector its final weights: the averages. A further training step undoes that."""
+        self._averaging.swap_in()
 
     def on_fit_start(self) -> None:
         check_trainer_precision(self.trainer.precision, self.device)
@@ -267,7 +260,6 @@ class DinoModule(LightningModule):
             checkpoint[RUN_KEY] = self.run | {
                 "epochs_done": epoch + batches / self.trainer.num_training_batches if batches else epoch,
                 "average": self._averaging.resume_state(),
-                "before_refit": self._refit.resume_state(),
                 "history": self.validation.history,
                 "awaits_validation": not self.is_validated,
             }
@@ -286,8 +278,7 @@ class DinoModule(LightningModule):
             self.detector, {key.removeprefix(saved.prefix): value for key, value in weights}, "The checkpoint", metadata
         )
         self.validation.resume(run.get("history", []), metadata.thresholds)
-        self._averaging.resume(run.get("average", {}))
-        self._refit.resume(run.get("before_refit", {}))
+        self._averaging.resume(run.get("average", {}), run.get("before_refit"))
         checkpoint["state_dict"] = self.state_dict()
 
     def _check_finite(self, weights: dict[str, Tensor]) -> None:

@@ -41,10 +41,6 @@ class Validation:
     def discard_pass(self) -> None:
         self._found = {}
 
-    def expire(self) -> None:
-        """The weights have changed without an optimizer step."""
-        self.step = None
-
     def resume(self, history: list[dict[str, Any]], thresholds: dict[str, float]) -> None:
         self.history, self._suggested = history, thresholds
 

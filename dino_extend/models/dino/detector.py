@@ -20,11 +20,9 @@ from dino_extend.models.distillation import Response, distillation_loss
 from dino_extend.models.layers import Recomputable, guard_layer_norms
 from dino_extend.models.protocol import (
     Distillation,
-    HeadFeatures,
     Losses,
     LossOptions,
     Network,
-    OutputLayers,
     ParameterGroup,
     Stage,
     check_inputs,
@@ -94,21 +92,6 @@ class Dino(Network):
         for class_head in self.head.class_heads:
             class_head.bias[list(class_ids)] += final
         self.head.proposals.class_head.bias[list(class_ids)] += proposal
-
-    def output_layers(self) -> OutputLayers:
-        return OutputLayers(self.head.class_head, cast(nn.Linear, self.head.decoder.box_head.layers[-1]))
-
-    def head_features(self, image: Tensor) -> HeadFeatures:
-        layers, inputs = self.output_layers(), []
-        assert layers.boxes is not None
-        memory = self.encode(image[None])
-
-        def keep(_: object, arguments: tuple[Tensor, ...]) -> None:
-            inputs.append(arguments[0].flatten(0, -3)[-1].cpu())  # (Q, width); of stacked layers, the last
-
-        with layers.boxes.register_forward_pre_hook(keep), layers.classes.register_forward_pre_hook(keep):
-            logits, boxes = (stages[-1, 0].cpu() for stages in self.head(memory).matching)
-        return HeadFeatures(logits, boxes, inputs[-1], torch.stack(inputs[:-1]))
 
 
 def configure_layers(model: nn.Module, dropout: float, drop_path: float, recompute: bool, compiled: bool) -> None:

@@ -16,11 +16,9 @@ from dino_extend.models.distillation import Response, distillation_loss
 from dino_extend.models.layers import evaluating
 from dino_extend.models.protocol import (
     Distillation,
-    HeadFeatures,
     Losses,
     LossOptions,
     Network,
-    OutputLayers,
     ParameterGroup,
     Stage,
     check_inputs,
@@ -172,7 +170,7 @@ class TransformersDetector(Network):
                 weight.register_hook(partial(_only_rows, list(class_ids)))
         if self.family.softmax:
             # As a small share of "no object", a class starts at one low score everywhere, as it does under a sigmoid.
-            head = self.output_layers().classes
+            (head,) = self._class_heads()
             head.weight.data[list(class_ids)] = head.weight.data[-1].clone()
             head.bias.data[list(class_ids)] = head.bias.data[-1] - NEW_CLASS_MARGIN
 
@@ -183,18 +181,6 @@ class TransformersDetector(Network):
             if (isinstance(layer, nn.Linear) and not _ANY_HEAD.search(name))
             or (isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1) and layer.groups == 1)
         }
-
-    def output_layers(self) -> OutputLayers:
-        config = self.transformer.config
-        last = getattr(config, "eval_idx", -1) % config.decoder_layers
-        return OutputLayers(self.transformer.get_submodule(self.family.final_head.format(last=last)), None)
-
-    def head_features(self, image: Tensor) -> HeadFeatures:
-        seen: list[Tensor] = []
-        with self.output_layers().classes.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
-            output = self(image[None])
-        logits, boxes, features = (part[0].float().cpu() for part in (*output, seen[-1]))
-        return HeadFeatures(logits, boxes, features, features.new_zeros(0, *features.shape))
 
 
 def _only_rows(rows: list[int], gradient: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ LABEL_TABLE = "denoising_class_embed"
 class Family:
     title: str
     model_class: str
-    final_head: str  # the class head of the last decoder layer
     backbone: str = "model.backbone.model"
     softmax: bool = False  # with "no object" as the last class
     fixed_queries: bool = False  # learnt, and not chosen for each image: a query then keeps its object under training
@@ -22,23 +21,19 @@ class Family:
 
 
 _RT_DETR: dict[str, Any] = {
-    "final_head": "model.decoder.class_embed.{last}",
     "takes_padding": False,
     "processor": {"size": {"height": 640, "width": 640}, "do_normalize": False},
 }
 FAMILIES = {
-    "detr": Family("DETR", "DetrForObjectDetection", "class_labels_classifier", softmax=True, fixed_queries=True),
-    "conditional_detr": Family(
-        "Conditional DETR", "ConditionalDetrForObjectDetection", "class_labels_classifier", fixed_queries=True
-    ),
-    "deformable_detr": Family("Deformable DETR", "DeformableDetrForObjectDetection", "class_embed.{last}"),
+    "detr": Family("DETR", "DetrForObjectDetection", softmax=True, fixed_queries=True),
+    "conditional_detr": Family("Conditional DETR", "ConditionalDetrForObjectDetection", fixed_queries=True),
+    "deformable_detr": Family("Deformable DETR", "DeformableDetrForObjectDetection"),
     "rt_detr": Family("RT-DETR", "RTDetrForObjectDetection", **_RT_DETR),
     "rt_detr_v2": Family("RT-DETRv2", "RTDetrV2ForObjectDetection", **_RT_DETR),
     "d_fine": Family("D-FINE", "DFineForObjectDetection", **_RT_DETR),
     "rf_detr": Family(
         "RF-DETR",
         "RfDetrForObjectDetection",
-        "class_embed",
         backbone="model.backbone.backbone",
         takes_padding=False,
         processor={"antialias": False},

@@ -108,11 +108,6 @@ class Retention:
         return None
 
     @property
-    def refit_ids(self) -> list[int]:
-        """The classes whose output layers are refitted after the last step."""
-        return []
-
-    @property
     def fixed_views(self) -> int:
         """If not 0, each image is augmented in only so many ways, whose frozen features are cached."""
         return 0

@@ -121,13 +121,6 @@ class Distill(Retention):
         return Distillation(base, weight, {str(path): classes for path, classes in pairs if classes.any()})
 
     @property
-    def refit_ids(self) -> list[int]:
-        train = self.spec.train
-        return self.new_ids * bool(
-            self.checkpoint and train.retention.refit and train.optim.lr and not train.is_dry_run
-        )
-
-    @property
     def start_weight_share(self) -> float:
         averages = self.checkpoint is not None and value_of(self.spec, "train.ema.enabled")
         return self.spec.train.retention.old_weight_share if averages else 0.0

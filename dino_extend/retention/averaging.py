@@ -1,11 +1,10 @@
-"""The Lightning callbacks that turn the optimizer's weights into the final ones: averaging, and the head refit."""
+"""The Lightning callback that turns the optimizer's weights into the final ones."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from itertools import chain
 from typing import Any
 
 import torch
-from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
 from dino_extend.lightning_bases import Callback
@@ -36,8 +35,12 @@ class WeightAveraging(Callback):
         self.starts = {name: weight.clone() for name, weight in weights if start_share and name in anchored}
         self._other_set: dict[str, Tensor] = {}  # the averages or the optimizer's weights: whichever the model lacks
         self._model_holds_averages = True
+        self._before_refit: dict[str, Tensor] = {}
 
     def on_train_batch_start(self, *_: Any) -> None:
+        while self._before_refit:
+            (name, tensor), weights = self._before_refit.popitem(), self._weights()
+            weights[min((full for full in weights if f".{full}".endswith(f".{name}")), key=len)].copy_(tensor)
         self.swap_out()
 
     def on_validation_start(self, *_: Any) -> None:
@@ -85,9 +88,12 @@ class WeightAveraging(Callback):
         unaveraged = self._weights() if self._other_set and not self._model_holds_averages else self._other_set
         return {"steps": self.steps, "unaveraged": [weight.clone() for weight in unaveraged.values()]}
 
-    def resume(self, state: Mapping[str, Any]) -> None:
-        """The model must hold the averages that were saved with `state`."""
-        self.steps = state.get("steps", 0)
+    def resume(self, state: Mapping[str, Any], before_refit: Mapping[str, Tensor] | None = None) -> None:
+        """The model must hold the averages that were saved with `state`.
+
+        Resume records 1 and 2 end with a refitted head. A further step starts from its tensors `before_refit`.
+        """
+        self.steps, self._before_refit = state.get("steps", 0), dict(before_refit or {})
         self._other_set = dict(zip(self._weights(), state.get("unaveraged", ()), strict=False))
         self._model_holds_averages = True
 
@@ -105,41 +111,3 @@ class WeightAveraging(Callback):
             self._other_set[name] = weights[name].clone()
             weights[name].copy_(other)
         self._model_holds_averages = not self._model_holds_averages
-
-
-class HeadRefit(Callback):
-    """Refits the averaged model's output layers when training ends. A longer run undoes that.
-
-    List it before `averaging`, so that the refit is undone before the averages are swapped out.
-    """
-
-    def __init__(self, averaging: WeightAveraging, refit: Callable[[], None] | None) -> None:
-        self.averaging, self.refit = averaging, refit
-        self._replaced: dict[str, Tensor] = {}  # the tensors as they were before, by name
-
-    @torch.no_grad()
-    def on_train_batch_start(self, *_: Any) -> None:
-        weights = self.averaging.tensors() if self._replaced else {}
-        for name, tensor in self._replaced.items():
-            # Resume records 1 and 2 name a tensor within its head.
-            weights[min((full for full in weights if f".{full}".endswith(f".{name}")), key=len)].copy_(tensor)
-        self._replaced = {}
-
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        is_last_of_run = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
-        if is_last_of_run or trainer.global_step == trainer.max_steps:
-            self.apply()
-
-    def apply(self) -> None:
-        self.averaging.swap_in()
-        if self.refit and not self._replaced:
-            weights = self.averaging.tensors()
-            before = {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
-            self.refit()
-            self._replaced = {name: old for name, old in before.items() if not torch.equal(old, weights[name].cpu())}
-
-    def resume_state(self) -> dict[str, Tensor]:
-        return self._replaced
-
-    def resume(self, state: Mapping[str, Tensor]) -> None:
-        self._replaced = dict(state)
