@@ -56,7 +56,10 @@ def stored_architecture(checkpoint: Checkpoint) -> Architecture | TransformersAr
 
 def transformers_architecture(checkpoint: Checkpoint) -> TransformersArchitecture:
     config = {key: value for key, value in checkpoint.extras["config"].items() if key not in _CLASS_KEYS}
-    return TransformersArchitecture(config, checkpoint.num_classes)
+    # The published padding is the least: it grows with the input, and the baseline runs at the published size.
+    sizes = (checkpoint.metadata.published_preprocessing, checkpoint.metadata.preprocessing)
+    pad_to = next((size.pad_to for size in sizes if size and size.pad_to), None)
+    return TransformersArchitecture(config, checkpoint.num_classes, pad_to)
 
 
 def layout_of(checkpoint: Checkpoint) -> DinoLayout:

@@ -8,7 +8,6 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from dino_extend.core.classes import display_names, file_stem
-from dino_extend.core.deep_pixels import DEEP_PIXELS
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.models.add_ons.config import AddOnConfig, DecoderConfig, DenseConfig, Depth, HeadConfig
@@ -19,6 +18,7 @@ ADD_ON_PREFIX = "branches."  # of the add-ons' tensors, before each one's number
 FORMAT_VERSION = 4
 # The version that added each field. A file is written in the lowest that holds it, so that older releases open it.
 _ADDED_IN = {"backbone": 2, "add_ons": 4, "replaces": 4}
+_SINCE_4 = ("deep_pixels", "fit_within", "pad_to", "resample")  # of the preprocessing, where not the default
 # Written only if set. The model is whole without them, so older releases skip them.
 _OPTIONAL = ("thresholds", "published_preprocessing", "origin")
 
@@ -57,7 +57,7 @@ class Metadata:
     def to_stored(self) -> dict[str, Any]:
         """Plain values, which both `torch.load(weights_only=True)` and JSON take."""
         version = max((added for name, added in _ADDED_IN.items() if getattr(self, name)), default=1)
-        if self.preprocessing and self.preprocessing.deep_pixels != DEEP_PIXELS:  # which version 3 does not know
+        if (own := self.preprocessing) and any(getattr(own, name) != getattr(Preprocessing, name) for name in _SINCE_4):
             version = 4
         later = {name for name, added in _ADDED_IN.items() if added > version}
         later |= {name for name in _OPTIONAL if not getattr(self, name)}

@@ -34,6 +34,11 @@ def published_size(checkpoint: Checkpoint) -> Preprocessing | None:
     return checkpoint.metadata.published_preprocessing or stored_size(checkpoint)
 
 
+def to_train_at(checkpoint: Checkpoint, size: Preprocessing) -> Checkpoint:
+    """For weights that are about to change, and must be padded as their result will be."""
+    return replace(checkpoint, metadata=replace(checkpoint.metadata, preprocessing=size, published_preprocessing=None))
+
+
 def with_changed_size(checkpoint: Checkpoint, size: SizeSource) -> Checkpoint:
     """At a size that the user gave."""
     published = published_size(checkpoint) if checkpoint.layout.states_size(checkpoint.extras) else None

@@ -1,5 +1,6 @@
 """How an image becomes the model's input. Every task shares this, and checkpoints store it."""
 
+import math
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
@@ -14,6 +15,7 @@ from dino_extend.core.errors import DinoExtendError
 SizeSource = int | str | tuple[int, int]  # a short side, "SHORT,LONG", "WIDTHxHEIGHT" or (width, height)
 
 MIN_SIDE, MAX_SIDE = 32, 8192
+CANVAS_STEP = 32  # RT-DETR takes only multiples of this
 _SIZE = re.compile(r"(\d{1,9})(?:\s*([x\u00d7*,:/])\s*(\d{1,9}))?")
 
 
@@ -30,6 +32,14 @@ class Preprocessing:
     antialias: bool = True
     # Not compared, since equality asks whether the size is TAO's default.
     deep_pixels: DeepPixels = field(default=DEEP_PIXELS, compare=False)
+    fit_within: tuple[int, int] | None = None  # the two sides as (width, height), if they do not turn with the image
+    pad_to: tuple[int, int] | None = None  # (width, height). The model itself pads, so no method here does
+    resample: int = int(Image.Resampling.BILINEAR)
+
+    def __post_init__(self) -> None:
+        """Whoever sets another size need not know of `fit_within`."""
+        if self.fit_within and (self.stretch_to or sorted(self.fit_within) != [self.short_side, self.max_side]):
+            object.__setattr__(self, "fit_within", None)
 
     @model_validator(mode="before")
     @classmethod
@@ -39,6 +49,9 @@ class Preprocessing:
 
     def input_size(self, width: int, height: int) -> tuple[int, int]:
         """The (width, height) at which the model sees an image of this size."""
+        if self.fit_within:
+            scale = min(self.fit_within[0] / width, self.fit_within[1] / height)
+            return max(1, int(width * scale)), max(1, int(height * scale))
         fit = fit_size if self.rounding == "tao" else _fit_size_as_transformers
         return self.stretch_to or fit(width, height, self.short_side, self.max_side)
 
@@ -47,6 +60,8 @@ class Preprocessing:
         """The input size, as results print it."""
         if self.stretch_to:
             return "{} x {}".format(*self.stretch_to)
+        if self.fit_within:
+            return "within {} x {}".format(*self.fit_within)
         return f"short side {self.short_side}, long side at most {self.max_side}"
 
     def size_json(self) -> dict[str, Any]:
@@ -55,12 +70,18 @@ class Preprocessing:
         return {"short_side": self.short_side, "max_side": self.max_side, "stretch_to": stretch_to}
 
     def sized_as(self, other: "Preprocessing") -> Self:
-        return replace(self, short_side=other.short_side, max_side=other.max_side, stretch_to=other.stretch_to)
+        size = {name: getattr(other, name) for name in ("short_side", "max_side", "stretch_to", "fit_within")}
+        return replace(self, **size, pad_to=self.pad_to and (other.pad_to or self.pad_to))
+
+    def with_room(self) -> Self:
+        """After a change of size: with padding that holds every image, since transformers refuses a larger one."""
+        largest = self.stretch_to or self.fit_within or (self.max_side, self.max_side)
+        return replace(self, pad_to=self.pad_to and canvas_size(*largest, self.pad_to))
 
     def with_short_side(self, side: int) -> Self:
         """The long side is capped in TAO's proportion."""
         max_side = round(side * Preprocessing.max_side / Preprocessing.short_side)
-        return replace(self, short_side=side, max_side=max_side, stretch_to=None)
+        return replace(self, short_side=side, max_side=max_side, stretch_to=None, fit_within=None)
 
     def with_size(self, size: SizeSource) -> Self:
         """At a size that the user gave."""
@@ -74,18 +95,20 @@ class Preprocessing:
                 f"{MAX_SIDE} pixels."
             )
         if len(sides) == 1:
-            return self.with_short_side(sides[0])
+            return self.with_short_side(sides[0]).with_room()
         stretch_to = None if parts[2] in ",:/" else (sides[0], sides[1])
-        return replace(self, short_side=min(sides), max_side=max(sides), stretch_to=stretch_to)
+        return replace(
+            self, short_side=min(sides), max_side=max(sides), stretch_to=stretch_to, fit_within=None
+        ).with_room()
 
     def resize(self, image: Image.Image) -> Image.Image:
         size = self.input_size(*image.size)
-        if self.antialias:
-            return image.resize(size, Image.Resampling.BILINEAR)
+        if self.antialias or self.resample not in (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC):
+            return image.resize(size, self.resample)
         # Imported here, as it takes seconds that `inspect` and `remap` would wait too.
         from torchvision.transforms.v2.functional import pil_to_tensor, resize, to_pil_image
 
-        return to_pil_image(resize(pil_to_tensor(image), list(size[::-1]), antialias=False))
+        return to_pil_image(resize(pil_to_tensor(image), list(size[::-1]), self.resample, antialias=False))
 
     def normalise(self, image: Image.Image | torch.Tensor) -> torch.Tensor:
         """An RGB image, or its (3, H, W) bytes on any device, as a (3, H, W) tensor at its own size."""
@@ -98,6 +121,13 @@ class Preprocessing:
 
     def __call__(self, image: Image.Image) -> torch.Tensor:
         return self.normalise(self.resize(image))
+
+
+def canvas_size(width: int, height: int, pad_to: tuple[int, int]) -> tuple[int, int]:
+    """`pad_to`, enlarged in its own proportions if an image of this size does not fit it."""
+    scale = max(width / pad_to[0], height / pad_to[1])
+    wide, high = (math.ceil(round(side * scale) / CANVAS_STEP) * CANVAS_STEP for side in pad_to)
+    return (wide, high) if scale > 1 else pad_to
 
 
 def fit_size(width: int, height: int, short_side: int, max_side: int | None = None) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -57,9 +57,11 @@ def size_values(size: Preprocessing) -> dict[str, int | list[int]]:
 def training_scales(size: Preprocessing) -> dict[str, int | list[int]]:
     """The keys of `dataset.augmentation` that train near this size; none where TAO's defaults do."""
     short = min(size.stretch_to) if size.stretch_to else size.short_side
+    # Uncapped, a wide image would be trained on at twice the scale that it is served at.
+    cap: dict[str, Any] = {"random_resize_max_size": size.max_side} if size.fit_within or size.pad_to else {}
     if short == Preprocessing.short_side:
-        return {}
-    return {
+        return cap
+    return cap | {
         "scales": sorted({round(short * scale) for scale in _SCALES}),
         "train_random_resize": [short],
         "train_random_crop_min": round(short * _MIN_CROP),

@@ -81,4 +81,4 @@ class Spec(Section):
         section = getattr(self, task, None) if task else None
         if isinstance(section, PredictionSpec) and section.input_width and section.input_height:
             result = replace(result, stretch_to=(section.input_width, section.input_height))
-        return result
+        return result.with_room() if stored and stored.size_text != result.size_text else result

@@ -84,9 +84,13 @@ def test_a_new_input_size_reaches_the_processor(detr):
     assert processor["format"] == "coco_detection"
 
 
-def test_a_processor_that_is_not_followed_is_mentioned(detr, caplog):
-    inspect(detr({"resample": 3}))
-    assert "resample is 3" in caplog.text
+@pytest.mark.parametrize(
+    ("processor", "message"),
+    [({"do_resize": False}, "leaves resizing to its caller"), ({"image_processor_type": "Mine"}, "of the type Mine")],
+)
+def test_a_processor_that_is_not_followed_is_mentioned(detr, caplog, processor, message):
+    inspect(detr(processor))
+    assert message in caplog.text
 
 
 def test_a_broken_processor_is_named(detr):

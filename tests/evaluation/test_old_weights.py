@@ -1,12 +1,12 @@
 from dataclasses import replace
 
 import pytest
+from dino_extend.evaluation.old_weights import has_same_old_weights
 
 from dino_extend.checkpoint.detector import build_detector, checkpoint_of
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.checkpoint.surgery import add_classes, drop_rows, with_names
-from dino_extend.evaluation.old_weights import has_same_old_weights
 from tests.tao_cases import tiny_checkpoint
 
 

@@ -58,7 +58,7 @@ class Transformers(Layout):
         return {}
 
     def preprocessing(self, extras: Extras, path: Path) -> Preprocessing:
-        preprocessing = read_processor(self.family.processor | extras.get("processor", {}), path)
+        preprocessing = read_processor(extras.get("processor", {}), self.family, path)
         if not self.states_size(extras):
             warn(
                 f"{path} has no {PROCESSOR}, so {self.family.title}'s usual input size is a guess: "

@@ -26,8 +26,17 @@ from dino_extend.models.protocol import (
     check_inputs,
 )
 from dino_extend.models.transformers.families import CLASS_HEADS, PROPOSAL_HEADS, TransformersArchitecture
-from dino_extend.models.transformers.forward import GivenMaps, Inputs, backbone_maps, log_odds, run, stretched
+from dino_extend.models.transformers.forward import (
+    GivenMaps,
+    Inputs,
+    backbone_maps,
+    log_odds,
+    run,
+    size_step,
+    stretched,
+)
 from dino_extend.models.transformers.loss import aligned, own_loss
+from dino_extend.models.transformers.padding import image_shares, on_canvas, padded
 from dino_extend.spec import ModelSpec
 
 NEW_CLASS_MARGIN = 4.0  # in logits
@@ -81,36 +90,43 @@ class TransformersDetector(Network):
         check_inputs(images, padding_mask)
         inputs = self._inputs(images, padding_mask)
         output = run(self.transformer, inputs)
-        maps = [level.permute(0, 2, 3, 1) for level in inputs.maps]
-        return DetectorOutput(self._log_odds(output.logits), output.pred_boxes), {"backbone": maps}
+        detections = DetectorOutput(self._log_odds(output.logits), inputs.in_images(output.pred_boxes))
+        if self.architecture.pad_to:  # these maps are the canvas's, and an add-on reads the image's
+            return detections, {}
+        return detections, {"backbone": [level.permute(0, 2, 3, 1) for level in inputs.maps]}
 
     def feature_maps(self, images: Tensor, stage: Stage) -> list[Tensor]:
-        return [level.permute(0, 2, 3, 1) for level in self.encode(images)]
+        return [level.permute(0, 2, 3, 1) for level in self._maps(self.fitted(images))]
 
     def encode(self, images: Tensor) -> list[Tensor]:
         return self._inputs(images, None).maps
 
     def fitted(self, images: Tensor, padding_mask: Tensor | None = None) -> Tensor:
-        if self.family.takes_padding:
-            return images
-        return stretched(images, padding_mask, self.transformer.config.backbone_config)
+        return images if self.family.takes_padding else stretched(images, padding_mask, self._size_step())
+
+    def _size_step(self) -> int:
+        return 1 if self.family.takes_padding else size_step(self.transformer.config.backbone_config)
 
     def _inputs(self, images: Tensor, padding_mask: Tensor | None) -> Inputs:
-        images = self.fitted(images, padding_mask)
+        if self.architecture.pad_to is None:
+            images = self.fitted(images, padding_mask)
+            return Inputs(images, padding_mask if self.family.takes_padding else None, self._maps(images))
+        images, padding_mask = padded(images, padding_mask, self.architecture.pad_to, self._size_step())
+        if self.family.reads_mask:
+            return Inputs(images, padding_mask, self._maps(images))
+        return Inputs(images, None, self._maps(images), image_shares(padding_mask))
+
+    def _maps(self, images: Tensor) -> list[Tensor]:
         maps = backbone_maps(self.backbone, images)
         # These families read only the last map. An add-on reads three, and the finest would take most of its cache.
-        maps = maps[-3:] if self.family.fixed_queries else maps
-        return Inputs(images, padding_mask if self.family.takes_padding else None, maps)
+        return maps[-3:] if self.family.fixed_queries else maps
 
     def _log_odds(self, logits: Tensor) -> Tensor:
         return log_odds(logits) if self.family.softmax else logits
 
     def loss(self, batch: Batch, settings: ModelSpec, options: LossOptions) -> Losses:
-        inputs, targets, distillation = (
-            self._inputs(batch.images, batch.padding_mask),
-            batch.targets,
-            options.distillation,
-        )
+        inputs, distillation = self._inputs(batch.images, batch.padding_mask), options.distillation
+        targets = on_canvas(batch.targets, inputs.shares)
         distilled = [index for index, path in enumerate(batch.paths) if distillation and path in distillation.classes]
         # Where there are only pseudo-labels, the teacher's own outputs are the better target.
         is_labelled = (targets.objects.present & ~targets.objects.is_pseudo).any(1).tolist()
@@ -128,7 +144,7 @@ class TransformersDetector(Network):
         teacher = cast(TransformersDetector, distillation.teacher)
         with torch.no_grad():
             has_own_maps = any(weight.requires_grad for weight in self.backbone.parameters())
-            wanted = teacher._respond(teacher._inputs(*inputs[:2]) if has_own_maps else inputs)
+            wanted = teacher._respond(inputs._replace(maps=teacher._maps(inputs.images)) if has_own_maps else inputs)
         response = self._respond(inputs)
         with torch.autocast(inputs.images.device.type, enabled=False):
             response = response if self.family.fixed_queries else aligned(response, wanted)
@@ -143,9 +159,8 @@ class TransformersDetector(Network):
         memory = getattr(output, "encoder_last_hidden_state", None)  # RF-DETR has no encoder
         levels = inputs.maps if memory is None else [memory] if isinstance(memory, Tensor) else memory
         features = torch.cat([level.float().flatten(1) for level in levels], dim=1)
-        return Response(
-            self._log_odds(output.logits)[None], output.pred_boxes[None], features, output.last_hidden_state
-        )
+        logits, boxes = self._log_odds(output.logits), inputs.in_images(output.pred_boxes)
+        return Response(logits[None], boxes[None], features, output.last_hidden_state)
 
     def parameter_group(self, name: str) -> ParameterGroup:
         return "backbone" if name.startswith("backbone.") else "class_heads" if _ANY_HEAD.search(name) else "detector"

@@ -18,13 +18,15 @@ class Family:
     softmax: bool = False  # with "no object" as the last class
     fixed_queries: bool = False  # learnt, and not chosen for each image: a query then keeps its object under training
     takes_padding: bool = True  # otherwise a batch's images are stretched to one size
-    processor: dict[str, Any] = field(default_factory=dict, hash=False)  # where its defaults are not DETR's
+    reads_mask: bool = True  # otherwise it takes padding for part of the image, and its boxes span that too
+    processor: str = "Detr"  # the type of its image processor, for a folder that names none
 
 
 _RT_DETR: dict[str, Any] = {
     "final_head": "model.decoder.class_embed.{last}",
     "takes_padding": False,
-    "processor": {"size": {"height": 640, "width": 640}, "do_normalize": False},
+    "reads_mask": False,
+    "processor": "RTDetr",
 }
 FAMILIES = {
     "detr": Family("DETR", "DetrForObjectDetection", "class_labels_classifier", softmax=True, fixed_queries=True),
@@ -41,7 +43,7 @@ FAMILIES = {
         "class_embed",
         backbone="model.backbone.backbone",
         takes_padding=False,
-        processor={"antialias": False},
+        processor="RfDetr",
     ),
 }
 
@@ -50,6 +52,7 @@ FAMILIES = {
 class TransformersArchitecture:
     config: dict[str, Any] = field(hash=False)  # config.json, without what depends on the classes
     num_classes: int
+    pad_to: tuple[int, int] | None = None  # (width, height), from the image processor
 
     @property
     def family(self) -> Family:
@@ -72,6 +75,7 @@ class TransformersArchitecture:
             "layers": ", ".join(f"{self.config[f'{part}_layers']} {part}" for part in parts),
             "width": str(self.config.get("d_model", "")),
             "queries": str(self.num_queries),
+            "padding": "to {} x {}".format(*self.pad_to) if self.pad_to else "",
             "scores": 'a softmax, with "no object"' if self.family.softmax else "a sigmoid for each class",
         }
         return {label: fact for label, fact in facts.items() if fact}

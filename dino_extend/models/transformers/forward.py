@@ -16,12 +16,17 @@ class Inputs(NamedTuple):
     images: Tensor  # (B, 3, H, W)
     padding_mask: Tensor | None  # (B, H, W)
     maps: list[Tensor]  # the backbone's, (B, C, H, W)
+    shares: Tensor | None = None  # (B, 1, 4), if the model's boxes are in 0..1 of a canvas that the images are part of
 
     def of_images(self, chosen: list[int]) -> "Inputs":
         if len(chosen) == len(self.images):
             return self
-        mask = None if self.padding_mask is None else self.padding_mask[chosen]
-        return Inputs(self.images[chosen], mask, [level[chosen] for level in self.maps])
+        mask, shares = (None if part is None else part[chosen] for part in (self.padding_mask, self.shares))
+        return Inputs(self.images[chosen], mask, [level[chosen] for level in self.maps], shares)
+
+    def in_images(self, boxes: Tensor) -> Tensor:
+        """The model's (B, Q, 4) boxes, in 0..1 of the unpadded images."""
+        return boxes if self.shares is None else boxes / self.shares.to(boxes.dtype)
 
 
 class GivenMaps(nn.Module):
@@ -39,7 +44,7 @@ def backbone_maps(backbone: nn.Module, images: Tensor) -> list[Tensor]:
 
 def run(model: Any, inputs: Inputs, **arguments: Any) -> Any:
     """Outside autocast: half precision cannot place a box to the pixel, and these models do not guard their heads."""
-    images, padding_mask, maps = inputs
+    images, padding_mask, maps, _ = inputs
     carrier: Any = images.view_as(images)  # the model hands it on to `GivenMaps`
     carrier.feature_maps = [level.to(images.dtype) for level in maps]
     try:
@@ -54,10 +59,13 @@ def run(model: Any, inputs: Inputs, **arguments: Any) -> Any:
         ) from error
 
 
-def stretched(images: Tensor, padding_mask: Tensor | None, backbone_config: Any) -> Tensor:
-    """For a model that takes no padding: each image fills the batch's size, rounded to the backbone's step."""
+def size_step(backbone_config: Any) -> int:
     has_windows = hasattr(backbone_config, "num_windows")
-    step = backbone_config.patch_size * backbone_config.num_windows if has_windows else STRIDE
+    return backbone_config.patch_size * backbone_config.num_windows if has_windows else STRIDE
+
+
+def stretched(images: Tensor, padding_mask: Tensor | None, step: int) -> Tensor:
+    """For a model that takes no padding: each image fills the batch's size, rounded to the backbone's step."""
     size = tuple(max(1, round(int(side) / step)) * step for side in images.shape[2:])
     if padding_mask is None:
         return images if size == images.shape[2:] else F.interpolate(images, size, mode="bilinear")

@@ -9,6 +9,7 @@ import numpy as np
 from dino_extend.checkpoint.detector import build_network
 from dino_extend.checkpoint.layouts import TAO, Layout
 from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.checkpoint.stored_size import to_train_at
 from dino_extend.checkpoint.surgery import restore_bias
 from dino_extend.core.classes import is_background, short_list, short_quoted
 from dino_extend.core.findings import Findings
@@ -90,7 +91,7 @@ class Retention:
     def student(self, training_size: Preprocessing, served_size: Preprocessing) -> Student:
         """From the starting checkpoint."""
         assert self.checkpoint is not None
-        network = build_network(self.checkpoint, self.spec.model)
+        network = build_network(to_train_at(self.checkpoint, training_size), self.spec.model)
         restore_bias(network, [*self.checkpoint.metadata.add_on_ids, *self.new_ids])
         return network
 
