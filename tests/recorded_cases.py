@@ -1,9 +1,10 @@
-"""Checkpoints with the keys that MMDetection and TAO gave to their own models. `scripts/record_cases.py` records them.
+"""Checkpoints with the keys of MMDetection's, TAO's and IDEA's own models. `scripts/record_cases.py` records them.
 
 `NAME.tsv` lists the keys and shapes. `NAME.npz` holds what the framework computed from the weights of `fill` on the
 input of `case_batch`, so the numbers in those two must not change.
 """
 
+import json
 from argparse import Namespace
 
 import numpy as np
@@ -44,17 +45,11 @@ def recorded_keys(case):
 
 def case_contents(case):
     """The file as its framework saves it."""
-    if case == "idea_swin":
-        return _as_ideas(case_contents("tao_swin")["state_dict"])
     state, values = {}, recorded(case)
     for key, shape, twin in recorded_keys(case):
         state[key] = state[twin] if twin else torch.tensor(values[INDEX]) if key.endswith(INDEX) else fill(key, shape)
+    if "arguments" in values:
+        return {"model": state, "args": Namespace(**json.loads(str(values["arguments"])))}
     if "cfg" not in values:
         return {"state_dict": state}
     return {"state_dict": state, "meta": {"cfg": str(values["cfg"]), "dataset_meta": {"classes": CLASSES}, "epoch": 12}}
-
-
-def _as_ideas(state):
-    """Not recorded, but read from IDEA's source: its keys are TAO's, and its Swin sits directly in the joiner."""
-    weights = {key.removeprefix("model.model.").replace("0.body.", "0."): tensor for key, tensor in state.items()}
-    return {"model": weights, "args": Namespace(backbone="swin_T_224_1k", num_classes=len(CLASSES), dilation=False)}

@@ -1,6 +1,4 @@
-"""Our model against what MMDetection and TAO computed on the same weights and input, and files written back."""
-
-from dataclasses import replace
+"""Our model against what MMDetection, TAO and IDEA computed on the same weights and input, and files written back."""
 
 import numpy as np
 import pytest
@@ -19,22 +17,18 @@ from tests.recorded_cases import CLASSES, INDEX, case_batch, case_contents, reco
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=["mmdetection_r50", "mmdetection_swin", "tao_swin", "idea_swin"])
+@pytest.fixture(scope="module", params=["mmdetection_r50", "mmdetection_swin", "tao_swin", "idea_r50", "idea_swin"])
 def case(request, tmp_path_factory):
     path = save(tmp_path_factory.mktemp("case") / "model.pth", case_contents(request.param))
     checkpoint = open_checkpoint(path, CLASSES)
     assert request.param.startswith(checkpoint.layout.name)
-    yield checkpoint, build_detector(checkpoint), recorded(request.param.replace("idea", "tao"))
+    yield checkpoint, build_detector(checkpoint), recorded(request.param)
     path.unlink()
 
 
 @torch.no_grad()
 def test_outputs(case):
-    checkpoint, model, expected = case
-    if checkpoint.layout.name == "idea":  # its clamp is the one difference from TAO, whose outputs these are
-        assert model.architecture.inverse_sigmoid_eps == 1e-3
-        settings = {"inverse_sigmoid_eps": 1e-5}
-        model = build_detector(replace(checkpoint, metadata=replace(checkpoint.metadata, settings=settings)))
+    _, model, expected = case
     images, padding = case_batch()
     stages, unpadded = model.head(model.encode(images, padding)).matching, model(images[:1])
     actual = {"logits": stages.logits[1:], "boxes": stages.boxes[1:]}
@@ -47,7 +41,9 @@ def test_the_same_weights_are_frozen(case):
     checkpoint, model, expected = case
     keys = checkpoint.layout.keys(model.architecture)
     frozen = {keys.stored_keys(name)[0] for name, weight in model.named_parameters() if not weight.requires_grad}
-    assert frozen == set(expected["frozen"])
+    # IDEA also freezes its ResNet's first stage, which trains here as it does in TAO.
+    is_ideas = checkpoint.layout.name == "idea"
+    assert frozen == {key for key in expected["frozen"] if not (is_ideas and ".layer1." in key)}
 
 
 def test_saving_gives_every_tensor_back(case):
