@@ -7,10 +7,25 @@ from dino_extend.data.annotations import Category
 from dino_extend.data.source import Source
 from dino_extend.spec import Spec
 
+# Pascal VOC's names for six of COCO's classes. The published RT-DETR and D-FINE models use them.
+_VOC_TO_COCO = {
+    "aeroplane": "airplane",
+    "diningtable": "dining_table",
+    "motorbike": "motorcycle",
+    "pottedplant": "potted_plant",
+    "sofa": "couch",
+    "tvmonitor": "tv",
+}
+
 
 def _spelling(name: str) -> str:
     """KITTI files, ours among them, have underscores for the spaces in a name."""
     return "_".join(name_key(name).split())
+
+
+def _class_key(name: str) -> str:
+    """The same for all the names that data may have for one class."""
+    return _VOC_TO_COCO.get(_spelling(name), _spelling(name))
 
 
 class Vocabulary:
@@ -46,19 +61,29 @@ class Vocabulary:
     def class_ids(self, names: Iterable[str], classes: Sequence[str]) -> list[int | None]:
         """The class id of each of the data's names; None if it is ignored or the model lacks it."""
         ids = list(enumerate(classes))[::-1]
-        exact, loose = ({key(name): class_id for class_id, name in ids} for key in (name_key, _spelling))
+        # The closest spelling wins, so a model that has both sofa and couch keeps them apart.
+        tables = [(key, {key(name): class_id for class_id, name in ids}) for key in (name_key, _spelling, _class_key)]
+
+        def find(name: str) -> int | None:
+            return next((table[key(name)] for key, table in tables if key(name) in table), None)
+
         meanings = (None if self.is_ignored(name) else self.meaning(name) for name in names)
-        return [None if name is None else exact.get(name_key(name), loose.get(_spelling(name))) for name in meanings]
+        return [None if name is None else find(name) for name in meanings]
+
+    def as_in_model(self, names: Sequence[str], classes: Sequence[str]) -> list[str]:
+        """Each of the data's names as the model spells it, if it has that class."""
+        pairs = zip(names, self.class_ids(names, classes), strict=True)
+        return [name if class_id is None else classes[class_id] for name, class_id in pairs]
 
     def lacking(self, sources: Iterable[Source], classes: Sequence[str], *, boxless_too: bool = False) -> list[str]:
         """The classes that the sources have boxes of and `classes` lacks, in id order."""
-        known = set(map(_spelling, classes))
+        known = set(map(_class_key, classes))
         found: dict[str, str] = {}
         for source in sources:
             for category, boxes in in_id_order(source):
                 is_class = boxes or (boxless_too and not category.is_parent and not is_background(category.name))
                 if is_class and not self.is_ignored(category.name):
-                    found.setdefault(_spelling(self.meaning(category.name)), self.meaning(category.name))
+                    found.setdefault(_class_key(self.meaning(category.name)), self.meaning(category.name))
         return [name for key, name in found.items() if key not in known]
 
 
@@ -98,7 +123,7 @@ def _fit(
         if len(listed) != len(known):
             continue
         pairs = list(zip(known, listed, strict=True))
-        if {name_key(name) for name, _ in pairs if name} == {name_key(found) for name, found in pairs if name}:
+        if {_class_key(name) for name, _ in pairs if name} == {_class_key(found) for name, found in pairs if name}:
             return [name or found for name, found in pairs]
     return None
 

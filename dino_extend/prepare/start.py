@@ -95,7 +95,8 @@ class StartChooser:
 
     def with_fresh_classes(self, base: Checkpoint) -> Start:
         """`base` with the data's classes alone."""
-        fresh = with_only_classes(base, self._counted_classes() or self._lacking([BACKGROUND]))
+        names = self._counted_classes() or self._lacking([BACKGROUND])
+        fresh = with_only_classes(base, Vocabulary({}, ()).as_in_model(names, display_names(base.metadata.classes)))
         start = Start(with_stored_size(fresh, stored_size(base)), display_names(fresh.metadata.classes))
         kept = [name for name in start.classes if name not in start.new_classes and not is_background(name)]
         outcome = f"keeps its weights for {short_list(kept)}" if kept else "has none of them by name"
