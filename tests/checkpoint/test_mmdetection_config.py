@@ -93,3 +93,24 @@ def test_without_it_the_standard_config_is_assumed_with_a_notice(tmp_path):
     assert (found.pe_temperature_h, found.pe_offset, found.inverse_sigmoid_eps) == (20, 0, 1e-3)
     (notice,) = contradictions(bare, ModelSpec())
     assert "no config in meta.cfg" in notice
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        {"positional_encoding=": "positional_encoding_cfg="},
+        {"'BN'": "'torch.nn.modules.batchnorm.BatchNorm2d'", "'GN'": "'torch.nn.GroupNorm'"},
+        {"'BN'": "nn.SyncBatchNorm", "'GN'": "GroupNorm", "'DINO'": "DINO", "'Resize'": "Resize"},
+    ],
+    ids=["late 2022", "class paths", "imports"],
+)
+def test_other_spellings_of_the_standard_config(spellings):
+    text = standard = edit_config(TEXT, {f"{RESIZE}.scale": (640, 480)})
+    for old, new in spellings.items():
+        assert old in text
+        text = text.replace(old, new)
+    found, expected = (MMDetection().settings({"meta": {"cfg": each}}) for each in (text, standard))
+    assert found == expected and (found["pe_temperature_h"], found["pe_offset"]) == (20, 0)
+    assert preprocessing(text).short_side == 480
+    updated = updated_config(text, Metadata(tuple("abc"), settings={"pe_temperature_h": 30}), 100)
+    assert read_config(updated)["model.positional_encoding.temperature"] == 30

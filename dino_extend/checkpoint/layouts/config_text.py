@@ -14,6 +14,8 @@ def read_config(text: str) -> dict[str, Any]:
     """Each literal value by its dotted path, such as `model.backbone.depth`. Empty if the text is not Python."""
     values = {}
     for path, node in _nodes(text).items():
+        if path.endswith(".type") and isinstance(node, ast.Name | ast.Attribute):  # an imported class
+            values[path] = node.id if isinstance(node, ast.Name) else node.attr
         with suppress(*_UNREADABLE):
             values[path] = ast.literal_eval(node)
     return values

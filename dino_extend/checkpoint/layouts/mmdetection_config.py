@@ -18,6 +18,7 @@ _ENCODING = "model.positional_encoding"
 _ATTENTIONS = ("encoder.layer_cfg.self_attn_cfg", "decoder.layer_cfg.self_attn_cfg", "decoder.layer_cfg.cross_attn_cfg")
 _HEADS = tuple(f"model.{attention}.num_heads" for attention in _ATTENTIONS)
 _TEST_STEP = re.compile(r"((?:(?:test|val)_dataloader(?:\.dataset)+\.|test_)pipeline\.\d+)\.type")
+_OLD_NAME = re.compile(r"\b(positional_encoding|encoder|decoder)_cfg\b")  # as in the checkpoints of late 2022
 
 # The values that run here, for each option in `model` that the tensors do not show.
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -27,7 +28,7 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "backbone.style": ("pytorch",),
     "backbone.dilations": ([1, 1, 1, 1],),
     "backbone.strides": ([1, 2, 2, 2], [4, 2, 2, 2]),
-    "backbone.norm_cfg.type": ("BN", "BN2d", "SyncBN", "LN"),
+    "backbone.norm_cfg.type": ("BN", "BN2d", "SyncBN", "LN", "BatchNorm2d", "SyncBatchNorm", "LayerNorm"),
     "backbone.norm_cfg.eps": (1e-5,),
     "backbone.act_cfg.type": ("GELU",),
     "backbone.qk_scale": (None,),
@@ -35,7 +36,7 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "neck.type": ("ChannelMapper",),
     "neck.kernel_size": (1,),
     "neck.act_cfg": (None,),
-    "neck.norm_cfg.type": ("GN",),
+    "neck.norm_cfg.type": ("GN", "GroupNorm"),
     "neck.norm_cfg.num_groups": (32,),
     "encoder.layer_cfg.ffn_cfg.act_cfg.type": ("ReLU",),
     "decoder.layer_cfg.ffn_cfg.act_cfg.type": ("ReLU",),
@@ -58,7 +59,7 @@ _DEFAULTS = {
 
 def model_config(text: object) -> Config:
     """Empty unless the text describes a whole model."""
-    config = read_config(text) if isinstance(text, str) else {}
+    config = read_config(_OLD_NAME.sub(r"\1", text)) if isinstance(text, str) else {}
     return _DEFAULTS | config if "model.type" in config else {}
 
 
@@ -109,7 +110,7 @@ def preprocessing_of(config: Config) -> Preprocessing | None:
 def updated_config(text: str, metadata: Metadata, num_queries: int | None) -> str:
     """MMDetection's inferencer builds the model, and its pipeline, from this text."""
     names, settings = tuple(display_names(metadata.classes)), metadata.settings
-    text = re.sub(r"\b(num_classes ?= ?)\d+", rf"\g<1>{len(names)}", text)
+    text = re.sub(r"\b(num_classes ?= ?)\d+", rf"\g<1>{len(names)}", _OLD_NAME.sub(r"\1", text))
     config = model_config(text)
     changes: Config = {path: names for path in config if path.endswith("metainfo.classes")}
     changes |= {path: palette_for(names, config[path]) for path in config if path.endswith("metainfo.palette")}
