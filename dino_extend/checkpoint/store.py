@@ -101,7 +101,7 @@ def open_checkpoint(path: str | Path, classes: ClassesSource | None = None) -> C
             "--add-on, or in Python with add_ons=[...]."
         )
     if is_hub_id(path):
-        weights = find_weights(read_folder(download(path.as_posix())), path)
+        weights = find_weights(read_folder(download(path)), path)
     elif folder := folder_of(path):
         path, weights = folder, find_weights(read_folder(folder), folder)
     else:

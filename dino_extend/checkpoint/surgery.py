@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 # How far a new row's logit lies below the mean of the rows that it starts from. A mean never exceeds its largest term,
 # so the proposal head needs only a margin over 16-bit rounding. A detection starts at a hundredth of the odds.
-BIAS_DROP = {Role.PROPOSAL_HEAD: 1.0, Role.HEAD: math.log(100)}
+BIAS_DROP = {Role.PROPOSAL_HEAD: 1.0, Role.HEAD: math.log(100), Role.OBJECTNESS_HEAD: math.log(100)}
 _ABSENT_LOGIT = -math.log(99)  # the focal loss's prior, near which a class stays on anything but its own objects
 
 
@@ -75,7 +75,11 @@ def drop_rows(checkpoint: Checkpoint, rows: Iterable[int]) -> Checkpoint:
         raise DinoExtendError(f"That would drop every class that {_name_of(checkpoint)} first had. Keep at least one.")
     kept = [row for row in range(count) if row not in dropped]
     new_row = {row: index for index, row in enumerate(kept)}
-    edited = _edit_class_tensors(checkpoint, lambda _key, _role, tensor: torch.cat([tensor[kept], tensor[count:]]))
+
+    def shrink(_key: str, role: Role, tensor: Tensor) -> Tensor:
+        return torch.cat([tensor[[0, *kept[1:]] if role is Role.OBJECTNESS_HEAD else kept], tensor[count:]])
+
+    edited = _edit_class_tensors(checkpoint, shrink)
     untrained = tuple(new_row[row] for row in metadata.untrained_rows if row in new_row)
     metadata = replace(metadata.of_classes({row: metadata.classes[row] for row in kept}), untrained_rows=untrained)
     return renumber_add_ons(replace(edited, metadata=metadata), new_row)
@@ -138,6 +142,8 @@ def merge_rows(checkpoint: Checkpoint, rows: Sequence[int]) -> Checkpoint:
     _check_mergeable(checkpoint, rows)
 
     def merge(key: str, role: Role, tensor: Tensor) -> Tensor:
+        if role is Role.OBJECTNESS_HEAD:
+            return tensor
         merged, parts = tensor.clone(), tensor[list(rows)].double()
         offset = (len(rows) - 1) * _ABSENT_LOGIT if key.endswith("bias") else 0
         merged[rows[0]] = parts.mean(0) if role is Role.LABEL_TABLE else parts.sum(0) - offset

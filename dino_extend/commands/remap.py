@@ -32,7 +32,7 @@ from dino_extend.core.files import refuse_to_overwrite
 from dino_extend.core.pairs import Entries, read_merges, read_renames, read_replacements
 from dino_extend.core.preprocessing import Preprocessing, SizeSource
 from dino_extend.core.progress import working
-from dino_extend.spec.base import is_hub_id
+from dino_extend.spec.base import is_hub_id, split_hub_id
 from dino_extend.spec.target import is_code
 
 MAX_CLASSES_SHOWN = 20
@@ -219,7 +219,8 @@ def _slug(verb: str, names: Sequence[str]) -> str:
 def _output_path(source: Path, label: str, output: str | Path | None, edited: Checkpoint) -> Path:
     is_named = source.is_dir() or is_hub_id(source)
     is_folder = is_named and not edited.metadata.add_ons
-    name = f"{source.resolve().name if is_named else source.stem}_{label}" + ".pth" * (not is_folder)
+    named = Path(split_hub_id(source)[0]) if is_hub_id(source) else source.resolve()
+    name = f"{named.name if is_named else source.stem}_{label}" + ".pth" * (not is_folder)
     if output is None:
         path = Path(name) if is_hub_id(source) else (source.resolve() if is_named else source).with_name(name)
     else:

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision.ops import box_convert
 
+from dino_extend.checkpoint.hub import download_config
 from dino_extend.checkpoint.layouts.transformers import CONFIG, folder_of, read_settings
 from dino_extend.core.classes import short_list
 from dino_extend.core.detections import Detections
@@ -18,7 +19,7 @@ from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.core.progress import with_progress
 from dino_extend.data.images import open_image
 from dino_extend.labelling.labellers import MAX_DETECTIONS, Labeller
-from dino_extend.spec.base import is_hub_id
+from dino_extend.spec.base import is_hub_id, split_hub_id
 from dino_extend.training.hardware import choose_precision
 
 DEFAULT_MODEL = "google/owlv2-base-patch16-ensemble"
@@ -99,26 +100,24 @@ _FAMILIES: dict[str, type[_Owl | _GroundingDino]] = {
 
 def is_open_vocabulary(path: Path) -> bool:
     """Reads only the config of a folder or a hub id."""
-    if is_hub_id(path):
-        with _loading(path):
-            config = Path(require("huggingface_hub").hf_hub_download(path.as_posix(), CONFIG))
-    else:
-        config = (folder_of(path) or path) / CONFIG
+    config = download_config(path) if is_hub_id(path) else (folder_of(path) or path) / CONFIG
     return config.is_file() and str(read_settings(config).get("model_type")) in _FAMILIES
 
 
 def text_labeller(path: Path, phrases: Mapping[str, str]) -> Labeller:
     """`phrases` has, for each class name, the words that describe it to the model."""
-    library, source = require("transformers"), (folder_of(path) or path).as_posix()
+    library = require("transformers")
+    source, revision = split_hub_id(path) if is_hub_id(path) else ((folder_of(path) or path).as_posix(), None)
     with _loading(path):
-        config = library.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        config = library.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
         if getattr(config, "quantization_config", None):  # a quantizer may fetch its kernels from the hub
             raise ValueError("it is quantized")
         config.disable_custom_kernels = True
         family = _FAMILIES[config.model_type]
-        processor = library.AutoProcessor.from_pretrained(source, trust_remote_code=False)
+        processor = library.AutoProcessor.from_pretrained(source, revision=revision, trust_remote_code=False)
         model, loading = library.AutoModelForZeroShotObjectDetection.from_pretrained(
             source,
+            revision=revision,
             config=config,
             dtype=torch.float32,
             attn_implementation=family.attention,

@@ -41,11 +41,17 @@ def is_class_file(text: str, folder: Path) -> bool:
 
 
 def is_hub_id(path: str | Path, folder: Path = Path()) -> bool:
-    """Whether `path` reads as OWNER/NAME on the Hugging Face Hub. Anything in `folder` called OWNER wins."""
-    parts = re.fullmatch(r"(\w[\w.-]*)[/\\]\w[\w.-]*", str(path))
+    """Whether `path` reads as OWNER/NAME[@REVISION] on the Hugging Face Hub. Anything in `folder` called OWNER wins."""
+    parts = re.fullmatch(r"(\w[\w.-]*)[/\\]\w[\w.-]*(@\w[\w./\\-]*)?", str(path))
     return bool(
         parts and not str(path).lower().endswith(MODEL_FILE_SUFFIXES) and not os.path.lexists(folder / parts[1])
     )
+
+
+def split_hub_id(hub_id: Path) -> tuple[str, str | None]:
+    """The repository, and the branch, tag or commit if one is pinned."""
+    repository, _, revision = hub_id.as_posix().partition("@")
+    return repository, revision or None
 
 
 def _absolute(path: Path) -> Path:

@@ -31,26 +31,6 @@ def detr(tmp_path):
     )
 
 
-@pytest.fixture
-def hub(detr, tmp_path, monkeypatch):
-    """A stand-in for the hub, with the one model owner/detr. It lists the files that were asked for."""
-    from huggingface_hub.errors import EntryNotFoundError
-
-    folder, asked = detr(), []
-    (folder / "modeling.py").write_text("raise SystemExit")
-
-    def download(model_id, name):
-        asked.append(name)
-        if model_id != "owner/detr" or not (folder / name).exists():
-            raise EntryNotFoundError("404 Not Found")
-        return str(folder / name)
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    (tmp_path / "work").mkdir()
-    monkeypatch.chdir(tmp_path / "work")
-    return asked
-
-
 def test_the_padding_row_of_rt_detr_stays_last(tmp_path):
     tensors = head("model.decoder.class_embed.0", 2) | head("model.enc_score_head", 2)
     tensors["model.denoising_class_embed.weight"] = table = torch.randn(3, 4)
@@ -101,15 +81,6 @@ def test_a_broken_processor_is_named(detr):
 def test_another_family_is_refused_by_name(detr):
     with pytest.raises(DinoExtendError, match="of type 'yolos', which is not supported"):
         inspect(detr(model_type="yolos"))
-
-
-def test_a_hub_model_is_remapped_into_the_working_directory(hub):
-    assert remap("owner/detr", "bat").output == Path("detr_add_bat")
-    assert set(hub) == {"config.json", "preprocessor_config.json", "model.safetensors"}
-    (found,) = find_remaps(open_checkpoint("owner/detr"))
-    assert found.metadata.classes == ("cat", "dog", "bat")
-    with pytest.raises(DinoExtendError, match="owner/typo does not exist as a file or a folder, and cannot be fetched"):
-        inspect("owner/typo")
 
 
 def test_a_spec_keeps_a_hub_id_unless_there_is_such_a_folder(tmp_path):

@@ -10,7 +10,15 @@ from dino_extend.checkpoint.containers import Container, find_container, surroun
 from dino_extend.checkpoint.layouts.base import Layout, Role
 from dino_extend.checkpoint.layouts.mmdetection import MMDetection
 from dino_extend.checkpoint.layouts.tao import Idea, Tao
-from dino_extend.checkpoint.layouts.transformers import Transformers, family_of
+from dino_extend.checkpoint.layouts.transformers import (
+    CONFIG,
+    Transformers,
+    check_is_detector,
+    family_of,
+    settings_in,
+    wrapper_prefix,
+)
+from dino_extend.checkpoint.metadata import METADATA_KEY
 from dino_extend.core.classes import MAX_CLASSES
 from dino_extend.core.errors import DinoExtendError
 
@@ -46,9 +54,22 @@ def find_weights(contents: object, path: Path) -> Weights:
         raise DinoExtendError(f"{path} holds {what}: save the model's state_dict().")
     state, extras = container.tensors, surroundings(contents, container)
     if isinstance(extras.get("config"), dict) and "processor" in extras:  # a transformers folder, or our copy of one
-        own = Transformers(family_of(extras["config"], path), state, path)
-        _check_class_tensors(own, state, path)
+        if METADATA_KEY not in extras:  # what we wrote is a detector, whatever config it inherited
+            check_is_detector(extras["config"], path, state)
+        own = _transformers_layout(state, extras, path)
         return Weights(own, state, "", _with_neighbours(extras, container, set(state), own))
+    if (prefix := wrapper_prefix(state)) is not None and not _has_marker(state):
+        # As Lightning saves it. The wrapper's own tensors and settings are left behind.
+        tensors = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        if not (path.parent / CONFIG).is_file():
+            raise DinoExtendError(
+                f"{path} holds transformers weights without their {CONFIG}. Save the config and the image processor "
+                f"beside it: call save_pretrained({str(path.parent)!r}) on model.config and on the processor."
+            )
+        settings = settings_in(path.parent)
+        settings["config"].pop(METADATA_KEY, None)  # it describes the model that this one was trained from
+        check_is_detector(settings["config"], path, state)
+        return Weights(_transformers_layout(tensors, settings, path), tensors, "", settings)
     for clue, family in _OTHER_FAMILIES.items():
         if any(clue in key for key in state):
             raise DinoExtendError(f"{path} is {family}, which is not supported: {_SUPPORTED}.")
@@ -62,6 +83,12 @@ def find_weights(contents: object, path: Path) -> Weights:
             taken = {prefix + key for key in tensors}
             return Weights(layout, tensors, prefix, _with_neighbours(extras, container, taken, layout))
     raise DinoExtendError(f"{path} {_what_it_holds(state)}.")
+
+
+def _transformers_layout(tensors: dict[str, Tensor], extras: dict[str, Any], path: Path) -> Transformers:
+    layout = Transformers(family_of(extras["config"], path), tensors, path)
+    _check_class_tensors(layout, tensors, path)
+    return layout
 
 
 def _has_marker(keys: Iterable[str]) -> bool:

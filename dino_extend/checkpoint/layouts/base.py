@@ -39,6 +39,7 @@ class Role(Enum):
 
     HEAD = "scores the final detections"
     PROPOSAL_HEAD = "picks the queries"
+    OBJECTNESS_HEAD = "picks the queries by its first row alone, whichever class that is"
     LABEL_TABLE = "embeds labels for denoising"
 
 

@@ -5,16 +5,19 @@ Training's own files hold the same three things in one `.pth`.
 
 import hashlib
 import json
+import re
+from collections.abc import Collection
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, cast
+from typing import Any
 
 import safetensors.torch
 
-from dino_extend.checkpoint.files import CHECKPOINT_SUFFIXES, read_file
+from dino_extend.checkpoint.files import CHECKPOINT_SUFFIXES
 from dino_extend.checkpoint.layouts.base import Extras, Layout, Role, Tensors
 from dino_extend.checkpoint.layouts.image_processor import read_processor, updated_processor
 from dino_extend.checkpoint.metadata import METADATA_KEY, Metadata
+from dino_extend.checkpoint.shards import INDEX_SUFFIX, SHARD, read_weights
 from dino_extend.core.classes import display_names
 from dino_extend.core.display import warn
 from dino_extend.core.errors import DinoExtendError
@@ -25,7 +28,9 @@ from dino_extend.models.defaults import TRANSFORMERS
 from dino_extend.models.transformers.families import CLASS_HEADS, FAMILIES, LABEL_TABLE, PROPOSAL_HEADS, Family
 
 CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+PROCESSOR_FILES = (PROCESSOR, "processor_config.json")  # the second has it under "image_processor"
+WEIGHT_FILES = tuple(name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", INDEX_SUFFIX))
+_MASK_HEAD = re.compile(r"(^|\.)(mask_head|segmentation_head)\.")
 _HEAD_DIGEST = "head_digest"  # in a folder's copy of our metadata: of the weights that it describes
 
 
@@ -49,6 +54,14 @@ class Transformers(Layout):
             raise DinoExtendError(f"{source} has no class head: give a model that {family.model_class} saved.")
         self.family = family
         vars(self).update(title=f"transformers {family.title}", head=heads[0], spare_head_rows=int(family.softmax))
+        # Two-stage Deformable DETR, which alone has `pos_trans`, ranks its proposals with the last of its class heads.
+        layers = [int(found[1]) for key in heads if (found := re.search(r"\.(\d+)\.weight$", key))]
+        is_two_stage = layers and "model.pos_trans.weight" in tensors
+        self._objectness_head = f".class_embed.{max(layers)}." if is_two_stage else None
+
+    def role_among(self, key: str, tensors: Tensors) -> Role | None:
+        is_objectness = self._objectness_head and self._objectness_head in f".{key}"
+        return Role.OBJECTNESS_HEAD if is_objectness else self.role_of(key)
 
     def stored_names(self, extras: Extras) -> list[str] | None:
         labels = {str(class_id): str(name) for class_id, name in (extras["config"].get("id2label") or {}).items()}
@@ -110,11 +123,30 @@ def family_of(config: object, source: object) -> Family:
     return FAMILIES[model_type]
 
 
+def check_is_detector(config: dict[str, Any], source: object, keys: Collection[str] = ()) -> None:
+    """A family's segmentation model has the same `model_type`."""
+    family = family_of(config, source)
+    if "Segmentation" in str(config.get("architectures")) or any(map(_MASK_HEAD.search, keys)):
+        raise DinoExtendError(
+            f"{source} is a segmentation model, and its masks would be lost here. "
+            f"Give a detector that {family.model_class} saved."
+        )
+
+
+def wrapper_prefix(keys: Collection[str]) -> str | None:
+    """What comes before the keys of a transformers detector, such as a Lightning module's "model.". None if none is."""
+    found = (re.match(r"(.*\.|)model\.decoder\.layers\.0\.", key) for key in keys)
+    prefixes = {each[1] for each in found if each}
+    whole = [prefix for prefix in prefixes if any(key.startswith(f"{prefix}model.backbone.") for key in keys)]
+    return min(whole, key=lambda prefix: ("ema" in prefix or "teacher" in prefix, len(prefix), prefix), default=None)
+
+
 def folder_of(path: Path) -> Path | None:
     """The model folder that `path` is, or is one of the files of."""
     if path.is_dir():
         return path
-    return path.parent if path.name in (CONFIG, *WEIGHT_FILES) and (path.parent / CONFIG).is_file() else None
+    is_member = path.name in (CONFIG, *WEIGHT_FILES) or SHARD.fullmatch(path.name)
+    return path.parent if is_member and (path.parent / CONFIG).is_file() else None
 
 
 def is_unwritten(folder: Path) -> bool:
@@ -133,15 +165,22 @@ def read_folder(folder: Path) -> dict[str, Any]:
             f"{folder} is a folder without both {CONFIG} and {WEIGHT_FILES[0]}: "
             "give the checkpoint file itself, or a folder that transformers saved."
         )
-    config = read_settings(folder / CONFIG)
-    family, tensors = family_of(config, folder), cast(Tensors, read_file(weights))
-    processor = read_settings(folder / PROCESSOR) if (folder / PROCESSOR).is_file() else {}
+    settings = settings_in(folder)
+    config = settings["config"]
+    family, tensors = family_of(config, folder), read_weights(weights)
     ours = {METADATA_KEY: config.pop(METADATA_KEY)} if METADATA_KEY in config else {}
     entry = ours.get(METADATA_KEY)
     digest = entry.get(_HEAD_DIGEST) if isinstance(entry, dict) else None
     if digest and digest != Transformers(family, tensors, folder).head_digest(tensors):
         ours = {}  # transformers keeps our entry in the config of a model that it has trained further
-    return {Transformers.weights_key: tensors, "config": config, "processor": processor, **ours}
+    return {Transformers.weights_key: tensors, **settings, **ours}
+
+
+def settings_in(folder: Path) -> dict[str, Any]:
+    """The config and the image processor's settings, arranged as in a checkpoint file."""
+    processor = next((read_settings(folder / name) for name in PROCESSOR_FILES if (folder / name).is_file()), {})
+    nested = processor.get("image_processor")
+    return {"config": read_settings(folder / CONFIG), "processor": nested if isinstance(nested, dict) else processor}
 
 
 def read_settings(path: Path) -> dict[str, Any]:
