@@ -11,9 +11,10 @@ from PIL import Image
 import dino_extend
 from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.core.batch import Labels, Sample, collate
-from dino_extend.models.protocol import LossOptions
+from dino_extend.models.protocol import Distillation, LossOptions
 from dino_extend.models.transformers.families import FAMILIES
 from dino_extend.spec import ModelSpec
+from dino_extend.toy import OLD_CLASSES
 
 transformers = pytest.importorskip("transformers")
 from bench_families import training_spec  # noqa: E402
@@ -58,6 +59,7 @@ def assert_detects_as_transformers(ours, folder, image, boxes_span_canvas):
     found = ours.predict(image, threshold=0)
     rows = torch.tensor(np.column_stack([found.boxes / 100, found.scores, found.labels]))
     wanted = torch.column_stack([boxes / 100, expected["scores"], expected["labels"]]).double()
+    wanted = wanted[expected["labels"] < len(OLD_CLASSES)]  # an added class has NMS here
     assert torch.cdist(wanted, rows, p=torch.inf).amin(1).max() < 1e-5
 
 
@@ -90,7 +92,7 @@ def test_padded_detections_are_transformers_own(model_with, family):
         assert_detects_as_transformers(ours, folder, noise(*size), family in ("rt_detr", "d_fine"))
 
 
-def test_the_loss_of_a_padded_batch_is_transformers_own(model_with):
+def test_the_losses_of_a_padded_batch(model_with):
     folder = model_with("rt_detr", **SQUARE)
     (processor, theirs), ours = in_transformers(folder), dino_extend.load(folder)
     images, box = [noise(192, 80), noise(64, 96)], [0.5, 0.25, 0.5, 0.25]
@@ -101,6 +103,10 @@ def test_the_loss_of_a_padded_batch_is_transformers_own(model_with):
     batch = collate([Sample(ours.preprocessing(one), labels, torch.ones(2, dtype=torch.bool), "a") for one in images])
     expected = theirs(**processor(images, annotations, return_tensors="pt")).loss
     torch.testing.assert_close(ours.loss(batch, ModelSpec(), LossOptions()).total, expected)
+    # The teacher sees the same canvas, and does not pad it again.
+    replay = collate([Sample(ours.preprocessing(images[0]), labels.where(flags[0]), torch.ones(2).bool(), "a")])
+    options = LossOptions(distillation=Distillation(dino_extend.load(folder), 1.0, {"a": torch.ones(2).bool()}))
+    assert ours.loss(replay, ModelSpec(), options).total.item() == pytest.approx(0, abs=1e-4)
 
 
 def test_the_padding_grows_with_the_input_size_and_the_baseline_keeps_its_own(model_with):
