@@ -1,5 +1,6 @@
-# Add Baseball bat to PeopleNet and leave its old outputs exactly as they are. Only a small new branch learns.
-# TAO cannot load the result; `export` can. The files are those of peoplenet_baseball_bat.yaml.
+# Add Baseball bat to PeopleNet and leave its old outputs exactly as they are. Only a small add-on learns.
+# It is also written alone, to results/exact/train/baseball_bat.safetensors. TAO cannot load the result; `export` can.
+# The files are those of peoplenet_baseball_bat.yaml.
 #
 #   dino-extend train -e configs/exact.yaml
 
@@ -7,6 +8,7 @@ results_dir: results/exact
 
 model:
   classes: peoplenet
+  add_classes: [Baseball bat]
 
 dataset:
   train_data_sources:
@@ -17,7 +19,6 @@ dataset:
     - image_dir: data/validation/data
       json_file: data/validation/labels.json
   class_aliases: {Man: Person, Woman: Person, Boy: Person, Girl: Person, Human face: Face}
-  num_classes: 5
   batch_size: 2
 
 train:
@@ -27,6 +28,6 @@ train:
     mode: exact
   # These two rates cover all that learns.
   optim:
-    lr_branch: 6e-4
+    lr_branch: 1e-3
     lr_class_heads: 2e-3
     lr_steps: [11]

@@ -33,4 +33,4 @@ train:
     lr_steps: [30]
 
 evaluate:
-  checkpoint: ${results_dir}/train/dino_model_latest.pth
+  checkpoint: ${results_dir}/train/dino_model_final.pth

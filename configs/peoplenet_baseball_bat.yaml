@@ -13,13 +13,14 @@ results_dir: results/baseball_bat
 model:
   # TAO's checkpoints hold no names. The architecture needs no keys: it is read from the tensors.
   classes: peoplenet
+  add_classes: [Baseball bat]
   num_select: 100
 
 dataset:
   train_data_sources:
     - image_dir: data/train/data
       json_file: data/train/labels.json
-      # Open Images boxes only some of the people and faces. PeopleNet's own detections fill the gaps.
+      # Open Images boxes only some of the people and faces. In distill, PeopleNet's own detections fill the gaps.
       incomplete_classes: [Person, Face]
   val_data_sources:
     - image_dir: data/validation/data
@@ -29,8 +30,6 @@ dataset:
     image_dir: [data/validation/data]
   # Categories are matched by name, whatever their ids. Open Images has several names for people.
   class_aliases: {Man: Person, Woman: Person, Boy: Person, Girl: Person, Human face: Face}
-  # One more than the checkpoint has, so `train` adds the class itself, with no `remap` step.
-  num_classes: 5
   batch_size: 2
   workers: 4
 
@@ -38,15 +37,13 @@ train:
   pretrained_model_path: model/peoplenet.pth
   num_epochs: 12
   optim:
-    lr: 2e-4
-    lr_backbone: 2e-5
     lr_steps: [11]
-  # Keeps Person, Face and Bag, even where the new images have no boxes for them: docs/retention.md.
+  # Trains an add-on, so Person, Face and Bag cannot change. For a file that TAO loads, set distill: docs/retention.md.
   retention:
     mode: auto
 
 evaluate:
-  checkpoint: ${results_dir}/train/dino_model_latest.pth
+  checkpoint: ${results_dir}/train/dino_model_final.pth
 
 inference:
   checkpoint: ${evaluate.checkpoint}

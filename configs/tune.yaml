@@ -25,6 +25,8 @@ dataset:
 train:
   pretrained_model_path: model/peoplenet.pth
   num_epochs: 6
+  retention:
+    mode: distill  # an add-on loses nothing, so it has no such trade to search
 
 tune:
   num_trials: 20

@@ -65,10 +65,10 @@ def write_kinds(folder: Path, count: int, seed: int, others: bool) -> dict[str, 
 
 def kinds(scenes: int, epochs: int, folder: Path) -> str:
     spec = yaml.safe_load(TRAIN_YAML)
+    spec["model"]["add_classes"] = [KIND]
     spec["dataset"]["train_data_sources"] = write_kinds(folder / "train", scenes, seed=1, others=False)
     spec["dataset"]["val_data_sources"] = write_kinds(folder / "val", VAL_SCENES, seed=2, others=True)
-    start = remap(DETECTOR, KIND, output=folder).output
-    spec["train"] |= {"pretrained_model_path": start, "num_epochs": epochs, "validation_interval": epochs}
+    spec["train"] |= {"pretrained_model_path": DETECTOR, "num_epochs": epochs, "validation_interval": epochs}
     rows = []
     for title, parents in (("undeclared", {}), ("declared", {KIND: PARENT})):
         spec["results_dir"], spec["model"]["class_parents"] = folder / title, parents

@@ -3,7 +3,7 @@
     pip install onnxscript
     python scripts/bench_exporters.py [MODEL ...]
 
-A model is `toy`, `exact` (the toy with a branch), `peoplenet` (its architecture with random weights, at 320 x 192) or
+A model is `toy`, `exact` (the toy with an add-on), `peoplenet` (its architecture with random weights, at 320 x 192) or
 a family of transformers (tiny, with random weights). Both exporters are asked for opset 17, a dynamic batch and the
 plugin node, and each graph is checked against PyTorch at a batch of three. For the dynamo exporter, the calls in our
 DINO that would fix its batch are replaced.
@@ -28,9 +28,9 @@ from bench_export import random_detector
 from bench_step import PEOPLENET
 
 from dino_extend import load, toy
-from dino_extend.checkpoint.detector import build_detector
+from dino_extend.checkpoint.detector import extended_to_train
 from dino_extend.checkpoint.store import open_checkpoint
-from dino_extend.checkpoint.surgery import add_classes
+from dino_extend.checkpoint.surgery import add_classes, with_add_ons
 from dino_extend.core.display import text_table
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.deploy import graph
@@ -38,8 +38,10 @@ from dino_extend.deploy.metadata import INPUT, OUTPUTS, ExportMetadata, Size, de
 from dino_extend.deploy.parity import check_parity
 from dino_extend.deploy.plugin import DOMAIN, PLUGIN
 from dino_extend.models import Detector
+from dino_extend.models.add_ons.config import AddOnConfig, DenseConfig
 from dino_extend.models.dino import decoder, encoder
 from dino_extend.models.transformers.families import FAMILIES
+from dino_extend.spec import ModelSpec
 
 MODELS = ["toy", "exact", "peoplenet", *FAMILIES]
 HEADERS = ["Model", "Exporter", "CPU s", "Opset", "Nodes", "Plugin nodes", "Against PyTorch"]
@@ -117,7 +119,9 @@ def make(name: str) -> tuple[Detector, Size]:
     if name == "toy":
         return load(toy.DETECTOR), (64, 64)
     if name == "exact":
-        return build_detector(add_classes(open_checkpoint(toy.DETECTOR), ["new"])).with_branch([2]).eval(), (64, 64)
+        grown = add_classes(open_checkpoint(toy.DETECTOR), ["new"])
+        config = AddOnConfig("new", DenseConfig(), (2,), grown.metadata.preprocessing)
+        return extended_to_train(with_add_ons(grown, [(config, {})]), ModelSpec()), (64, 64)
     from bench_families import write_random_model
 
     with tempfile.TemporaryDirectory() as folder:

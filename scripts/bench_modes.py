@@ -1,11 +1,11 @@
 """What each retention mode costs, in training and at inference: the same run in each, in turn.
 
-    python scripts/bench_modes.py DATA/chess [--images 16] [--modes off distill decoder encoder backbone]
+    python scripts/bench_modes.py DATA/chess [--images 16] [--modes off distill exact decoder encoder backbone]
     python scripts/bench_modes.py DATA/chess --peoplenet
 
-The folder is one of bench_retention.py's. A branch depth stands for exact at that depth. The spec's epochs all run,
+The folder is one of bench_retention.py's. A depth stands for exact with that `branch_depth`. The spec's epochs all run,
 but on a few images and with no validation. A whole run includes the checks, the teacher's labels, filling the cache,
-the refit and saving. --peoplenet uses PeopleNet's architecture with random weights, at a short side of 544 and
+any refit and saving. --peoplenet uses PeopleNet's architecture with random weights, at a short side of 544 and
 batch 2, with the published model's 900 queries. Its images are labelled for the new class alone, as the check of old
 labels would weigh far more on so few images than on a real set.
 """
@@ -32,7 +32,7 @@ from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
 from dino_extend.core.display import text_table
 from dino_extend.models.dino.detector import Dino
 
-MODES = ("off", "distill", "decoder", "encoder", "backbone")
+MODES = ("off", "distill", "exact", "decoder", "encoder", "backbone")
 PEOPLENET_SIZE = [
     "dataset.batch_size=2",
     *(f"dataset.augmentation.{key}" for key in ("scales=[544]", "test_random_resize=544", "train_random_resize=[544]")),
@@ -74,7 +74,7 @@ def latencies(start: Path, result: Path, size: tuple[int, int]) -> tuple[float, 
 
 def measure(data: Path, mode: str, images: int, peoplenet: bool) -> Cost:
     with tempfile.TemporaryDirectory() as name:
-        folder, is_depth = Path(name), mode not in ("off", "distill")
+        folder, is_depth = Path(name), mode not in ("off", "distill", "exact")
         Run("same-domain", data, data, "exact" if is_depth else mode, 1, images).lay_out(folder)
         settings = [f"results_dir={folder}", "dataset.val_data_sources=[]"]
         settings += [f"train.retention.branch_depth={mode}"] * is_depth + PEOPLENET_SIZE * peoplenet
@@ -91,11 +91,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=data_folder)
     parser.add_argument("--images", type=int, default=16)
-    parser.add_argument("--modes", nargs="+", choices=MODES, help="default: all, or with --peoplenet off and decoder")
+    parser.add_argument("--modes", nargs="+", choices=MODES, help="default: all, or with --peoplenet off and exact")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--peoplenet", action="store_true")
     args = parser.parse_args()
-    modes = args.modes or (["off", "decoder"] if args.peoplenet else MODES)
+    modes = args.modes or (["off", "exact"] if args.peoplenet else MODES)
     # A process for each run, so that each has its own peak memory.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         rounds = [

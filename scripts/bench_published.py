@@ -3,10 +3,10 @@
     python scripts/bench_published.py DATA/aquarium -o OUT [--modes exact distill] [--model facebook/detr-resnet-50]
 
 The folder holds train.yaml, images/, replay/, extend.json with the new classes, val_new.json, and val_old.json with
-COCO's. The metrics are COCO AP of the last checkpoint, at the spec's input size. False detections are those of the new
-classes on the COCO images, at the suggested thresholds. The time is that of the whole `train` command, validation
-included. The modes share one cache, so only the first pays for the starting model's validation. A run that has finished
-in OUT is read, not repeated.
+COCO's. The metrics are COCO AP of the last checkpoint, at the spec's input size; in exact, the base keeps its own.
+False detections are those of the new classes on the COCO images, at the suggested thresholds. The time is that of the
+whole `train` command, validation included. The modes share one cache, so only the first pays for the starting model's
+validation. A run that has finished in OUT is read, not repeated.
 """
 
 import argparse

@@ -7,9 +7,9 @@ Each folder holds base.pth, labels.txt, extend.json, val.json, images/ and train
 
     same-domain  Each folder's new class is added to its own detector, in distill and exact, once per seed.
     new-domain   The first folder's new class is added to the second's detector, in auto and distill.
-    replay       The same in auto and exact, with the second folder's first 50 new images as unlabelled replay.
+    replay       The same in exact and distill, with the second folder's first 50 new images as unlabelled replay.
     demo         `dino-extend demo`.
-    speed        A whole run at PeopleNet's size, in off and in exact with a decoder branch. See bench_modes.py.
+    speed        A whole run at PeopleNet's size, in off and in exact. See bench_modes.py.
 
 The metrics are COCO AP of the last checkpoint. A run that has finished in OUT is read, not repeated.
 """
@@ -36,7 +36,7 @@ from dino_extend.data.image_set import Coverage
 from dino_extend.evaluation.comparison import Comparison
 
 FILES = ("base.pth", "labels.txt", "val.json", "images", "train.yaml", "extend.json")
-MODES = {"same-domain": ["distill", "exact"], "new-domain": ["auto", "distill"], "replay": ["auto", "exact"]}
+MODES = {"same-domain": ["distill", "exact"], "new-domain": ["auto", "distill"], "replay": ["exact", "distill"]}
 TASKS = (*MODES, "demo", "speed")
 REPLAY_IMAGES = 50
 
@@ -129,12 +129,12 @@ class Run:
 
 def summary(comparison: Comparison, weights: Path) -> dict:
     """The report, with the kind of model, and the new classes' detections on images that are not labelled for them."""
-    branches, false = dino_extend.load(weights).architecture.branches, []
+    add_ons, false = dino_extend.inspect(weights).add_ons, []
     for change in (change for change in comparison.changes if change.status == "new"):
         old_domain = comparison.images.coverage[:, change.class_id] == Coverage.UNLABELLED
         found = (one.of_classes([change.class_id]) for one in compress(comparison.after, old_domain))
         false += [len(one.above(change.threshold or 0)) for one in found]
-    model = f"a branch from the {branches[-1].depth} on" if branches else "no branch"
+    model = "; ".join(add_ons.values()) or "no add-on"
     return comparison.to_json() | {"model": model, "false_positives": sum(false) if false else ""}
 
 

@@ -79,7 +79,7 @@ def in_a_folder(check: Callable[..., str], *arguments: object, needs: str = "", 
 def feature_parts(device: str, small: bool) -> dict[str, Callable[[], str]]:
     """A small run keeps one part of each kind."""
     effort, parts = features.REHEARSAL if small else features.Effort(), {}
-    for mode in ("distill", "exact") if small else ("off", "distill", "auto", *features.DEPTHS):
+    for mode in ("distill", "auto") if small else ("off", "distill", "auto", *features.DEPTHS):
         parts[f"train and evaluate, {mode}"] = in_a_folder(features.check_run, device, mode, effort)
     for family, mode in [("detr", "exact")] if small else product(FAMILIES, ("distill", "exact")):
         arguments = (device, mode, features.REHEARSAL, family)

@@ -34,7 +34,7 @@ TINY_LABELLERS = Path(__file__).parents[1] / "tests/labelling/samples.py"
 
 @dataclass(frozen=True)
 class Effort:
-    scenes: int = 32  # enough for the depth probe
+    scenes: int = 32
     epochs: tuple[int, ...] = (1, 2)  # each further run resumes the one before
     workers: int = 2
 
@@ -51,25 +51,26 @@ def passed(summary: str, condition: object) -> str:
 def check_run(folder: Path, device: str, mode: str, effort: Effort, family: str | None = None) -> str:
     """`train` and `evaluate` as an RTX 2080 runs them, whatever this card is: in fp16, and recomputing.
 
-    A branch depth as the `mode` stands for exact at that depth. `family` is one of transformers'.
+    A depth as the `mode` stands for exact at that depth. `family` is one of transformers'.
     """
     old = DETECTOR
     if family:
         from bench_families import write_random_model  # which needs transformers
 
         old = write_random_model(family, folder / "old")
-    start = dino_extend.remap(old, NEW_CLASS, output=folder / "start.pth").output
     write_scenes(folder / "scenes/train", effort.scenes, seed=1, labelled=[NEW_CLASS])
     write_scenes(folder / "scenes/val", effort.scenes, seed=2)
     (spec := folder / "train.yaml").write_text(TRAIN_YAML)
-    settings = [f"train.pretrained_model_path={start}", f"train.num_gpus={int(device == 'cuda')}"]
+    settings = [f"train.pretrained_model_path={old}", f"train.num_gpus={int(device == 'cuda')}"]
     settings += ["train.precision=fp16", "train.activation_checkpoint=true", f"dataset.workers={effort.workers}"]
     settings += [f"train.retention.mode={'exact' if mode in DEPTHS else mode}"]
     if mode in DEPTHS:
         settings.append(f"train.retention.branch_depth={mode}")
-    if mode == "distill":  # replay brings in distillation, the head's tuning and projected updates
+    if mode == "distill":  # replay brings in distillation and projected updates
         replay = write_scenes(folder / "scenes/replay", effort.scenes, seed=3)["image_dir"]
         settings.append(f"train.retention.replay_sources=[{{image_dir: {replay}}}]")
+    if mode == "auto":  # so that the model resizes its input for the add-on
+        settings.append(f"dataset.augmentation.test_random_resize={INPUT_SIDE * 3 // 4}")
     for epochs in effort.epochs:
         trained = dino_extend.train(spec, [*settings, f"train.num_epochs={epochs}"])
     validated, evaluated = trained.comparison.means()["mAP"], dino_extend.evaluate(spec, settings).mAP
@@ -78,15 +79,15 @@ def check_run(folder: Path, device: str, mode: str, effort: Effort, family: str 
     if trained.mode != "exact":
         return summary
     cached = len(list(folder.glob("results/cache/features/*.safetensors")))
-    is_same = _has_same_old_outputs(old, trained.checkpoint, device)
-    summary += f"; a {trained.branch_depth} branch, {cached} cached features, identical old outputs: {is_same}"
+    is_same = _has_same_old_outputs(old, trained.add_on, device)
+    summary += f"; {cached} cached features, identical old outputs: {is_same}"
     return passed(summary, is_same and (cached or trained.branch_depth == "backbone"))
 
 
 @torch.no_grad()
-def _has_same_old_outputs(old: Path, new: Path, device: str) -> bool:
+def _has_same_old_outputs(old: Path, add_on: Path, device: str) -> bool:
     images = torch.randn(1, 3, INPUT_SIDE, INPUT_SIDE).to(device)
-    before, after = (dino_extend.load(path).to(device)(images) for path in (old, new))
+    before, after = (dino_extend.load(old, add_ons=files).to(device)(images) for files in ([], [add_on]))
     _, queries, classes = before.pred_logits.shape
     same_logits = torch.equal(before.pred_logits, after.pred_logits[:, :queries, :classes])
     return same_logits and torch.equal(before.pred_boxes, after.pred_boxes[:, :queries])

@@ -75,7 +75,7 @@ def test_peoplenet_exports(peoplenet):
 @pytest.mark.slow
 def test_exact_changes_no_old_weight_but_for_adding_rows(configs):
     result = dino_extend.train(configs / "exact.yaml", SMALL)
-    assert result.exact
+    assert result.exact and result.add_on == configs / "results/exact/train/baseball_bat.safetensors"
     different = changed(configs / "model/peoplenet.pth", result.checkpoint)
     assert [key for key in different if "class_embed" not in key and "label_enc" not in key] == []
 

@@ -8,14 +8,19 @@ import pytest
 import torch
 
 import dino_extend
+from dino_extend.checkpoint.detector import build_detector
+from dino_extend.checkpoint.store import open_checkpoint
+from dino_extend.checkpoint.surgery import with_replaced_labels
 from dino_extend.core.batch import Labels, Sample, collate
 from dino_extend.models.architecture import ResNetConfig, SwinConfig
 from dino_extend.models.dino.detector import Dino
 from dino_extend.models.protocol import Distillation, LossOptions
 from dino_extend.models.transformers.families import FAMILIES
-from dino_extend.retention.cache import Cache, FeatureCache
+from dino_extend.retention.cache import FeatureCache
+from dino_extend.retention.disk_cache import Cache
 from dino_extend.spec import ModelSpec
 from dino_extend.toy import DETECTOR, NEW_CLASS
+from tests.add_ons import DEPTHS, with_add_on
 from tests.fake_gpu import fake_gpu
 from tests.tao_cases import tiny_architecture
 
@@ -29,26 +34,30 @@ def mixed_batch(num_classes):
     return collate([first, Sample(torch.randn(3, 64, 48), labels.where(kind < 0), exhaustive, "replay")])
 
 
-def check_step(teacher, student, mode):
-    """The loss, the forward pass and the selection. A branch depth as the `mode` stands for exact at that depth."""
+def check_step(teacher, student, distils=False):
+    """The loss, the forward pass and the selection."""
     torch.manual_seed(0)
-    count, options, frozen = len(student.classes), LossOptions(), None
-    if mode == "distill":
-        options = LossOptions((2.0,) * count, (True,) * count, distillation=Distillation(teacher, 1, {"replay"}, 1))
-    elif mode != "off":
-        student, count = student.with_branch([count - 1], mode), 1
+    count, options = len(student.classes), LossOptions()
+    if distils:
+        distillation = Distillation(teacher, 1, {"replay": torch.ones(len(teacher.classes), dtype=torch.bool)})
+        options = LossOptions((2.0,) * count, (True,) * count, distillation)
     batch = mixed_batch(count)
     with fake_gpu() as gpu:
         teacher.to(gpu), student.to(gpu)
         batch = batch.to(gpu)
-        if mode in ("decoder", "encoder"):
-            frozen = FeatureCache(student, mode, "", Cache(None), "fp16").of_batch(batch.images, batch.padding_mask)
         with torch.autocast("cuda", torch.float16):
-            loss = student.train().loss(batch, ModelSpec(dn_number=1), options, frozen).total
+            with student.caching(FeatureCache("", Cache(None), "fp16")):
+                loss = student.train().loss(batch, ModelSpec(dn_number=1), options).total
             with torch.inference_mode():
                 scores, labels, boxes = student.select(student.eval()(batch.images[:1]), 5)
         assert all(result.is_cuda and result.isfinite().all() for result in (loss, scores, labels, boxes))
         assert loss.requires_grad and loss > 0 and boxes.shape == (1, 5 * len(student.query_sets), 4)
+
+
+def extended(base, depth):
+    """With an add-on that has its own size, and replaces a label."""
+    checkpoint = with_add_on(open_checkpoint(base), NEW_CLASS, depth=depth, size=48)
+    return build_detector(with_replaced_labels(checkpoint, {NEW_CLASS: ["circle"]}))
 
 
 @pytest.fixture(scope="module")
@@ -56,15 +65,20 @@ def start(tmp_path_factory):
     return dino_extend.remap(DETECTOR, NEW_CLASS, output=tmp_path_factory.mktemp("start") / "start.pth").output
 
 
-@pytest.mark.parametrize("mode", ["off", "distill", *gpu_features.DEPTHS])
-def test_every_mode(start, mode):
-    check_step(dino_extend.load(DETECTOR), dino_extend.load(start), mode)
+@pytest.mark.parametrize("mode", ["off", "distill"])
+def test_training_the_network(start, mode):
+    check_step(dino_extend.load(DETECTOR), dino_extend.load(start), distils=mode == "distill")
+
+
+@pytest.mark.parametrize("depth", DEPTHS)
+def test_every_kind_of_add_on(depth):
+    check_step(dino_extend.load(DETECTOR), extended(DETECTOR, depth))
 
 
 @pytest.mark.parametrize("backbone", [ResNetConfig(False, (1, 1, 1, 1)), SwinConfig(8, (2, 1, 1, 1), (1, 1, 1, 1), 4)])
 def test_the_other_backbones(backbone):
     model = Dino(replace(tiny_architecture(), backbone=backbone, head_per_layer=True), ["a", "b", "c"])
-    check_step(deepcopy(model), model, "off")
+    check_step(deepcopy(model), model)
 
 
 @pytest.mark.slow
@@ -75,8 +89,8 @@ def test_every_family(tmp_path, family):
 
     old = write_random_model(family, tmp_path / "old")
     start = dino_extend.remap(old, NEW_CLASS, output=tmp_path / "start.pth").output
-    for mode in ("distill", "decoder"):
-        check_step(dino_extend.load(old), dino_extend.load(start), mode)
+    check_step(dino_extend.load(old), dino_extend.load(start), distils=True)
+    check_step(dino_extend.load(old), extended(old, "auto"))
 
 
 @pytest.mark.slow

@@ -90,7 +90,7 @@ def test_a_notebook_is_stored_clean_and_keeps_to_the_public_api(name):
 @pytest.mark.slow
 def test_add_a_class(run):
     ran = run("add_a_class", new_ap="trained.comparison.means()['new_mAP']", drop="trained.comparison.worst_drop")
-    assert ran.facts["new_ap"] > 0.3 and ran.facts["drop"] < 15
+    assert ran.facts["new_ap"] > 0.3 and ran.facts["drop"] == 0
     assert ran.page(".inspect(").column("Class") == ["circle", "square"]
     assert ["2", "triangle", "added, untrained"] in ran.page(".remap(").tables[0]
     assert "Valid: 0 errors" in ran.page(".validate(").text
@@ -125,7 +125,7 @@ def test_peoplenet_baseball_bat(run, fo, tmp_path, monkeypatch):
     assert ran.facts["valid"] and ran.page(".validate(").column("class")[-2:] == ["Face", "Baseball bat"]
     assert ran.page(".train(").column("Status")[:4] == ["old", "old", "old", "new"]
     assert {"ground_truth", "old_model", "new_model", "forgotten"} <= set(ran.facts["fields"])
-    assert "auto chose exact" in ran.printed()  # the stand-in images show no bag
+    assert "Plan: mode exact" in ran.printed()
     assert "forgotten object" in ran.shown(".view(")["text/plain"]
     assert ran.facts["labels"] == [*classes, "Baseball bat"]
     assert Path(ran.page(".export(").column("Path")[0]).is_file()

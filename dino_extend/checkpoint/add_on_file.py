@@ -16,7 +16,8 @@ from dino_extend.checkpoint.files import ADD_ON_KEY
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
 from dino_extend.checkpoint.stored_size import published_size, stored_size, with_stored_size
 from dino_extend.checkpoint.surgery import add_classes, add_ons_of, trained_part, with_add_ons
-from dino_extend.core.classes import check_names, display_names, file_stem, find_class
+from dino_extend.core.classes import check_names, display_names, file_stem, find_class, short_list
+from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write
 from dino_extend.core.preprocessing import Preprocessing
@@ -132,11 +133,23 @@ def extended(checkpoint: Checkpoint, add_ons: AddOnsSource) -> Checkpoint:
         owners |= dict.fromkeys(range(result.num_classes, result.num_classes + len(file.header.classes)), file.path)
         result = _with_file(result, file)
     result = add_classes(result, [name for name in untrained if find_class(result.metadata.classes, name) is None])
+    _mention_absent_labels(result)
     # A remap's own size was the one to train at.
     size = (published_size if untrained else stored_size)(checkpoint)
     return with_stored_size(
         result, size or next(filter(None, (each.header.base.preprocessing for each in files)), None)
     )
+
+
+def _mention_absent_labels(checkpoint: Checkpoint) -> None:
+    """The base may have other names than in training, or none."""
+    names = display_names(checkpoint.metadata.classes)
+    for name, labels in checkpoint.metadata.replaces.items():
+        if absent := [label for label in labels if find_class(names, label) is None]:
+            notice(
+                f"{name} replaces {short_list(absent)}, which {checkpoint.path} does not have, so that has no effect. "
+                "If its classes lack their names, give them with --classes."
+            )
 
 
 def _check_fit(file: AddOnFile, given: Checkpoint, so_far: Checkpoint, owners: dict[int, Path]) -> None:

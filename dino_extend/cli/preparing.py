@@ -67,13 +67,13 @@ def remap(
         output=output,
         classes=classes,
         init_from=init_from,
-        rename_class=_renames(rename_class or []) or None,
+        rename_class=_pairs(rename_class or [], "--rename-class", "OLD=NEW") or None,
         drop_class=drop_class or (),
         input_size=input_size,
         keep_class=keep_class or (),
         merge_class=_merges(merge_class or []) or None,
         fresh_classes=fresh_classes,
-        replace_label=_renames(replace_label or []),
+        replace_label=_pairs(replace_label or [], "--replace-label", "NEW=A,B"),
         add_ons=add_ons or (),
     )
     print(result)
@@ -100,15 +100,15 @@ def _merges(entries: list[str]) -> dict[str, list[str]]:
     return merges
 
 
-def _renames(pairs: list[str]) -> dict[str, str]:
-    renames: dict[str, str] = {}
-    for pair in pairs:
-        old, _, new = (part.strip() for part in pair.partition("="))
-        if not old or not new:
-            raise BadParameter(f"{pair!r} is not of the form OLD=NEW.", param_hint="--rename-class")
-        if renames.setdefault(old, new) != new:
-            raise BadParameter(f"{old!r} is given two new names. Keep one.", param_hint="--rename-class")
-    return renames
+def _pairs(entries: list[str], option: str, form: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for entry in entries:
+        name, _, value = (part.strip() for part in entry.partition("="))
+        if not name or not value:
+            raise BadParameter(f"{entry!r} is not of the form {form}.", param_hint=option)
+        if pairs.setdefault(name, value) != value:
+            raise BadParameter(f"{name!r} is given two values. Keep one.", param_hint=option)
+    return pairs
 
 
 def init(

@@ -34,7 +34,8 @@ def lacking_classes(
     elif len(lacking) > _MAX_NAMES:
         lines.append(f"To add them all, set dataset.num_classes: {total}")
     else:
-        lines += ["For a new class, run this and try again:", f"  {_remap_command(checkpoint, lacking)}"]
+        lines.append(f"For a new class, add it to model.add_classes: [{quoted(lacking)}]")
+        lines += ["Or run this and try again:", f"  {_remap_command(checkpoint, lacking)}"]
         lines += [f"Or change dataset.num_classes from {num_classes} to {total}."] if num_classes else []
     if checkpoint:
         lines.append(f"To fine-tune to the data's classes alone, {_FRESH}")

@@ -10,9 +10,10 @@ from dino_extend.checkpoint.architecture import architecture_from_spec
 from dino_extend.checkpoint.detector import build_detector, checkpoint_of, contradictions
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import file_contents, open_checkpoint
-from dino_extend.checkpoint.surgery import add_classes, drop_rows
+from dino_extend.checkpoint.surgery import add_classes
 from dino_extend.models.dino.detector import Dino
 from dino_extend.spec import ModelSpec
+from tests.add_ons import with_add_on
 from tests.checkpoint.samples import mmdetection_weights, save
 from tests.recorded_cases import CLASSES, INDEX, case_batch, case_contents, recorded, recorded_keys
 
@@ -74,17 +75,16 @@ def test_the_encoders_head_follows_the_decoders(tmp_path, name, encoders):
         assert [float(bias[0] - bias[-1]) for bias in biases] == pytest.approx([4.605] * encoders + [1], abs=1e-3)
 
 
-def test_a_branch_takes_the_heads_of_its_own_layers_and_loses_their_rows(tmp_path):
-    checkpoint = add_classes(open_checkpoint(save(tmp_path / "a.pth", case_contents("mmdetection_r50"))), ["a", "b"])
-    model = build_detector(checkpoint).with_branch([3, 4])
+def test_a_copy_of_the_decoder_takes_the_heads_of_its_own_layers(tmp_path):
+    checkpoint = open_checkpoint(save(tmp_path / "a.pth", case_contents("mmdetection_r50")))
+    model = build_detector(with_add_on(checkpoint, "a", "b", depth="decoder"))
+    base, (add_on,) = model.base, model.add_ons
     with torch.no_grad():
-        memory = model.encode(*case_batch())
-        own, chosen = model.head(memory).matching, model.head.proposals.choose(memory, 100)
-        branch = model.branches[0](memory, chosen=chosen).matching
-    torch.testing.assert_close(branch.boxes, own.boxes[:4])
-    smaller = build_detector(drop_rows(checkpoint_of(model, checkpoint, checkpoint.metadata), [3]))
-    for kept, head in zip(smaller.branches[0].class_heads, model.head.class_heads[:3], strict=True):
-        assert torch.equal(kept.weight, head.weight[4:])
+        memory = base.encode(*case_batch())
+        own, chosen = base.head(memory).matching, base.head.proposals.choose(memory, 100)
+        torch.testing.assert_close(add_on(memory, chosen=chosen).matching.boxes, own.boxes[:4])
+    for copied, head in zip(add_on.class_heads, base.head.class_heads[:3], strict=True):
+        torch.testing.assert_close(copied.weight, head.weight.mean(0).expand(2, -1))
 
 
 def test_a_new_swin_detector_has_exactly_taos_keys():

@@ -79,12 +79,13 @@ def test_plain_fine_tuning_resumes(tmp_path, capsys):
     assert "Resuming" in capsys.readouterr().err and load(trained).classes == [*CLASSES, BAT]
 
 
-@pytest.mark.parametrize("depth", ["decoder", "encoder", "backbone"])
+@pytest.mark.parametrize("depth", ["auto", "decoder", "encoder", "backbone"])
 def test_exact_leaves_the_old_outputs_identical(tmp_path, depth):
     spec, base = experiment(tmp_path, "mmdetection_swin")
-    trained = train(spec, [*QUICK, "train.retention.mode=exact", f"train.retention.branch_depth={depth}"]).checkpoint
+    trained = train(spec, [*QUICK, "train.retention.mode=exact", f"train.retention.branch_depth={depth}"])
     with torch.no_grad():
-        before, after = (load(path)(*case_batch()) for path in (base, trained))
+        before, after = (load(path)(*case_batch()) for path in (base, trained.checkpoint))
+        assert all(map(torch.equal, load(base, add_ons=trained.add_on)(*case_batch()), after))
     assert torch.equal(after.pred_logits[:, :100, :3], before.pred_logits)
     assert torch.equal(after.pred_boxes[:, :100], before.pred_boxes)
 

@@ -41,7 +41,9 @@ def test_containers_keep_their_keys(tmp_path, prefix, bare):
 
 def test_metadata_survives_a_round_trip(tmp_path):
     preprocessing = Preprocessing(short_side=240, stretch_to=(960, 544))
-    metadata = Metadata(("BG", None, "Face", "Bag"), (3,), preprocessing, "abc", {"a": 1, "b": 0.5, "c": [1]}, ((2,),))
+    metadata = Metadata(
+        ("BG", None, "Face", "Bag"), (3,), preprocessing, "abc", {"a": 1, "b": 0.5, "c": [1]}, origin="x.pth"
+    )
     save_checkpoint(new_checkpoint(dino_weights(), metadata), tmp_path / "a.pth")
     assert open_checkpoint(tmp_path / "a.pth").metadata == metadata
     assert torch.load(tmp_path / "a.pth", weights_only=True)["dino_extend"]["format_version"] == 1
@@ -50,10 +52,10 @@ def test_metadata_survives_a_round_trip(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 4, "classes": {}}, "version 4.*upgrade"),
+        ({"format_version": 5, "classes": {}}, "version 5.*upgrade"),
         ({"classes": 4}, "damaged.*classes"),
         ({"untrained_rows": [1]}, "damaged.*last rows"),
-        ({"branches": [[9]]}, "damaged.*branches"),
+        ({"branches": [[9]]}, "damaged.*an add-on names a class id"),
     ],
 )
 def test_unusable_metadata(tmp_path, change, message):

@@ -7,16 +7,21 @@ from hypothesis import strategies as st
 from torch.nn.functional import layer_norm, linear
 
 from dino_extend import DinoExtendError
-from dino_extend.checkpoint.metadata import Metadata
+from dino_extend.checkpoint.metadata import ADD_ON_PREFIX, Metadata
 from dino_extend.checkpoint.store import new_checkpoint, open_checkpoint, save_checkpoint
 from dino_extend.checkpoint.surgery import (
     add_classes,
+    add_ons_of,
     drop_rows,
     merge_rows,
     rename_class,
+    with_add_ons,
     with_names,
     with_only_classes,
+    with_replaced_labels,
 )
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.models.add_ons.config import AddOnConfig, DenseConfig
 from tests.checkpoint import samples
 
 NAMES = ("BG", "Person", "Face", "Bag")
@@ -107,22 +112,19 @@ def test_the_source_is_the_last_trained_model():
     assert add_classes(trained, ["Glove"]).metadata.source_fingerprint == trained.fingerprint
 
 
-def test_dropping_rows_keeps_branches_consistent():
-    checkpoint = sample([*NAMES, "Bat", "Ball", "Glove"])
-    for branch, count in enumerate([1, 2]):
-        checkpoint.tensors[f"branches.{branch}.label_embedding.weight"] = torch.randn(count, 4)
-        for name, rows in {"class_head": count, "proposals.class_head": count, "box_head": 2}.items():
-            checkpoint.tensors.update(samples.linear(f"branches.{branch}.{name}", rows))
-    checkpoint = replace(checkpoint, metadata=replace(checkpoint.metadata, branches=((4,), (5, 6))))
+def with_heads(checkpoint, *class_ids):
+    """With an add-on for each tuple of class ids. Surgery never looks into their tensors."""
+    configs = (AddOnConfig(f"a{ids[0]}", DenseConfig(), ids, Preprocessing()) for ids in class_ids)
+    return with_add_ons(checkpoint, [(one, samples.linear("class_head", len(one.class_ids))) for one in configs])
+
+
+def test_dropping_rows_mutes_an_add_ons_outputs_and_removes_one_that_has_none_left():
+    checkpoint = with_heads(sample([*NAMES, "Bat", "Ball", "Glove"]), (4,), (5, 6))
     dropped = drop_rows(checkpoint, [1, 4, 5])
-    assert dropped.metadata.branches == ((3,),)
-    assert dropped.metadata.classes[3] == "Glove"
-    expected = {
-        key.replace(".1.", ".0."): tensor if "box_head" in key else tensor[1:]
-        for key, tensor in checkpoint.tensors.items()
-        if key.startswith("branches.1.")
-    }
-    torch.testing.assert_close({k: t for k, t in dropped.tensors.items() if k.startswith("branches.")}, expected)
+    ((config, tensors),) = add_ons_of(dropped)
+    assert config.class_ids == (None, 3) and dropped.metadata.classes[3] == "Glove"
+    torch.testing.assert_close(tensors, add_ons_of(checkpoint)[1][1], rtol=0, atol=0)
+    assert sum(key.startswith(ADD_ON_PREFIX) for key in dropped.tensors) == len(tensors)
     new_row = add_classes(checkpoint, ["Cap"]).tensors[f"{ENCODER_HEAD}.weight"]
     torch.testing.assert_close(new_row[7], new_row[1:4].mean(0))  # from the rows that pick the main queries
 
@@ -151,16 +153,30 @@ def test_refusals(edit, message):
         edit(sample())
 
 
-def test_classes_merge_within_a_branch_and_not_across_query_sets():
-    checkpoint = sample([*NAMES, "Bat", "Ball"])
-    checkpoint.tensors.update(samples.linear("branches.0.class_head", 2))
-    checkpoint = replace(checkpoint, metadata=replace(checkpoint.metadata, branches=((4, 5),)))
+def test_classes_merge_within_an_add_on_and_not_across_query_sets():
+    checkpoint = with_heads(sample([*NAMES, "Bat", "Ball", "Glove"]), (4, 5), (6,))
     merged = drop_rows(merge_rows(checkpoint, [4, 5]), [5])
-    key = "branches.0.class_head.weight"
-    torch.testing.assert_close(merged.tensors[key], checkpoint.tensors[key].sum(0, keepdim=True))
-    assert merged.metadata.branches == ((4,),)
-    with pytest.raises(DinoExtendError, match=r'"Bag", "Bat".*exact branch'):
-        merge_rows(checkpoint, [3, 4])
+    assert [config.class_ids for config in merged.metadata.add_ons] == [(4, 4), (5,)]
+    for rows, names in (([3, 4], '"Bag", "Bat"'), ([5, 6], '"Ball", "Glove"')):
+        with pytest.raises(DinoExtendError, match=f"{names}.*an add-on detects some of them"):
+            merge_rows(checkpoint, rows)
+
+
+def test_replaced_labels_follow_their_classes():
+    checkpoint = with_replaced_labels(with_heads(sample([*NAMES, "Bat"]), (4,)), {"bat": ["bag", "Face"]})
+    assert checkpoint.metadata.replaces == {"Bat": ("Bag", "Face")}
+    renamed = rename_class(rename_class(checkpoint, "Bag", "Sack"), "Bat", "Club")
+    assert renamed.metadata.replaces == {"Club": ("Sack", "Face")}
+    assert drop_rows(checkpoint, [2]).metadata.replaces == {"Bat": ("Bag",)}
+    for emptied in (
+        drop_rows(checkpoint, [2, 3]),
+        drop_rows(checkpoint, [4]),
+        with_replaced_labels(checkpoint, {"Bat": []}),
+    ):
+        assert emptied.metadata.replaces == {}
+    for replaces in ({"Bag": ["Bat"]}, {"Bat": ["Bat"]}):
+        with pytest.raises(DinoExtendError, match="only an add-on's class can, and only other classes"):
+            with_replaced_labels(checkpoint, replaces)
 
 
 def test_fresh_classes_keep_matching_rows_and_start_the_others_from_all_the_old():

@@ -17,7 +17,12 @@ COMMANDS = ["demo", "inspect", "remap", "validate", "train", "evaluate", "infere
 SAVE_MEMORY = "Free some, or lower the batch size, the input size or dataset.workers."
 ROOT = Path(__file__).parents[2]
 SPEC, A, B, OUT = Path("s.yaml"), Path("a.pth"), Path("b.pth"), Path("out")
-LABEL = {"output": Path("labels.json"), **dict.fromkeys(["model", "labels", "threshold", "classes", "backbone"])}
+NO_ADD_ONS = {"add_ons": ()}
+INFERENCE = NO_ADD_ONS | {"only_classes": ()}
+LABEL = NO_ADD_ONS | {
+    "output": Path("labels.json"),
+    **dict.fromkeys(["model", "labels", "threshold", "classes", "backbone"]),
+}
 
 
 @pytest.fixture
@@ -45,10 +50,11 @@ def run(line):
         ("label out --text a --text 'b=c d'", call("label", [OUT], ["a", "b=c d"], **LABEL)),
         ("label out --model m --threshold .2", call("label", [OUT], (), **LABEL | {"model": "m", "threshold": 0.2})),
         ("label out --threshold a=.2", call("label", [OUT], (), **LABEL | {"threshold": {"a": 0.2}})),
-        ("inspect a.pth --classes coco", call("inspect", A, classes="coco")),
+        ("inspect a.pth --classes coco", call("inspect", A, classes="coco", **NO_ADD_ONS)),
         (
             "remap a.pth --add-class 'A bat' --add-class x --rename-class p=q --drop-class r --init-from s -o out "
-            "--input-size 256 --keep-class k --merge-class 'a, b=c' --fresh-classes f,g",
+            "--input-size 256 --keep-class k --merge-class 'a, b=c' --fresh-classes f,g "
+            "--replace-label n=a,b --add-on x",
             call(
                 "remap",
                 A,
@@ -62,6 +68,8 @@ def run(line):
                 keep_class=["k"],
                 merge_class={"c": ["a", "b"]},
                 fresh_classes="f,g",
+                replace_label={"n": "a,b"},
+                add_ons=["x"],
             ),
         ),
         (
@@ -69,15 +77,15 @@ def run(line):
             call("init", A, OUT, output=Path("train.yaml"), classes=None, input_size="256", fresh_classes=True),
         ),
         ("validate -e s.yaml a=1 --write-fixed out", call("validate", SPEC, ["a=1"], write_fixed=OUT)),
-        ("train a=1 -e s.yaml +b=[1,2]", call("train", SPEC, ["a=1", "+b=[1,2]"])),
-        ("train --experiment_spec s.yaml", call("train", SPEC, ())),
-        ("evaluate --experiment_spec_file=s.yaml", call("evaluate", SPEC, ())),
+        ("train a=1 -e s.yaml +b=[1,2]", call("train", SPEC, ["a=1", "+b=[1,2]"], **NO_ADD_ONS)),
+        ("train --experiment_spec s.yaml", call("train", SPEC, (), **NO_ADD_ONS)),
+        ("evaluate --experiment_spec_file=s.yaml", call("evaluate", SPEC, (), **NO_ADD_ONS)),
         (
             "inference -e s.yaml a=1",
-            call("inference", SPEC, ["a=1"], output=None, threshold=None, classes=None, backbone=None),
+            call("inference", SPEC, ["a=1"], output=None, threshold=None, classes=None, backbone=None, **INFERENCE),
         ),
         (
-            "inference a.pth x=1.jpg dir -o out --threshold 0 --classes a,b --backbone m.py:f",
+            "inference a.pth x=1.jpg dir -o out --threshold 0 --classes a,b --backbone m.py:f --only-class a",
             call(
                 "inference",
                 checkpoint="a.pth",
@@ -86,15 +94,41 @@ def run(line):
                 threshold=0,
                 classes="a,b",
                 backbone="m.py:f",
+                only_classes=["a"],
+                **NO_ADD_ONS,
             ),
         ),
-        ("compare a.pth b.pth -e s.yaml a=1 --max-drop 2", call("compare", A, B, SPEC, ["a=1"], max_drop=2)),
+        (
+            "compare a.pth b.pth -e s.yaml a=1 --max-drop 2",
+            call("compare", A, B, SPEC, ["a=1"], max_drop=2, **NO_ADD_ONS),
+        ),
+        ("combine a.pth x --add-on y -o out", call("combine", A, ["x", "y"], output=OUT, classes=None)),
     ],
 )
 def test_a_command_is_one_call_whose_result_is_printed(api, capsys, line, expected):
     assert run(line) == 0
     assert api.call_args_list == [expected]
     assert capsys.readouterr().out == "the [result]\n"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "inspect a.pth",
+        "remap a.pth",
+        "label out",
+        "train -e s.yaml",
+        "evaluate -e s.yaml",
+        "inference -e s.yaml",
+        "inference a.pth dir",
+        "compare a.pth b.pth -e s.yaml",
+        "export a.pth",
+        "verify a.pth b.onnx -e s.yaml",
+    ],
+)
+def test_add_ons_are_passed_on_in_their_order(api, line):
+    assert run(f"{line} --add-on y --add-on x") == 0
+    assert api.call_args.kwargs["add_ons"] == ["y", "x"]
 
 
 @pytest.mark.parametrize("line", ["validate -e s.yaml", "compare a.pth b.pth -e s.yaml --max-drop 1"])
@@ -140,7 +174,7 @@ def test_a_problem_is_one_message(api, capsys, error, status, message):
         ("inference a.pth", "a checkpoint and then images"),
         ("inference a.pth b.jpg --threshold 50", "--threshold"),
         ("remap a.pth --rename-class p", "OLD=NEW"),
-        ("remap a.pth --rename-class p=q --rename-class p=r", "two new names"),
+        ("remap a.pth --rename-class p=q --rename-class p=r", "two values"),
     ],
 )
 def test_wrong_usage_runs_nothing(api, capsys, line, message):

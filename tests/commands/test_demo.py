@@ -18,7 +18,7 @@ def test_the_demo_learns_triangles_and_keeps_the_unlabelled_squares(tmp_path, mo
     assert load(result.checkpoint).classes == ["circle", "square", "triangle"]
     assert "square" not in (tmp_path / "demo-results/scenes/train/annotations.json").read_text()
     assert min(circle.after.ap, square.after.ap) > 0.75
-    assert result.comparison.worst_drop < 12
+    assert result.comparison.worst_drop == 0 and result.comparison.old_outputs_identical
     assert triangle.after.ap > 0.55
 
     assert f"{100 * triangle.after.ap:.1f}" in str(result)
@@ -38,7 +38,7 @@ def test_the_folder_can_be_used_again_by_hand_and_by_the_demo(tmp_path, monkeypa
     first = demo(".")
 
     commands = [line.split()[2:] for line in first.spec.read_text().splitlines() if line.startswith("#   dino-extend")]
-    assert [command[0] for command in commands] == ["remap", "train"]
+    assert [command[0] for command in commands] == ["train"]
     for command in commands:
         with pytest.raises(SystemExit) as stop:
             main(command)

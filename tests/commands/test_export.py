@@ -1,22 +1,20 @@
 import json
 import shutil
 from copy import deepcopy
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from dino_extend import DinoExtendError, export, toy, verify
-from dino_extend.checkpoint.detector import build_detector, checkpoint_of
 from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
-from dino_extend.checkpoint.surgery import add_classes
 from dino_extend.core.detections import QuerySet
 from dino_extend.deploy import checked_export
 from dino_extend.deploy.metadata import read_metadata
 from dino_extend.deploy.plugin import PLUGIN
 from dino_extend.toy.scenes import write_scenes
+from tests.add_ons import with_add_on
 from tests.deploy.graphs import altered, onnx
 from tests.tao_cases import tiny_checkpoint
 
@@ -102,17 +100,10 @@ def test_a_training_spec_exports_what_it_trained_at_its_size(spec, tmp_path):
 
 
 @pytest.mark.slow
-def test_branches_with_their_own_encoder_and_backbone_make_one_file_that_verifies(spec, tmp_path):
-    grown = add_classes(open_checkpoint(toy.DETECTOR), ["a", "b"])
-    detector = build_detector(grown).with_branch([2], "encoder").with_branch([3], "backbone")
-    torch.manual_seed(0)
-    with torch.no_grad():  # as if trained, so that no part of a branch equals the detector's
-        for parameter in detector.branches.parameters():
-            parameter += 0.01 * torch.randn_like(parameter)
-        for branch in detector.branches:
-            branch.pyramid.level_embedding += torch.randn_like(branch.pyramid.level_embedding)
-            branch.class_head.bias += 4
-    save_checkpoint(checkpoint_of(detector, grown, replace(grown.metadata, untrained_rows=())), tmp_path / "deep.pth")
+def test_add_ons_with_their_own_encoder_backbone_and_size_make_one_file_that_verifies(spec, tmp_path):
+    trained = {"noise": 0.01, "bias": 4}  # so that no part of an add-on equals the base's
+    first = with_add_on(open_checkpoint(toy.DETECTOR), "a", depth="encoder", size=96, **trained)
+    save_checkpoint(with_add_on(first, "b", depth="backbone", **trained), tmp_path / "deep.pth")
     result = export(spec, checkpoint=tmp_path / "deep.pth")
     assert [each.columns for each in opened(result)[1].query_sets] == [(1, 2), (3,), (4,)]
     assert result.checks.parity.ok(1e-4)

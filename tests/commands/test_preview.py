@@ -77,10 +77,15 @@ def test_unpacking_gives_the_image_and_its_boxes_back(spec):
     assert crowd.box == pytest.approx([0, 10 / 80, 30 / 100, 50 / 80], abs=1e-6)
 
 
-def test_exact_mode_names_the_branchs_classes(spec, asked):
+def test_exact_mode_shows_only_the_add_ons_classes(spec, asked):
     data = DinoDataModule(spec, ["train.retention.mode=exact"])
-    data.first_batches(2)
-    assert list(data.retention.trained_classes.values()) == [BAT] and not asked
+    marks = [
+        mark
+        for batch in data.first_batches(6)
+        for sample in unpack(batch, data.experiment.preprocessing)
+        for mark in sample.marks
+    ]
+    assert {data.experiment.classes[mark.class_id] for mark in marks} == {BAT} and not asked
 
 
 def test_each_kind_of_box_looks_different(spec):

@@ -3,6 +3,7 @@ import filecmp
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -91,7 +92,7 @@ def test_the_final_weights_are_the_latest_without_the_training_state(finished):
     _, result = finished
     assert f"Weights: {result.weights}" in str(result) and f"To resume from: {result.checkpoint}" in str(result)
     final, latest = open_checkpoint(result.weights), open_checkpoint(result.checkpoint)
-    assert (final.fingerprint, final.metadata) == (latest.fingerprint, latest.metadata)
+    assert (final.fingerprint, final.metadata) == (latest.fingerprint, replace(latest.metadata, origin=final.path.name))
     assert result.weights.stat().st_size < 0.4 * result.checkpoint.stat().st_size
 
 

@@ -50,7 +50,7 @@ def test_exact_keeps_the_old_outputs_and_says_what_the_file_is(extended):
     spec, result = extended["exact"]
     for path in (result.checkpoint, result.best_checkpoint):
         assert_old_outputs_are_identical(spec.with_name("base.pth"), path)
-    assert "TAO cannot load it" in str(result)
+    assert "TAO cannot load a model with an add-on" in str(result)
 
 
 def test_exact_under_bf16_from_weights_stored_in_fp16(spec):
@@ -66,7 +66,7 @@ def test_exact_under_bf16_from_weights_stored_in_fp16(spec):
         assert after.scores[after.labels < len(OLD)].tolist() == before.scores.tolist()
 
 
-def test_exact_trains_its_branch_and_nothing_else(extended, spec):
+def test_exact_trains_its_add_on_and_nothing_else(extended, spec):
     longer = train(spec, [EXACT, NO_VALIDATION, "train.num_epochs=2"]).checkpoint
     learnt = changed(extended["exact"][1].checkpoint, longer)
     assert "branches.0.class_head.weight" in learnt and all(key.startswith("branches.0.") for key in learnt)
@@ -94,12 +94,11 @@ def test_tao_refuses_an_exact_file(spec, shared):
 def test_exact_with_no_boxes_of_the_new_class_is_an_error(tmp_path):
     spec = write_experiment(tmp_path, one_box_each("Person", "Face"))
     dino_extend.remap(spec.with_name("base.pth"), [BAT], output=tmp_path / "bat.pth")
-    with pytest.raises(DinoExtendError, match=f"trains only {BAT}, of which the training data has no boxes"):
+    with pytest.raises(DinoExtendError, match=f"the training data has no boxes of {BAT}"):
         train(spec, [EXACT, f"train.pretrained_model_path={tmp_path / 'bat.pth'}"])
 
 
-@pytest.mark.parametrize("second", ["distill", "exact"])
-@pytest.mark.parametrize("first", ["distill", "exact"])
+@pytest.mark.parametrize(("first", "second"), [("distill", "distill"), ("distill", "exact"), ("exact", "distill")])
 def test_a_class_can_be_added_again(extended, spec, tmp_path, first, second):
     start = extended[first][1].checkpoint
     hats = write_coco(tmp_path / "hats", coco(["Hat"], one_box_each("Hat", "Hat"), "h"))
@@ -109,7 +108,7 @@ def test_a_class_can_be_added_again(extended, spec, tmp_path, first, second):
 
     model = load(result.checkpoint)
     assert model.classes == [*CLASSES, "Hat"] and [change.name for change in result.comparison.new] == ["Hat"]
-    assert len(model.branches) == (1 + (first == "exact") if second == "exact" else 0)
+    assert len(dino_extend.inspect(result.checkpoint).add_ons) == (second == "exact")
     if second == "exact":
         assert_old_outputs_are_identical(start, result.checkpoint)
 

@@ -13,7 +13,7 @@ from dino_extend.training.data_module import DinoDataModule
 
 pytestmark = pytest.mark.slow
 
-EXACT = ["train.retention.mode=exact", "train.retention.branch_depth=decoder"]
+EXACT = ["train.retention.mode=exact"]
 DISTILL = ["train.retention.mode=distill"]
 DESTRUCTIVE = [*DISTILL, "train.optim.lr=0.05", "train.optim.lr_backbone=0.05", "train.ema.enabled=false"]
 
@@ -68,11 +68,11 @@ def test_exact_is_kept_with_no_validation_data(make_spec):
     result = train(make_spec(), EXACT)
     assert report_of(result, "kept")["old_outputs_identical"] and result.comparison is None
     assert f"Input size: short side {INPUT_SIDE}," in str(result)
-    assert "Retention mode: exact, with branch_depth decoder" in str(result)
+    assert "Retention mode: exact." in str(result)
 
 
-def test_exact_at_another_input_size_is_not_kept_by_construction(make_spec):
-    result = train(make_spec(), [*EXACT, "dataset.augmentation.test_random_resize=96"])
+def test_a_network_that_trains_at_another_input_size_says_so(make_spec):
+    result = train(make_spec(), [*DISTILL, "dataset.augmentation.test_random_resize=96"])
     sizes = report_of(result, "not verified")["input_sizes"]
     assert (sizes["before"]["short_side"], sizes["after"]["short_side"]) == (INPUT_SIDE, 96)
     assert "The input sizes differ" in str(result) and "are unchanged" not in str(result)
@@ -82,7 +82,7 @@ def test_distill_with_no_labels_of_the_old_classes_is_not_verified(make_spec):
     result = train(make_spec(val=True), DISTILL)
     advice = report_of(result, "not verified")["verdict"]["advice"]
     assert "circle, square to dataset.val_data_sources" in advice and "train.retention.replay_sources" in advice
-    assert result.held_out is None and "Retention mode: distill\n" in str(result)
+    assert result.held_out is None and "Retention mode: distill.\n" in str(result)
 
 
 def test_held_out_images_verify_a_harmless_run(make_spec):

@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 from tests.compatibility.program import Program
@@ -13,3 +15,14 @@ def files(tmp_path):
 @pytest.fixture(scope="session")
 def program(tmp_path_factory):
     return Program(unpack(tmp_path_factory.mktemp("program") / "files"))
+
+
+@pytest.fixture
+def warned():
+    """The warnings that dino-extend logs."""
+    messages, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger = logging.getLogger("dino_extend")
+    logger.addHandler(handler)
+    yield messages
+    logger.removeHandler(handler)

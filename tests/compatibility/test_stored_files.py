@@ -1,7 +1,6 @@
 """What the release wrote opens whole in today's code."""
 
 import json
-import logging
 import shutil
 
 import pytest
@@ -29,17 +28,6 @@ def assert_old_outputs_are_kept(checkpoint, name):
 
 def history_of(result):
     return [entry["epoch"] for entry in read_json(result.report.with_suffix(".json"))["history"]]
-
-
-@pytest.fixture
-def warned():
-    """The warnings that dino-extend logs."""
-    messages, handler = [], logging.Handler(logging.WARNING)
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logger = logging.getLogger("dino_extend")
-    logger.addHandler(handler)
-    yield messages
-    logger.removeHandler(handler)
 
 
 @pytest.mark.parametrize("name", ["remap", "distill", "exact"])
@@ -76,7 +64,7 @@ def test_a_remap_trains(files, mode):
 
 
 @pytest.mark.slow
-def test_an_exact_model_takes_another_branch_and_keeps_its_outputs(files):
+def test_an_exact_model_takes_another_add_on_and_keeps_its_outputs(files):
     start = dino_extend.remap(files / "exact.pth", "wedge").output
     changes = [f"train.pretrained_model_path={start}", "dataset.class_aliases.triangle=wedge", "train.num_epochs=1"]
     result = dino_extend.train(files / "train.yaml", ["train.retention.mode=exact", *changes])
@@ -120,13 +108,14 @@ def test_a_stopped_run_resumes_from_a_named_checkpoint(files, warned):
 
 
 @pytest.mark.slow
-def test_a_stopped_run_still_refuses_other_training_data(files):
+def test_a_stopped_run_is_kept_and_not_resumed_on_other_training_data(files):
     path = files / "data/train/annotations.json"
     coco = read_json(path)
     coco["annotations"][0]["bbox"][2] -= 5
     path.write_text(json.dumps(coco))
-    with pytest.raises(dino_extend.DinoExtendError):
-        dino_extend.train(files / "stopped/train/experiment.yaml")
+    assert history_of(dino_extend.train(files / "stopped/train/experiment.yaml", ["train.num_epochs=1"])) == [1]
+    kept = files / "stopped/train/earlier_1/dino_model_latest.pth"
+    assert kept.read_bytes() == (FILES / "stopped" / LATEST).read_bytes()
 
 
 @pytest.mark.slow

@@ -25,8 +25,7 @@ def random_detector(classes=("BG", "a", "b"), **changes):
     detector = Dino(replace(tiny_architecture(len(classes)), decoder_layers=1, **changes), classes)
     for parameter in detector.parameters():  # some start at zero, which would hide mistakes
         parameter += 0.02 * torch.randn_like(parameter)
-    for head in (detector.head, *detector.branches):
-        head.class_head.bias.zero_()  # scores near a half, where the sigmoid hides least
+    detector.head.class_head.bias.zero_()  # scores near a half, where the sigmoid hides least
     return detector.eval()
 
 

@@ -20,6 +20,7 @@ from dino_extend.deploy.model import as_model
 from dino_extend.models.transformers.families import FAMILIES
 from dino_extend.toy import DETECTOR, OLD_CLASSES
 from dino_extend.toy.scenes import write_scenes
+from tests.add_ons import with_add_on
 from tests.evaluation.scenes import with_thresholds
 from tests.pages import Page
 from tests.tao_cases import tiny_checkpoint
@@ -100,6 +101,8 @@ def test_a_sideways_photo_is_upright_whether_it_is_a_file_or_open(model, tmp_pat
         ({"threshold": 50}, "threshold cannot be 50"),
         ({"threshold": "suggested"}, "stores no suggested thresholds"),
         ({"threshold": {"circel": 0.2}}, "Did you mean 'circle'"),
+        ({"classes": ["circel"]}, "Did you mean 'circle'"),
+        ({"classes": []}, "classes is empty"),
         ({"tile_size": 3}, "tile_size cannot be 3"),
         ({"tile_overlap": 1}, "tile_overlap cannot be 1"),
     ],
@@ -118,6 +121,18 @@ def test_each_class_can_have_its_own_threshold(path, tmp_path):
     assert len(model.predict(path, 0, nms_iou=0.1)) < len(everything)
 
 
+def test_only_the_named_classes_are_kept(model, path, tmp_path):
+    everything = model.predict(path, 0)
+    squares = everything[np.array(everything.names) == "square"]
+    for classes in ("square", ["Square"]):
+        assert_same(model.predict(path, 0, classes=classes), squares)
+    assert_same(model.predict(path, 0, classes=OLD_CLASSES), everything)
+    (frame,) = model.predict_video(make_video(tmp_path / "a.mp4", [Image.open(path)]), 0, classes="square")
+    assert set(frame.names) == {"square"}
+    written = dino_extend.inference(DETECTOR, path, threshold=0, only_classes="square", output=tmp_path / "out")
+    np.testing.assert_equal(written.detections[path].boxes, squares.boxes)
+
+
 def test_a_size_that_is_not_stored_is_a_guess_until_it_is_given(path, tmp_path, capsys):
     checkpoint, shapes = tiny_checkpoint(tmp_path / "a.pth"), []
     model = load(checkpoint, input_size="96x64")
@@ -134,6 +149,16 @@ def test_a_copy_predicts_with_its_own_weights(model, path, duplicate):
     assert_same(twin.predict(path), model.predict(path))
     twin.head.class_head.bias.data -= 100
     assert len(twin.predict(path)) == 0 < len(model.predict(path))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_an_extended_model_predicts_with_its_own_add_on(path, duplicate):
+    model = load(STORED / "exact.pth")
+    twin = duplicate(model)
+    assert_same(twin.predict(path, 0), model.predict(path, 0))
+    assert (twin.preprocessing, twin.thresholds) == (model.preprocessing, model.thresholds)
+    twin.add_ons[0].class_head.bias.data -= 100
+    assert len(twin.predict(path, 1e-3, classes="triangle")) == 0 < len(model.predict(path, 1e-3, classes="triangle"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
@@ -180,7 +205,7 @@ def test_fiftyone_stores_a_prediction(fo, model, path):
     np.testing.assert_allclose(np.stack([left, top, left + width, top + height], 1), found.boxes, atol=1e-3)
 
 
-def test_an_exact_model_predicts_its_branchs_class(path):
+def test_an_exact_model_predicts_its_add_ons_class(path):
     model = load(STORED / "exact.pth")
     assert set(model.predict(path, 0).names) == {*OLD_CLASSES, "triangle"}
     assert set(model.half().predict(path, 0).names) == {*OLD_CLASSES, "triangle"}
@@ -188,7 +213,7 @@ def test_an_exact_model_predicts_its_branchs_class(path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_transformers_family_predicts_with_a_branch_and_in_half_precision(family, path, tmp_path):
+def test_every_transformers_family_predicts_with_an_add_on_and_in_half_precision(family, path, tmp_path):
     registry = pytest.importorskip("transformers.utils.output_capturing")._CAN_RECORD_REGISTRY
     from bench_families import write_random_model
 
@@ -196,8 +221,8 @@ def test_every_transformers_family_predicts_with_a_branch_and_in_half_precision(
     plain = load(folder)
     (written,) = dino_extend.inference(folder, path, threshold=0, output=tmp_path / "out").detections.values()
     np.testing.assert_equal(plain.predict(path, 0).boxes, written.boxes)
-    branched = as_model(build_detector(open_checkpoint(folder)).with_branch([1]), plain.preprocessing, {})
-    for model in (plain, branched):
+    extended = as_model(build_detector(with_add_on(open_checkpoint(folder), "new")), plain.preprocessing, {})
+    for model in (plain, extended):
         expected = model.predict(path, 0)
         registry.clear()  # as in a new process
         twin = pickle.loads(pickle.dumps(model))

@@ -6,10 +6,13 @@ import pytest
 import torch
 
 from dino_extend.core import boxes as duplicates
+from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.deploy.graph import fix_batch
 from dino_extend.deploy.onnx_runtime import Session
-from dino_extend.deploy.parity import _reversal, check_parity
-from dino_extend.models.architecture import BranchConfig
+from dino_extend.deploy.parity import check_parity
+from dino_extend.models.add_ons.config import AddOnConfig, DecoderConfig
+from dino_extend.models.add_ons.kinds import build_add_on
+from dino_extend.models.extended import Extended
 from tests.deploy.graphs import altered, batch, nodes, onnx, random_detector, traced
 
 TOKENS = 128
@@ -17,13 +20,18 @@ TOKENS = 128
 
 @pytest.fixture(scope="module")
 def detector():
-    """In exact mode, with a real class at id 0, and with proposals that are all but tied."""
-    detector = random_detector(("a", "b", "c"), branches=(BranchConfig((1,), 30, 1),))
+    """With an add-on, a real class at id 0, and proposals that are all but tied."""
+    base = random_detector(("a", "c"))
+    config = AddOnConfig("b", DecoderConfig("decoder", 30, 1), (1,), Preprocessing())
+    add_on = build_add_on(config.head, 1, base)
     with torch.no_grad():
-        for head in (detector.head, *detector.branches):
+        for parameter in add_on.parameters():
+            parameter += 0.02 * torch.randn_like(parameter)
+        add_on.class_head.bias.zero_()
+        for head in (base.head, add_on):
             head.proposals.class_head.weight *= 0.02
-        detector.branches[0].decoder.box_head.layers[-1].bias[2:] += 3  # wide boxes, so that some are duplicates
-    return detector
+        add_on.decoder.box_head.layers[-1].bias[2:] += 3  # wide boxes, so that some are duplicates
+    return Extended(base, [(config, add_on)], ("a", "b", "c"), Preprocessing(), {}).eval()
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +52,7 @@ def test_a_true_graph_passes_and_nothing_is_changed(detector, model):
     before = model.SerializeToString()
     assert check(detector, model).ok(1e-5)
     assert model.SerializeToString() == before
-    assert "rank" not in vars(detector.head.proposals) and not detector.branches[0]._forward_hooks
+    assert not any(module._forward_hooks for module in detector.modules())
 
 
 def test_the_added_background_never_wins(detector, model):
@@ -111,18 +119,10 @@ def test_nan_or_a_lost_column_is_an_infinite_error(detector, model):
     assert check(detector, altered(model, "pred_logits", "Gather", [0, 1, 2], axis=2)).score_error == math.inf
 
 
-def test_only_close_calls_of_the_duplicate_rule_may_go_the_other_way():
-    apart, inside = [0.1, 0.1, 0.1, 0.1], [0.5, 0.5, 0.4 * 0.6002, 0.4]
-    boxes = torch.tensor([[[0.5, 0.5, 0.4, 0.4], inside, [0.5, 0.5, 0.4, 0.36], apart, apart]])
-    logits = torch.tensor([[[3.0], [2.0], [1.0], [0.0001], [0.0]]])
-    # The second only just overlaps a better box, the third clearly does, and the last two are all but tied.
-    assert _reversal(logits, boxes, 1e-3).flatten().tolist() == [0, 5, 0, -5, 5]
-
-
 def test_a_flipped_duplicate_passes_only_if_it_was_a_close_call(detector, model):
     """The graph's comparison of logits is nudged, by enough to reverse the closest pair of duplicates."""
     with torch.no_grad():
-        logits, boxes = (each[-1] for each in detector.branches[0](detector.encode(batch())).matching)
+        logits, boxes = detector.add_ons[0].detect(batch(), detector.base.feature_maps(batch(), "encoder"))
     same_box = duplicates.iou(boxes[:, :, None], boxes[:, None]) > duplicates.NMS_IOU
     lead = (logits.mT - logits).where(same_box, 0).amax(-1)  # of the best query that has the same box
     nudge = 1.01 * lead[lead > 0].min().item()

@@ -140,12 +140,12 @@ def test_labels_outrank_held_out_images_which_outrank_unlabelled_validation_imag
     ],
 )
 def test_identical_outputs_need_the_same_weights_and_the_same_preprocessing(same_weights, sizes, status):
-    report = replace(unlabelled(), same_old_weights=same_weights, input_sizes=sizes).to_json()
+    report = replace(unlabelled(), same_weights=range(3 * same_weights), input_sizes=sizes).to_json()
     assert (report["verdict"]["status"], report["old_outputs_identical"]) == (status, status == "kept")
 
 
 def test_a_loss_at_another_size_points_to_the_size():
-    resized = replace(labelled((50, 40, 10)), same_old_weights=True, input_sizes=(SIZE, Preprocessing()))
+    resized = replace(labelled((50, 40, 10)), same_weights=range(3), input_sizes=(SIZE, Preprocessing()))
     assert resized.verdict.status == "lost" and resized.verdict.advice.startswith("The input size changed")
 
 

@@ -7,6 +7,7 @@ from dino_extend.prepare.evidence import detect_old_classes
 from dino_extend.spec import TrainSpec, load_spec
 from tests.datasets import BAT, CORNERS, OLD, coco, found, one_box_each, prepare, write_coco
 
+DISTILL = {"num_classes": 5, "retention": {"mode": "distill"}}  # beside an add-on, the sample is smaller
 ELSEWHERE = [60, 10, 90, 50]
 PEOPLE, BATS = [f"p{number}.jpg" for number in range(1, 7)], [f"p{number}.jpg" for number in range(7, 13)]
 
@@ -36,7 +37,7 @@ def test_agreement_or_silence_is_no_objection(nameless, bats, teacher_sees, seen
 @pytest.mark.parametrize(("kind", "level"), [("named", "warning"), ("nameless", "error")])
 def test_an_old_category_detected_as_another_class(request, bats, teacher_sees, kind, level):
     teacher_sees.update({name: [(3, CORNERS, 0.9)] for name in PEOPLE[:5]})
-    report = prepare(request.getfixturevalue(kind), bats, num_classes=5).report
+    report = prepare(request.getfixturevalue(kind), bats, **DISTILL).report
     assert '5 of 6 sampled boxes of "Person" as class 3' in found(report, level)["evidence"]
     assert report.ok == (kind == "named")
 
@@ -55,16 +56,16 @@ def test_a_new_class_taken_for_an_old_one_is_a_note(nameless, bats, teacher_sees
 
 def test_the_printed_line_declares_the_class_incomplete(named, bats, teacher_sees):
     teacher_sees.update({name: [(1, ELSEWHERE, 0.9), (2, ELSEWHERE, 0.9)] for name in BATS})
-    line = found(prepare(named, bats, num_classes=5).report, "warning")["incomplete_labels"].splitlines()[-1]
+    line = found(prepare(named, bats, **DISTILL).report, "warning")["incomplete_labels"].splitlines()[-1]
     assert yaml.safe_load(line) == {"incomplete_classes": ["Person"]}
-    assert not found(prepare(named, bats | yaml.safe_load(line), num_classes=5).report, "warning")
+    assert not found(prepare(named, bats | yaml.safe_load(line), **DISTILL).report, "warning")
 
 
 def test_detections_inside_a_crowd_need_no_box(named, tmp_path, contents, teacher_sees):
     crowd = {"category_id": 2, "bbox": [0, 0, 100, 80], "iscrowd": 1}
     contents["annotations"] += [crowd | {"image_id": image["id"]} for image in contents["images"]]
     teacher_sees.update({name: [(1, ELSEWHERE, 0.9)] for name in BATS})
-    assert not found(prepare(named, write_coco(tmp_path, contents), num_classes=5).report, "warning")
+    assert not found(prepare(named, write_coco(tmp_path, contents), **DISTILL).report, "warning")
 
 
 def test_the_sample_is_small_repeatable_and_has_the_rare_class(named, tmp_path, teacher_sees):

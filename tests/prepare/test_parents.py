@@ -50,9 +50,10 @@ def test_a_model_that_lacks_the_kind_is_evaluated_on_its_boxes_as_every_ancestor
 
 def test_the_teachers_detections_suggest_the_declaration(named, children, teacher_sees):
     teacher_sees.update({f"p{number}.jpg": [(PERSON, CORNERS, 0.9)] for number in (1, 2, 3)})
-    notes = found(prepare(named, children, num_classes=5).report, "note")
+    distill = {"mode": "distill"}  # beside an add-on, the teacher is not run on the new classes
+    notes = found(prepare(named, children, num_classes=5, retention=distill).report, "note")
     assert 'model.class_parents: {"Child": "Person"}' in notes["new_class_resembles_old"]
-    assert "new_class_resembles_old" not in found(prepare(named, children, **DECLARED).report, "note")
+    assert "new_class_resembles_old" not in found(prepare(named, children, retention=distill, **DECLARED).report, "note")
 
 
 def test_replay_images_may_hold_the_kind(named, children):

@@ -1,4 +1,7 @@
-"""The choice of the mode and of the branch's depth, and what replay does, with the demo's trained detector."""
+"""The choice of the mode, the plan, and what replay does, with the demo's trained detector."""
+
+import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,14 +9,16 @@ import torch
 import yaml
 from PIL import Image, ImageDraw
 
-from dino_extend import DinoDataModule, DinoExtendError, DinoModule, load, preview, remap, train, validate
-from dino_extend.retention import probe, strategy
-from dino_extend.toy import DETECTOR, NEW_CLASS, TRAIN_YAML
+from dino_extend import DinoDataModule, DinoExtendError, DinoModule, inspect, load, remap, train, validate
+from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
+from dino_extend.data.dataset import Supervision
+from dino_extend.toy import DETECTOR, NEW_CLASS, OLD_CLASSES, TRAIN_YAML
 from dino_extend.toy.scenes import write_scenes
+from tests.add_ons import with_add_on
 from tests.datasets import coco, found, write_coco
-from tests.training.runs import changed
+from tests.training.runs import NO_DETECTOR, changed
 
-MODE, DEPTH = "train.retention.mode", "train.retention.branch_depth"
+MODE, NETWORK, NO_NEW_CLASS = "train.retention.mode", "model.train_backbone=true", "model.add_classes=[]"
 CORNERS = [(10 + 4 * number, 10 + number) for number in range(12)]
 
 
@@ -27,14 +32,29 @@ def triangles_alone(folder):
     return source
 
 
+def with_unseen_squares(source):
+    """Most of its labelled squares are where the teacher sees none, as in images that are too dim for it."""
+    path = Path(source["json_file"])
+    contents = json.loads(path.read_bytes())
+    square = next(category["id"] for category in contents["categories"] if category["name"] == "square")
+    for image in contents["images"] * 3:
+        number = len(contents["annotations"]) + 1
+        box = {"id": number, "image_id": image["id"], "category_id": square, "bbox": [number, 0, 8, 8]}
+        contents["annotations"].append(box)
+    path.write_text(json.dumps(contents))
+    return source
+
+
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sources")
-    remap(DETECTOR, [NEW_CLASS], output=folder / "start.pth")
+    save_checkpoint(with_add_on(open_checkpoint(DETECTOR), NEW_CLASS), folder / "extended.pth")
     return {
-        "start": str(folder / "start.pth"),
-        "scenes": write_scenes(folder / "scenes", 24, seed=1, labelled=[NEW_CLASS]),
-        "circles": write_scenes(folder / "circles", 4, seed=1, labelled=["circle"]),
+        "extended": f"train.pretrained_model_path={folder / 'extended.pth'}",
+        "scenes": write_scenes(folder / "scenes", 16, seed=1, labelled=[NEW_CLASS]),
+        "labelled": write_scenes(folder / "labelled", 16, seed=1),
+        "unseen": with_unseen_squares(write_scenes(folder / "unseen", 16, seed=1)),
+        "circles": write_scenes(folder / "circles", 4, seed=3, labelled=["circle"]),
         "alone": triangles_alone(folder / "alone"),
         "replay": {"image_dir": write_scenes(folder / "replay", 30, seed=2)["image_dir"]},
     }
@@ -45,135 +65,131 @@ def make_spec(sources, tmp_path):
     def make(images, replay=False, **retention):
         spec = yaml.safe_load(TRAIN_YAML) | {"results_dir": str(tmp_path)}
         spec["dataset"] |= {"train_data_sources": [sources[images]], "val_data_sources": []}
-        retention["replay_sources"] = [sources["replay"]] * replay
-        spec["train"] |= {"pretrained_model_path": sources["start"], "num_epochs": 1, "retention": retention}
+        retention.setdefault("replay_sources", [sources["replay"]] * replay)
+        spec["train"] |= {"pretrained_model_path": str(DETECTOR), "num_epochs": 1, "retention": retention}
         return spec
 
     return make
 
 
-@pytest.fixture
-def probe_results(monkeypatch):
-    """The AP by depth that stands in for the trials."""
-    results = {"decoder": 0.5}
-    monkeypatch.setattr(strategy.exact, "probe_ap", lambda _, features, *__: results[features.depth])
-    return results
+@pytest.mark.parametrize(
+    ("images", "replay", "overrides", "mode", "reason"),
+    [
+        ("scenes", False, [], "exact", "it loses nothing"),
+        ("labelled", True, [], "exact", "it loses nothing"),
+        ("scenes", False, ["model.train_backbone=false"], "exact", "it loses nothing"),
+        ("scenes", False, [NETWORK], "distill", "the starting model detects every old class"),
+        ("labelled", False, [NETWORK], "distill", "the starting model detects every old class"),
+        ("alone", False, [NETWORK], "exact", "hardly detects circle, square in these images"),
+        ("alone", True, [NETWORK], "distill", "the starting model detects every old class"),
+        ("unseen", False, [NETWORK], "exact", "hardly detects square in these images"),
+        ("circles", False, [], "distill", "no boxes of a class that an add-on could learn"),
+        ("circles", False, [NO_NEW_CLASS], "distill", "no boxes of a class that an add-on could learn"),
+        ("scenes", False, ["model.max_queries=10"], "distill", "changes the network"),
+        ("scenes", False, ["model.backbone=timm:test_resnet"], "distill", "changes the network"),
+        ("labelled", False, ["train.fresh_classes=true"], "distill", "train.fresh_classes asks"),
+        ("scenes", False, NO_DETECTOR, "distill", "there is no starting detector"),
+    ],
+)
+def test_auto_chooses_and_says_why_in_one_line(make_spec, capsys, images, replay, overrides, mode, reason):
+    assert DinoDataModule(make_spec(images, replay), overrides).spec.train.retention.mode == mode
+    (line,) = (line for line in capsys.readouterr().err.splitlines() if "Plan: " in line)
+    assert f"Plan: mode {mode}, as " in line and reason in line
+    assert (f"For a file that TAO loads, set {MODE} to distill" in line) == (mode == "exact")
+    assert ("The labels of circle, square go unused" in line) == (mode == "exact" and images in ("labelled", "unseen"))
+
+
+def test_an_add_on_trains_on_even_under_a_spec_that_asks_to_train_the_network(make_spec, sources):
+    plan = DinoDataModule(make_spec("labelled"), [sources["extended"], NETWORK]).plan
+    assert (plan.to_json()["mode"], plan.to_json()["continued_classes"]) == ("exact", [NEW_CLASS])
 
 
 @pytest.mark.parametrize(
-    ("images", "replay", "mode", "reason"),
-    [
-        ("scenes", False, "distill", "the images show every old class"),
-        ("alone", False, "exact", "clear objects of circle, square"),
-        ("alone", True, "distill", "the images show every old class"),
-        ("circles", False, "distill", "no new class to train a branch for"),
-    ],
+    ("images", "overrides"),
+    [("circles", []), ("scenes", ["model.max_queries=10"]), ("labelled", ["train.fresh_classes=true"])],
 )
-def test_auto_chooses_and_says_why(make_spec, probe_results, monkeypatch, capsys, images, replay, mode, reason):
-    monkeypatch.setattr(strategy.auto, "FEW_BOXES", 13)  # above the 12 of "alone"
-    assert DinoDataModule(make_spec(images, replay)).spec.train.retention.mode == mode
-    said = capsys.readouterr().err
-    assert f"auto chose {mode}" in said and reason in said
-    assert ("For a file that TAO loads" in said) == (mode == "exact")
-
-
-def test_few_boxes_get_a_branch(make_spec, probe_results, capsys):
-    assert DinoDataModule(make_spec("scenes")).spec.train.retention.mode == "exact"
-    assert "auto chose exact, as the new classes have only" in capsys.readouterr().err
+def test_an_add_on_is_discarded_only_on_request(make_spec, sources, images, overrides):
+    overrides = [sources["extended"], *overrides]
+    with pytest.raises(DinoExtendError, match=f"would discard the add-on for triangle.*set {MODE} to distill"):
+        DinoDataModule(make_spec(images), overrides)
+    asked = DinoDataModule(make_spec(images, mode="distill"), overrides)
+    assert "It has no add-on, and learns triangle again" in str(asked.plan)
 
 
 def test_a_named_mode_is_kept_and_warned_of(make_spec, capsys):
     data = DinoDataModule(make_spec("alone", mode="distill"))
     data.make_targets()
     assert data.spec.train.retention.mode == "distill"
-    assert "hardly show circle, square" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "Plan: mode distill. The whole network trains" in said and "hardly show circle, square" in said
+
+
+def test_a_class_that_the_spec_names_starts_as_a_remapped_one(make_spec, tmp_path):
+    remapped = remap(DETECTOR, NEW_CLASS, output=tmp_path / "start.pth").output
+    named, both = (
+        DinoDataModule(make_spec("scenes"), [f"train.pretrained_model_path={path}"]).experiment
+        for path in (DETECTOR, remapped)
+    )
+    assert named.classes == both.classes == [*OLD_CLASSES, NEW_CLASS]
+    assert named.checkpoint.fingerprint == both.checkpoint.fingerprint == inspect(remapped).fingerprint
+    assert "model.add_classes" in found(validate(make_spec("scenes"), [NO_NEW_CLASS]), "error")["unknown_class"]
 
 
 @pytest.mark.parametrize(
-    ("results", "overrides", "depth"),
+    ("mode", "replaces", "message"),
     [
-        ({"decoder": 0.5}, [], "decoder"),
-        ({"decoder": None}, [], "decoder"),
-        ({"decoder": 0.01, "encoder": 0.5}, [], "encoder"),
-        ({"decoder": 0.01, "encoder": 0.01}, [], "backbone"),
-        ({"decoder": 0.01}, ["train.freeze=[backbone]"], "encoder"),
-        ({"decoder": 0.5}, [f"{DEPTH}=backbone"], "backbone"),
+        ("distill", "{triangle: circle}", "applies only to an add-on's classes"),
+        ("auto", "{circle: square}", "only an add-on's class can"),
+        ("auto", "{triangle: circel}", "Did you mean 'circle'"),
     ],
 )
-def test_the_branch_is_the_shallowest_that_learns(make_spec, probe_results, results, overrides, depth):
-    probe_results |= results
-    detector = DinoModule(DinoDataModule(make_spec("alone"), overrides)).detector
-    assert [branch.depth for branch in detector.branches] == [depth]
+def test_a_label_that_cannot_be_replaced_is_found_before_training(make_spec, mode, replaces, message):
+    report = validate(make_spec("scenes", mode=mode), [f"model.class_replaces={replaces}"])
+    assert message in found(report, "error")["class_replaces"]
 
 
-def test_a_backbone_branch_that_may_not_train_its_backbone_is_refused(make_spec):
+def test_a_copy_of_the_backbone_that_may_not_train_is_refused(make_spec):
     report = validate(make_spec("alone", mode="exact", branch_depth="backbone"), ["model.train_backbone=false"])
-    assert "Choose encoder" in found(report, "error")["frozen_branch"]
-    with pytest.raises(DinoExtendError, match="Choose encoder"):
+    assert "Choose auto" in found(report, "error")["frozen_branch"]
+    with pytest.raises(DinoExtendError, match="Choose auto"):
         DinoDataModule(make_spec("alone", branch_depth="backbone"), ["model.train_backbone=false"])
 
 
-def test_train_freeze_reaches_the_branchs_copy(make_spec):
+def test_train_freeze_reaches_the_add_ons_copy(make_spec):
     data = DinoDataModule(make_spec("alone", branch_depth="backbone"), ["train.freeze=[transformer.encoder]"])
-    (branch,) = DinoModule(data).detector.branches
-    assert not any(weight.requires_grad for weight in branch.encoder.parameters())
-    assert all(weight.requires_grad for weight in branch.pyramid.parameters())
-
-
-def test_a_dry_run_and_a_preview_do_not_probe(make_spec, probe_results):
-    probe_results.clear()
-    assert DinoDataModule(make_spec("alone"), ["train.is_dry_run=true"]).retention.depth == "decoder"
-    assert len(preview(make_spec("alone"), count=1).images) == 1
+    (add_on,) = DinoModule(data).detector.add_ons
+    assert not any(weight.requires_grad for weight in add_on.encoder.parameters())
+    assert all(weight.requires_grad for weight in add_on.pyramid.parameters())
 
 
 @pytest.mark.slow
-def test_a_run_without_retention_is_not_resumed_by_auto_and_a_named_depth_is(make_spec, probe_results, tmp_path):
+def test_a_run_without_retention_is_not_resumed_by_auto(make_spec):
     train(make_spec("alone", mode="off"))
     with pytest.raises(DinoExtendError, match="differs from this spec in its retention mode"):
         train(make_spec("alone"))
-    elsewhere = f"results_dir={tmp_path / 'other'}"
-    train(make_spec("alone", mode="exact", branch_depth="encoder"), [elsewhere])
-    assert train(make_spec("alone"), [elsewhere, "train.num_epochs=2"]).branch_depth == "encoder"
 
 
 @pytest.mark.slow
-def test_the_probe_tells_a_visible_class_from_an_invisible_one_and_is_not_repeated(make_spec, tmp_path, monkeypatch):
-    def ap(spec):
-        data = DinoDataModule(spec, [f"{MODE}=exact", f"{DEPTH}=decoder"])
-        return data.retention.probe("decoder", data.make_supervision(), data.teacher)
-
-    visible, invisible = make_spec("scenes"), make_spec("scenes")
-    boxes = [[(NEW_CLASS, [7 * number % 80, 11 * number % 60, 15, 15])] for number in range(12)]
-    invisible["dataset"]["train_data_sources"] = [write_coco(tmp_path / "noise", coco([NEW_CLASS], boxes))]
-    first = ap(visible)
-    assert ap(invisible) < strategy.exact.PROBE_AP < first
-    monkeypatch.delattr(probe, "_train")
-    assert ap(visible) == first
-
-
-@pytest.mark.slow
-def test_a_resumed_run_keeps_what_auto_chose(make_spec, probe_results, tmp_path, capsys):
-    probe_results |= {"decoder": 0.0, "encoder": 0.0}
-    spec = make_spec("alone")
-    unbroken = train(spec, ["train.num_epochs=2", f"results_dir={tmp_path / 'unbroken'}"])
-    train(spec)
-    probe_results |= {"decoder": 0.9}
+def test_a_resumed_run_keeps_its_mode_and_its_depth(make_spec, tmp_path, capsys):
+    named = make_spec("scenes", mode="exact", branch_depth="backbone")
+    unbroken = train(named, [NETWORK, "train.num_epochs=2", f"results_dir={tmp_path / 'unbroken'}"])
+    train(named, [NETWORK])
     capsys.readouterr()
-    resumed = train(spec, ["train.num_epochs=2"])
+    resumed = train(make_spec("scenes"), [NETWORK, "train.num_epochs=2"])  # for which a new run would take distill
     assert (resumed.mode, resumed.branch_depth) == ("exact", "backbone")
-    assert "auto chose" not in capsys.readouterr().err
+    assert "Plan: mode exact. " in capsys.readouterr().err
     assert not changed(unbroken.checkpoint, resumed.checkpoint)
 
     images = torch.randn(2, 3, 64, 64)
     old, new = load(DETECTOR), load(resumed.checkpoint)
     before, after = old(images), new(images)
     assert torch.equal(after.pred_logits[:, : before.pred_logits.shape[1], :2], before.pred_logits)
-    assert not all(map(torch.equal, new.branches[0].backbone.parameters(), old.backbone.parameters()))
+    assert not all(map(torch.equal, new.add_ons[0].backbone.parameters(), old.backbone.parameters()))
 
 
 @pytest.mark.parametrize("mode", ["distill", "exact"])
 @pytest.mark.parametrize("negatives", [True, False])
-def test_replay_images_are_the_new_classs_negatives_but_for_those_held_out(make_spec, probe_results, mode, negatives):
+def test_replay_images_are_the_new_classs_negatives_but_for_those_held_out(make_spec, mode, negatives):
     data = DinoDataModule(make_spec("alone", True, mode=mode, replay_negatives=negatives))
     supervision, held_out = data.make_supervision(), data.experiment.held_out.paths()
     is_replay = np.array([path.parents[1].name == "replay" for path in supervision.images.paths()])
@@ -181,25 +197,25 @@ def test_replay_images_are_the_new_classs_negatives_but_for_those_held_out(make_
     assert supervision.exhaustive[is_replay, -1].sum() == 24 * negatives
 
 
-@pytest.mark.parametrize(("replay", "limit", "distils"), [(False, 4, False), (False, 3, True), (True, 99, True)])
-def test_a_short_run_distils_only_on_replay_images_and_in_head_tuning(make_spec, monkeypatch, replay, limit, distils):
-    monkeypatch.setattr(strategy.distill, "LONG_EPOCH_STEPS", limit)  # the scenes alone make 3 steps
-    data = DinoDataModule(make_spec("scenes", replay, mode="distill"))
-    options = data.retention.loss_options(data.make_supervision(), data.teacher)
-    assert (options.distillation is not None) == distils
-    assert data.retention.head_tuning(data.make_supervision(), options, data.teacher).distillation.images
+@pytest.mark.parametrize(
+    ("replay", "open_classes"), [(None, set()), ("labelled", set()), ("circles", {(0, 1)}), ("replay", {(1, 1)})]
+)
+def test_only_what_the_labels_of_replay_images_do_not_cover_is_distilled(make_spec, sources, replay, open_classes):
+    spec = make_spec("alone", mode="distill", replay_sources=[sources[replay]] if replay else [])
+    data = DinoDataModule(spec, ["dataset.batch_size=1"])
+    distillation = data.retention.loss_options(Supervision.plain(data.experiment.train), data.teacher).distillation
+    by_image = distillation.classes if distillation else {}
+    assert {tuple(classes.tolist()) for classes in by_image.values()} == open_classes
+    assert all(Path(path).parents[1].name == replay for path in by_image)
 
 
-@pytest.mark.parametrize(("images", "replay", "folder"), [("scenes", False, "scenes"), ("scenes", True, "replay")])
-def test_distillation_is_zero_at_the_teacher_and_pulls_back_to_it(make_spec, monkeypatch, images, replay, folder):
-    monkeypatch.setattr(strategy.distill, "LONG_EPOCH_STEPS", 1)
-    data = DinoDataModule(make_spec(images, replay, mode="distill"))
+def test_distillation_is_zero_at_the_teacher_and_pulls_back_to_it(make_spec):
+    data = DinoDataModule(make_spec("scenes", True, mode="distill"))
     student, options = (
         DinoModule(data).detector.eval(),
         data.retention.loss_options(data.make_supervision(), data.teacher),
     )
-    assert {path.split("/")[-3] for path in options.distillation.images} == {folder}
-    batch = next(batch for batch in data.train_dataloader() if options.distillation.images & set(batch.paths))
+    batch = next(batch for batch in data.train_dataloader() if options.distillation.classes.keys() & set(batch.paths))
 
     def distance():
         return student._distil(student.encode(batch.images, batch.padding_mask), batch, options.distillation)

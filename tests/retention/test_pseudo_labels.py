@@ -3,11 +3,15 @@ import json
 import numpy as np
 import pytest
 
+from dino_extend.checkpoint.metadata import Metadata
+from dino_extend.checkpoint.store import new_checkpoint
 from dino_extend.core.detections import Detections
 from dino_extend.data.dataset import Supervision
 from dino_extend.data.image_set import Coverage, ImageSet
 from dino_extend.retention import pseudo_labels
 from dino_extend.retention.pseudo_labels import derive_threshold, make_pseudo_labels
+from dino_extend.retention.strategy import Exact
+from dino_extend.spec import Spec
 
 CLASSES = ["BG", "Person", "Face", "Bag", "Bat"]
 PERSON, FACE, BAG, BAT = 1, 2, 3, 4
@@ -113,13 +117,14 @@ def test_a_class_that_is_complete_nowhere_still_gets_background():
     assert Supervision.plain(images).exhaustive.all()
 
 
-def test_a_branch_sees_only_its_own_classes_and_images():
+def test_an_add_on_sees_only_its_own_classes_and_images():
     unlabelled = [ALL, ALL, NO, NO, NO]
     images = image_set([(A, PERSON)], [(A, PERSON), (B, BAT)], [], coverage=[unlabelled, AS_EXPORTED, AS_EXPORTED])
-    supervision = pseudo_labels.only_classes(images, [BAT], np.zeros((3, 5), bool))
+    start = new_checkpoint({}, Metadata(tuple(CLASSES), untrained_rows=(BAT,)))
+    supervision = Exact(Spec(), start, CLASSES, images, np.zeros(3, bool)).targets(None).supervision
     assert [path.name for path in supervision.images.paths()] == ["1.jpg", "2.jpg"]
     first, second = supervision.labels(0), supervision.labels(1)
-    assert (first.boxes.tolist(), first.class_ids.tolist(), len(second.class_ids)) == ([B], [0], 0)
+    assert (first.boxes.tolist(), first.class_ids.tolist(), len(second.class_ids)) == ([B], [BAT], 0)
 
 
 def test_an_old_class_that_never_appears_is_named(capsys):

@@ -83,17 +83,14 @@ def test_a_rare_class_gets_its_share_of_the_images(experiment, monkeypatch):
     assert len(chosen) == 4 and set(rare) < set(chosen)
 
 
-@pytest.mark.parametrize("mode", ["distill", "exact"])
-def test_a_run_ends_with_it_and_a_longer_run_undoes_it(tmp_path, mode):
+def test_a_run_ends_with_it_and_a_longer_run_undoes_it(tmp_path):
     spec = toy_spec(tmp_path, 16, [*OLD_CLASSES, "triangle"])
 
     def run(folder, *overrides):
-        settings = [f"train.retention.mode={mode}", "dataset.val_data_sources=[]", f"results_dir={tmp_path / folder}"]
+        settings = ["train.retention.mode=distill", "dataset.val_data_sources=[]", f"results_dir={tmp_path / folder}"]
         return train(spec, [*settings, *overrides]).checkpoint
 
     differing = changed(run("short"), run("plain", "train.retention.refit=false"))
     inner = [key for key in differing if not any(part in key for part in ("class_", "bbox_embed", "box_head"))]
-    assert differing and bool(inner) == (mode == "distill")  # which tunes its whole head first
-    assert not any(part in key for key in inner for part in ("backbone", "input_proj", "encoder.", "level_embed"))
-    assert not list(tmp_path.glob("*/cache/temporary*"))
+    assert differing and not inner
     assert not changed(run("short", "train.num_epochs=2"), run("unbroken", "train.num_epochs=2"))

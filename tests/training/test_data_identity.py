@@ -6,7 +6,7 @@ import shutil
 import pytest
 import yaml
 
-from dino_extend import DinoDataModule, DinoExtendError, train
+from dino_extend import DinoDataModule, train
 from dino_extend.training.identity import describe_run, differences, is_same_validation
 from tests.datasets import OLD, coco, one_box_each, write_coco, write_image
 from tests.training.runs import changed, output, saved_step
@@ -74,14 +74,14 @@ def test_the_teacher_adds_nothing_to_negatives_and_a_run_from_before_them_goes_o
 
 
 @pytest.mark.slow
-def test_a_rerun_takes_reordered_annotations_and_refuses_another_image(spec, unbroken):
+def test_a_rerun_takes_reordered_annotations_and_starts_again_with_another_image(spec, unbroken):
     finished = unbroken(TWO_EPOCHS, "train.retention.mode=distill").checkpoint
     shutil.copytree(finished.parent, output(spec))
     edit(spec.parent / "train/train.json", reverse)
     assert not changed(train(spec, [TWO_EPOCHS]).checkpoint, finished)
     replace_image(spec.parent / "train/images/p3.jpg")
-    with pytest.raises(DinoExtendError, match="differs from this spec in its training data"):
-        train(spec, [TWO_EPOCHS])
+    assert changed(train(spec, [TWO_EPOCHS]).checkpoint, finished)
+    assert not changed(output(spec) / "earlier_1" / finished.name, finished)
 
 
 @pytest.mark.slow

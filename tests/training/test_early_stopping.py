@@ -25,7 +25,7 @@ def stopped(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Validation, "score_pass", scripted)
-        patch.setattr("dino_extend.retention.callbacks.refit", lambda net, *_: net.head.class_head.bias.data.add_(1))
+        patch.setattr("dino_extend.training.module.refit", lambda net, *_: net.head.class_head.bias.data.add_(1))
         train(spec, [*RUN, "train.num_epochs=3"])
         yield spec, train(spec, RUN)
 

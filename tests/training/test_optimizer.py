@@ -1,8 +1,12 @@
 import pytest
 
 from dino_extend import load_spec
+from dino_extend.checkpoint.detector import build_detector
+from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.models.dino.detector import Dino
+from dino_extend.toy import DETECTOR
 from dino_extend.training.optimizer import build_optimizer, lr_factor
+from tests.add_ons import with_add_on
 from tests.tao_cases import tiny_architecture
 
 EXTENDING = "train.pretrained_model_path=base.pth"
@@ -28,10 +32,12 @@ def test_each_weight_learns_at_its_groups_learning_rate(overrides, class_lr):
 
 
 @pytest.mark.parametrize(("overrides", "lr"), [([], 3e-3), (["train.optim.lr_branch=0.5"], 0.5)])
-def test_a_branch_has_a_learning_rate_of_its_own(overrides, lr):
-    detector = Dino(tiny_architecture(), "abc").with_branch([2])
-    lrs = lrs_of(detector, EXTENDING, "train.retention.mode=exact", *overrides)
-    assert {lrs[parameter] for parameter in detector.branches[0].decoder.parameters()} == {lr}
+def test_an_add_on_has_a_learning_rate_of_its_own(overrides, lr):
+    detector = build_detector(with_add_on(open_checkpoint(DETECTOR), "new", depth="backbone"))
+    lrs, (add_on,) = lrs_of(detector, EXTENDING, "train.retention.mode=exact", *overrides), detector.add_ons
+    assert {lrs[parameter] for parameter in add_on.decoder.parameters()} == {lr}
+    assert {lrs[parameter] for parameter in add_on.backbone.parameters()} == {1e-5}
+    assert lrs[add_on.class_head.weight] == 1e-2
 
 
 def factors(steps, **optim):

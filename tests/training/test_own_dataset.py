@@ -10,7 +10,7 @@ from torchvision.transforms.v2.functional import to_dtype, to_image
 from dino_extend import DinoDataModule, DinoExtendError, DinoModule
 from dino_extend.data.image_set import Coverage
 from dino_extend.evaluation.report import write_report
-from dino_extend.retention.teacher import Teacher
+from dino_extend.retention import teacher
 from tests.training.runs import CLASSES, changed, validation_scores
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -59,7 +59,7 @@ def test_it_is_stored_once_and_by_its_contents(spec, datasets, monkeypatch):
 
     DinoDataModule(spec, **datasets).setup("fit")
     first = stored()
-    monkeypatch.delattr(Teacher, "load")  # its detections must all come from the cache
+    monkeypatch.delattr(teacher, "predict_each")  # its detections must all come from the cache
     DinoDataModule(spec, **datasets).setup("fit")
     assert stored() == first
 

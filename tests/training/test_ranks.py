@@ -99,7 +99,7 @@ def test_three_images_on_two_ranks_are_each_validated_once(ranks, folder, mode):
     alone = dino_extend.compare(spec.with_name("base.pth"), latest(spec), spec).comparison
     for rank in ranks:
         assert rank[mode]["scores"] == validation_scores(alone) and len(alone.after) == 3
-    assert bool(open_checkpoint(latest(spec)).metadata.branches) == (mode == "exact")
+    assert bool(open_checkpoint(latest(spec)).metadata.add_ons) == (mode == "exact")
 
 
 def test_the_ranks_share_the_labelling(ranks, folder):

@@ -5,9 +5,10 @@ import shutil
 import pytest
 import torch
 
-from dino_extend import DinoExtendError, train
+from dino_extend import DinoExtendError, remap, train
 from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.training.identity import FORMAT_VERSION, RUN_KEY
+from tests.datasets import BAT
 from tests.training.runs import NO_VALIDATION, changed, latest, output, saved_step, write_experiment
 
 pytestmark = pytest.mark.slow
@@ -48,7 +49,7 @@ def test_rerunning_a_finished_run_changes_no_checkpoint(finished, unbroken):
 def test_the_final_weights_follow_a_rerun_that_trains_nothing(spec, unbroken, monkeypatch):
     train(spec, [NO_VALIDATION])
     with monkeypatch.context() as patched:  # a tiny model finds nothing to suggest a threshold for
-        patched.setattr("dino_extend.training.module.Validation.thresholds", {"Face": 0.25})
+        patched.setattr("dino_extend.training.validation.Validation.thresholds", {"Face": 0.25})
         assert open_checkpoint(train(spec).weights).metadata.thresholds == {"Face": 0.25}
     further = shutil.copy(unbroken(TWO_EPOCHS, DISTILL).checkpoint, latest(spec))  # as from another machine
     assert not changed(train(spec, [TWO_EPOCHS]).weights, further)
@@ -84,11 +85,36 @@ def test_another_experiment_is_refused_and_nothing_is_touched(finished, override
     assert {file: file.read_bytes() for file in output(finished).rglob("*") if file.is_file()} == before
 
 
-def test_other_labels_are_another_experiment(finished):
-    labels = finished.parent / "train" / "train.json"
+def fix_a_label(spec):
+    labels = spec.parent / "train" / "train.json"
     labels.write_text(labels.read_text().replace("30, 40", "31, 40", 1))
-    with pytest.raises(DinoExtendError, match="its training data"):
-        train(finished, [TWO_EPOCHS])
+
+
+def test_other_labels_start_a_new_run_and_the_earlier_one_is_kept(finished, capsys):
+    before = checkpoint_bytes(finished)
+    fix_a_label(finished)
+    result = train(finished)  # which is shorter than the earlier one, and so could not have resumed it
+    assert saved_step(result.checkpoint) == 3 and [entry["epoch"] for entry in result.comparison.history] == [1]
+    earlier = output(finished) / "earlier_1"
+    assert {file.name: file.read_bytes() for file in earlier.glob("*.pth")} == before
+    assert {"report.html", "plan.json", "experiment.yaml"} <= {file.name for file in earlier.iterdir()}
+    assert "model_epoch_001.pth" not in checkpoint_bytes(finished)
+    assert f"a new run starts. The earlier one is now in {earlier}" in capsys.readouterr().err
+
+
+def test_other_labels_with_another_change_or_a_named_checkpoint_are_refused(finished):
+    before = checkpoint_bytes(finished)
+    fix_a_label(finished)
+    for override in ("train.seed=7", f"train.resume_training_checkpoint_path={latest(finished)}"):
+        with pytest.raises(DinoExtendError, match="its training data"):
+            train(finished, [TWO_EPOCHS, override])
+    assert checkpoint_bytes(finished) == before
+
+
+def test_a_run_from_another_remap_of_the_same_model_is_not_resumed(finished):
+    other = remap(finished.with_name("base.pth"), BAT, init_from="Face", output=finished.with_name("other.pth")).output
+    with pytest.raises(DinoExtendError, match=r"differs from this spec in its starting weights\."):
+        train(finished, [TWO_EPOCHS, f"train.pretrained_model_path={other}"])
 
 
 def test_the_folder_of_another_tool_is_refused(spec):

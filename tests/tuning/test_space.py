@@ -88,7 +88,7 @@ def test_spellings_of_one_space_are_the_same():
 
 
 def in_mode(mode):
-    return [f"train.retention.mode={mode}", *["train.retention.branch_depth=decoder"] * (mode == "exact")]
+    return [f"train.retention.mode={mode}"]
 
 
 @pytest.mark.parametrize(("mode", "count"), [("distill", 5), ("exact", 3), ("off", 4)])

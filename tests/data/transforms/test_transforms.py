@@ -110,7 +110,7 @@ def test_every_label_has_a_class_name():
     assert facts(run(pipeline(mine("keep_class", name="dog")))[1]) == FACTS[1:]
 
 
-def test_labels_are_the_models_class_ids_even_for_a_branch():
+def test_labels_are_the_models_class_ids_wherever_they_start():
     transforms = pipeline(mine("reverse_drop_and_add", label=7), classes={7: "a", 8: "b", 9: "c"})
     assert run(transforms)[1].class_ids.tolist() == [2, 2, 0]
 

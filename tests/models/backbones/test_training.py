@@ -136,19 +136,20 @@ def test_timms_pretrained_weights_start_a_swap_and_are_not_fetched_again(spec, m
     assert torch.equal(learnt["bn1.running_mean"], published["bn1.running_mean"])
 
 
-def test_a_branch_gets_a_backbone_of_its_own_and_the_cache_notices_changed_code(spec):
+def test_an_add_on_gets_a_backbone_of_its_own_and_the_cache_notices_changed_code(spec):
     file = spec.with_name("mine.py")
     shutil.copy(samples.__file__, file)
     backbone = f"model.backbone={file}:Hooked"
     trained = train(spec, [*NO_DETECTOR, backbone, NO_VALIDATION]).checkpoint
     start = remap(trained, ["Hat"], output=spec.with_name("hat.pth")).output
     keys = [f"train.pretrained_model_path={start}", backbone, "dataset.num_classes=null"]
+    keys += [NO_VALIDATION, "dataset.class_aliases={Baseball bat: Hat}"]
     data = DinoDataModule(spec, [*keys, "train.retention={mode: exact, branch_depth: backbone}"])
     detector = DinoModule(data).detector.eval()
-    assert all(map(torch.equal, detector.branches[0].backbone(images()), detector.backbone(images())))
+    assert all(map(torch.equal, detector.add_ons[0].backbone(images()), detector.base.backbone(images())))
 
     other = spec.parent / "other" / "mine.py"
     other.parent.mkdir()
     other.write_text(file.read_text().replace("output.tanh()", "output.sigmoid()"))
-    assert DinoDataModule(spec, keys).teacher.key == data.teacher.key
-    assert DinoDataModule(spec, [*keys, f"model.backbone={other}:Hooked"]).teacher.key != data.teacher.key
+    assert DinoDataModule(spec, keys).teacher.base_key == data.teacher.base_key
+    assert DinoDataModule(spec, [*keys, f"model.backbone={other}:Hooked"]).teacher.base_key != data.teacher.base_key

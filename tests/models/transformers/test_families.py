@@ -58,11 +58,13 @@ def test_exact_keeps_the_bits_and_exports(tiny, scenes, tmp_path, family, change
     pytest.importorskip("onnxruntime")
     source = tiny(family, **changes)
     start = dino_extend.remap(source, "triangle", output=tmp_path / "start").output
-    _, result = trained(start, tmp_path, scenes, "exact", "train.retention.branch_depth=decoder")
+    _, result = trained(start, tmp_path, scenes, "exact")
     assert result.model_folder is None
-    assert "transformers cannot load it" in str(result)
+    assert "transformers cannot load a model with an add-on" in str(result)
     with torch.no_grad():
         before, after = dino_extend.load(source)(IMAGES), dino_extend.load(result.checkpoint)(IMAGES)
+        for base in (source, start):
+            assert all(map(torch.equal, dino_extend.load(base, add_ons=[result.add_on])(IMAGES), after))
     assert torch.equal(after.pred_logits[:, :12, :2], before.pred_logits)
     assert torch.equal(after.pred_boxes[:, :12], before.pred_boxes)
     exported = dino_extend.export(checkpoint=result.checkpoint, images=scenes["image_dir"])
@@ -95,11 +97,11 @@ def test_a_resumed_run_has_the_weights_of_an_unbroken_one(tiny, scenes, tmp_path
     assert open_checkpoint(resumed.model_folder).fingerprint == open_checkpoint(unbroken.model_folder).fingerprint
 
 
-def test_classes_are_added_again_after_a_deep_branch(tiny, scenes, tmp_path):
+def test_classes_are_added_again_after_a_deep_add_on(tiny, scenes, tmp_path):
     start = dino_extend.remap(tiny("detr"), "triangle", output=tmp_path / "start").output
     _, first = trained(start, tmp_path, scenes, "exact", "train.retention.branch_depth=backbone")
     again = dino_extend.remap(first.checkpoint, "star").output
-    assert "its own backbone" in dino_extend.inspect(again).architecture["exact branch 1"]
+    assert "its own copy of the base's backbone" in dino_extend.inspect(again).add_ons["triangle"]
     _, merged = trained(first.checkpoint, tmp_path, scenes, "distill")
     assert_same_as_in_transformers(dino_extend.load(merged.checkpoint), merged.model_folder, "detr")
 

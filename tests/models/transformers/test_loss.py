@@ -4,10 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dino_extend
+from dino_extend.checkpoint.detector import build_detector
+from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.core.batch import Labels, Sample, collate
 from dino_extend.models.protocol import Distillation, LossOptions
 from dino_extend.models.transformers.forward import log_odds
 from dino_extend.spec import ModelSpec
+from tests.add_ons import with_add_on
 
 IMAGE = torch.rand(3, 64, 64, generator=torch.Generator().manual_seed(0))
 EVERYWHERE = [0.5, 0.5, 3, 3]
@@ -53,25 +56,25 @@ def test_under_a_softmax_such_a_query_is_not_taught_as_no_object(tiny):
 def test_distillation_is_zero_until_the_student_drifts(tiny, family):
     student, teacher = (dino_extend.load(tiny(family)) for _ in range(2))
     batch = collate([sample(), sample(image=IMAGE[:, :40, :50])])
-    options = LossOptions(distillation=Distillation(teacher, 1.0, {"a"}, 1.0))
+    options = LossOptions(distillation=Distillation(teacher, 1.0, {"a": torch.tensor([True, True])}))
     assert student.loss(batch, ModelSpec(), options).total.item() == pytest.approx(0, abs=1e-4)
     student.shift_class_bias([0], 1, 0)
     assert student.loss(batch, ModelSpec(), options).total > 1e-3
 
 
 @pytest.mark.parametrize("family", ["detr", "rt_detr"])
-def test_a_branch_finds_the_one_object_that_it_was_shown(tiny, family):
+def test_an_add_on_finds_the_one_object_that_it_was_shown(tiny, family):
     torch.manual_seed(0)
-    model, box = dino_extend.load(tiny(family)).with_branch([1]), [0.3, 0.6, 0.25, 0.3]
-    batch = collate([sample([box], [0], exhaustive=(True,))])
-    optimizer = torch.optim.Adam(model.branches.parameters(), 1e-3)
+    model, box = build_detector(with_add_on(open_checkpoint(tiny(family)), "new")), [0.3, 0.6, 0.25, 0.3]
+    batch = collate([sample([box], [2], exhaustive=(True,) * 3)])
+    optimizer = torch.optim.Adam(model.add_ons.parameters(), 1e-3)
     for _ in range(40):
         optimizer.zero_grad()
         model.loss(batch, ModelSpec(), LossOptions()).total.backward()
         optimizer.step()
     logits, boxes = (part[0, 12:].detach() for part in model(batch.images))
-    torch.testing.assert_close(boxes[logits[:, 1].argmax()], torch.tensor(box), rtol=0, atol=0.05)
-    assert (logits[:, 1].sigmoid() > 0.3).sum() == 1
+    torch.testing.assert_close(boxes[logits[:, 2].argmax()], torch.tensor(box), rtol=0, atol=0.05)
+    assert (logits[:, 2].sigmoid() > 0.3).sum() == 1
 
 
 @pytest.mark.parametrize("family", ["detr", "deformable_detr"])
