@@ -11,7 +11,8 @@ from dino_extend.checkpoint import dino, transformers
 from dino_extend.checkpoint.layouts.transformers import Transformers
 from dino_extend.checkpoint.metadata import Metadata, add_on_tensors
 from dino_extend.checkpoint.store import Checkpoint
-from dino_extend.checkpoint.surgery import add_ons_of, drop_rows, restore_bias, trained_part, with_add_ons
+from dino_extend.checkpoint.stored_size import published_part
+from dino_extend.checkpoint.surgery import add_ons_of, drop_rows, restore_bias, with_add_ons
 from dino_extend.core.classes import display_names, find_class
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
@@ -52,7 +53,7 @@ def build_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) 
 
 def teacher_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Network | Extended:
     """The detector as it was before its untrained classes were added."""
-    return build_detector(trained_part(checkpoint), model_spec)
+    return build_detector(published_part(checkpoint), model_spec)
 
 
 def build_network(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Network:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.checkpoint.surgery import trained_part
 from dino_extend.core.preprocessing import Preprocessing, SizeSource
 
 _KNOWN = "input_size_known"  # in the metadata's settings; needed only where the size is TAO's default
@@ -31,6 +32,12 @@ def with_stored_size(checkpoint: Checkpoint, size: Preprocessing | None) -> Chec
 def published_size(checkpoint: Checkpoint) -> Preprocessing | None:
     """That at which the weights were trained, whatever size `remap` has stored since."""
     return checkpoint.metadata.published_preprocessing or stored_size(checkpoint)
+
+
+def published_part(checkpoint: Checkpoint) -> Checkpoint:
+    """As it was before `remap` added classes or changed its size, against which its add-ons' own sizes count."""
+    size, trained = published_size(checkpoint), trained_part(checkpoint)
+    return with_stored_size(trained, size) if size else trained
 
 
 def with_changed_size(checkpoint: Checkpoint, size: SizeSource) -> Checkpoint:

@@ -7,8 +7,8 @@ from pathlib import Path
 from dino_extend.checkpoint.add_on_file import AddOnsSource
 from dino_extend.checkpoint.identical import identical_classes
 from dino_extend.checkpoint.store import Checkpoint
-from dino_extend.checkpoint.stored_size import published_size, with_stored_size
-from dino_extend.checkpoint.surgery import add_classes, trained_part
+from dino_extend.checkpoint.stored_size import published_part
+from dino_extend.checkpoint.surgery import add_classes
 from dino_extend.core.classes import display_names, find_class, is_background, short_list
 from dino_extend.core.detections import Detections
 from dino_extend.core.display import Displayed, Figure, notice, warn
@@ -101,9 +101,8 @@ def compare(
 
 
 def _compare(old: tasks.Opened, new: tasks.Opened, spec: Spec, is_forced: bool) -> Comparison:
-    if isinstance(old, Checkpoint):  # as it was published, whatever a remap has changed
-        size, old = published_size(old), trained_part(old)
-        old = with_stored_size(old, size) if size else old
+    if isinstance(old, Checkpoint):
+        old = published_part(old)
     if None in new.metadata.classes:
         new, _ = tasks.named_with_data(spec, _named_after(new, old))
     old = _named_after(old, new)

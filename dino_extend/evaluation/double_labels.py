@@ -10,7 +10,7 @@ from dino_extend.core.detections import Detections
 from dino_extend.data.image_set import ImageSet
 from dino_extend.evaluation.metrics import SAME_OBJECT_IOU, match, overlaps
 
-SHOWN_SCORE = 0.5  # the default of `predict`
+SHOWN_SCORE = 0.5  # the default of `predict`, and the score over which a class replaces a label
 MIN_OBJECTS = 2
 
 
@@ -38,7 +38,7 @@ def find_double_labels(
         boxes, class_ids = images.boxes[images.span(index)], images.class_ids[images.span(index)]
         old = found.of_classes(list(old_ids)).above(SHOWN_SCORE)
         for class_id in set(class_ids.tolist()).intersection(thresholds):
-            new = found.of_classes([class_id]).above(thresholds[class_id])
+            new = found.of_classes([class_id]).above(max(thresholds[class_id], SHOWN_SCORE))
             partners = match(new, boxes[class_ids == class_id])
             wrong = old[~np.isin(np.arange(len(old)), match(old, boxes, class_ids))]
             for is_on_it in overlaps(new.boxes[partners[partners >= 0]], wrong.boxes) > SAME_OBJECT_IOU:

@@ -13,7 +13,8 @@ from PIL import Image, ImageOps
 
 from dino_extend.checkpoint.detector import architecture_of, build_detector, build_extended, build_network
 from dino_extend.checkpoint.store import Checkpoint
-from dino_extend.checkpoint.surgery import base_of, trained_part
+from dino_extend.checkpoint.stored_size import published_part
+from dino_extend.checkpoint.surgery import base_of
 from dino_extend.core.detections import Detections
 from dino_extend.core.devices import map_across_ranks
 from dino_extend.core.errors import DinoExtendError
@@ -48,6 +49,7 @@ class Teacher:
     keeps_outputs: bool = False  # in the cache, for the validation of a student that has the same base
 
     @cached_property
+    @torch.autocast("cpu", enabled=False)  # a training step may be the first to ask
     def base_key(self) -> str:
         """Names the base's weights and the settings that decide its outputs, whatever has been added to it."""
         assert self.checkpoint is not None
@@ -100,7 +102,7 @@ class Teacher:
         known = {key: _from_entry(entry) for key in keys if (entry := self.cache.get("detections", key))}
         if missing := {key: path for key, path in zip(keys, paths, strict=True) if key not in known}:
             build = build_extended if self.keeps_outputs else build_detector
-            model = build(trained_part(self.checkpoint), self.spec.model).to(self.device)
+            model = build(published_part(self.checkpoint), self.spec.model).to(self.device)
             options: dict[str, Any] = {
                 "count": count,
                 "batch_size": self.spec.dataset.batch_size,

@@ -115,8 +115,8 @@ def test_the_base_may_have_other_classes_and_need_not_store_its_size(base, files
 
 def test_a_wrong_base_is_named(files, tmp_path):
     toy = open_checkpoint(DETECTOR)
-    key = next(key for key in toy.tensors if key.startswith("backbone.") and key.endswith("weight"))
-    save_checkpoint(replace(toy, tensors=toy.tensors | {key: toy.tensors[key] * 1.001}), tmp_path / "tuned.pth")
+    key = next(key for key in toy.tensors if key.startswith("backbone.") and toy.tensors[key].any())
+    save_checkpoint(replace(toy, tensors=toy.tensors | {key: toy.tensors[key] * 1.01}), tmp_path / "tuned.pth")
     for other in (tmp_path / "tuned.pth", tiny_checkpoint(tmp_path / "tiny.pth")):
         with pytest.raises(DinoExtendError, match=rf"features of detector\.pth .*{other.name} has other weights"):
             load(other, add_ons=files[0])
@@ -232,8 +232,8 @@ def test_the_commands_run_a_base_with_add_ons_as_they_run_the_combined_file(file
 def test_export_and_verify_take_add_ons_and_an_exported_file_takes_none(files, scenes, tmp_path):
     pytest.importorskip("onnxruntime")
     spec = {"results_dir": tmp_path, "dataset": {"val_data_sources": scenes, "workers": 0}}
-    exported = dino_extend.export(spec, checkpoint=DETECTOR, add_ons=files[0], fp16=True)
-    assert exported.classes == ("BG", *ALL[:4]) and exported.input_size == (64, 64)
-    assert dino_extend.verify(DETECTOR, exported.onnx_file, spec, add_ons=files[0], tolerance=5).ok
+    exported = dino_extend.export(spec, checkpoint=DETECTOR, add_ons=files, fp16=True)
+    assert exported.classes == ("BG", *ALL) and exported.input_size == (64, 64)
+    assert dino_extend.verify(DETECTOR, exported.onnx_file, spec, add_ons=files, tolerance=5).ok
     with pytest.raises(DinoExtendError, match="takes no add-on"):
         load(exported.onnx_file, add_ons=files[1])

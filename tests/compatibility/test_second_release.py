@@ -49,15 +49,37 @@ def test_a_checkpoint_gives_its_outputs_also_when_it_is_written_again(name, tmp_
     assert len(dino_extend.inspect(path).add_ons) == 1 + (name == "two_branches")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["decoder", "dense", "distill"])
-def test_a_stopped_run_ends_as_the_unbroken_one_did(files, name, warned):
-    needs_library(name)
+def resumed(files, name, warned):
     result = dino_extend.train(files / f"stopped_{name}/train/experiment.yaml")
     assert warned == [] and history_of(result) == [1, 2, 3]
     statuses = [json.loads(line) for line in result.weights.with_name("status.json").read_text().splitlines()]
     assert sum("kpi" in entry for entry in statuses) == 3  # no epoch ran twice
-    assert_outputs(result.weights, f"unbroken_{name}", AFTER_TRAINING)
+    return result.weights
+
+
+@pytest.mark.slow
+def test_a_stopped_copy_of_the_decoder_ends_as_the_unbroken_one_did(files, warned):
+    """There were too few objects for the release's refit to change it."""
+    assert_outputs(resumed(files, "decoder", warned), "unbroken_decoder", AFTER_TRAINING)
+
+
+@pytest.mark.slow
+def test_a_stopped_dense_head_ends_with_the_boxes_of_the_unbroken_one(files, warned):
+    """The release refitted its class head, which orders the queries. Every other layer shows in their boxes."""
+    needs_library("dense")
+    found, base = outputs_of(resumed(files, "dense", warned)), slice(12)
+    logits, boxes = (OUTPUTS[f"unbroken_dense.{part}"] for part in ("logits", "boxes"))
+    torch.testing.assert_close(found["logits"][:, base], logits[:, base], rtol=0, atol=ROUNDING)
+    distances = torch.cdist(found["boxes"], boxes, p=torch.inf)
+    assert max(distances.amin(1).max(), distances.amin(2).max()) < AFTER_TRAINING
+
+
+@pytest.mark.slow
+def test_a_stopped_distill_run_ends_as_an_unbroken_one_does_today(files, warned):
+    """The release's head tuning moved every output, so its own are no reference. Its first six steps must be ours."""
+    found = outputs_of(resumed(files, "distill", warned))
+    unbroken = dino_extend.train(files / "train.yaml", ["train.retention.mode=distill"]).weights
+    torch.testing.assert_close(found, outputs_of(unbroken), rtol=0, atol=AFTER_TRAINING)
 
 
 @pytest.mark.slow

@@ -13,10 +13,10 @@ CLASSES = ["book", "remote", "playing card"]
 BOOK, REMOTE, CARD = range(3)
 
 
-def compared(seconds, truth=((CARD, LEFT),), path="absent.png"):
+def compared(seconds, truth=((CARD, LEFT),), path="absent.png", score=0.9):
     """`seconds` has the base's detection in each image."""
     images = image_set([truth] * len(seconds), 3, [path] * len(seconds))
-    before, after = [found(one) for one in seconds], [found((CARD, LEFT, 0.9), one) for one in seconds]
+    before, after = [found(one) for one in seconds], [found((CARD, LEFT, score), one) for one in seconds]
     return replace(compare_detections(images, CLASSES, before, after, [BOOK, REMOTE]), same_weights={BOOK, REMOTE})
 
 
@@ -40,10 +40,11 @@ def test_the_report_counts_them_and_offers_both_remedies(tmp_path):
     [
         compared([(BOOK, LEFT, 0.8), (BOOK, RIGHT, 0.8)]),
         compared([(BOOK, LEFT, 0.4)] * 3),
+        compared([(BOOK, LEFT, 0.8)] * 3, score=0.4),
         compared([(BOOK, LEFT, 0.8)] * 3, truth=[(CARD, LEFT), (BOOK, LEFT)]),
         replace(compared([(BOOK, LEFT, 0.8)] * 3), same_weights=()),
     ],
-    ids=["only once", "faint", "labelled as both", "no add-on"],
+    ids=["only once", "faint", "too faint to replace it", "labelled as both", "no add-on"],
 )
 def test_nothing_is_offered(comparison):
     assert comparison.double_labels == [] and "class_replaces" not in str(comparison)

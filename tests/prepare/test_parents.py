@@ -53,7 +53,9 @@ def test_the_teachers_detections_suggest_the_declaration(named, children, teache
     distill = {"mode": "distill"}  # beside an add-on, the teacher is not run on the new classes
     notes = found(prepare(named, children, num_classes=5, retention=distill).report, "note")
     assert 'model.class_parents: {"Child": "Person"}' in notes["new_class_resembles_old"]
-    assert "new_class_resembles_old" not in found(prepare(named, children, retention=distill, **DECLARED).report, "note")
+    assert "new_class_resembles_old" not in found(
+        prepare(named, children, retention=distill, **DECLARED).report, "note"
+    )
 
 
 def test_replay_images_may_hold_the_kind(named, children):
