@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from dino_extend import DinoModule, train
-from dino_extend.training import trainer
+from dino_extend.training import hardware, trainer
 from tests.training.runs import validation_scores
 
 RANK = int(os.environ.get("LOCAL_RANK", 0))
@@ -53,7 +53,8 @@ def main(plan):
 
     sys.addaudithook(watch)
     torch.set_num_threads(1)
-    trainer.device_arguments = lambda _: {"accelerator": "cpu", "devices": 2, "num_nodes": 1}
+    two_cpus = {"accelerator": "cpu", "devices": 2, "num_nodes": 1}
+    trainer.device_arguments = hardware.device_arguments = lambda _: two_cpus
     for name, (spec, overrides) in json.loads(plan.read_text()).items():
         run(name, spec, overrides, runs.setdefault(name, {}))
     torch.save({"written": sorted(written), **runs}, plan.with_name(f"rank_{RANK}.pt"))

@@ -97,6 +97,23 @@ def test_a_resumed_run_has_the_weights_of_an_unbroken_one(tiny, scenes, tmp_path
     assert open_checkpoint(resumed.model_folder).fingerprint == open_checkpoint(unbroken.model_folder).fingerprint
 
 
+@pytest.mark.parametrize("family", ["detr", "rf_detr"])
+def test_a_remaps_size_is_the_add_ons_and_the_base_keeps_its_processors(tiny, scenes, tmp_path, family):
+    source, image = tiny(family), next(Path(scenes["image_dir"]).iterdir())
+    start = dino_extend.remap(source, "triangle", input_size=48, output=tmp_path / "start").output
+    _, result = trained(start, tmp_path, scenes, "auto")
+    assert dino_extend.inspect(result.add_on).preprocessing.short_side == 48
+    assert result.comparison.old_outputs_identical
+    combined = dino_extend.combine(start, result.add_on, output=tmp_path / "all.pth").weights
+    old, whole = (dino_extend.load(path).predict(image, 0) for path in (source, result.weights))
+    assert whole.of_classes([0, 1]).scores.tolist() == old.scores.tolist()
+    for model in (dino_extend.load(combined), dino_extend.load(source, add_ons=result.add_on)):
+        assert model.predict(image, 0).scores.tolist() == whole.scores.tolist()
+    if family == "rf_detr":  # whose positional encodings are resized for each size
+        pytest.importorskip("onnxruntime")
+        assert dino_extend.export(checkpoint=combined, images=image.parent).input_size == (64, 64)
+
+
 def test_classes_are_added_again_after_a_deep_add_on(tiny, scenes, tmp_path):
     start = dino_extend.remap(tiny("detr"), "triangle", output=tmp_path / "start").output
     _, first = trained(start, tmp_path, scenes, "exact", "train.retention.branch_depth=backbone")
