@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.checkpoint.surgery import trained_part
 from dino_extend.core.preprocessing import Preprocessing, SizeSource
 
 _KNOWN = "input_size_known"  # in the metadata's settings; needed only where the size is TAO's default
@@ -37,6 +38,12 @@ def published_size(checkpoint: Checkpoint) -> Preprocessing | None:
 def to_train_at(checkpoint: Checkpoint, size: Preprocessing) -> Checkpoint:
     """For weights that are about to change, and must be padded as their result will be."""
     return replace(checkpoint, metadata=replace(checkpoint.metadata, preprocessing=size, published_preprocessing=None))
+
+
+def published_part(checkpoint: Checkpoint) -> Checkpoint:
+    """As it was before `remap` added classes or changed its size, against which its add-ons' own sizes count."""
+    size, trained = published_size(checkpoint), trained_part(checkpoint)
+    return with_stored_size(trained, size) if size else trained
 
 
 def with_changed_size(checkpoint: Checkpoint, size: SizeSource) -> Checkpoint:

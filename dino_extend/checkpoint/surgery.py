@@ -127,6 +127,8 @@ def with_replaced_labels(checkpoint: Checkpoint, replaces: Mapping[str, Sequence
                 f"{name!r} cannot replace {quoted(others)} in {_name_of(checkpoint)}: only an add-on's class can, and "
                 "only other classes. Train it with train.retention.mode exact, or remove the entry."
             )
+        if mutual := [names[other] for other in other_ids if names[class_id] in stored.get(names[other], ())]:
+            raise DinoExtendError(f"{name!r} and {mutual[0]!r} would replace each other, and leave no label. Keep one.")
         stored[names[class_id]] = tuple(names[other] for other in other_ids)
     return replace(
         checkpoint, metadata=replace(metadata, replaces={key: value for key, value in stored.items() if value})

@@ -25,8 +25,12 @@ def read_merges(given: Mapping[str, Entries] | Entries | None) -> dict[str, list
 
 
 def read_replacements(given: Mapping[str, Entries] | Entries | None) -> dict[str, list[str]]:
-    """From a class to those whose label it replaces."""
-    return _lists(given.items() if isinstance(given, Mapping) else _pairs(given, "NEW=A,B"))
+    """From a class to those whose label it replaces. "NEW=" has none."""
+    if isinstance(given, Mapping):
+        return _lists(given.items())
+    undone = [entry for entry in _entries(given) if str(entry).endswith("=")]
+    pairs = _pairs([entry for entry in _entries(given) if entry not in undone], "NEW=A,B")
+    return {entry[:-1].strip(): list[str]() for entry in undone} | _lists(pairs)
 
 
 def _lists(pairs: Iterable[Sequence[Any]]) -> dict[str, list[str]]:

@@ -24,7 +24,7 @@ from dino_extend.evaluation.held_out import HeldOut
 from dino_extend.evaluation.learning import Learning, judge_learning
 from dino_extend.evaluation.metrics import ClassScore, mean_of_measured, points, score
 from dino_extend.evaluation.thresholds import suggested_threshold
-from dino_extend.evaluation.verdict import DEFAULT_THRESHOLD, SPEC_ADVICE, Advice, Status, Verdict, judge
+from dino_extend.evaluation.verdict import SPEC_ADVICE, Advice, Status, Verdict, judge
 
 FORMAT_VERSION = 1
 SHOWN_CLASSES = 12  # longer lists are cut short or folded away
@@ -68,6 +68,14 @@ class ClassChange:
         """None without enough evidence."""
         suggested = self.after.matches and suggested_threshold(self.after.matches)
         return round(suggested, 4) if suggested else None
+
+    @property
+    def precision_and_recall(self) -> tuple[float, float]:
+        """At its threshold, which it must have, and an IoU of 0.5."""
+        matches = self.after.matches
+        assert matches and self.threshold
+        hits = matches.hits[0, (matches.scores >= self.threshold) & ~matches.ignored[0]]
+        return hits.sum() / max(len(hits), 1), hits.sum() / self.after.boxes
 
     def cells(self, interval: Interval | None = None) -> list[str]:
         """Its row of the table."""
@@ -152,8 +160,8 @@ class Comparison(Displayed):
     @cached_property
     def double_labels(self) -> list[DoubleLabel]:
         """Only an add-on can replace a label, so they are looked for only beside a frozen base."""
-        thresholds = {one.class_id: one.threshold or DEFAULT_THRESHOLD for one in self.new if self.same_weights}
-        return find_double_labels(self.images, self.classes, self.after, thresholds, [one.class_id for one in self.old])
+        new_ids, old_ids = ([change.class_id for change in changes] for changes in (self.new, self.old))
+        return find_double_labels(self.images, self.classes, self.after, new_ids * bool(self.same_weights), old_ids)
 
     @property
     def double_label_note(self) -> str:

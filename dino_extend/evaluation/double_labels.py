@@ -1,7 +1,7 @@
 """Objects of a new class that the model also detects as an old one, such as a card that is a book too."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,17 +28,17 @@ def find_double_labels(
     images: ImageSet,
     classes: Sequence[str],
     detections: Sequence[Detections],
-    thresholds: Mapping[int, float],
+    new_ids: Collection[int],
     old_ids: Collection[int],
 ) -> list[DoubleLabel]:
-    """`thresholds` has the new classes', by id. An old class that is labelled on the object is right to be there."""
+    """An old class that is labelled on the object is right to be there."""
     detected: Counter[int] = Counter()
-    also: dict[int, Counter[str]] = {class_id: Counter() for class_id in thresholds}
+    also: dict[int, Counter[str]] = {class_id: Counter() for class_id in new_ids}
     for index, found in enumerate(detections):
         boxes, class_ids = images.boxes[images.span(index)], images.class_ids[images.span(index)]
         old = found.of_classes(list(old_ids)).above(DEFAULT_THRESHOLD)
-        for class_id in set(class_ids.tolist()).intersection(thresholds):
-            new = found.of_classes([class_id]).above(thresholds[class_id])
+        for class_id in set(class_ids.tolist()).intersection(new_ids):
+            new = found.of_classes([class_id]).above(DEFAULT_THRESHOLD)
             partners = match(new, boxes[class_ids == class_id])
             wrong = old[~np.isin(np.arange(len(old)), match(old, boxes, class_ids))]
             for is_on_it in overlaps(new.boxes[partners[partners >= 0]], wrong.boxes) > SAME_OBJECT_IOU:

@@ -8,6 +8,7 @@ from dino_extend.prepare.evidence import detect_old_classes
 from dino_extend.spec import TrainSpec, load_spec
 from tests.datasets import BAT, CORNERS, OLD, coco, found, make_spec, one_box_each, prepare, write_coco
 
+DISTILL = {"num_classes": 5, "retention": {"mode": "distill"}}  # beside an add-on, the sample is smaller
 ELSEWHERE = [60, 10, 90, 50]
 PEOPLE, BATS = [f"p{number}.jpg" for number in range(1, 7)], [f"p{number}.jpg" for number in range(7, 13)]
 
@@ -37,7 +38,7 @@ def test_agreement_or_silence_is_no_objection(nameless, bats, teacher_sees, seen
 @pytest.mark.parametrize(("kind", "level"), [("named", "warning"), ("nameless", "error")])
 def test_an_old_category_detected_as_another_class(request, bats, teacher_sees, kind, level):
     teacher_sees.update({name: [(3, CORNERS, 0.9)] for name in PEOPLE[:5]})
-    report = prepare(request.getfixturevalue(kind), bats, num_classes=5).report
+    report = prepare(request.getfixturevalue(kind), bats, **DISTILL).report
     assert '5 of 6 sampled boxes of "Person" as class 3' in found(report, level)["evidence"]
     assert report.ok == (kind == "named")
 
