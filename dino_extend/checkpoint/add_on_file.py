@@ -51,6 +51,7 @@ class Header:
     thresholds: dict[str, float] = field(default_factory=dict)  # this and the rest are as in a checkpoint
     replaces: dict[str, tuple[str, ...]] = field(default_factory=dict)
     failures: tuple[str, ...] = ()
+    image_size: tuple[int, int] | None = None
 
 
 class AddOnFile(NamedTuple):
@@ -76,6 +77,7 @@ def save_add_on(checkpoint: Checkpoint, name: str, path: Path) -> None:
         {name: metadata.thresholds[name] for name in classes if name in metadata.thresholds},
         {name: metadata.replaces[name] for name in classes if name in metadata.replaces},
         metadata.failures,
+        metadata.image_size,
     )
     text = json.dumps({"format_version": FORMAT_VERSION, **_ADAPTER.dump_python(header, mode="json")})
     tensors = {f"{index}.{key}": one.contiguous() for index, (_, own) in enumerate(parts) for key, one in own.items()}
@@ -184,6 +186,7 @@ def _with_file(checkpoint: Checkpoint, file: AddOnFile) -> Checkpoint:
         thresholds=own.thresholds | header.thresholds,
         replaces=own.replaces | header.replaces,
         failures=(*own.failures, *header.failures),
+        image_size=header.image_size or own.image_size,
         settings=header.base.settings | own.settings if header.base.fingerprint else own.settings,
     )
     name = unused_name(header.parts[0].name, checkpoint)

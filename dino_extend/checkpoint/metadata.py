@@ -20,7 +20,7 @@ FORMAT_VERSION = 4
 _ADDED_IN = {"backbone": 2, "add_ons": 4, "replaces": 4}
 _SINCE_4 = ("deep_pixels", "fit_within", "pad_to", "resample")  # of the preprocessing, where not the default
 # Written only if set. The model is whole without them, so older releases skip them.
-_OPTIONAL = ("thresholds", "published_preprocessing", "origin", "failures", "nms_classes")
+_OPTIONAL = ("thresholds", "published_preprocessing", "origin", "failures", "nms_classes", "image_size")
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Metadata:
     origin: str | None = None  # the hub id or the file name of the base
     failures: tuple[str, ...] = ()  # what training's verdict found wrong
     nms_classes: tuple[str, ...] = ()  # those of the base whose duplicates post-processing removes
+    image_size: tuple[int, int] | None = None  # (width, height) of the training image with the median aspect ratio
 
     @property
     def add_on_ids(self) -> list[int]:

@@ -56,6 +56,11 @@ class ImageSet:
         """(classes,) boxes per class, excluding crowds."""
         return np.bincount(self.class_ids[~self.crowd], minlength=self.coverage.shape[1])
 
+    def typical_size(self) -> tuple[int, int] | None:
+        """(width, height) of the image with the median aspect ratio."""
+        sizes = sorted(filter(all, self.sizes.tolist()), key=lambda size: size[0] / size[1])
+        return tuple(sizes[len(sizes) // 2]) if sizes else None
+
     def select(self, indices: Sequence[int] | np.ndarray) -> "ImageSet":
         chosen = np.asarray(indices, dtype=np.int64)
         counts = np.diff(self.starts)[chosen]

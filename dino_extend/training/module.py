@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import compress
 from typing import Any, cast
 
+import numpy as np
 import torch
 from pytorch_lightning import Callback
 from torch import Tensor, nn
@@ -231,6 +232,7 @@ class DinoModule(LightningModule):
             preprocessing=experiment.preprocessing,
             source_fingerprint=source,
             thresholds=self.validation.thresholds,
+            image_size=experiment.train.select(np.flatnonzero(~experiment.replay)).typical_size(),
         )
         weights = self._averaging.averaged_state()
         self._check_finite(weights)
