@@ -7,6 +7,7 @@ from dino_extend.core.allocator import tune_allocator
 from dino_extend.core.errors import DinoExtendError
 
 if TYPE_CHECKING:
+    from dino_extend.commands.add import add
     from dino_extend.commands.combine import combine
     from dino_extend.commands.compare import compare
     from dino_extend.commands.demo import demo
@@ -38,6 +39,7 @@ __all__ = [
     "PseudoLabelDataset",
     "RetentionAveraging",
     "RetentionReport",
+    "add",
     "combine",
     "compare",
     "demo",

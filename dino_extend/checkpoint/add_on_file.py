@@ -35,12 +35,12 @@ class BaseRecord:
 
     name: str
     family: str
-    fingerprint: str | None  # None if the add-on reads none of its features, and so works beside any base
+    fingerprint: str
     preprocessing: Preprocessing | None = None  # this and the next serve a base whose own file does not store them
     settings: dict[str, int | float | list[int]] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.family}{f', {self.fingerprint[:16]}' if self.fingerprint else ''})"
+        return f"{self.name} ({self.family}, {self.fingerprint[:16]})"
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,11 @@ class Header:
     replaces: dict[str, tuple[str, ...]] = field(default_factory=dict)
     failures: tuple[str, ...] = ()
     image_size: tuple[int, int] | None = None
+
+    @property
+    def reads_base(self) -> bool:
+        """If not, it works beside any base."""
+        return any(config.reads_base for config in self.parts)
 
 
 class AddOnFile(NamedTuple):
@@ -140,9 +145,8 @@ def extended(checkpoint: Checkpoint, add_ons: AddOnsSource) -> Checkpoint:
     _mention_absent_labels(result)
     # A remap's own size was the one to train at.
     size = (published_size if untrained else stored_size)(checkpoint)
-    return with_stored_size(
-        result, size or next(filter(None, (each.header.base.preprocessing for each in files)), None)
-    )
+    is_its_base = (each.header.base for each in files if each.header.base.fingerprint == checkpoint.base_fingerprint)
+    return with_stored_size(result, size or next(filter(None, (base.preprocessing for base in is_its_base)), None))
 
 
 def _mention_absent_labels(checkpoint: Checkpoint) -> None:
@@ -158,7 +162,7 @@ def _mention_absent_labels(checkpoint: Checkpoint) -> None:
 
 def _check_fit(file: AddOnFile, given: Checkpoint, so_far: Checkpoint, owners: dict[int, Path]) -> None:
     base = file.header.base
-    if base.fingerprint not in (None, given.base_fingerprint):
+    if file.header.reads_base and base.fingerprint != given.base_fingerprint:
         raise DinoExtendError(
             f"{file.path} reads the features of {base}, but {given.path} has other weights ({given.layout.title}, "
             f"{given.base_fingerprint[:16]}). Give that base, or train the add-on again beside this model."
@@ -187,7 +191,9 @@ def _with_file(checkpoint: Checkpoint, file: AddOnFile) -> Checkpoint:
         replaces=own.replaces | header.replaces,
         failures=(*own.failures, *header.failures),
         image_size=header.image_size or own.image_size,
-        settings=header.base.settings | own.settings if header.base.fingerprint else own.settings,
+        settings=header.base.settings | own.settings
+        if header.base.fingerprint == checkpoint.base_fingerprint
+        else own.settings,
     )
     name = unused_name(header.parts[0].name, checkpoint)
     parts = [replace(config.renumbered(class_ids), name=name) for config in header.parts]

@@ -8,15 +8,18 @@ import torch
 from torch import Tensor
 
 from dino_extend.checkpoint import dino, transformers
+from dino_extend.checkpoint.encoders import embed_phrases, load_encoders
 from dino_extend.checkpoint.layouts.transformers import Transformers
 from dino_extend.checkpoint.metadata import Metadata, add_on_tensors
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.checkpoint.stored_size import published_part
 from dino_extend.checkpoint.surgery import add_ons_of, drop_rows, restore_bias, with_add_ons
-from dino_extend.core.classes import display_names, find_class
+from dino_extend.core.classes import display_names, find_class, name_key
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
-from dino_extend.models.add_ons.config import AddOnConfig
+from dino_extend.models.add_ons.accurate import AccurateAddOn
+from dino_extend.models.add_ons.accurate.encoders import Encoders
+from dino_extend.models.add_ons.config import AccurateConfig, AddOnConfig
 from dino_extend.models.add_ons.decoder import DecoderAddOn
 from dino_extend.models.add_ons.interface import AddOn
 from dino_extend.models.add_ons.kinds import build_add_on
@@ -67,29 +70,41 @@ def build_extended(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) 
     """An add-on that has no tensors gets random ones."""
     metadata, names = checkpoint.metadata, display_names(checkpoint.metadata.classes)
     base = build_network(drop_rows(checkpoint, metadata.add_on_ids), model_spec)
-    add_ons = [(config, _add_on(config, own, base, checkpoint)) for config, own in add_ons_of(checkpoint)]
+    heads = dict.fromkeys(config.head for config in metadata.add_ons)
+    encoders = {head: load_encoders(head) for head in heads if isinstance(head, AccurateConfig)}
+    add_ons = [(config, _add_on(config, own, base, encoders, checkpoint)) for config, own in add_ons_of(checkpoint)]
     replaces = {
         class_id: [other for label in labels if (other := find_class(names, label)) is not None]
         for name, labels in metadata.replaces.items()
         if (class_id := find_class(names, name)) is not None
     }
-    return Extended(base, add_ons, names, metadata.preprocessing or Preprocessing(), replaces).eval()
+    return Extended(base, add_ons, names, metadata.preprocessing or Preprocessing(), replaces, encoders).eval()
 
 
 def extended_to_train(checkpoint: Checkpoint, model_spec: ModelSpec) -> Extended:
-    """A copy of the decoder that has no tensors yet starts from the base, with the rows that its classes have there."""
+    """A new accurate add-on starts from its classes' names, and a new copy of the decoder from the base."""
     model = build_extended(checkpoint, model_spec)
     for (config, add_on), (_, tensors) in zip(model.parts(), add_ons_of(checkpoint), strict=True):
         if isinstance(add_on, DecoderAddOn) and not tensors:
             source = dino.build_detector(with_add_ons(checkpoint, []), model_spec)
             restore_bias(source, config.columns)
             add_on.start_from(source, config.columns)
+        elif isinstance(add_on, AccurateAddOn) and isinstance(config.head, AccurateConfig) and not tensors:
+            prompts = {name_key(name): text for name, text in model_spec.class_prompts.items()}
+            names = (model.classes[class_id] for class_id in config.columns)
+            add_on.probe.text.copy_(embed_phrases(config.head, [prompts.get(name_key(name), name) for name in names]))
     return model
 
 
-def _add_on(config: AddOnConfig, tensors: Mapping[str, Tensor], base: Base, checkpoint: Checkpoint) -> AddOn:
+def _add_on(
+    config: AddOnConfig,
+    tensors: Mapping[str, Tensor],
+    base: Base,
+    encoders: Mapping[AccurateConfig, Encoders],
+    checkpoint: Checkpoint,
+) -> AddOn:
     with torch.random.fork_rng(devices=[], enabled=bool(tensors)):  # weights that are thrown away move no seeded run
-        add_on = build_add_on(config.head, len(config.class_ids), base)
+        add_on = build_add_on(config.head, len(config.class_ids), base, encoders)
     if tensors:
         _load_add_on(add_on, tensors, f"The add-on {config.name} of {checkpoint.path}")
     return add_on

@@ -1,7 +1,6 @@
 """`dino-extend init` and `dino-extend spec`."""
 
 import json
-import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from dino_extend.checkpoint.store import Checkpoint, ClassesSource
 from dino_extend.core.classes import display_names, short_quoted
 from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.core.files import write_text
+from dino_extend.core.files import absolute, write_text
 from dino_extend.core.findings import Findings
 from dino_extend.core.preprocessing import Preprocessing, SizeSource
 from dino_extend.core.progress import working
@@ -99,13 +98,13 @@ def init(
     _check_trainable(opened)
     old = display_names(opened.metadata.classes) if fresh_classes else _class_names(opened)
     findings = Findings()
-    splits = find_splits(_absolute(data), findings)
+    splits = find_splits(absolute(data), findings)
     # Before any file is written, as it may be interrupted.
     size = choose_size(opened, given, [part.source for parts in splits.values() for part in parts])
     splits = with_validation(splits, findings)
-    sources = save_sources(splits, _absolute(path))
+    sources = save_sources(splits, absolute(path))
 
-    start = Path(checkpoint) if is_hub_id(checkpoint) else _absolute(checkpoint)
+    start = Path(checkpoint) if is_hub_id(checkpoint) else absolute(checkpoint)
     new = Vocabulary({}, ()).lacking([part.source for part in splits["train"]], old)
     code, has_own_rates = _backbone_code(opened), bool(opened.layout.defaults.off)
     draft = Draft(
@@ -118,15 +117,11 @@ def init(
         size,
         has_own_rates,
         fresh_classes,
-        list(map(_absolute, as_paths(add_ons))),
+        list(map(absolute, as_paths(add_ons))),
     )
     write_text(path, draft.text(path.parent.resolve()))
     _report_next_steps(draft, findings)
     return InitResult(path, _numbered(sources), new, size, fresh_classes)
-
-
-def _absolute(path: str | Path) -> Path:
-    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (links keep the names that the user knows)
 
 
 def _check_trainable(checkpoint: Checkpoint) -> None:

@@ -111,7 +111,10 @@ def _of_add_on(file: AddOnFile) -> InspectResult:
     return InspectResult(
         path=file.path,
         family="add-on",
-        architecture={"base": str(header.base), "file size": decimal(file.path.stat().st_size)},
+        architecture={
+            "base": str(header.base) if header.reads_base else "any",
+            "file size": decimal(file.path.stat().st_size),
+        },
         classes=header.classes,
         untrained_rows=(),
         fingerprint=fingerprint_of(

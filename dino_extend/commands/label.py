@@ -7,12 +7,12 @@ from pathlib import Path
 
 from dino_extend.checkpoint.add_on_file import AddOnsSource
 from dino_extend.checkpoint.store import ClassesSource
-from dino_extend.core.classes import check_names, require_class, short_list
+from dino_extend.core.classes import require_class, short_list
 from dino_extend.core.detections import Detections
 from dino_extend.core.display import Displayed, Figure, Table, warn
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.core.files import atomic_write, printable
-from dino_extend.core.pairs import Entries, read_thresholds
+from dino_extend.core.files import absolute, atomic_write, printable
+from dino_extend.core.pairs import Entries, read_phrases, read_thresholds
 from dino_extend.core.progress import working
 from dino_extend.data.images import list_images
 from dino_extend.evaluation.report import first_files
@@ -87,12 +87,12 @@ def label(
         The `.json_file`, its `.image_dir`, both as a spec's `.source`, and the `.sheet`; by class, the `.thresholds`
         and the numbers of new `.boxes` and `.ignored` regions; the number of `.images`, and those `.skipped`.
     """
-    output, model = _absolute(output), Path(model or DEFAULT_MODEL).expanduser()
+    output, model = absolute(output), Path(model or DEFAULT_MODEL).expanduser()
     scores = read_thresholds(threshold)
     text = [f"{name}={phrase}" for name, phrase in text.items()] if isinstance(text, Mapping) else text
     _check_output(output)
     image_dir, paths = _find_images([images] if isinstance(images, str | Path) else images)
-    source = None if labels is None else read_labels(_absolute(labels), image_dir)
+    source = None if labels is None else read_labels(absolute(labels), image_dir)
     labeller = _open_labeller(model, [text] if isinstance(text, str) else text, classes, backbone, add_ons)
     names, fixed = labeller.classes, _fixed_thresholds(labeller, scores)
 
@@ -129,10 +129,6 @@ def label(
     return result
 
 
-def _absolute(path: str | Path) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (keeps links)
-
-
 def _check_output(output: Path) -> None:
     if output.suffix.lower() != ".json":
         raise DinoExtendError(f"The labels are a COCO file, but the output is {output}. End its name in .json.")
@@ -148,7 +144,7 @@ def _check_output(output: Path) -> None:
 
 def _find_images(given: Sequence[str | Path]) -> tuple[Path, list[Path]]:
     """The folder that holds them all, and each image once, without the sheets of earlier runs."""
-    inputs = [_absolute(path) for path in given]
+    inputs = [absolute(path) for path in given]
     found = {path.resolve(): path for path in list_images(inputs) if not path.name.endswith(SHEET_SUFFIX)}
     if not found:
         raise DinoExtendError(f"There are no images in {short_list(list(map(str, inputs)))}. Check the path.")
@@ -167,9 +163,7 @@ def _open_labeller(
         raise DinoExtendError(f"{model} takes no add-on. Give the add-on's base with --model.")
     if not text:
         raise DinoExtendError(f"{model} finds what you name. Add --text NAME for each class.")
-    pairs = [(name.strip(), phrase.strip() or name.strip()) for name, _, phrase in (one.partition("=") for one in text)]
-    check_names([name for name, _ in pairs], "--text")
-    return text_labeller(model, dict(pairs))
+    return text_labeller(model, read_phrases(text))
 
 
 def _fixed_thresholds(labeller: Labeller, threshold: float | Mapping[str, float] | None) -> dict[int, float]:

@@ -24,6 +24,7 @@ from dino_extend.evaluation.verdict import Verdict
 from dino_extend.retention.pseudo_labels import write_coco
 from dino_extend.spec import Spec, SpecSource, load_spec
 from dino_extend.spec.overrides import with_paths
+from dino_extend.training.cross_validation import out_of_fold_detections
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.final_check import final_comparison
 from dino_extend.training.hardware import process_count
@@ -104,7 +105,13 @@ def train(spec: SpecSource, overrides: Sequence[str] = (), *, add_ons: AddOnsSou
         were `kept`, had a `small loss`, were `lost` or are `not verified`. `.learning` says the same of the new
         classes, and `.ok` is false if either went wrong.
     """
-    given = load_spec(spec, with_paths(overrides, "train.add_ons", as_paths(add_ons)), task="train")
+    return run_training(
+        *open_run(load_spec(spec, with_paths(overrides, "train.add_ons", as_paths(add_ons)), task="train"))
+    )
+
+
+def open_run(given: Spec) -> tuple[DinoDataModule, bool]:
+    """The checked data under the run's plan, and whether the run replaces a stored one whose data has changed."""
     folder = RunFolder(given.task_dir("train"))
     with handle_oom(given):
         stored = {} if given.train.is_dry_run else folder.pinned_values(given)
@@ -114,7 +121,11 @@ def train(spec: SpecSource, overrides: Sequence[str] = (), *, add_ons: AddOnsSou
             with quiet():  # the data has been reported on
                 data = DinoDataModule(given)
             notice(str(data.plan))
-    spec, module = data.spec, DinoModule(data)
+    return data, starts_again
+
+
+def run_training(data: DinoDataModule, starts_again: bool) -> TrainResult:
+    spec, module, folder = data.spec, DinoModule(data), RunFolder(data.spec.task_dir("train"))
     with quiet_lightning(), explained_extensions(spec.train):
         if spec.train.is_dry_run:
             with handle_oom(spec):
@@ -174,6 +185,8 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder, resumed_fro
         trainer.validate(module, data, verbose=False)
         if trainer.is_global_zero:
             folder.store_validation(module.to_checkpoint().metadata, trainer.global_step)
+    if (folds := data.spec.train.folds) and not data.experiment.val and (found := out_of_fold_detections(data, folds)):
+        module.validation.score_folds(found, trainer.current_epoch, trainer.global_step, module.detector)
     retention, evidence, trained = data.retention, final_comparison(module), module.to_checkpoint()
     trained = replace(trained, metadata=replace(trained.metadata, failures=tuple(evidence.failures)))
     learnt = [config for config in trained.metadata.add_ons if config.columns[0] not in retention.old_ids]
@@ -187,7 +200,7 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder, resumed_fro
             save_checkpoint(trained, model_folder)
         if module.comparison or evidence.verdict:
             subtitle = (
-                f"The starting model against {folder.final}. {_mode_note(retention.mode, trained.layout.framework)}"
+                f"The starting model against the trained one. {_mode_note(retention.mode, trained.layout.framework)}"
             )
             report = write_report(evidence, folder.path, subtitle)
         if data.spec.train.retention.write_labels and (labels := data.make_targets().pseudo_labels):
@@ -207,7 +220,7 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder, resumed_fro
         held_out=evidence.held_out,
         input_sizes=evidence.input_sizes,
         mode=retention.mode,
-        branch_depth=learnt[-1].head.depth if learnt else None,
+        branch_depth=getattr(learnt[-1].head, "depth", None) if learnt else None,
         model_folder=model_folder,
         framework=trained.layout.framework,
         weights=folder.final,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -39,6 +39,13 @@ class Targets(NamedTuple):
     ignored: PaddedBoxes
     exhaustive: Tensor  # (B, C) whether the class is exhaustively labelled, so the rest is background
 
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Targets":
+        def moved(tensor: Tensor) -> Tensor:
+            return tensor.to(device, non_blocking=non_blocking)
+
+        objects, ignored = (PaddedBoxes(*map(moved, kind)) for kind in (self.objects, self.ignored))
+        return Targets(objects, self.counts, ignored, moved(self.exhaustive))
+
     def of_images(self, chosen: list[int]) -> "Targets":
         objects, ignored = (PaddedBoxes(*(column[chosen] for column in kind)) for kind in (self.objects, self.ignored))
         return Targets(objects, [self.counts[image] for image in chosen], ignored, self.exhaustive[chosen])
@@ -67,17 +74,16 @@ class Batch:
     paths: list[str]
     seed: int  # for the step's own random draws
     unreadable: dict[str, str]  # path -> why it was replaced by another image
+    indices: Sequence[int] = ()  # of its images among the training images
 
     def to(self, device: torch.device, non_blocking: bool = True) -> "Batch":
-        def moved(tensor: Tensor) -> Tensor:
-            return tensor.to(device, non_blocking=non_blocking)
-
-        objects, counts, ignored, exhaustive = self.targets
-        targets = Targets(
-            PaddedBoxes(*map(moved, objects)), counts, PaddedBoxes(*map(moved, ignored)), moved(exhaustive)
+        images, mask = (
+            one if one is None else one.to(device, non_blocking=non_blocking)
+            for one in (self.images, self.padding_mask)
         )
-        mask = None if self.padding_mask is None else moved(self.padding_mask)
-        return replace(self, images=moved(self.images), padding_mask=mask, targets=targets)
+        return replace(
+            self, images=cast(Tensor, images), padding_mask=mask, targets=self.targets.to(device, non_blocking)
+        )
 
     def of_images(self, chosen: list[int]) -> "Batch":
         mask = None if self.padding_mask is None else self.padding_mask[chosen]

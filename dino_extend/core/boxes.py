@@ -30,6 +30,21 @@ def box_ioa(a: Tensor, b: Tensor) -> Tensor:
     return _intersection(a, b) / (_area(a) + EPS)
 
 
+def with_sides_moved(boxes: Tensor, shifts: Tensor) -> Tensor:
+    """`shifts` (..., 4) are of the left, top, right and bottom."""
+    low, high = _corners(boxes)
+    return _of_corners(low + shifts[..., :2], high + shifts[..., 2:])
+
+
+def clipped(boxes: Tensor) -> Tensor:
+    """To the image, which is 0..1."""
+    return _of_corners(*(corner.clamp(0, 1) for corner in _corners(boxes)))
+
+
+def _of_corners(low: Tensor, high: Tensor) -> Tensor:
+    return torch.cat([(low + high) / 2, (high - low).clamp(min=0)], dim=-1)
+
+
 def _intersection(a: Tensor, b: Tensor) -> Tensor:
     (a_low, a_high), (b_low, b_high) = _corners(a), _corners(b)
     return _product((torch.minimum(a_high, b_high) - torch.maximum(a_low, b_low)).clamp(min=0))

@@ -152,14 +152,14 @@ def _figure(figure: Figure) -> str:
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
-    """Suppresses notices and warnings that have been shown already. Progress has its own logger."""
+def quiet(level: int = logging.ERROR) -> Iterator[None]:
+    """Suppresses the messages below `level`: by default, notices and warnings. Progress has its own logger."""
 
-    def is_error(record: logging.LogRecord) -> bool:
-        return record.levelno >= logging.ERROR
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.levelno >= level
 
-    logger.addFilter(is_error)
+    logger.addFilter(is_shown)
     try:
         yield
     finally:
-        logger.removeFilter(is_error)
+        logger.removeFilter(is_shown)

@@ -134,6 +134,11 @@ def refuse_to_overwrite(output: Path, inputs: Iterable[Path]) -> None:
         raise DinoExtendError(f"{output} is an input, and inputs are never overwritten. Choose another output path.")
 
 
+def absolute(path: str | Path) -> Path:
+    """Links are kept, so that "beside the checkpoint" means beside the name that the user gave."""
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
 def printable(path: str | Path) -> str:
     """A file name need not be UTF-8, but JSON and HTML must be."""
     return os.fsencode(path).decode(errors="replace")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from dino_extend.core.classes import check_names
 from dino_extend.core.errors import DinoExtendError
 
 Entries = str | Sequence[str]
@@ -17,6 +18,14 @@ def read_renames(given: Mapping[str, str] | Entries | None) -> dict[str, str]:
         if renames.setdefault(old, new) != new:
             raise DinoExtendError(f"{old!r} is given two new names. Keep one.")
     return renames
+
+
+def read_phrases(given: Mapping[str, str] | Entries | None) -> dict[str, str]:
+    """From a class's name to the words that describe it, which are the name unless NAME=PHRASE gives others."""
+    pairs = given.items() if isinstance(given, Mapping) else (str(one).partition("=")[::2] for one in _entries(given))
+    phrases = [(name.strip(), phrase.strip() or name.strip()) for name, phrase in pairs]
+    check_names([name for name, _ in phrases], "--text")
+    return dict(phrases)
 
 
 def read_merges(given: Mapping[str, Entries] | Entries | None) -> dict[str, list[str]]:

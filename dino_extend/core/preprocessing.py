@@ -119,6 +119,16 @@ class Preprocessing:
         white, mean, std = torch.tensor([(255.0,) * 3, self.mean, self.std], device=pixels.device)[..., None, None]
         return (pixels / white - mean) / std
 
+    def standardise(self, rgb: torch.Tensor) -> torch.Tensor:
+        """From (..., 3, H, W) in 0..1."""
+        mean, std = rgb.new_tensor([self.mean, self.std])[..., None, None]
+        return (rgb - mean) / std
+
+    def to_rgb(self, images: torch.Tensor) -> torch.Tensor:
+        """The reverse of `standardise`."""
+        mean, std = images.new_tensor([self.mean, self.std])[..., None, None]
+        return images * std + mean
+
     def __call__(self, image: Image.Image) -> torch.Tensor:
         return self.normalise(self.resize(image))
 

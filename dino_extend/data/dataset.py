@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from typing import NamedTuple
 
@@ -40,9 +40,11 @@ class BatchPlanner(DistributedSampler):
     It is a DistributedSampler so that Lightning sets its epoch and does not wrap it in another.
     """
 
-    def __init__(self, sizes: np.ndarray, batch_size: int, seed: int, ranks: int = 1, rank: int = 0) -> None:
-        super().__init__(range(math.ceil(len(sizes) / batch_size)), ranks, rank, seed=seed)  # type: ignore[arg-type]
-        self.batch_size = batch_size
+    def __init__(
+        self, sizes: np.ndarray, batch_size: int, seed: int, ranks: int = 1, rank: int = 0, repeats: int = 1
+    ) -> None:
+        super().__init__(range(repeats * math.ceil(len(sizes) / batch_size)), ranks, rank, seed=seed)  # type: ignore[arg-type]
+        self.batch_size, self.repeats = batch_size, repeats
         self.groups = np.round(np.log2(sizes[:, 0] / sizes[:, 1]) * ASPECT_GROUPS_PER_OCTAVE)
         self._done: dict[int, int] = {}  # epoch -> batches that an interrupted run got through
 
@@ -53,9 +55,11 @@ class BatchPlanner(DistributedSampler):
 
     def __iter__(self) -> Iterator[BatchPlan]:
         random = np.random.default_rng([self.seed, self.epoch])
-        order = random.permutation(len(self.groups))
-        order = order[self.groups[order].argsort(kind="stable")]
-        batches = np.split(order, range(self.batch_size, len(order), self.batch_size))
+        batches = []
+        for _ in range(self.repeats):
+            order = random.permutation(len(self.groups))
+            order = order[self.groups[order].argsort(kind="stable")]
+            batches += np.split(order, range(self.batch_size, len(order), self.batch_size))
         # Batches repeat until every rank has as many, or the last ranks would wait for ever.
         dealt = np.resize(random.permutation(len(batches)), self.total_size)
         seeds = random.integers(2**31, size=self.total_size)
@@ -113,12 +117,19 @@ class TrainingBatches(Dataset):
         self.transforms = UserTransforms(recipe.transforms, dict(enumerate(classes)))
 
     def __getitem__(self, plan: BatchPlan) -> Batch | DinoExtendError:
-        unreadable: dict[str, str] = {}
         try:
-            samples = [self._sample(*self._first_readable(index, unreadable), plan.seed) for index in plan.indices]
+            return self._batch(plan, Random(plan.seed).randrange(self.fixed_views) if self.fixed_views else None)
         except DinoExtendError as error:
             return error
-        return collate(samples, plan.seed, unreadable)
+
+    def view(self, index: int, view: int) -> Batch:
+        """One fixed view of one image."""
+        return self._batch(BatchPlan([index], view), view)
+
+    def _batch(self, plan: BatchPlan, view: int | None) -> Batch:
+        unreadable: dict[str, str] = {}
+        samples = [self._sample(*self._first_readable(index, unreadable), plan.seed, view) for index in plan.indices]
+        return replace(collate(samples, plan.seed, unreadable), indices=plan.indices)
 
     def _first_readable(self, index: int, unreadable: dict[str, str]) -> tuple[int, Image.Image]:
         """This image or one after it. Those skipped are added to `unreadable`."""
@@ -130,9 +141,8 @@ class TrainingBatches(Dataset):
                 unreadable[str(images.path(candidate))] = str(error)
         raise DinoExtendError(f"{MAX_READ_ATTEMPTS} images in a row cannot be read. {unreadable.popitem()[1]}")
 
-    def _sample(self, index: int, image: Image.Image, seed: int) -> Sample:
+    def _sample(self, index: int, image: Image.Image, seed: int, view: int | None) -> Sample:
         path = self.supervision.images.path(index)
-        view = Random(seed).randrange(self.fixed_views) if self.fixed_views else None
         seed = seed if view is None else view
         image, labels = self.transforms(image, self.supervision.labels(index), [seed, index], path)
         if self.model_size:
@@ -147,6 +157,19 @@ class TrainingBatches(Dataset):
         else:
             image, labels = augment(image, labels, self.recipe, own, shared)
         return _as_sample(image, labels, self.supervision, index, self.preprocessing)
+
+
+class BlankBatches(Dataset):
+    """Only says which images each batch has, for add-ons that hold those images' features."""
+
+    def __init__(self, supervision: Supervision) -> None:
+        self.supervision = supervision
+
+    def __getitem__(self, plan: BatchPlan) -> Batch:
+        labels, images = self.supervision.labels, self.supervision.images
+        blank = torch.zeros(3, 0, 0), torch.zeros(images.coverage.shape[1], dtype=torch.bool)
+        samples = [Sample(blank[0], labels(index), blank[1], str(images.path(index))) for index in plan.indices]
+        return replace(collate(samples, plan.seed), indices=plan.indices)
 
 
 def _as_sample(

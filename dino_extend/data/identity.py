@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -60,6 +60,10 @@ def short_digests(paths: list[Path]) -> list[str]:
 def sample_of(*digests: Iterable[str]) -> tuple[str, ...]:
     """The lowest are a fair sample, and remain one when sets are joined."""
     return tuple(sorted(set().union(*digests))[:SAMPLE_SIZE])
+
+
+def is_mostly_among(sample: Collection[str], digests: Iterable[str]) -> bool:
+    return bool(sample) and len(set(digests).intersection(sample)) >= 0.9 * len(sample)
 
 
 def file_digest(path: Path) -> str:

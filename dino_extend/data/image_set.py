@@ -78,6 +78,12 @@ class ImageSet:
         )
 
     @staticmethod
+    def empty(num_classes: int) -> "ImageSet":
+        per_image = np.zeros(0, bytes), np.zeros((0, 2), np.int64), np.zeros((0, num_classes), np.uint8)
+        per_box = np.zeros((0, 4), np.float32), np.zeros(0, np.int64), np.zeros(0, bool)
+        return ImageSet(*per_image, np.zeros(1, np.int64), *per_box)
+
+    @staticmethod
     def join(sets: Sequence["ImageSet"]) -> "ImageSet":
         counts = np.concatenate([np.diff(part.starts) for part in sets])
         names = ("encoded_paths", "sizes", "coverage", "boxes", "class_ids", "crowd")

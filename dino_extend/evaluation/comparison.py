@@ -112,6 +112,7 @@ class Comparison(Displayed):
     held_out: HeldOut | None = field(default=None, repr=False)
     leaked: Sequence[Path] = field(default=(), repr=False)  # images that training saw, which are left out
     measures_seen: bool = False  # training saw them all, so they are not
+    folds: int | None = None  # if the images are the training images, each scored by a model that lacked it
     advice: Advice = field(default=SPEC_ADVICE, repr=False)
 
     def recorded_at(self, epoch: int) -> "Comparison":
@@ -147,7 +148,8 @@ class Comparison(Displayed):
 
     @property
     def leak_note(self) -> str:
-        return leak_note(self.leaked, self.measures_seen)
+        folded = f"The metrics are from {self.folds}-fold cross-validation on the training images."
+        return folded if self.folds else leak_note(self.leaked, self.measures_seen)
 
     @property
     def identical_ids(self) -> Collection[int]:
@@ -234,6 +236,7 @@ class Comparison(Displayed):
             "learning": self.learning and self.learning.to_json(),
             "images": len(self.images),
             **leaks_json(self.leaked, self.measures_seen),
+            "cross_validation_folds": self.folds,
             **self.means(),
             "old_mAP_change_interval_points": _bounds(intervals.old_mean),
             "new_mAP_interval_points": _bounds(intervals.new_mean),

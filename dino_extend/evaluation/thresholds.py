@@ -13,11 +13,11 @@ STEP = 0.05
 _LOGITS = np.arange(-140, 141) * STEP
 
 
-def suggested_threshold(matches: Matches) -> float | None:
+def suggested_threshold(matches: Matches, min_boxes: int = MIN_BOXES) -> float | None:
     """The middle of the scores whose F1 at IoU 0.5 is near the best, which holds better than the best itself."""
     counted, boxes = ~matches.ignored[0], len(matches.box_owners)
     scores, hits = matches.scores[counted], matches.hits[0, counted]
-    if boxes < MIN_BOXES or len(set(matches.box_owners.tolist())) < MIN_IMAGES:
+    if boxes < min_boxes or len(set(matches.box_owners.tolist())) < MIN_IMAGES:
         return None
     kept = np.searchsorted(-scores, -expit(_LOGITS), side="right")
     f1 = 2 * np.append(0, hits.cumsum())[kept] / (kept + boxes)

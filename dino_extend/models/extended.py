@@ -1,9 +1,11 @@
 """An extended model: a base and its add-ons, whose outputs are joined."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +15,10 @@ from dino_extend.core.boxes import iou
 from dino_extend.core.detections import FILLER_LOGIT, DetectorOutput, QuerySet, widen
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.resizing import resized
-from dino_extend.models.add_ons.config import AddOnConfig
+from dino_extend.models.add_ons.accurate import AccurateAddOn
+from dino_extend.models.add_ons.accurate.encoders import Encoders, Features
+from dino_extend.models.add_ons.accurate.examples import Example, Examples
+from dino_extend.models.add_ons.config import AccurateConfig, AddOnConfig
 from dino_extend.models.add_ons.interface import AddOn
 from dino_extend.models.dino.detector import configure_layers
 from dino_extend.models.protocol import Base, Losses, LossOptions, Memo, ParameterGroup, Student
@@ -33,6 +38,7 @@ class Extended(Student):
         classes: The names of all, by class id.
         preprocessing: The model's own. An add-on of that size sees the input as it is, whatever size it comes in.
         replaces: By an add-on's class id, the classes whose label it removes from its objects.
+        encoders: Those of the accurate add-ons, which share them.
     """
 
     def __init__(
@@ -42,6 +48,7 @@ class Extended(Student):
         classes: Sequence[str],
         preprocessing: Preprocessing,
         replaces: Mapping[int, Sequence[int]],
+        encoders: Mapping[AccurateConfig, Encoders] = MappingProxyType({}),
     ) -> None:
         super().__init__()
         self.base, self.add_ons = base, nn.ModuleList(add_on for _, add_on in add_ons)
@@ -49,8 +56,14 @@ class Extended(Student):
         own_sets = [QuerySet(add_on.num_queries, config.columns) for config, add_on in add_ons]
         base_ids = sorted(set(range(len(classes))).difference(*(each.columns for each in own_sets)))
         self.query_sets = (base.query_sets[0].renumbered(base_ids), *own_sets)
-        self._base_size = preprocessing.size_text
+        self.encoders, self._encoder_configs = nn.ModuleList(encoders.values()), list(encoders)
+        self._preprocessing = preprocessing
         self._memo: Memo | None = None
+        self._skips_base = False
+
+    @property
+    def add_on_ids(self) -> list[int]:
+        return [class_id for config in self.configs for class_id in config.columns]
 
     def parts(self) -> Iterator[tuple[AddOnConfig, AddOn]]:
         return zip(self.configs, self.add_ons, strict=True)  # type: ignore[arg-type]
@@ -74,9 +87,21 @@ class Extended(Student):
         finally:
             self._memo = None
 
+    @contextmanager
+    def without_base(self) -> Iterator[None]:
+        """The base detects nothing, which saves its time."""
+        self._skips_base = True
+        try:
+            yield
+        finally:
+            self._skips_base = False
+
     def _separate_outputs(self, images: Tensor, padding_mask: Tensor | None) -> list[DetectorOutput]:
         known: _Features = {}
-        if self._memo and len(images) == 1:
+        if self._skips_base:
+            shape, width = (len(images), self.query_sets[0].size), len(self.query_sets[0].columns)
+            output = DetectorOutput(images.new_full((*shape, width), FILLER_LOGIT), images.new_zeros(*shape, 4))
+        elif self._memo and len(images) == 1:
             output = DetectorOutput(*self._memo("output", images[0], lambda image: self.base(image[None])))
         else:
             output, maps = self.base.forward_with_maps(images, padding_mask)
@@ -86,23 +111,28 @@ class Extended(Student):
     def _detect(
         self, config: AddOnConfig, add_on: AddOn, images: Tensor, padding_mask: Tensor | None, known: _Features
     ) -> DetectorOutput:
-        has_own_size = config.input_size.size_text != self._base_size
+        has_own_size = config.input_size.size_text != self._preprocessing.size_text
         if padding_mask is not None and (has_own_size or not add_on.takes_padding):
             each = [self._detect(config, add_on, image[None], None, {}) for image in unpadded(images, padding_mask)]
             return DetectorOutput(*map(torch.cat, zip(*each, strict=True)))
-        if has_own_size:
-            images = resized(images, config.input_size.input_size(int(images.shape[3]), int(images.shape[2])))
-        images = self.base.fitted(images)
-        key = (str(add_on.stage), images.shape)
-        known[key] = known.get(key) or self._features(add_on, images)
+        if config.reads_base:
+            size = config.input_size.input_size(int(images.shape[3]), int(images.shape[2]))
+            images = self.base.fitted(resized(images, size) if has_own_size else images)
+        key = (str(add_on.stage if config.reads_base else config.head), images.shape)
+        known[key] = known.get(key) or self._features(config, add_on, images)
         return add_on.detect(images, known[key], padding_mask)
 
-    def _features(self, add_on: AddOn, images: Tensor) -> list[Tensor]:
-        if add_on.stage is None:
+    def _features(self, config: AddOnConfig, add_on: AddOn, images: Tensor) -> list[Tensor]:
+        compute: Callable[[Tensor], list[Tensor]]
+        if isinstance(config.head, AccurateConfig):
+            compute = encoders = cast(Encoders, self.encoders[self._encoder_configs.index(config.head)])
+            name, images = encoders.key, self._preprocessing.to_rgb(images)
+        elif add_on.stage:
+            name, compute = add_on.stage, partial(self.base.feature_maps, stage=add_on.stage)
+        else:
             return []
-        compute = partial(self.base.feature_maps, stage=add_on.stage)
         if self._memo and len(images) == 1:
-            return self._memo(add_on.stage, images[0], lambda image: compute(image[None]))
+            return self._memo(name, images[0], lambda image: compute(image[None]))
         return compute(images)
 
     def _joined(self, outputs: Sequence[DetectorOutput], slack: float = 0.0) -> DetectorOutput:
@@ -124,15 +154,36 @@ class Extended(Student):
             result = result.masked_fill(is_taken & is_replaced, FILLER_LOGIT)
         return result
 
+    def _learners(self) -> list[tuple[AddOnConfig, AddOn]]:
+        return [part for part in self.parts() if any(weight.requires_grad for weight in part[1].parameters())]
+
+    def give_examples(self, load: Callable[[int, int], Batch], images: int, views: int) -> list[AccurateAddOn]:
+        """To the accurate add-ons that learn, which are returned. `load` gives an image's view at the model's size."""
+
+        def example(config: AddOnConfig, add_on: AddOn, image: int, view: int) -> Example:
+            batch = load(image, view).to(device)
+            with torch.no_grad():
+                features = Features(*self._features(config, add_on, batch.images))
+            return Example(features, batch.targets.of_classes(config.class_ids))
+
+        device, given = next(self.add_ons.parameters()).device, []
+        for config, add_on in self._learners():
+            if isinstance(add_on, AccurateAddOn):
+                add_on.examples = Examples(partial(example, config, add_on), images, views, device)
+                given.append(add_on)
+        return given
+
     def loss(self, batch: Batch, settings: ModelSpec, options: LossOptions) -> Losses:
-        """Of the add-ons that are not frozen. The images are at their size."""
-        images, each = unpadded(batch.images, batch.padding_mask), []
-        for config, add_on in self.parts():
-            if any(weight.requires_grad for weight in add_on.parameters()):
-                with torch.no_grad():
-                    features = [[one[0] for one in self._features(add_on, self.base.fitted(x[None]))] for x in images]
-                own = replace(batch, targets=batch.targets.of_classes(config.class_ids))
-                each.append(add_on.loss(own, features, settings, self.base))
+        """Of the add-ons that are not frozen. The images are at the size of those that read the base."""
+        each = []
+        for config, add_on in self._learners():
+            images = map(
+                self.base.fitted, (x[None] for x in unpadded(batch.images, batch.padding_mask) if config.reads_base)
+            )
+            with torch.no_grad():
+                features = [[one[0] for one in self._features(config, add_on, image)] for image in images]
+            own = replace(batch, targets=batch.targets.of_classes(config.class_ids))
+            each.append(add_on.loss(own, features, settings, self.base))
         return each[-1]._replace(total=torch.stack([losses.total for losses in each]).sum())
 
     def parameter_group(self, name: str) -> ParameterGroup:
@@ -142,7 +193,7 @@ class Extended(Student):
     def configure_training(
         self, *, dropout: float = 0.0, drop_path: float = 0.0, recompute: bool = False, compiled: bool = False
     ) -> None:
-        for add_on in self.add_ons:
+        for add_on in (add_on for config, add_on in self.parts() if config.reads_base):
             configure_layers(add_on, dropout, drop_path, recompute, compiled)
 
 

@@ -96,7 +96,8 @@ def size_to_train_at(retention: Retention) -> Preprocessing | None:
     if retention.checkpoint is None:
         return None
     metadata = retention.checkpoint.metadata
-    sizes = [config.input_size for config in metadata.add_ons if set(config.columns) & set(retention.continued_ids)]
+    continued = (config for config in metadata.add_ons if set(config.columns) & set(retention.continued_ids))
+    sizes = [config.input_size for config in continued if config.reads_base]
     stored = metadata.preprocessing or Preprocessing()
     return stored.sized_as(max(sizes, key=lambda size: size.short_side)) if sizes else metadata.preprocessing
 

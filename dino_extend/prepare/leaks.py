@@ -1,7 +1,7 @@
 """Keeping the images that measure a model apart from those that it trains on, copies and video frames included."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +10,7 @@ import numpy as np
 
 from dino_extend.core.findings import Findings, counted
 from dino_extend.data.groups import SimilarImages
+from dino_extend.data.identity import short_digests
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.source import Source
 from dino_extend.prepare.alignment import Aligned, join_images
@@ -36,8 +37,8 @@ class Split:
 class _Pool:
     """The images of some sources, end to end. Masks and indices are over all of them."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self.sources = sources
+    def __init__(self, sources: Sequence[Source], learnt: Collection[str] = ()) -> None:
+        self.sources, self.learnt = sources, learnt
         self.paths = [path for source in sources for path in source.files.paths]
         self.owners = np.arange(len(sources)).repeat([len(source.files.paths) for source in sources])
 
@@ -51,6 +52,11 @@ class _Pool:
     def leaks(self, held: np.ndarray, seen: np.ndarray) -> dict[int, int]:
         return self.similar.leaks(held, seen) if held.any() and seen.any() else {}
 
+    def learnt_before(self, held: np.ndarray) -> dict[int, int]:
+        indices = np.flatnonzero(held).tolist() if self.learnt else []
+        digests = short_digests([Path(self.paths[index]) for index in indices])
+        return {index: index for index, digest in zip(indices, digests, strict=True) if digest in self.learnt}
+
     def warn(self, leaks: dict[int, int], kind: str, message: str, findings: Findings) -> None:
         """Source by source. `message` follows the number of images."""
         for number, source in enumerate(self.sources):
@@ -60,9 +66,19 @@ class _Pool:
                 findings.warn(kind, f"{source.annotations.origin}: {counted(len(pairs), 'image')} {message}", cases)
 
 
-def split_images(aligned: Sequence[Aligned], spec: Spec, findings: Findings, *, as_released: bool = False) -> Split:
-    """Held-out replay images count as seen, so that no image gives evidence twice."""
-    pool = _Pool([part.source for part in aligned])
+def split_images(
+    aligned: Sequence[Aligned],
+    spec: Spec,
+    findings: Findings,
+    learnt: Collection[str] = (),
+    *,
+    as_released: bool = False,
+) -> Split:
+    """Held-out replay images count as seen, so that no image gives evidence twice.
+
+    `learnt` has the digests of the images that an add-on learnt from before this run.
+    """
+    pool = _Pool([part.source for part in aligned], learnt)
     seen, val, test = pool.of("train", "replay"), pool.of("val"), pool.of("test")
     trained, held_out = _hold_out_replay(pool, spec, as_released)
     validated, measures_seen = _without_leaks(pool, "val", val, findings)
@@ -99,7 +115,7 @@ def _without_leaks(pool: _Pool, role: str, measured: np.ndarray, findings: Findi
 
     Then they all stay: thresholds, early stopping and `tune` need some images, and a run on one set is a usual check.
     """
-    leaks, kept = pool.leaks(measured, pool.of("train", "replay")), measured.copy()
+    leaks, kept = pool.learnt_before(measured) | pool.leaks(measured, pool.of("train", "replay")), measured.copy()
     kept[list(leaks)] = False
     is_all = bool(leaks) and not kept.any()
     outcome = (

@@ -65,7 +65,8 @@ def make_plan(given: Spec, stored: Mapping[str, Any], cache: Cache) -> Plan:
         choice = confirmed(choice, cast(Distill, retention), teacher)
     spec = pin(spec, {MODE_KEY: choice.mode}, "train")
     retention = STRATEGIES[choice.mode](spec, start, retention.classes, retention.images, retention.is_replay)
-    defaults = {key: value for key, value in left_open(spec, retention.defaults()).items() if applies(spec, key)}
+    wanted = {**retention.defaults(), **({} if MODE_KEY in stored else retention.schedule())}
+    defaults = {key: value for key, value in left_open(spec, wanted).items() if applies(spec, key)}
     spec, findings = pin(spec, defaults, "train"), Findings()
     retention = replace(retention, spec=spec)
     retention.check_spec(findings)

@@ -63,6 +63,7 @@ class Experiment:
     choice: Choice  # of the mode, as far as it can be made without the teacher
     leaked: list[Path]  # validation images that training sees too, which are not in `val`
     measures_seen: bool  # training sees every validation image, so `val` has them all, and its metrics flatter
+    learnt_digests: set[str]  # a sample of the images that the add-ons which train on have learnt from already
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -113,7 +114,9 @@ def prepare(
     trained = [part for part in aligned if part.source.is_trained_on]
     train = join_images(trained, len(start.classes))
     replay = np.repeat([part.source.role == "replay" for part in trained], [len(part.images) for part in trained])
-    split = split_images(aligned, spec, findings, as_released=as_released)
+    add_ons, counts = start.checkpoint.metadata.add_ons if start.checkpoint else (), train.box_counts()
+    learnt = {digest for config in add_ons if counts[list(config.columns)].any() for digest in config.trained_on}
+    split = split_images(aligned, spec, findings, learnt, as_released=as_released)
     kept = split.trained
     choice = Choice("distill")
     if start.settled and trains and not vocabulary.lacking(deciding, start.classes):
@@ -170,6 +173,7 @@ def prepare(
         choice,
         split.leaked,
         split.measures_seen,
+        learnt,
     )
     return experiment, aligned
 

@@ -46,8 +46,8 @@ class Draft:
             "model": self._model(),
             "dataset": self._dataset(folder),
             "train": {
-                "pretrained_model_path": _relative(self.checkpoint, folder),
-                **({"add_ons": [_relative(path, folder) for path in self.add_ons]} if self.add_ons else {}),
+                "pretrained_model_path": relative_path(self.checkpoint, folder),
+                **({"add_ons": [relative_path(path, folder) for path in self.add_ons]} if self.add_ons else {}),
                 **({"fresh_classes": True} if self.fresh_classes else {}),
                 "num_epochs": 12,
                 "optim": ({} if self.has_own_rates else {"lr": 2e-4, "lr_backbone": 2e-5}) | {"lr_steps": [11]},
@@ -71,13 +71,13 @@ class Draft:
 
     def _dataset(self, folder: Path) -> dict[str, Any]:
         keys: dict[str, Any] = {
-            f"{role}_data_sources": [_entry(source, folder) for source in sources]
+            f"{role}_data_sources": [source_entry(source, folder) for source in sources]
             for role, sources in self.sources.items()
         }
         if "val" in self.sources:
             keys.setdefault("test_data_sources", Reference("${dataset.val_data_sources}"))
         shown = self.sources.get("test") or self.sources.get("val") or self.sources["train"]
-        folders = list(dict.fromkeys(_entry(source, folder)["image_dir"] for source in shown))
+        folders = list(dict.fromkeys(source_entry(source, folder)["image_dir"] for source in shown))
         keys["infer_data_sources"] = {"image_dir": folders[0] if len(folders) == 1 else folders}
         if self.new_classes and not self.fresh_classes:
             keys["num_classes"] = len(self.old_classes) + len(self.new_classes)
@@ -86,16 +86,16 @@ class Draft:
         return keys | ({"augmentation": sizes} if sizes else {})
 
 
-def _entry(source: DataSource, folder: Path) -> dict[str, Any]:
+def source_entry(source: DataSource, folder: Path) -> dict[str, Any]:
     keys = source.model_dump(exclude_defaults=True)
-    keys = {name: _relative(value, folder) if isinstance(value, Path) else value for name, value in keys.items()}
+    keys = {name: relative_path(value, folder) if isinstance(value, Path) else value for name, value in keys.items()}
     for name in keys.keys() & {"image_list", "exclude_list"}:
-        paths = [_relative(path, folder) for path in keys[name]]
+        paths = [relative_path(path, folder) for path in keys[name]]
         keys[name] = paths[0] if len(paths) == 1 else paths
     return keys
 
 
-def _relative(path: Path, folder: Path) -> str:
+def relative_path(path: Path, folder: Path) -> str:
     if not path.is_absolute():  # a hub id
         return path.as_posix()
     relative = Path(os.path.relpath(path, folder)).as_posix()

@@ -38,6 +38,7 @@ class Part:
     kept: np.ndarray  # bool: the images that the lists leave
     image_list: tuple[Path | NewList, ...] = ()
     exclude_list: tuple[Path | NewList, ...] = ()
+    dataset: int = 0  # its number, where several are joined
 
     @staticmethod
     def of(source: Source) -> "Part":
@@ -100,8 +101,9 @@ def _source_of(part: Part, split: Sequence[Part], paths: Mapping[NewList, Path])
         for key, lists in (("image_list", part.image_list), ("exclude_list", part.exclude_list))
         if lists
     }
-    # The folders of a split were labelled alike, so a class with no box in one of them is absent there.
-    labelled = list(dict.fromkeys(name for other in split for name in other.labelled_classes()))
+    # The folders of one dataset's split were labelled alike, so a class with no box in one of them is absent there.
+    alike = (other for other in split if other.dataset == part.dataset)
+    labelled = list(dict.fromkeys(name for other in alike for name in other.labelled_classes()))
     if len(labelled) > len(set(part.labelled_classes())):
         keys["labelled_classes"] = labelled
     return part.whole.spec.model_copy(update=keys)

@@ -45,6 +45,10 @@ def shared_words(first: str, second: str) -> int:
     )
 
 
+class NoAnnotationsError(DinoExtendError):
+    """A folder has nothing that could be a label."""
+
+
 class DatasetTree:
     """The dataset that `data` is, or is a part of. Every name is relative to `root`, and "." is `root` itself."""
 
@@ -94,7 +98,7 @@ class DatasetTree:
         data = self.root / self.given
         within = [name for name in self.files if PurePosixPath(name).is_relative_to(self.given)]
         if not (names := likely_label_files(self.root, within, self.folder)):
-            return DinoExtendError(f"Found no annotations in {data}. Add them, as one of {FORMATS}.")
+            return NoAnnotationsError(f"Found no annotations in {data}. Add them, as one of {FORMATS}.")
         path = self.root / names[0]
         is_text = path.suffix.lower() not in (".json", ".xml", *CSV_SUFFIXES)
         format = format_of_lines(path) if is_text else format_of_file(path)
@@ -175,6 +179,6 @@ def _files_around(start: Path, root: Path) -> list[str]:
 
 
 def _without_results(files: Sequence[str]) -> list[str]:
-    """Our tasks write images, labels and COCO files too, always beside a status.json."""
-    outputs = tuple(name.removesuffix("status.json") for name in files if name.endswith("/status.json"))
+    """Our tasks write images, labels and COCO files too, always beside a status.json or an add.json."""
+    outputs = tuple(f"{name.rpartition('/')[0]}/" for name in files if name.endswith(("/status.json", "/add.json")))
     return [name for name in files if not name.startswith(outputs)]

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
+from dino_extend.core.files import absolute
+
 CLASS_FILE_SUFFIXES = (".txt", ".names", ".labels", ".csv", ".json", ".yaml", ".yml")
 UNSET_NOTE = "Unset:"
 MODEL_FILE_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors", ".onnx", ".engine", ".plan", ".tlt", ".etlt")
@@ -54,11 +56,6 @@ def split_hub_id(hub_id: Path) -> tuple[str, str | None]:
     return repository, revision or None
 
 
-def _absolute(path: Path) -> Path:
-    # Links are kept, so that "beside the checkpoint" means beside the name that the user gave.
-    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
-
-
 def _one_or_more(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -71,7 +68,7 @@ def _split_at_commas(value: Any) -> Any:
 
 def _file_or_names(value: Any) -> Any:
     if isinstance(value, Path) or (isinstance(value, str) and Path(value).is_absolute()):
-        return _absolute(Path(value))
+        return absolute(Path(value))
     if isinstance(value, list | tuple):
         return [str(name) if isinstance(name, int | float) else name for name in value]
     return value
@@ -80,7 +77,7 @@ def _file_or_names(value: Any) -> Any:
 Item = TypeVar("Item")
 OneOrMore = Annotated[list[Item], BeforeValidator(_one_or_more)]
 CommaList = Annotated[list[Item], BeforeValidator(_split_at_commas)]
-AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
-ModelPath = Annotated[Path, AfterValidator(lambda path: path if is_hub_id(path) else _absolute(path))]
+AbsolutePath = Annotated[Path, AfterValidator(absolute)]
+ModelPath = Annotated[Path, AfterValidator(lambda path: path if is_hub_id(path) else absolute(path))]
 ClassNames = Annotated[str | list[str] | Path, BeforeValidator(_file_or_names)]
 Fraction = Annotated[float, Field(ge=0, le=1)]

@@ -24,6 +24,8 @@ class ModelSpec(Section):
     """The checkpoint's class names from class id 0: a file, a list, a comma list, `peoplenet` or `coco`."""
     add_classes: CommaList[str] = Field(default=[])
     """New classes for `train` to add, in place of running `remap`. One that the checkpoint has is left as it is."""
+    class_prompts: dict[str, str] = Field(default={})
+    """Maps a new class to the words that describe it to an accurate add-on. Unset: its name."""
     class_replaces: dict[str, CommaList[str]] = Field(default={})
     """Maps an add-on's class to the classes whose label it removes from the same object."""
     class_parents: dict[str, str] = Field(default={})

@@ -1,5 +1,6 @@
 """The `train` section."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
@@ -11,11 +12,26 @@ from dino_extend.spec.target import Target
 CACHE_SIZE_GB = 50.0
 
 
+class EncodersSpec(Section):
+    """The frozen models of a new accurate add-on: each a folder, or a hub id with an optional `@revision`."""
+
+    detector: ModelPath = Path("google/owlvit-base-patch32@cbc355fb364588351c5d51c7f74465e8e7ec6f72")
+    """An OWL-ViT or OWLv2 model, which proposes the boxes and reads the class names."""
+    backbone: ModelPath = Path("facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056")
+    """A DINOv2 model, which describes what is in each box."""
+
+
 class RetentionSpec(Section):
     """How the old classes are kept while new ones are learned."""
 
     mode: Literal["auto", "distill", "exact", "off"] = "auto"
     """How to protect the old classes. `auto` is `exact`, unless the spec asks to train the network."""
+    add_on: Literal["fast", "accurate"] = "fast"
+    """The kind of a new add-on. `fast` reads the base's own features; `accurate` brings frozen encoders."""
+    encoders: EncodersSpec = Field(default_factory=EncodersSpec)
+    """The frozen models of a new accurate add-on."""
+    teacher_add_on: AbsolutePath | None = None
+    """A better add-on for the same classes, which labels the replay images for a fast one."""
     replay_sources: OneOrMore[DataSource] = Field(default=[])
     """More images of the old classes. They need only `image_dir`."""
     replay_negatives: bool = True
@@ -30,7 +46,7 @@ class RetentionSpec(Section):
     """The first part of a DINO of which a new add-on is a copy. `auto` is a dense head on the backbone's maps."""
     cached_views: NonNegativeInt | None = None
     """Fixed views of each image on which an add-on trains; 0 augments afresh, uncached. Unset: 2, or 0 if you set
-    `transforms`, `plain_share` or `fixed_random_crop`."""
+    `transforms`, `plain_share` or `fixed_random_crop`. An accurate add-on then takes 1 or 4."""
     cache_dir: AbsolutePath | None = None
     """Where the teacher's detections and the frozen features are cached. Unset: `cache` in `results_dir`."""
     cache_size_gb: PositiveFloat = CACHE_SIZE_GB
@@ -123,7 +139,11 @@ class TrainSpec(Section):
     results_dir: AbsolutePath | None = None
     """The output folder. Unset: `<results_dir>/train`."""
     num_epochs: PositiveInt = 10
-    """Passes over the training data."""
+    """Epochs to train for. Unset: 3 for an accurate add-on."""
+    repeats: PositiveInt = 1
+    """Passes over the training data in each epoch. If `num_epochs` is unset too, as many as an add-on needs."""
+    folds: Annotated[int, Field(ge=2, le=10)] | None = None
+    """Without validation data, measure and calibrate an add-on by cross-validation with this many folds."""
     validation_interval: PositiveInt = 1
     """Epochs between validations."""
     conf_threshold: Fraction = 0.0

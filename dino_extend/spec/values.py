@@ -105,12 +105,14 @@ _AVERAGING = Condition("train.ema.enabled", (True,))
 _STOPPING = Condition("train.early_stopping.patience")
 _DENOISING = Condition("model.use_dn", (True,))
 _RECIPE = Condition("dataset.augmentation.built_in", (True,))
+_ACCURATE = Condition("train.retention.add_on", ("accurate",))
 _OWN_BACKBONE = Condition(
     "train.retention.branch_depth", ("backbone",), scope=Condition("train.retention.mode", ("exact",))
 )
 
 # A key, and any key below it, applies if all of its conditions hold.
 CONDITIONS: dict[str, tuple[Condition, ...]] = {
+    "model.class_prompts": (_ACCURATE,),
     "model.dn_number": (_DENOISING,),
     "model.dn_box_noise_scale": (_DENOISING,),
     "model.dn_label_noise_ratio": (_DENOISING,),
@@ -127,6 +129,7 @@ CONDITIONS: dict[str, tuple[Condition, ...]] = {
     "train.optim.lr_steps": (_schedule("MultiStep"),),
     "train.optim.lr_step_size": (_schedule("StepLR"),),
     "train.optim.lr_decay": (_schedule("MultiStep", "StepLR"),),
+    "train.folds": (_mode("exact"),),
     "train.ema.decay": (_AVERAGING,),
     "train.early_stopping.monitor": (_STOPPING,),
     "train.early_stopping.min_delta": (_STOPPING,),
@@ -136,7 +139,10 @@ CONDITIONS: dict[str, tuple[Condition, ...]] = {
     "train.retention.replay_holdout": (_mode("distill", "exact"), _TEACHER),
     "train.retention.distill_weight": (_mode("distill"), _TEACHER),
     "train.retention.confirm_labels": (_mode("distill"), _TEACHER),
-    "train.retention.branch_depth": (_mode("exact"),),
+    "train.retention.add_on": (_mode("exact"),),
+    "train.retention.teacher_add_on": (_mode("exact"),),
+    "train.retention.encoders": (_ACCURATE,),
+    "train.retention.branch_depth": (_mode("exact"), Condition("train.retention.add_on", ("fast",))),
     "train.retention.cached_views": (_mode("exact"),),
     "train.retention.write_labels": (_mode("distill"), _TEACHER),
 }

@@ -2,11 +2,14 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
@@ -17,8 +20,15 @@ from dino_extend.core.devices import gather, rank_and_count
 from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
-from dino_extend.data.dataset import BatchPlan, BatchPlanner, Supervision, TrainingBatches, ValidationImages
-from dino_extend.data.identity import DataIdentity, file_digest
+from dino_extend.data.dataset import (
+    BatchPlan,
+    BatchPlanner,
+    BlankBatches,
+    Supervision,
+    TrainingBatches,
+    ValidationImages,
+)
+from dino_extend.data.identity import DataIdentity, file_digest, is_mostly_among
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.transforms import KEY
 from dino_extend.data.user_dataset import LabelNames, UserDataset, label_names, write_source
@@ -35,6 +45,8 @@ from dino_extend.spec.overrides import path_override
 from dino_extend.spec.values import value_of
 from dino_extend.training.hardware import choose_precision
 from dino_extend.training.loading import leave_signals_to_parent, worker_count
+
+AUGMENTED_VIEWS = 4
 
 
 class DinoDataModule(LightningDataModule):
@@ -78,6 +90,19 @@ class DinoDataModule(LightningDataModule):
         self._baseline: list[Detections] | None = None
         self._targets: TrainingTargets | None = None
         self._identities: tuple[DataIdentity, DataIdentity | None] | None = None
+
+    @property
+    def has_earlier_images(self) -> bool:
+        """Whether each add-on that trains on finds most of the images that it learnt from among these."""
+        return is_mostly_among(self.experiment.learnt_digests, self.identities[0].files.values())
+
+    def with_only(self, indices: np.ndarray) -> "DinoDataModule":
+        """For one fold: with only these training images, under the same plan."""
+        fold, images, replay = copy(self), self.experiment.train.select(indices), self.experiment.replay[indices]
+        retention = replace(self.retention, images=images, is_replay=replay)
+        fold.experiment = replace(self.experiment, train=images, replay=replay, retention=retention, val=None)
+        fold._targets, fold._start = None, (0, 0)
+        return fold
 
     def follow(self, stored: Mapping[str, Any]) -> bool:
         """Take the plan of a stored run with these values, if it differs. True if it does."""
@@ -133,10 +158,14 @@ class DinoDataModule(LightningDataModule):
         """The first call may run the teacher over the validation images."""
         if self._baseline is None:
             paths = self.experiment.val.paths() if self.experiment.val else []
-            count, min_score = self.spec.model.num_select, self.spec.train.conf_threshold
-            teacher = replace(self.teacher, preprocessing=self.experiment.baseline_preprocessing)
-            self._baseline = teacher.detect(paths, count, min_score, "Measuring the starting model")
+            self._baseline = self.detect_before(paths)
         return self._baseline
+
+    def detect_before(self, paths: Sequence[Path]) -> list[Detections]:
+        """With the starting model as it was published."""
+        teacher = replace(self.teacher, preprocessing=self.experiment.baseline_preprocessing)
+        count, min_score = self.spec.model.num_select, self.spec.train.conf_threshold
+        return teacher.detect(paths, count, min_score, "Measuring the starting model")
 
     def make_targets(self) -> TrainingTargets:
         """The first call may run the teacher over the training images."""
@@ -161,8 +190,11 @@ class DinoDataModule(LightningDataModule):
 
     def train_dataloader(self) -> DataLoader:
         supervision, (rank, ranks) = self.make_supervision(), rank_and_count()
-        planner = BatchPlanner(supervision.images.sizes, self.spec.dataset.batch_size, self.seed, ranks, rank)
+        sizes, repeats = supervision.images.sizes, self.spec.train.repeats
+        planner = BatchPlanner(sizes, self.spec.dataset.batch_size, self.seed, ranks, rank, repeats)
         planner.start_at(*self._start)
+        if not self.retention.steps_need_pixels:
+            return self._loader(BlankBatches(supervision), planner, 0)
         batches, workers = self._batches(supervision), self._workers
         if workers and not batches.transforms.can_run_in_workers:
             notice(
@@ -171,6 +203,13 @@ class DinoDataModule(LightningDataModule):
             )
             workers = 0
         return self._loader(batches, planner, workers)
+
+    def views(self) -> TrainingBatches:
+        """The fixed views that an accurate add-on learns from. They have the model's own size."""
+        recipe, size = self.spec.dataset.augmentation, self.experiment.preprocessing
+        count = self.spec.train.retention.cached_views or (AUGMENTED_VIEWS if recipe.transforms else 1)
+        recipe = recipe.model_copy(update={"built_in": False})  # it mirrors and jitters its boxes itself
+        return TrainingBatches(self.make_supervision(), recipe, size, self.experiment.classes, 0.0, count)
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         if not self.experiment.val:

@@ -10,7 +10,7 @@ from dino_extend.core.devices import map_across_ranks
 from dino_extend.core.display import notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings, counted
-from dino_extend.data.identity import short_digests
+from dino_extend.data.identity import is_mostly_among, short_digests
 from dino_extend.data.image_set import ImageSet
 from dino_extend.evaluation.metrics import points, score
 from dino_extend.evaluation.predict import predict
@@ -20,7 +20,6 @@ from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.spec import load_spec
 from dino_extend.training.module import DinoModule
 
-MIN_SHARE = 0.9  # of the earlier training images; with so many present, the run had them
 _ADVICE = "Train with the earlier images as well: their features come from the cache, if you keep its folder."
 
 
@@ -32,10 +31,7 @@ def check_earlier_data(module: DinoModule) -> None:
     present = set(module.data.identities[0].files.values())
     for config in start.metadata.add_ons:
         class_ids = [class_id for class_id in config.columns if class_id in experiment.retention.continued_ids]
-        had_them = config.trained_on and len(present.intersection(config.trained_on)) >= MIN_SHARE * len(
-            config.trained_on
-        )
-        if class_ids and not had_them:
+        if class_ids and not config.is_from_names and not is_mostly_among(config.trained_on, present):
             _compare(module, class_ids, _earlier_validation(module, config.validated_on))
 
 
@@ -43,7 +39,8 @@ def _earlier_validation(module: DinoModule, digests: Sequence[str]) -> ImageSet 
     """From this run's validation data, or else from the spec that the earlier run left beside its files."""
     experiment, train = module.data.experiment, module.spec.train
     files = filter(None, [train.pretrained_model_path, *train.add_ons])
-    recorded = (_validation_of(file.with_name("experiment.yaml"), experiment.classes) for file in files)
+    specs = (file.with_name(name) for file in files for name in ("experiment.yaml", "train.yaml"))
+    recorded = (_validation_of(path, experiment.classes) for path in specs)
     candidates: Iterable[ImageSet | None] = [experiment.val, *recorded] if digests else recorded
     best = None
     for images in filter(None, candidates):

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.data.identity import file_digest
 from dino_extend.prepare.student import backbone_identity
 from dino_extend.spec import Spec
 from dino_extend.spec.migration import DEPTH_KEY, MODE_KEY, UNGROUPED, former_values, left_open
@@ -131,7 +132,13 @@ def _experiment(data: DinoDataModule, processes: int) -> dict[str, str | None]:
         "classes": "\n".join(experiment.classes),
         TRAINING_DATA: data.identities[0].digest,
         "retention mode": spec.train.retention.mode,
-        "branch depth": retention.branch_depth if is_deep else None,  # None, as in runs that predate these two
+        "branch depth": retention.branch_depth
+        if is_deep
+        else None,  # None, as in runs that predate it and the next five
+        "kind of add-on": retention.encoders.model_dump_json() if applies(spec, "train.retention.encoders") else None,
+        "class prompts": str(model.class_prompts) if model.class_prompts else None,
+        "teacher add-on": file_digest(retention.teacher_add_on) if retention.teacher_add_on else None,
+        "repeats": str(spec.train.repeats) if spec.train.repeats > 1 else None,
         "use of replay": "as negatives" if has_negatives else None,
         "optimiser": optim.optimizer + " with lr_class_heads" * regrouped,
         "frozen parts": str((sorted(spec.train.freeze), model.train_backbone)),

@@ -25,6 +25,7 @@ from dino_extend.evaluation.comparison import Comparison
 from dino_extend.evaluation.predict import detect
 from dino_extend.lightning_bases import LightningModule
 from dino_extend.models.add_ons.config import AddOnConfig
+from dino_extend.models.extended import Extended
 from dino_extend.models.layers import batch_norms
 from dino_extend.models.protocol import LossOptions, Memo
 from dino_extend.prepare.student import build_student, fresh_parts
@@ -131,15 +132,31 @@ class DinoModule(LightningModule):
         if projection := retention.projection(self.detector, self.data.teacher):
             projection.attach(self.trainer.optimizers[0])
         recompute = self.spec.train.activation_checkpoint
-        if recompute is None:
+        if recompute is None and retention.steps_need_pixels:
             self.detector.configure_training(recompute=False)  # an earlier fit may have turned it on
             recompute = needs_recompute(self.detector, self.spec, self.device, self.trainer.precision)
         self.detector.configure_training(
             dropout=self.spec.model.dropout_ratio,
             drop_path=value_of(self.spec, "model.drop_path_rate"),
-            recompute=recompute,
+            recompute=bool(recompute),
             compiled=self.spec.train.compile,
         )
+
+    def on_train_start(self) -> None:
+        """Any checkpoint has been loaded by now. An accurate add-on's probe is fitted once, before the steps."""
+        if not isinstance(self.detector, Extended):
+            return
+        views = self.data.views()
+
+        def load(image: int, view: int) -> Batch:
+            batch = views.view(image, view)
+            self._unreadable.count(batch.unreadable)
+            return batch
+
+        with self._caching("training"):
+            for add_on in self.detector.give_examples(load, len(views.supervision.images), views.fixed_views):
+                if self.global_step == 0:
+                    add_on.fit_probe(has_earlier_images=self.data.has_earlier_images)
 
     def configure_optimizers(self) -> Any:
         trainer = self.trainer

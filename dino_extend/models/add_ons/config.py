@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.core.preprocessing import MAX_SIDE, MIN_SIDE, Preprocessing
 
 # The first part of the base of which an add-on has its own copy. It reads what the frozen parts before that give.
 Depth = Literal["decoder", "encoder", "backbone"]
@@ -17,8 +17,8 @@ QueryCount = Annotated[int, Field(ge=1, le=10_000)]
 class DenseConfig:
     own_backbone: bool = False
     num_queries: QueryCount = 300  # before NMS, so an object takes up to ten
+    has_stem: bool = False  # also reads the pixels. The heads in checkpoint entries 1 to 3 do not
     kind: Literal["dense"] = "dense"
-    learning_rate: ClassVar[float | None] = 1e-3  # it starts from random weights
 
     @property
     def depth(self) -> Depth:
@@ -34,13 +34,27 @@ class DecoderConfig:
     num_queries: QueryCount
     decoder_layers: Annotated[int, Field(ge=1, le=100)]
     kind: Literal["decoder"] = "decoder"
-    learning_rate: ClassVar[float | None] = None
 
     def __str__(self) -> str:
         return f"a copy of the base from its {self.depth} on"
 
 
-HeadConfig = Annotated[DenseConfig | DecoderConfig, Field(discriminator="kind")]
+@dataclass(frozen=True)
+class AccurateConfig:
+    detector: str  # this and the next are OWNER/NAME@COMMIT on the Hugging Face Hub, or a folder
+    backbone: str
+    side: Annotated[int, Field(ge=MIN_SIDE, le=MAX_SIDE)]  # of the square that the detector sees
+    kind: Literal["accurate"] = "accurate"
+
+    @property
+    def input_size(self) -> Preprocessing:
+        return Preprocessing().with_size((self.side, self.side))
+
+    def __str__(self) -> str:
+        return f"the accurate add-on, on {self.detector} and {self.backbone}"
+
+
+HeadConfig = Annotated[DenseConfig | DecoderConfig | AccurateConfig, Field(discriminator="kind")]
 
 
 @dataclass(frozen=True)
@@ -54,6 +68,16 @@ class AddOnConfig:
     offsets: tuple[float, ...] = ()  # added to each output's logits, so that 0.5 is its best threshold
     trained_on: tuple[str, ...] = ()  # this and the next are samples of its images' digests
     validated_on: tuple[str, ...] = ()
+
+    @property
+    def reads_base(self) -> bool:
+        """If not, it works beside any base."""
+        return not isinstance(self.head, AccurateConfig)
+
+    @property
+    def is_from_names(self) -> bool:
+        """Whether it has never seen an image."""
+        return not (self.reads_base or self.trained_on)
 
     @property
     def columns(self) -> tuple[int, ...]:

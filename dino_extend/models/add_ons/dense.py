@@ -18,13 +18,12 @@ from dino_extend.core.detections import FILLER_LOGIT, DetectorOutput
 from dino_extend.models.add_ons.config import DenseConfig
 from dino_extend.models.add_ons.interface import AddOn
 from dino_extend.models.layers import evaluating, in_full_precision
-from dino_extend.models.protocol import Base, Losses, Network
+from dino_extend.models.protocol import Base, Losses, Network, ParameterGroup
 from dino_extend.models.supervision import known_background
 from dino_extend.models.transformers.forward import backbone_maps
 from dino_extend.spec import ModelSpec
 
 STRIDES = (8, 16, 32)
-WIDTH, TOWER_LAYERS = 128, 2
 PRIOR_LOGIT = -log(99)
 PRIOR_REACH = 2.0  # in strides, from a location to the sides of its first box
 
@@ -41,8 +40,15 @@ class DensePredictions(NamedTuple):
     cells: Tensor  # (B, S, 4) the locations themselves, as boxes
 
 
-def _convolution(channels: int, size: int) -> nn.Sequential:
-    return nn.Sequential(nn.Conv2d(channels, WIDTH, size, padding=size // 2, bias=False), nn.GroupNorm(16, WIDTH))
+def _convolution(channels: int, width: int, size: int, stride: int = 1, *, activates: bool = True) -> nn.Sequential:
+    layers = nn.Conv2d(channels, width, size, stride, size // 2, bias=False), nn.GroupNorm(min(16, width // 4), width)
+    return nn.Sequential(*layers, *[nn.SiLU()] * activates)
+
+
+def _stem(width: int) -> nn.Sequential:
+    """At the finest stride. It shows edges, and whatever the base has learnt to overlook."""
+    first = _convolution(3, 16, 3, 2), _convolution(16, 32, 3, 2), _convolution(32, 32, 3)
+    return nn.Sequential(*first, _convolution(32, width, 3, 2, activates=False))
 
 
 def _pyramid_inputs(maps: Sequence[Tensor]) -> list[Tensor]:
@@ -57,9 +63,12 @@ class DenseAddOn(AddOn):
         with torch.no_grad(), evaluating(base):
             maps = _pyramid_inputs(base.feature_maps(torch.zeros(1, 3, 64, 64), "backbone"))
         self.backbone = deepcopy(cast(Network, base).backbone) if config.own_backbone else None
-        self.laterals = nn.ModuleList(_convolution(level.shape[-1], 1) for level in maps)
-        self.tower = nn.Sequential(*(nn.Sequential(*_convolution(WIDTH, 3), nn.SiLU()) for _ in range(TOWER_LAYERS)))
-        self.class_head, self.box_head = nn.Linear(WIDTH, num_classes), nn.Linear(WIDTH, 4)
+        width, depth = (64, 1) if config.has_stem else (128, 2)
+        self.laterals = nn.ModuleList(_convolution(level.shape[-1], width, 1, activates=False) for level in maps)
+        self.stem = _stem(width) if config.has_stem else None
+        self.fusions = nn.ModuleList(_convolution(width, width, 3) if self.stem else nn.Identity() for _ in STRIDES)
+        self.tower = nn.Sequential(*(_convolution(width, width, 3) for _ in range(depth)))
+        self.class_head, self.box_head = nn.Linear(width, num_classes), nn.Linear(width, 4)
         for head, bias in ((self.class_head, PRIOR_LOGIT), (self.box_head, log(PRIOR_REACH))):
             nn.init.normal_(head.weight, std=0.01)
             nn.init.constant_(head.bias, bias)
@@ -85,19 +94,26 @@ class DenseAddOn(AddOn):
             dense |= {index: DensePredictions(*(part[at, None] for part in together)) for at, index in enumerate(group)}
         return dense_loss([dense[index] for index in range(len(images))], batch.targets)
 
+    def parameter_group(self, name: str) -> ParameterGroup:
+        """Its class head starts from random weights like the rest, and so needs no higher learning rate."""
+        return "add_on" if self.stem and "class_head." in name else super().parameter_group(name)
+
     def _everywhere(self, images: Tensor, features: Sequence[Tensor]) -> DensePredictions:
         height, width = int(images.shape[2]), int(images.shape[3])
         maps = backbone_maps(self.backbone, images) if self.backbone else [one.permute(0, 3, 1, 2) for one in features]
         levels: list[Tensor] = []
         cells: list[Tensor] = []
-        for lateral, source, stride in reversed(list(zip(self.laterals, _pyramid_inputs(maps), STRIDES, strict=True))):
+        pyramid = zip(self.laterals, self.fusions, _pyramid_inputs(maps), STRIDES, strict=True)
+        for lateral, fusion, source, stride in reversed(list(pyramid)):
             grid = (ceil(height / stride), ceil(width / stride))
             level = lateral(source)
             if level.shape[2:] != grid:  # a vision transformer's maps all have one stride
                 level = F.interpolate(level, grid, mode="bilinear")
             if levels:
                 level = level + F.interpolate(levels[-1], scale_factor=2)[..., : grid[0], : grid[1]]
-            levels.append(level)
+            if self.stem and stride == STRIDES[0]:
+                level = level + self.stem(images.contiguous(memory_format=torch.channels_last))
+            levels.append(fusion(level))
             cells.append((_cells(*grid) * torch.tensor([stride / width, stride / height] * 2)).to(level.device))
         tokens = torch.cat([self.tower(level).flatten(2) for level in levels], dim=2).transpose(1, 2)
         cell = torch.cat(cells)[None]

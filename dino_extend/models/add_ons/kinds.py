@@ -1,9 +1,13 @@
-"""Builds each kind of add-on, and says which kind a base gets."""
+"""The kinds of add-on: which one a base gets, how it is built, and how it trains."""
 
-from typing import Literal
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
 
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.models.add_ons.config import DecoderConfig, DenseConfig, Depth, HeadConfig
+from dino_extend.models.add_ons.accurate import AccurateAddOn
+from dino_extend.models.add_ons.accurate.encoders import Encoders
+from dino_extend.models.add_ons.config import AccurateConfig, DecoderConfig, DenseConfig, Depth, HeadConfig
 from dino_extend.models.add_ons.decoder import DecoderAddOn
 from dino_extend.models.add_ons.dense import DenseAddOn
 from dino_extend.models.add_ons.interface import AddOn
@@ -14,16 +18,42 @@ from dino_extend.models.protocol import Base
 MAX_DECODER_QUERIES, MAX_DECODER_LAYERS = 100, 3
 
 
+class Recipe(NamedTuple):
+    """What a spec leaves open."""
+
+    learning_rate: float | None
+    steps: int  # times the square root of the number of images
+    values: Mapping[str, Any] = MappingProxyType({})  # by key
+
+
+RECIPES = {
+    "decoder": Recipe(None, 30),
+    "dense": Recipe(2e-3, 50),
+    "accurate": Recipe(
+        2e-3,
+        120,
+        {
+            "train.num_epochs": 3,
+            "train.optim.weight_decay": 0.05,
+            "train.clip_grad_norm": 1.0,
+            "train.ema.enabled": False,
+        },
+    ),
+}
+
+
 def head_for(architecture: object, depth: Depth | Literal["auto"]) -> HeadConfig:
     """Only a DINO's decoder can be copied. `depth` is train.retention.branch_depth."""
     if not isinstance(architecture, Architecture) or depth == "auto":
-        return DenseConfig(own_backbone=depth == "backbone")
+        return DenseConfig(own_backbone=depth == "backbone", has_stem=True)
     queries, layers = architecture.num_queries, architecture.decoder_layers
     return DecoderConfig(depth, min(queries, MAX_DECODER_QUERIES), min(layers, MAX_DECODER_LAYERS))
 
 
-def build_add_on(head: HeadConfig, num_classes: int, base: Base) -> AddOn:
+def build_add_on(head: HeadConfig, num_classes: int, base: Base, encoders: Mapping[AccurateConfig, Encoders]) -> AddOn:
     """With random weights."""
+    if isinstance(head, AccurateConfig):
+        return AccurateAddOn(num_classes, encoders[head])
     if isinstance(head, DenseConfig):
         return DenseAddOn(head, num_classes, base)
     if not isinstance(base, Dino):

@@ -61,6 +61,9 @@ class Retention:
 
     def check_spec(self, findings: Findings) -> None:
         """Report the keys that this mode cannot honour."""
+        if self.spec.train.folds:
+            message = f"train.folds cross-validates only an add-on, and mode {self.mode} trains none."
+            findings.error("folds", f"{message} Remove the key, and give dataset.val_data_sources.")
         if self.spec.model.class_replaces:
             message = f"model.class_replaces applies only to an add-on's classes, and mode {self.mode} trains none."
             findings.error("class_replaces", f"{message} Remove the key, or set train.retention.mode to exact.")
@@ -80,6 +83,10 @@ class Retention:
     def defaults(self) -> Mapping[str, Any]:
         """The spec's values, by key, that suit this mode and this model better than TAO's."""
         return self.layout.defaults.off
+
+    def schedule(self) -> Mapping[str, Any]:
+        """More such values, which only a new run takes."""
+        return {}
 
     def describe(self, training_size: Preprocessing, served_size: Preprocessing) -> str:
         """What the run trains, and what comes of it."""
@@ -112,6 +119,10 @@ class Retention:
     def fixed_views(self) -> int:
         """If not 0, each image is augmented in only so many ways, whose frozen features are cached."""
         return 0
+
+    @property
+    def steps_need_pixels(self) -> bool:
+        return True
 
     @property
     def start_weight_share(self) -> float:

@@ -1,5 +1,6 @@
 """Mode `exact`: the base is frozen, and add-ons learn."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from dino_extend.checkpoint.add_on_file import unused_name
 from dino_extend.checkpoint.detector import architecture_of, extended_to_train
+from dino_extend.checkpoint.encoders import accurate_config
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.checkpoint.surgery import add_ons_of, with_add_ons, with_replaced_labels
 from dino_extend.core.classes import file_stem, name_key, short_list
@@ -17,10 +19,11 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.image_set import Coverage
-from dino_extend.models.add_ons.config import AddOnConfig, HeadConfig
-from dino_extend.models.add_ons.kinds import head_for
+from dino_extend.models.add_ons.config import AccurateConfig, AddOnConfig, HeadConfig
+from dino_extend.models.add_ons.kinds import RECIPES, head_for
 from dino_extend.models.extended import Extended
-from dino_extend.retention.pseudo_labels import as_labelled
+from dino_extend.retention.add_on_teacher import add_on_labels
+from dino_extend.retention.pseudo_labels import as_labelled, with_pseudo_labels
 from dino_extend.retention.strategy.base import Retention, TrainingTargets
 from dino_extend.retention.teacher import Teacher
 from dino_extend.spec.migration import DEPTH_KEY, MODE_KEY
@@ -64,13 +67,19 @@ class Exact(Retention):
             frozen = config.renumbered({each: each for each in config.columns if each not in self.continued_ids})
             firsts = {config.outputs_of(each)[0]: each for each in config.columns if each in self.continued_ids}
             learning = map(firsts.get, range(len(config.class_ids)))
-            both = (frozen, replace(config, class_ids=tuple(learning), input_size=size))
+            both = (frozen, replace(config, class_ids=tuple(learning), input_size=_size_of(config.head, size)))
             parts += [(part, tensors) for part in both if part.columns]
         if new_ids := [class_id for class_id in self.learnt_ids if class_id not in self.continued_ids]:
             name = unused_name(file_stem(self.classes[class_id] for class_id in new_ids), self.start)
-            head = head_for(architecture_of(self.start, self.spec.model), self.spec.train.retention.branch_depth)
-            parts.append((AddOnConfig(name, head, tuple(new_ids), size), {}))
+            parts.append((AddOnConfig(name, self._new_head, tuple(new_ids), _size_of(self._new_head, size)), {}))
         return parts
+
+    @cached_property
+    def _new_head(self) -> HeadConfig:
+        retention = self.spec.train.retention
+        if retention.add_on == "accurate":
+            return accurate_config(retention.encoders.detector, retention.encoders.backbone)
+        return head_for(architecture_of(self.start, self.spec.model), retention.branch_depth)
 
     def check_spec(self, findings: Findings) -> None:
         model, train = self.spec.model, self.spec.train
@@ -80,6 +89,8 @@ class Exact(Retention):
                 "model.max_queries would change the old outputs, which train.retention.mode exact keeps as they are. "
                 "Remove model.max_queries, or use distill.",
             )
+        if train.folds and max(train.num_gpus, len(train.gpu_ids)) * train.num_nodes > 1:
+            findings.error("folds", "train.folds runs on one device. Set train.num_gpus to 1, or remove the key.")
         if train.retention.branch_depth == "backbone" and not (model.train_backbone and "backbone" not in train.freeze):
             findings.error(
                 "frozen_branch",
@@ -112,12 +123,25 @@ class Exact(Retention):
         findings.error("nothing_to_train", message)
 
     def defaults(self) -> Mapping[str, Any]:
-        rates = [head.learning_rate for head in self.learning_heads if head.learning_rate]
+        rates = [rate for head in self.learning_heads if (rate := RECIPES[head.kind].learning_rate)]
         return {"train.optim.lr_branch": min(rates)} if rates and not is_set(self.spec, "train.optim.lr") else {}
+
+    def schedule(self) -> Mapping[str, Any]:
+        """That of the newest add-on. A spec that names its own epochs, or when its learning rates drop, keeps them."""
+        spec, recipe = self.spec, RECIPES[self.learning_heads[-1].kind]
+        has_drops = any(is_set(spec, f"train.optim.{key}") for key in ("lr_steps", "lr_step_size", "lr_decay"))
+        values = {**recipe.values, **({} if has_drops else {"train.optim.lr_scheduler": "Cosine"})}
+        if not is_set(spec, "train.num_epochs"):
+            images, epochs = len(self._useful_images()), values.get("train.num_epochs", spec.train.num_epochs)
+            steps_per_pass = math.ceil(images / spec.dataset.batch_size / spec.train.accumulate_grad_batches)
+            values["train.repeats"] = max(1, round(recipe.steps * math.sqrt(images) / steps_per_pass / epochs))
+        return values
 
     def describe(self, training_size: Preprocessing, served_size: Preprocessing) -> str:
         names = {
-            "A new add-on learns {}": [each for each in self.learnt_ids if each not in self.continued_ids],
+            f"A new {self.spec.train.retention.add_on} add-on learns {{}}": [
+                each for each in self.learnt_ids if each not in self.continued_ids
+            ],
             "The add-on for {} trains on": self.continued_ids,
             "The labels of {} go unused": [each for each in self.old_ids if self.images.box_counts()[each]],
         }
@@ -126,7 +150,7 @@ class Exact(Retention):
             for text, ids in names.items()
         )
         sizes = f"The input size is {served_size.size_text}"
-        if training_size.size_text != served_size.size_text:
+        if training_size.size_text != served_size.size_text and self.steps_need_pixels:
             sizes = f"The add-on's input size is {training_size.size_text}; the base keeps {served_size.size_text}"
         return (
             f"{new}{continued}{unused}{sizes}. For a file that {self.layout.framework} loads, set {MODE_KEY} to "
@@ -143,13 +167,32 @@ class Exact(Retention):
             frozen.requires_grad_(False)
         return model
 
-    def targets(self, teacher: Teacher) -> TrainingTargets:
+    def _useful_images(self) -> np.ndarray:
         """An image that is labelled for none of the classes that are learnt has nothing to teach."""
-        images, negatives = self.images.with_classes(self.learnt_ids), self._replay_negatives()
-        useful = np.flatnonzero(((images.coverage != Coverage.UNLABELLED) | negatives)[:, self.learnt_ids].any(1))
-        return TrainingTargets(as_labelled(images.select(useful), negatives[useful]))
+        is_labelled = (self.images.coverage != Coverage.UNLABELLED) | self._replay_negatives()
+        is_labelled |= self.is_replay[:, None] & bool(self.spec.train.retention.teacher_add_on)
+        return np.flatnonzero(is_labelled[:, self.learnt_ids].any(1))
+
+    def targets(self, teacher: Teacher) -> TrainingTargets:
+        images, useful = self.images.with_classes(self.learnt_ids), self._useful_images()
+        labelled = as_labelled(images.select(useful), self._replay_negatives()[useful])
+        if (path := self.spec.train.retention.teacher_add_on) is None:
+            return TrainingTargets(labelled)
+        labels = add_on_labels(path, teacher, labelled.images, {each: self.classes[each] for each in self.learnt_ids})
+        return TrainingTargets(with_pseudo_labels(labelled, labels))
+
+    @property
+    def steps_need_pixels(self) -> bool:
+        return not all(isinstance(head, AccurateConfig) for head in self.learning_heads)
 
     @property
     def fixed_views(self) -> int:
-        has_frozen_input = any(head.depth != "backbone" for head in self.learning_heads)
+        has_frozen_input = any(
+            isinstance(head, AccurateConfig) or head.depth != "backbone" for head in self.learning_heads
+        )
         return value_of(self.spec, "train.retention.cached_views") if has_frozen_input else 0
+
+
+def _size_of(head: HeadConfig, size: Preprocessing) -> Preprocessing:
+    """An accurate add-on has its encoders' size, whatever the spec's."""
+    return head.input_size if isinstance(head, AccurateConfig) else size

@@ -1,0 +1,55 @@
+"""What a model's add-ons cost beside its base."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from rich.filesize import decimal
+from torch import Tensor, nn
+
+from dino_extend.models.extended import Extended
+
+SECONDS, MAX_RUNS = 1.0, 10  # each is timed until it has had one of these
+
+
+class Cost(NamedTuple):
+    base_seconds: float  # for one image
+    seconds: float  # with the add-ons
+    device: str
+    base_bytes: int
+    add_on_bytes: int  # of their files
+    encoder_bytes: int
+
+    def __str__(self) -> str:
+        encoders = f", and {decimal(self.encoder_bytes)} of encoders that all accurate add-ons share"
+        return (
+            f"Time: {1000 * self.seconds:,.0f} ms an image on this {self.device}, "
+            f"{self.seconds / self.base_seconds:.1f} times the base's.\n"
+            f"Size: {decimal(self.add_on_bytes)} beside the base's {decimal(self.base_bytes)}"
+            f"{encoders * bool(self.encoder_bytes)}."
+        )
+
+
+@torch.no_grad()
+def measure_cost(model: Extended, image: Tensor, files: Sequence[Path]) -> Cost:
+    """`image` (3, H, W) is an input of the model, on its device."""
+    images = image[None]
+    model.eval()(images)  # the first run is slower
+    seconds = [_least_seconds(lambda part=part: part(images).pred_logits.cpu()) for part in (model.base, model)]  # type: ignore[misc]
+    device, size = "GPU" if image.is_cuda else "CPU", sum(path.stat().st_size for path in files)
+    return Cost(seconds[0], seconds[1], device, _bytes(model.base), size, _bytes(model.encoders))
+
+
+def _least_seconds(run: Callable[[], object]) -> float:
+    times: list[float] = []
+    while sum(times) < SECONDS and len(times) < MAX_RUNS:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _bytes(module: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))

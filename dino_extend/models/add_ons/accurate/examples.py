@@ -1,0 +1,64 @@
+"""The training images as frozen features, and what their labels say about any box."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dino_extend.core.batch import Batch, Targets
+from dino_extend.core.boxes import iou
+from dino_extend.models.add_ons.accurate.encoders import Features
+from dino_extend.models.supervision import known_background
+
+MIN_IOU, FULL_IOU = 0.4, 0.95  # a box's target score rises from 0 to 1 between these
+MAX_KEPT_BYTES = 2 * 10**9
+MAX_FITTED = 3000  # images; more would only fill the memory, as the probe has few weights
+
+
+class Example(NamedTuple):
+    """A training image, as a batch of one."""
+
+    features: Features
+    targets: Targets
+
+    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Example":
+        return Example(Features(*(part.to(device, dtype) for part in self.features)), self.targets.to(device))
+
+
+class Examples:
+    """Makes each view of an image when it is needed. The first are kept, as loading them takes longer than a step."""
+
+    def __init__(self, make: Callable[[int, int], Example], images: int, views: int, device: torch.device) -> None:
+        self._make, self.views, self._device = make, views, device
+        self._fitted = range(0, images, 1 + images * views // MAX_FITTED)
+        self._kept: dict[tuple[int, int], Example] = {}
+
+    def __iter__(self) -> Iterator[Example]:
+        """Those that the probe is fitted to."""
+        return (self._get(image, view) for image in self._fitted for view in range(self.views))
+
+    def __len__(self) -> int:
+        return len(self._fitted) * self.views
+
+    def of_batch(self, batch: Batch) -> list[Example]:
+        return [self._get(image, (batch.seed + image) % self.views) for image in batch.indices]
+
+    def _get(self, image: int, view: int) -> Example:
+        if (example := self._kept.get((image, view))) is None:
+            example = self._make(image, view).to(torch.device("cpu"), torch.float16)
+            if len(self._kept) * sum(part.nbytes for part in example.features) < MAX_KEPT_BYTES:
+                self._kept[image, view] = example
+        return example.to(self._device)
+
+
+def score_targets(boxes: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
+    """For (N, 4) boxes: the target scores (N, C), whether the labels determine each, and the nearest objects (N, 4)."""
+    objects, class_ids = targets.objects.boxes[0], targets.objects.class_ids[0]
+    overlaps = iou(boxes[:, None], objects)
+    by_class = overlaps[..., None] * F.one_hot(class_ids, targets.exhaustive.shape[1])
+    highest = F.pad(by_class, (0, 0, 0, 1)).amax(1)  # padded, as there may be no object
+    wanted = ((highest - MIN_IOU) / (FULL_IOU - MIN_IOU)).clamp(0, 1)
+    known = (wanted > 0) | known_background(boxes[None, None], (wanted > 0)[None, None], targets)[0, 0]
+    return wanted, known, objects[overlaps.argmax(1)] if len(objects) else boxes
