@@ -12,16 +12,17 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from dino_extend.checkpoint.embedded import embedded, is_detector
 from dino_extend.checkpoint.files import ADD_ON_KEY
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
-from dino_extend.checkpoint.stored_size import published_size, stored_size, with_stored_size
+from dino_extend.checkpoint.stored_size import published_part, published_size, stored_size, with_stored_size
 from dino_extend.checkpoint.surgery import add_classes, add_ons_of, trained_part, with_add_ons
-from dino_extend.core.classes import check_names, display_names, file_stem, find_class, short_list
+from dino_extend.core.classes import check_names, display_names, file_stem, find_class, is_background, short_list
 from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write
 from dino_extend.core.preprocessing import Preprocessing
-from dino_extend.models.add_ons.config import AddOnConfig
+from dino_extend.models.add_ons.config import AddOnConfig, DetectorConfig
 
 FORMAT_VERSION = 1
 SUFFIX = ".safetensors"
@@ -68,8 +69,8 @@ class AddOnFile(NamedTuple):
 _ADAPTER = TypeAdapter(Header)
 
 
-def save_add_on(checkpoint: Checkpoint, name: str, path: Path) -> None:
-    """Write the checkpoint's add-on of this name."""
+def add_on_of(checkpoint: Checkpoint, name: str) -> AddOnFile:
+    """The checkpoint's add-on of this name."""
     metadata, names = checkpoint.metadata, display_names(checkpoint.metadata.classes)
     parts = [(config, own) for config, own in add_ons_of(checkpoint) if config.name == name]
     class_ids = sorted(class_id for config, _ in parts for class_id in config.columns)
@@ -84,8 +85,13 @@ def save_add_on(checkpoint: Checkpoint, name: str, path: Path) -> None:
         metadata.failures,
         metadata.image_size,
     )
+    return AddOnFile(checkpoint.path or Path(name), header, [own for _, own in parts])
+
+
+def save_add_on(checkpoint: Checkpoint, name: str, path: Path) -> None:
+    _, header, parts = add_on_of(checkpoint, name)
     text = json.dumps({"format_version": FORMAT_VERSION, **_ADAPTER.dump_python(header, mode="json")})
-    tensors = {f"{index}.{key}": one.contiguous() for index, (_, own) in enumerate(parts) for key, one in own.items()}
+    tensors = {f"{index}.{key}": one.contiguous() for index, own in enumerate(parts) for key, one in own.items()}
     with atomic_write(path) as file:
         file.write(safetensors.torch.save(tensors, metadata={"format": "pt", ADD_ON_KEY: text}))
 
@@ -131,7 +137,7 @@ def open_extended(path: str | Path, classes: ClassesSource | None = None, add_on
 
 def extended(checkpoint: Checkpoint, add_ons: AddOnsSource) -> Checkpoint:
     """An untrained class stays last, unless an add-on brings it."""
-    files = [read_add_on(path) for path in as_paths(add_ons)]
+    files = [file for path in as_paths(add_ons) for file in _open_add_ons(path, checkpoint)]
     if not files:
         return checkpoint
     names, owners = display_names(checkpoint.metadata.classes), dict[int, Path]()
@@ -147,6 +153,33 @@ def extended(checkpoint: Checkpoint, add_ons: AddOnsSource) -> Checkpoint:
     size = (published_size if untrained else stored_size)(checkpoint)
     is_its_base = (each.header.base for each in files if each.header.base.fingerprint == checkpoint.base_fingerprint)
     return with_stored_size(result, size or next(filter(None, (base.preprocessing for base in is_its_base)), None))
+
+
+def _open_add_ons(path: Path, base: Checkpoint) -> list[AddOnFile]:
+    """`path` may be a detector. It then brings the classes that `base` lacks."""
+    if not is_detector(path):
+        return [read_add_on(path)]
+    other = published_part(open_checkpoint(path))
+    metadata, known = other.metadata, trained_part(base).metadata.classes
+    if None in metadata.classes or stored_size(other) is None:
+        raise DinoExtendError(
+            f"{path} does not store its class names or its input size, which it needs as an add-on. Store them with "
+            f"`dino-extend remap {shlex.quote(str(path))} --classes NAMES --input-size SIZE`, and give the result."
+        )
+    names = {at: name for at, name in enumerate(display_names(metadata.classes)) if not is_background(name)}
+    new = {at: name for at, name in names.items() if find_class(known, name) is None}
+    if not new:
+        raise DinoExtendError(f"{base.path} has every class of {path}. Rename one with `dino-extend remap`.")
+    if list(new) == metadata.add_on_ids:  # its base would only cost time
+        return [add_on_of(other, name) for name in dict.fromkeys(config.name for config in metadata.add_ons)]
+    if shared := [name for at, name in names.items() if at not in new]:
+        notice(f"Both models have {short_list(shared)}, which {base.path} goes on detecting alone.")
+    class_ids = tuple(list(new).index(at) if at in new else None for at in range(other.num_classes))
+    head, size = DetectorConfig(metadata.origin or path.name), metadata.preprocessing or Preprocessing()
+    config = AddOnConfig(file_stem(new.values()), head, class_ids, size)
+    thresholds = {name: metadata.thresholds[name] for name in new.values() if name in metadata.thresholds}
+    header = Header(tuple(new.values()), (config,), BaseRecord("", "", ""), thresholds, failures=metadata.failures)
+    return [AddOnFile(path, header, [embedded(other)])]
 
 
 def _mention_absent_labels(checkpoint: Checkpoint) -> None:

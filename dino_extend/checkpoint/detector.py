@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dino_extend.checkpoint import dino, transformers
+from dino_extend.checkpoint.embedded import open_embedded
 from dino_extend.checkpoint.encoders import embed_phrases, load_encoders
 from dino_extend.checkpoint.layouts.transformers import Transformers
 from dino_extend.checkpoint.metadata import Metadata, add_on_tensors
@@ -19,8 +20,9 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.models.add_ons.accurate import AccurateAddOn
 from dino_extend.models.add_ons.accurate.encoders import Encoders
-from dino_extend.models.add_ons.config import AccurateConfig, AddOnConfig
+from dino_extend.models.add_ons.config import AccurateConfig, AddOnConfig, DetectorConfig
 from dino_extend.models.add_ons.decoder import DecoderAddOn
+from dino_extend.models.add_ons.detector import DetectorAddOn
 from dino_extend.models.add_ons.interface import AddOn
 from dino_extend.models.add_ons.kinds import build_add_on
 from dino_extend.models.architecture import Architecture
@@ -103,10 +105,16 @@ def _add_on(
     encoders: Mapping[AccurateConfig, Encoders],
     checkpoint: Checkpoint,
 ) -> AddOn:
+    title = f"The add-on {config.name} of {checkpoint.path}"
+    if isinstance(config.head, DetectorConfig):
+        detector = build_detector(open_embedded(tensors, title))
+        if len(detector.classes) != len(config.class_ids):
+            raise DinoExtendError(f"{title} is damaged: its classes do not fit it. Combine the models again.")
+        return DetectorAddOn(detector, config.input_size)
     with torch.random.fork_rng(devices=[], enabled=bool(tensors)):  # weights that are thrown away move no seeded run
         add_on = build_add_on(config.head, len(config.class_ids), base, encoders)
     if tensors:
-        _load_add_on(add_on, tensors, f"The add-on {config.name} of {checkpoint.path}")
+        _load_add_on(add_on, tensors, title)
     return add_on
 
 
@@ -126,7 +134,8 @@ def load_tensors(
     if not isinstance(student, Extended):
         return _family(student).load_tensors(student, tensors, source)
     for index, (_, add_on) in enumerate(student.parts()):
-        _load_add_on(add_on, add_on_tensors(tensors, index), source)
+        if not isinstance(add_on, DetectorAddOn):
+            _load_add_on(add_on, add_on_tensors(tensors, index), source)
     for index, stored in enumerate(metadata.add_ons if metadata else ()):
         student.configs[index] = replace(student.configs[index], offsets=stored.offsets)
 
@@ -141,8 +150,10 @@ def checkpoint_of(
     assert like is not None
     state, add_ons = weights or student.state_dict(), []
     for index, (config, add_on) in enumerate(student.parts()):
-        own = {name: state[f"add_ons.{index}.{name}"].to("cpu", copy=True) for name in add_on.state_dict()}
-        add_ons.append((config, own))
+        own = ((name, state[f"add_ons.{index}.{name}"].to("cpu", copy=True)) for name in add_on.state_dict())
+        add_ons.append(
+            (config, add_on_tensors(like.tensors, index) if isinstance(add_on, DetectorAddOn) else dict(own))
+        )
     names, untrained = student.classes, like.metadata.untrained_rows  # a class that had no boxes stays so
     replaces = {names[own]: tuple(names[other] for other in others) for own, others in student.replaces.items()}
     metadata = replace(metadata, untrained_rows=untrained, replaces=replaces, origin=like.metadata.origin)

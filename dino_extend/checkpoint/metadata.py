@@ -10,7 +10,7 @@ from torch import Tensor
 from dino_extend.core.classes import display_names, file_stem
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
-from dino_extend.models.add_ons.config import AddOnConfig, DecoderConfig, DenseConfig, Depth, HeadConfig
+from dino_extend.models.add_ons.config import AddOnConfig, DecoderConfig, DenseConfig, Depth, DetectorConfig, HeadConfig
 from dino_extend.models.architecture import ForeignConfig
 
 METADATA_KEY = "dino_extend"
@@ -43,6 +43,12 @@ class Metadata:
     @property
     def add_on_ids(self) -> list[int]:
         return sorted(class_id for config in self.add_ons for class_id in config.columns)
+
+    @property
+    def continuable_ids(self) -> list[int]:
+        """The classes of the add-ons that can train on."""
+        trainable = (config for config in self.add_ons if not isinstance(config.head, DetectorConfig))
+        return sorted(class_id for config in trainable for class_id in config.columns)
 
     def renamed(self, names: Sequence[str | None]) -> "Metadata":
         """With one new name for each class id."""

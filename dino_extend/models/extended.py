@@ -127,6 +127,8 @@ class Extended(Student):
         if isinstance(config.head, AccurateConfig):
             compute = encoders = cast(Encoders, self.encoders[self._encoder_configs.index(config.head)])
             name, images = encoders.key, self._preprocessing.to_rgb(images)
+        elif not config.reads_base:
+            return [self._preprocessing.to_rgb(images)]
         elif add_on.stage:
             name, compute = add_on.stage, partial(self.base.feature_maps, stage=add_on.stage)
         else:

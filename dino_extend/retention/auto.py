@@ -40,7 +40,7 @@ def first_choice(spec: Spec, checkpoint: Checkpoint | None, images: ImageSet) ->
         obstacle = "model.max_queries or model.backbone changes the network"
     elif spec.train.fresh_classes:
         obstacle = "train.fresh_classes asks to fine-tune the network"
-    elif not images.box_counts()[[*metadata.untrained_rows, *metadata.add_on_ids]].any():
+    elif not images.box_counts()[[*metadata.untrained_rows, *metadata.continuable_ids]].any():
         obstacle = "the data has no boxes of a class that an add-on could learn"
     if obstacle and metadata.add_ons:
         names = short_list([display_names(metadata.classes)[class_id] for class_id in metadata.add_on_ids])

@@ -126,12 +126,12 @@ class AddDraft:
     @property
     def continued_classes(self) -> list[str]:
         metadata = self.start.metadata
-        return [name for name in self.data_classes if find_class(metadata.classes, name) in metadata.add_on_ids]
+        return [name for name in self.data_classes if find_class(metadata.classes, name) in metadata.continuable_ids]
 
     @property
     def learnt_classes(self) -> list[str]:
         metadata = self.start.metadata
-        open_ids = (None, *metadata.add_on_ids, *metadata.untrained_rows)
+        open_ids = (None, *metadata.continuable_ids, *metadata.untrained_rows)
         return [name for name in self.data_classes if find_class(metadata.classes, name) in open_ids]
 
     @property
@@ -177,7 +177,7 @@ class AddDraft:
         train = {
             "pretrained_model_path": relative_path(self.model, folder),
             "add_ons": add_ons,
-            "folds": FOLDS if "train" in sources and "val" not in sources else None,
+            "folds": FOLDS if "train" in sources and "val" not in sources and not self.crops else None,
             "validation_interval": 100,
             "keep_checkpoints": 0,
             "retention": self._retention(folder, fast, teacher),
@@ -187,7 +187,11 @@ class AddDraft:
             "add_classes": self.new_classes,
             "class_prompts": {}
             if fast
-            else {name: text for name, text in self.request.phrases.items() if name != text},
+            else {
+                name: text
+                for name, text in self.request.phrases.items()
+                if name != text and name not in self.named_only
+            },
         }
         values = {
             "results_dir": "results",

@@ -54,7 +54,16 @@ class AccurateConfig:
         return f"the accurate add-on, on {self.detector} and {self.backbone}"
 
 
-HeadConfig = Annotated[DenseConfig | DecoderConfig | AccurateConfig, Field(discriminator="kind")]
+@dataclass(frozen=True)
+class DetectorConfig:
+    origin: str  # its hub id or file name
+    kind: Literal["detector"] = "detector"
+
+    def __str__(self) -> str:
+        return f"the detector {self.origin}"
+
+
+HeadConfig = Annotated[DenseConfig | DecoderConfig | AccurateConfig | DetectorConfig, Field(discriminator="kind")]
 
 
 @dataclass(frozen=True)
@@ -72,12 +81,12 @@ class AddOnConfig:
     @property
     def reads_base(self) -> bool:
         """If not, it works beside any base."""
-        return not isinstance(self.head, AccurateConfig)
+        return isinstance(self.head, DenseConfig | DecoderConfig)
 
     @property
     def is_from_names(self) -> bool:
         """Whether it has never seen an image."""
-        return not (self.reads_base or self.trained_on)
+        return isinstance(self.head, AccurateConfig) and not self.trained_on
 
     @property
     def columns(self) -> tuple[int, ...]:

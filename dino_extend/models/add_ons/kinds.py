@@ -56,6 +56,6 @@ def build_add_on(head: HeadConfig, num_classes: int, base: Base, encoders: Mappi
         return AccurateAddOn(num_classes, encoders[head])
     if isinstance(head, DenseConfig):
         return DenseAddOn(head, num_classes, base)
-    if not isinstance(base, Dino):
+    if not (isinstance(head, DecoderConfig) and isinstance(base, Dino)):
         raise DinoExtendError("The add-on is a copy of a DINO's decoder, and its base is no DINO. Train it again.")
     return DecoderAddOn(head, num_classes, base)

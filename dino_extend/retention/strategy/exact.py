@@ -45,7 +45,7 @@ class Exact(Retention):
         """A parent class has a box on each object of its subclass, which is no wish to train it."""
         parents = {name_key(name) for name in self.spec.model.class_parents.values()}
         counts = self.images.select(np.flatnonzero(~self.is_replay)).box_counts()
-        add_on_ids = self.checkpoint.metadata.add_on_ids if self.checkpoint else []
+        add_on_ids = self.checkpoint.metadata.continuable_ids if self.checkpoint else []
         return [each for each in add_on_ids if counts[each] and name_key(self.classes[each]) not in parents]
 
     @property
@@ -187,9 +187,7 @@ class Exact(Retention):
 
     @property
     def fixed_views(self) -> int:
-        has_frozen_input = any(
-            isinstance(head, AccurateConfig) or head.depth != "backbone" for head in self.learning_heads
-        )
+        has_frozen_input = any(getattr(head, "depth", None) != "backbone" for head in self.learning_heads)
         return value_of(self.spec, "train.retention.cached_views") if has_frozen_input else 0
 
 
