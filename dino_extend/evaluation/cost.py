@@ -1,7 +1,7 @@
 """What a model's add-ons cost beside its base."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dino_extend.models.extended import Extended
 
-SECONDS, MAX_RUNS = 1.0, 10  # each is timed until it has had one of these
+SECONDS, MAX_RUNS = 3.0, 10  # timing stops at the first of these, and the least time counts
 
 
 class Cost(NamedTuple):
@@ -35,20 +35,15 @@ class Cost(NamedTuple):
 @torch.no_grad()
 def measure_cost(model: Extended, image: Tensor, files: Sequence[Path]) -> Cost:
     """`image` (3, H, W) is an input of the model, on its device."""
-    images = image[None]
-    model.eval()(images)  # the first run is slower
-    seconds = [_least_seconds(lambda part=part: part(images).pred_logits.cpu()) for part in (model.base, model)]  # type: ignore[misc]
+    images, (base, whole) = image[None], (list[float](), list[float]())
+    model.eval()
+    while sum(base + whole) < SECONDS and len(base) < MAX_RUNS:
+        for times, part in ((whole, model), (base, model.base)):
+            start = time.perf_counter()
+            part(images).pred_logits.cpu()
+            times.append(time.perf_counter() - start)
     device, size = "GPU" if image.is_cuda else "CPU", sum(path.stat().st_size for path in files)
-    return Cost(seconds[0], seconds[1], device, _bytes(model.base), size, _bytes(model.encoders))
-
-
-def _least_seconds(run: Callable[[], object]) -> float:
-    times: list[float] = []
-    while sum(times) < SECONDS and len(times) < MAX_RUNS:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return Cost(min(base), min(whole), device, _bytes(model.base), size, _bytes(model.encoders))
 
 
 def _bytes(module: nn.Module) -> int:

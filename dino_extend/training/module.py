@@ -302,7 +302,10 @@ class DinoModule(LightningModule):
 
     def _check_finite(self, weights: dict[str, Tensor]) -> None:
         """The matcher sees a NaN only a step later, which may be after a save."""
-        if not torch.stack([tensor.isfinite().all() for tensor in weights.values()]).all():
+        frozen = tuple(f"{name}." for name, part in self.detector.named_children() if _is_frozen(part))
+        if not torch.stack(
+            [one.isfinite().all() for name, one in weights.items() if not name.startswith(frozen)]
+        ).all():
             raise self._divergence("weights", self.global_step)
 
     def _divergence(self, what: str, step: int) -> DivergenceError:

@@ -11,7 +11,6 @@ from PIL import Image
 
 from dino_extend import DinoExtendError, add, inspect, load, remap, train
 from dino_extend.checkpoint.add_on_file import read_add_on
-from dino_extend.checkpoint.store import save_checkpoint
 from dino_extend.cli import main
 from dino_extend.toy import DETECTOR, OLD_CLASSES
 from dino_extend.toy.scenes import write_scenes
@@ -65,7 +64,7 @@ def test_its_spec_trains_the_same_add_on(first, tmp_path):
 
 
 def test_an_accurate_add_on_works_beside_any_base(first, tmp_path):
-    save_checkpoint(tiny_checkpoint(), tmp_path / "other.pth")
+    tiny_checkpoint(tmp_path / "other.pth")
     other, own = (load(base, add_ons=first.add_on) for base in (tmp_path / "other.pth", DETECTOR))
     torch.testing.assert_close(*(outputs_of_class(model, "triangle", IMAGES) for model in (other, own)))
     assert inspect(first.add_on).architecture["base"] == "any"
@@ -152,7 +151,7 @@ def test_without_encoders_the_fast_add_on_learns_alone(quick, tmp_path, capsys):
     ("arguments", "message"),
     [
         ([], "nothing to add"),
-        (["--text", "Circle"], "has 'Circle' already"),
+        (["--text", "Circle"], 'has "Circle" already'),
         (["old"], "--merge 'circle=my circle'"),
         (["old/images"], "give the folder with --crops"),
         (["--text", "fox", "--fast"], "learns from boxes"),

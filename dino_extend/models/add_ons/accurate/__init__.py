@@ -40,6 +40,7 @@ class AccurateAddOn(AddOn):
         self.refiner = Refiner(num_classes, encoders.patch_width)
         self.register_buffer("images_per_class", torch.zeros(()))
         self.examples: Examples | None = None  # while it trains
+        self._scores: dict[tuple[int, int], Tensor] = {}  # the probe's, of each example's proposals
 
     def detect(self, images: Tensor, features: Sequence[Tensor], padding_mask: Tensor | None = None) -> DetectorOutput:
         with torch.autocast(images.device.type, enabled=False):
@@ -71,14 +72,16 @@ class AccurateAddOn(AddOn):
         If `examples` lack the images that it learnt from before, its present weights stand in for them.
         """
         assert self.examples is not None
+        self._scores.clear()
         earlier = 0.0 if has_earlier_images else float(self.images_per_class)
         self.images_per_class.fill_(earlier + self.probe.fit(self.examples, earlier))
 
     def loss(self, batch: Batch, features: Sequence[Sequence[Tensor]], settings: ModelSpec, base: Base) -> Losses:
         """The refiner's. It never sees the probe's logit, which is too good on the training images."""
         assert self.examples is not None
-        examples = self.examples.of_batch(batch)
-        drawn = [self._training_boxes(example) for example in examples]
+        keys = [(image, (batch.seed + image) % self.examples.views) for image in batch.indices]
+        examples = [self.examples[key] for key in keys]
+        drawn = [self._training_boxes(*pair) for pair in zip(keys, examples, strict=True)]
         inputs = [
             (example.features.pixels, self.refiner.reduce(example.features.patches), boxes[None])
             for example, boxes in zip(examples, drawn, strict=True)
@@ -95,9 +98,11 @@ class AccurateAddOn(AddOn):
         return Losses(terms[0] + GIOU_WEIGHT * terms[2], terms[None])
 
     @torch.no_grad()
-    def _training_boxes(self, example: Example) -> Tensor:
+    def _training_boxes(self, key: tuple[int, int], example: Example) -> Tensor:
         """Labelled boxes and high-scoring proposals, jittered: even one label gives endless examples of geometry."""
-        scores, proposals = self.probe(example.features)[0].amax(1).float().sigmoid(), example.features.boxes[0]
+        if key not in self._scores:
+            self._scores[key] = self.probe(example.features)[0].amax(1).float().sigmoid()
+        scores, proposals = self._scores[key], example.features.boxes[0]
         drawn = torch.multinomial(scores + 1e-4, min(PROPOSAL_BOXES, len(scores)))
         objects = example.targets.objects.boxes[0].repeat(COPIES, 1)
         boxes = torch.cat([objects[torch.randperm(len(objects))[:OBJECT_BOXES]], proposals[drawn].float()])

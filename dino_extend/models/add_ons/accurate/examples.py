@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dino_extend.core.batch import Batch, Targets
+from dino_extend.core.batch import Targets
 from dino_extend.core.boxes import iou
 from dino_extend.models.add_ons.accurate.encoders import Features
 from dino_extend.models.supervision import known_background
@@ -23,12 +23,12 @@ class Example(NamedTuple):
     features: Features
     targets: Targets
 
-    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Example":
-        return Example(Features(*(part.to(device, dtype) for part in self.features)), self.targets.to(device))
+    def to(self, device: torch.device) -> "Example":
+        return Example(Features(*(part.to(device) for part in self.features)), self.targets.to(device))
 
 
 class Examples:
-    """Makes each view of an image when it is needed. The first are kept, as loading them takes longer than a step."""
+    """By (image, view). Each is made when it is needed. The first are kept, as loading them takes longer than a step."""
 
     def __init__(self, make: Callable[[int, int], Example], images: int, views: int, device: torch.device) -> None:
         self._make, self.views, self._device = make, views, device
@@ -37,19 +37,19 @@ class Examples:
 
     def __iter__(self) -> Iterator[Example]:
         """Those that the probe is fitted to."""
-        return (self._get(image, view) for image in self._fitted for view in range(self.views))
+        return (self[image, view] for image in self._fitted for view in range(self.views))
 
     def __len__(self) -> int:
         return len(self._fitted) * self.views
 
-    def of_batch(self, batch: Batch) -> list[Example]:
-        return [self._get(image, (batch.seed + image) % self.views) for image in batch.indices]
-
-    def _get(self, image: int, view: int) -> Example:
-        if (example := self._kept.get((image, view))) is None:
-            example = self._make(image, view).to(torch.device("cpu"), torch.float16)
+    def __getitem__(self, key: tuple[int, int]) -> Example:
+        if (example := self._kept.get(key)) is None:
+            features, targets = self._make(*key).to(torch.device("cpu"))
+            halves = Features(*(part.half() for part in features))
+            # From fp16, a CPU would spend a third of a bf16 step on converting the patches.
+            example = Example(halves._replace(boxes=features.boxes, patches=features.patches.bfloat16()), targets)
             if len(self._kept) * sum(part.nbytes for part in example.features) < MAX_KEPT_BYTES:
-                self._kept[image, view] = example
+                self._kept[key] = example
         return example.to(self._device)
 
 

@@ -32,7 +32,8 @@ class Refiner(nn.Module):
     def reduce(self, patches: Tensor) -> Tensor:
         """(B, G, G, WIDTH). Dropout takes whole channels, by way of the weight, which is cheaper."""
         weight = self.project.weight * F.dropout(torch.ones_like(self.project.weight[0]), DROPOUT, self.training)
-        return F.linear(patches.float(), weight, self.project.bias)
+        is_cast = torch.is_autocast_enabled(patches.device.type)
+        return F.linear(patches if is_cast else patches.float(), weight, self.project.bias)
 
     def forward(self, groups: Sequence[tuple[Tensor, Tensor, Tensor]], mirror: bool = False) -> tuple[Tensor, Tensor]:
         """Logits (B, N, C) and shifts of the sides (B, N, 4), for the groups' boxes one after another.
