@@ -28,7 +28,7 @@ class Example(NamedTuple):
 
 
 class Examples:
-    """By (image, view). Each is made when it is needed. The first are kept, as loading them takes longer than a step."""
+    """By (image, view). Each is made when needed. The first are kept, as loading them takes longer than a step."""
 
     def __init__(self, make: Callable[[int, int], Example], images: int, views: int, device: torch.device) -> None:
         self._make, self.views, self._device = make, views, device
