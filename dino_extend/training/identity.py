@@ -20,6 +20,7 @@ _ARCHITECTURE = {
     *("backbone", "num_queries", "num_feature_levels", "return_interm_indices", "hidden_dim", "nheads"),
     *("enc_layers", "dec_layers", "dim_feedforward", "enc_n_points", "dec_n_points"),
 }
+_WITHOUT_EFFECT = {"train.retention.refit"}  # settings that earlier releases recorded
 _ADJUSTABLE: dict[str, Any] = {
     "train": {
         "optim": True,
@@ -67,7 +68,8 @@ def stored_run(contents: Mapping[str, Any]) -> Run:
     experiment = stored["experiment"]
     model = {MODE_KEY: experiment["retention mode"], DEPTH_KEY: experiment.get("branch depth") or "decoder"}
     pinned = model | stored.get("pinned", {}) | former | ({UNGROUPED: True} if stored["format_version"] < 3 else {})
-    return stored | {"settings": stored["settings"] | former, "pinned": pinned}
+    settings = {key: value for key, value in stored["settings"].items() if key not in _WITHOUT_EFFECT}
+    return stored | {"settings": settings | former, "pinned": pinned}
 
 
 def differences(stored: Run, run: Run, unreadable: Collection[str] = ()) -> list[str]:
