@@ -30,6 +30,7 @@ class ImageRecord:
     absent: tuple[int, ...] | None = None  # None: nothing is said; empty: nothing was checked
     not_exhaustive: tuple[int, ...] = ()
     subset: str | None = None  # the split that the file itself puts it in, as a CVAT project's does
+    has_bad_label: bool = False  # one that could not be read as a box
 
     def with_categories_at(self, moved: Mapping[int, int]) -> "ImageRecord":
         """`moved` has the new index of each category that stays."""

@@ -139,8 +139,11 @@ def too_many_boxes(image: str, count: int) -> DinoExtendError:
     )
 
 
-def clean_boxes(annotations: Annotations, sizes: np.ndarray, findings: Findings) -> Boxes:
-    """`sizes` is (images, 2) width and height, with zeros where they are unknown."""
+def clean_boxes(annotations: Annotations, sizes: np.ndarray, findings: Findings) -> tuple[Boxes, np.ndarray]:
+    """The usable boxes, and (images,) whether an image has a label that is an error.
+
+    `sizes` is (images, 2) width and height, with zeros where they are unknown.
+    """
     boxes = annotations.boxes
     limits = np.tile(sizes[boxes.images], 2).astype(np.float64)
     if annotations.format == "yolo":
@@ -161,7 +164,9 @@ def clean_boxes(annotations: Annotations, sizes: np.ndarray, findings: Findings)
     if by_model := (boxes.model_labelled & ~boxes.crowd & kept).sum():
         message = f"has {counted(by_model, 'model-labelled box')}. Unless corrected, they are no ground truth for AP."
         findings.note("model_labelled", f"{annotations.origin} {message}")
-    return boxes.moved_to(clipped).select(kept)
+    has_bad_label = np.array([image.has_bad_label for image in annotations.images], dtype=bool)
+    has_bad_label[boxes.images[faults["bad_box"] | faults["box_outside"]]] = True
+    return boxes.moved_to(clipped).select(kept), has_bad_label
 
 
 def _faults(corners: np.ndarray, clipped: np.ndarray, flipped: np.ndarray) -> dict[str, np.ndarray]:

@@ -24,6 +24,7 @@ from dino_extend.spec import DataSource
 _FALLBACK_SIDE = 1000  # for an image that cannot be read, so that its boxes raise no further errors
 _BROKEN_BOXES = ("bad_label", "bad_box", "box_outside")
 _SKIPPABLE = ("missing_image", "unreadable_image", "size_mismatch", "bad_image_entry", *_BROKEN_BOXES)
+_LEFT_OUT = "Left out, as dataset.skip_broken is set:"
 
 
 @dataclass(frozen=True)
@@ -76,12 +77,18 @@ def load_source(
         usable = ~check_sizes(annotations, files, found) & (files.signatures != 0)
         if skip_broken and usable.any():
             annotations, files = annotations.select_images(usable), files.select(usable)
-        boxes = clean_boxes(annotations, files.sizes, found)
-        boxes = boxes.select(np.argsort(boxes.images, kind="stable"))
+        boxes, has_bad_label = clean_boxes(annotations, files.sizes, found)
+        annotations = replace(annotations, boxes=boxes.select(np.argsort(boxes.images, kind="stable")))
     # With no image left a path is wrong, and with no box left the images would pass for negatives.
-    lost_every_box = not len(boxes) and any(error.kind in _BROKEN_BOXES for error in found.at("error"))
+    lost_every_box = boxes.crowd.all() and any(error.kind in _BROKEN_BOXES for error in found.at("error"))
     _report(found, findings, skip_broken if usable.any() and not lost_every_box else None)
-    return Source(role, spec, replace(annotations, boxes=boxes), files, boxed)
+    emptied = has_bad_label & ~np.isin(np.arange(len(has_bad_label)), boxes.images[~boxes.crowd])
+    if skip_broken and emptied.any() and not lost_every_box:
+        names = [annotations.images[index].file_name for index in np.flatnonzero(emptied)]
+        message = f"{annotations.origin}: {counted(len(names), 'image')} with no usable box, which would be background."
+        findings.warn("no_usable_box", f"{_LEFT_OUT} {message}", names)
+        annotations, files = annotations.select_images(~emptied), files.select(~emptied)
+    return Source(role, spec, annotations, files, boxed)
 
 
 def _report(found: Findings, findings: Findings, skip_broken: bool | None) -> None:
@@ -90,8 +97,7 @@ def _report(found: Findings, findings: Findings, skip_broken: bool | None) -> No
             if level != "error" or finding.kind not in _SKIPPABLE or skip_broken is None:
                 findings.add(level, finding.kind, finding.message, finding.cases)
             elif skip_broken:
-                message = f"Left out, as dataset.skip_broken is set: {finding.message}"
-                findings.warn(finding.kind, message, finding.cases)
+                findings.warn(finding.kind, f"{_LEFT_OUT} {finding.message}", finding.cases)
             else:
                 message = f"{finding.message} To go on without them, set dataset.skip_broken to true."
                 findings.error(finding.kind, message, finding.cases)

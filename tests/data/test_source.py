@@ -83,3 +83,21 @@ def test_running_out_of_memory_is_an_error_and_never_a_broken_file(tmp_path, nam
     entry = write_labels(tmp_path, {name: text}, class_names=["Cat"])
     with mock.patch(target, side_effect=MemoryError), pytest.raises(OutOfMemoryError, match="out of memory while"):
         load_skipping(entry)
+
+
+@pytest.mark.parametrize("bad", [[500, 5, 5, 5], [math.nan] * 4, [1, 2]])
+def test_an_image_whose_only_box_is_bad_is_left_out_and_a_negative_stays(tmp_path, bad):
+    entry = write_coco(tmp_path, coco(["Cat"], [[("Cat", bad)], [], [("Cat", bad), ("Cat", BOX)]]))
+    source, findings = load_skipping(entry)
+    assert [image.file_name for image in source.annotations.images] == ["p2.jpg", "p3.jpg"]
+    assert source.files.paths == [str(tmp_path / "images" / name) for name in ("p2.jpg", "p3.jpg")]
+    assert named_boxes(source) == [("p3.jpg", "Cat", CORNERS)] and not findings.at("error")
+    warning = found(findings, "warning")["no_usable_box"]
+    assert "1 image with no usable box" in warning and "p1.jpg" in warning
+    assert len(load_skipping(entry, False)[0].annotations.images) == 3
+
+
+def test_an_image_whose_only_line_is_bad_is_left_out_and_an_unreadable_file_costs_no_other_image(tmp_path):
+    files = {"a.txt": "0 0.5 x 0.3 0.5", "b.txt": "", "c.txt": b"\xff\xfe0", "d.txt": "0 0.25 0.5 0.3 0.5"}
+    source, findings = load_skipping(write_labels(tmp_path, files, class_names=["Cat"]))
+    assert [image.file_name for image in source.annotations.images] == ["b.jpg", "d.jpg"] and not findings.at("error")

@@ -10,8 +10,10 @@ from PIL import ExifTags, Image
 
 from dino_extend import validate
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.findings import Findings
 from dino_extend.data.readers.fiftyone import select_samples
-from dino_extend.spec import load_spec
+from dino_extend.data.source import load_source
+from dino_extend.spec import DataSource, load_spec
 from tests.datasets import BAT, CORNERS, OLD, found, make_spec, named_boxes, write_image
 from tests.fiftyone_bridge.samples import as_source, boxes, make_dataset, read, states, verified
 from tests.tao_cases import tiny_checkpoint
@@ -165,6 +167,13 @@ def test_faulty_boxes_are_listed(fo, tmp_path):
     errors = found(read(dataset)[1], "error")
     assert set(errors) == {"bad_label", "bad_box"}
     assert all(text in errors["bad_label"] for text in ("looks like pixels", "not four numbers", "has no label"))
+
+
+def test_a_sample_whose_only_box_is_bad_is_skipped_and_a_negative_is_not(fo, tmp_path):
+    labels = (boxes(fo, BAT, bounding_box=[10, 20, 30, 40]), boxes(fo), boxes(fo, BAT))
+    dataset = make_dataset(fo, tmp_path, *({"truth": each} for each in labels))
+    source = load_source("train", DataSource(fiftyone=dataset.name), Findings(), skip_broken=True)
+    assert source.files.paths == dataset.values("filepath")[1:]
 
 
 def test_moved_images_are_found_in_image_dir(fo, tmp_path):

@@ -1,6 +1,7 @@
 """COCO files, as FiftyOne, Roboflow, CVAT, Label Studio and LVIS write them."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -116,11 +117,14 @@ def _read_boxes(
     category_at: dict[str, int],
     findings: Findings,
 ) -> Boxes:
+    """Marks those of `images` that have an annotation which cannot be used."""
     boxes, problems, adjustments = BoxList(), [], Adjustments()
     for entry in entries:
         image = image_at.get(id_key(entry.get("image_id")))
         category = category_at.get(id_key(entry.get("category_id")))
         corners, adjustment = _box_of(entry)
+        if image is not None and (category is None or corners is None):
+            images[image] = replace(images[image], has_bad_label=True)
         if image is None:
             problems.append(f"annotation {entry.get('id')}: no image has id {entry.get('image_id')}")
         elif category is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,23 +40,35 @@ class Collector:
         self.images: list[ImageRecord] = []
         self.names, self.boxes, self.adjustments = NamedCategories(), BoxList(), Adjustments()
         self._problems: list[str] = []
+        self._is_catching = False
         self._grouped: dict[tuple[int, int, str], list[float]] = {}
         self._with_label_file: set[str] = set()
 
     @contextmanager
     def catching(self, where: object = None, entry: object = None) -> Iterator[None]:
-        """Record a fault and carry on. Given `where`, a missing field or a wrong type in `entry` is one too."""
+        """Record a fault and carry on. Given `where`, a missing field or a wrong type in `entry` is one too.
+
+        An outer use covers an image, and one within it covers a label of that image.
+        """
+        count, is_nested, self._is_catching = len(self.images), self._is_catching, True
         try:
             yield
         except OutOfMemoryError:
             raise
         except DinoExtendError as error:
-            self._problems.append(str(error))
+            self._record(str(error), is_nested or len(self.images) > count)
         except _MALFORMED as error:
             if where is None:
                 raise
             cause = f"has no {error}" if isinstance(error, KeyError) else "is malformed"
-            self._problems.append(f"{where}: {str(entry)[:_SHOWN]} {cause}")
+            self._record(f"{where}: {str(entry)[:_SHOWN]} {cause}", is_nested or len(self.images) > count)
+        finally:
+            self._is_catching = is_nested
+
+    def _record(self, problem: str, is_of_last_image: bool) -> None:
+        self._problems.append(problem)
+        if is_of_last_image:
+            self.images[-1] = replace(self.images[-1], has_bad_label=True)
 
     def has_label_file(self, names: Iterable[str]) -> None:
         """Even if it is unreadable, these images must not pass for empty."""

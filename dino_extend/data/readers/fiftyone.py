@@ -2,7 +2,9 @@
 
 import math
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dino_extend.core.classes import nearest, short_list
@@ -147,7 +149,10 @@ def read_fiftyone(spec: DataSource, findings: Findings, *, needs_labels: bool) -
             "If that means no objects, set labelled_classes, or give each an empty fo.Detections()."
         )
         findings.note("unlabelled_samples", message, unlabelled)
-    return Annotations(origin, "fiftyone", names.categories, images, _boxes(samples, names, origin, findings))
+    boxes = _boxes(samples, names, origin, findings)
+    read = Counter(boxes.images.tolist())
+    images = [replace(image, has_bad_label=read[at] < len(samples[at].labels or ())) for at, image in enumerate(images)]
+    return Annotations(origin, "fiftyone", names.categories, images, boxes)
 
 
 def _read_samples(view: Any, field: str | None) -> Iterator[_Sample]:
