@@ -110,7 +110,7 @@ class TrainingBatches(Dataset):
         self.supervision = supervision
         self.recipe = recipe
         self.preprocessing = preprocessing
-        self.transforms = UserTransforms(recipe.transforms, dict(enumerate(classes)))
+        self.transforms = UserTransforms(recipe.transforms, classes)
 
     def __getitem__(self, plan: BatchPlan) -> Batch | DinoExtendError:
         unreadable: dict[str, str] = {}

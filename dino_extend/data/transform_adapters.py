@@ -4,7 +4,7 @@ import copy
 import random
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -97,17 +97,15 @@ class LabelCodes:
     survive. A ground-truth object's code is its class id. Every other box gets a unique tag.
     """
 
-    def __init__(self, labels: Labels, classes: Mapping[int, str]) -> None:
-        """`classes` is by the model's class id, in the order in which `labels.class_ids` counts them."""
-        class_ids, names = list(classes), list(classes.values())
-        self._meanings = {class_id: (index, 1.0, False, False) for index, class_id in enumerate(class_ids)}
+    def __init__(self, labels: Labels, classes: Sequence[str]) -> None:
+        self._meanings = {class_id: (class_id, 1.0, False, False) for class_id in range(len(classes))}
         self._boxes, self._codes = labels.boxes, []
         columns = (column.tolist() for column in labels[1:])
-        for number, (index, score, is_pseudo, ignored) in enumerate(zip(*columns, strict=True)):
-            code = FIRST_TAG + number if is_pseudo or ignored else class_ids[index]
-            self._meanings[code] = (index, score, is_pseudo, ignored)
+        for number, (class_id, score, is_pseudo, ignored) in enumerate(zip(*columns, strict=True)):
+            code = FIRST_TAG + number if is_pseudo or ignored else class_id
+            self._meanings[code] = (class_id, score, is_pseudo, ignored)
             self._codes.append(code)
-        self._names = {code: names[index] for code, (index, *_) in self._meanings.items()}
+        self._names = {code: classes[class_id] for code, (class_id, *_) in self._meanings.items()}
 
     def target(self, size: tuple[int, int]) -> BoxTarget:
         return _target(self._boxes, torch.tensor(self._codes, dtype=torch.int64), self._names, size)

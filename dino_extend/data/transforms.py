@@ -5,7 +5,7 @@ import multiprocessing
 import random
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -127,9 +127,9 @@ def _checked(result: Any, names: dict[int, str]) -> tuple[AnyImage, BoxTarget]:
 
 
 class UserTransforms:
-    """Imports nothing until it is used. `classes` is as for LabelCodes."""
+    """Imports nothing until it is used."""
 
-    def __init__(self, entries: Sequence[Target], classes: Mapping[int, str]) -> None:
+    def __init__(self, entries: Sequence[Target], classes: Sequence[str]) -> None:
         self.entries = entries
         self.classes = classes
 

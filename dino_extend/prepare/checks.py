@@ -97,7 +97,7 @@ def check_box_sizes(aligned: Aligned, classes: Sequence[str], size: Preprocessin
 
 
 def try_transforms(entries: Sequence[Target], images: ImageSet, classes: Sequence[str], findings: Findings) -> None:
-    transforms = UserTransforms(entries, dict(enumerate(classes)))
+    transforms = UserTransforms(entries, classes)
     with findings.catching("transforms"):
         if not transforms.steps or not len(images):
             return

@@ -16,7 +16,7 @@ from tests.data.transforms.factories import album, mine, vision
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-CLASSES = {0: "BG", 1: "cat", 2: "dog"}
+CLASSES = ["BG", "cat", "dog"]
 # A ground-truth box, a pseudo-label and a crowd, each painted in a channel of its own.
 BOXES = [(10, 10, 50, 40), (70, 30, 110, 80), (130, 60, 190, 110)]
 FACTS = [(1, 1.0, False, False), (2, 0.75, True, False), (2, 1.0, False, True)]  # as in Labels, after the boxes
@@ -24,10 +24,10 @@ LABELS = Labels(torch.tensor(BOXES).float(), *map(torch.tensor, zip(*FACTS, stri
 FLOAT = vision("ToDtype", dtype={"_target_": "torch.float32"}, scale=True)
 
 
-def pipeline(*entries, classes=CLASSES):
+def pipeline(*entries):
     if "albumentations." in str(entries):
         pytest.importorskip("albumentations")
-    return UserTransforms([Target(entry) for entry in entries], classes)
+    return UserTransforms([Target(entry) for entry in entries], CLASSES)
 
 
 def run(transforms, seed=0, labels=LABELS):
@@ -108,11 +108,6 @@ def test_changing_only_boxes_and_labels_keeps_scores_and_crowds_right():
 
 def test_every_label_has_a_class_name():
     assert facts(run(pipeline(mine("keep_class", name="dog")))[1]) == FACTS[1:]
-
-
-def test_labels_are_the_models_class_ids_wherever_they_start():
-    transforms = pipeline(mine("reverse_drop_and_add", label=7), classes={7: "a", 8: "b", 9: "c"})
-    assert run(transforms)[1].class_ids.tolist() == [2, 2, 0]
 
 
 @pytest.mark.parametrize(
