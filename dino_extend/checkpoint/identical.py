@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dino_extend.checkpoint.detector import architecture_of
 from dino_extend.checkpoint.store import Checkpoint
-from dino_extend.checkpoint.surgery import add_ons_of, drop_rows, trained_part
+from dino_extend.checkpoint.surgery import add_ons_of, base_of, has_softmax, trained_part
 from dino_extend.core.classes import display_names
 from dino_extend.models.add_ons.config import AddOnConfig
 from dino_extend.spec import ModelSpec
@@ -16,10 +16,12 @@ from dino_extend.spec import ModelSpec
 def identical_classes(old: Checkpoint, new: Checkpoint, model_spec: ModelSpec | None = None) -> set[int]:
     """The ids of those whose outputs cannot differ on the same input.
 
-    Equal rows are not enough: a class that is added to the base itself changes which queries are selected.
+    Equal rows are not enough: a class that is trained in the base itself changes which queries are selected.
     """
     old, names = trained_part(old), display_names(new.metadata.classes)
-    old_base, new_base = (drop_rows(each, each.metadata.add_on_ids) for each in (old, new))
+    if new.metadata.untrained_rows and has_softmax(new):  # even a silent class takes its share of a softmax
+        return set()
+    old_base, new_base = base_of(old), base_of(new)
     if not _equal(old_base.tensors, new_base.tensors):
         return set()
     if architecture_of(old_base, model_spec) != architecture_of(new_base, model_spec):

@@ -2,11 +2,13 @@ from dataclasses import replace
 
 import pytest
 
+from dino_extend.checkpoint.detector import build_detector
 from dino_extend.checkpoint.identical import identical_classes
 from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.checkpoint.surgery import add_classes, drop_rows, with_names, with_replaced_labels
-from tests.add_ons import with_add_on
+from tests.add_ons import same_classes, with_add_on
 from tests.tao_cases import tiny_checkpoint
+from tests.training.runs import images
 
 BASE = {0, 1, 2}
 
@@ -60,3 +62,10 @@ def test_a_replaced_label_is_identical_only_while_what_replaces_it_is(old, new):
     assert identical_classes(new, replacing) == identical_classes(replacing, new) == {0, 1, 3}
     assert identical_classes(replacing, replacing) == {*BASE, 3}
     assert identical_classes(replacing, with_changed_tensor(replacing, "tower")) == {0, 1}
+
+
+def test_a_class_that_stays_untrained_changes_none(new):
+    start = add_classes(new, ["Owl"])
+    continued = with_changed_tensor(start, "tower")
+    assert identical_classes(start, continued) == BASE
+    assert same_classes(build_detector(new), build_detector(continued), images()) == ["BG", "Cat", "Dog"]

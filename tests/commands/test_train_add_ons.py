@@ -12,6 +12,7 @@ import dino_extend
 from dino_extend import DinoExtendError, inspect, load, remap, train
 from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.cli import main
+from dino_extend.evaluation.thresholds import MIN_BOXES
 from dino_extend.models.dino.detector import Dino
 from dino_extend.toy import DETECTOR, INPUT_SIDE, OLD_CLASSES
 from dino_extend.toy.scenes import write_scenes
@@ -100,7 +101,9 @@ def test_classes_that_the_spec_names_become_one_small_file_that_loses_nothing(fi
     assert kept(DETECTOR, first) == list(OLD_CLASSES)
     assert first.verdict.status == "kept" and first.comparison.old_outputs_identical
     assert min(change.after.ap50 for change in first.comparison.new) > 0.5
-    assert inspect(first.add_on).thresholds == {change.name: change.threshold for change in first.comparison.new}
+    triangle, ring = first.comparison.new
+    assert ring.after.boxes < MIN_BOXES <= triangle.after.boxes
+    assert inspect(first.add_on).thresholds == {"triangle": triangle.threshold} == {"triangle": 0.5}
 
 
 def test_the_plan_is_stored(first):
@@ -174,6 +177,12 @@ def test_more_images_train_the_add_on_on(first, data, tmp_path, capsys):
     for then, now in zip(first.comparison.new, result.comparison.new, strict=True):
         assert now.before.ap == then.after.ap and now.after.ap50 > 0.5  # more than one epoch would give from scratch
     assert_files_agree(result)
+
+
+def test_a_named_class_without_boxes_stays_untrained_and_the_old_classes_are_still_kept(first, data, tmp_path):
+    result = train(make_spec(tmp_path, first.weights, [data["day2"]], add_classes=["box"]))
+    assert open_checkpoint(result.weights).metadata.untrained_rows == (4,)
+    assert result.verdict.status == "kept" and kept(first.weights, result) == list(OLD_CLASSES)
 
 
 def test_one_class_of_an_add_on_trains_on_while_a_further_class_gets_its_own(first, data, tmp_path, capsys):
