@@ -41,6 +41,7 @@ UNBOXED_SHARE = 0.2
 SAMPLE_SIZE = 16
 _VALIDATION_SHARE = 3  # images per category, beside training sources
 _MIN_VALIDATION_SAMPLE = 6
+_GLANCE_SHARE = MIN_CONFUSED + 1  # images per new category
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def check_by_evidence(
         views[source].append(TeacherView(image, found, overlaps.numpy()))
     for source, seen in views.items():
         aligned = sources[source]
-        confused = _report_confusion(start, aligned, seen, Vocabulary.of(spec), findings)
+        confused = _report_confusion(start, aligned, seen, Vocabulary.of(spec), frozen, findings)
         if aligned.source.is_trained_on and not confused and (tallies := _unboxed(start, aligned, seen)):
             if marks_incomplete and not _states_its_coverage(aligned.source):
                 checked[source] = _as_incomplete(aligned, tallies, start.classes, findings)
@@ -135,7 +136,12 @@ def _detections_of(class_id: int, category: int, aligned: Aligned, views: Sequen
 
 
 def _report_confusion(
-    start: Start, aligned: Aligned, views: Sequence[TeacherView], vocabulary: Vocabulary, findings: Findings
+    start: Start,
+    aligned: Aligned,
+    views: Sequence[TeacherView],
+    vocabulary: Vocabulary,
+    frozen: bool,
+    findings: Findings,
 ) -> bool:
     """Returns whether an old class was taken for another."""
     annotations, confused = aligned.source.annotations, False
@@ -153,8 +159,14 @@ def _report_confusion(
             f'as class {other} ("{start.classes[other]}")'
         )
         if class_id is not None and class_id in start.new_ids:
-            entry = f"{{{quoted([start.classes[class_id]])}: {quoted([start.classes[other]])}}}"
-            advice = f"Training has to teach it the difference. If they are both, set model.class_parents: {entry}"
+            own, old = quoted([start.classes[class_id]]), quoted([start.classes[other]])
+            outcome = (
+                "The frozen base will go on doing so. "
+                f"To keep only the new label, set model.class_replaces: {{{own}: [{old}]}}"
+                if frozen
+                else "Training has to teach it the difference"
+            )
+            advice = f"{outcome}. If they are both, set model.class_parents: {{{own}: {old}}}"
             findings.note("new_class_resembles_old", f"{seen}. {advice}")
             continue
         confused = True
@@ -228,14 +240,15 @@ def _warn_of_unboxed(aligned: Aligned, tallies: dict[int, str], classes: Sequenc
 
 
 def choose_sample(sources: Sequence[Aligned], new_ids: Sequence[int], glance: bool = False) -> list[tuple[int, int]]:
-    """(source, image) indices. A `glance` skips training sources, unless they are labelled for an old class."""
+    """(source, image) indices. A `glance` takes only a few of training sources that have no old class."""
     keys = [aligned.source.key for aligned in sources]
     distinct = {number: aligned for number, aligned in enumerate(sources) if keys[number] not in keys[:number]}
     trained = {number: aligned for number, aligned in distinct.items() if aligned.source.is_trained_on}
     if not trained:
         return _in_turns(*_queues(distinct, new_ids))[:SAMPLE_SIZE]
     old, new = _queues(trained, new_ids)
-    sample = _in_turns(old, new)[:SAMPLE_SIZE] if old or not glance else []
+    new = [queue[:_GLANCE_SHARE] for queue in new] if glance and not old else new
+    sample = _in_turns(old, new)[:SAMPLE_SIZE]
     others, _ = _queues({number: aligned for number, aligned in distinct.items() if number not in trained}, new_ids)
     room = max(SAMPLE_SIZE - len(sample), _MIN_VALIDATION_SAMPLE)
     return sample + _in_turns([queue[:_VALIDATION_SHARE] for queue in others], [])[:room]

@@ -48,14 +48,21 @@ def test_a_model_that_lacks_the_kind_is_evaluated_on_its_boxes_as_every_ancestor
     assert images.box_counts().tolist() == [0, 3, 3, 0]
 
 
-def test_the_teachers_detections_suggest_the_declaration(named, children, teacher_sees):
+@pytest.mark.parametrize("mode", ["auto", "exact", "distill"])
+def test_the_teachers_detections_suggest_the_declaration(named, children, teacher_sees, mode):
     teacher_sees.update({f"p{number}.jpg": [(PERSON, CORNERS, 0.9)] for number in (1, 2, 3)})
-    distill = {"mode": "distill"}  # beside an add-on, the teacher is not run on the new classes
-    notes = found(prepare(named, children, num_classes=5, retention=distill).report, "note")
-    assert 'model.class_parents: {"Child": "Person"}' in notes["new_class_resembles_old"]
+    retention = {"mode": mode}
+    note = found(prepare(named, children, num_classes=5, retention=retention).report, "note")["new_class_resembles_old"]
+    assert 'model.class_parents: {"Child": "Person"}' in note
+    assert ('model.class_replaces: {"Child": ["Person"]}' in note) == (mode != "distill")
     assert "new_class_resembles_old" not in found(
-        prepare(named, children, retention=distill, **DECLARED).report, "note"
+        prepare(named, children, retention=retention, **DECLARED).report, "note"
     )
+
+
+def test_beside_an_add_on_the_teacher_sees_only_a_few_images_of_a_new_class(named, tmp_path, teacher_sees):
+    prepare(named, write_coco(tmp_path, coco(["Child"], one_box_each(*["Child"] * 20))), num_classes=5)
+    assert [len(run) for run in teacher_sees.runs] == [4]
 
 
 def test_replay_images_may_hold_the_kind(named, children):
