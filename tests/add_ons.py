@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from dino_extend.checkpoint.add_on_file import unused_name
+from dino_extend.checkpoint.add_on_file import save_add_on, unused_name
 from dino_extend.checkpoint.detector import architecture_of, checkpoint_of, extended_to_train
+from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.checkpoint.surgery import add_classes, add_ons_of, with_add_ons
 from dino_extend.core.classes import file_stem
 from dino_extend.core.preprocessing import Preprocessing
@@ -52,3 +53,10 @@ def same_classes(old, new, *inputs):
     """The names of the classes whose outputs are equal in every bit."""
     shared = [name for name in old.classes if name in new.classes]
     return [name for name in shared if all(map(torch.equal, *(outputs_of_class(m, name, *inputs) for m in (old, new))))]
+
+
+def write_add_on(base, name, path, bias=0.0):
+    """The file of an add-on for one class."""
+    checkpoint = with_add_on(open_checkpoint(base), name, bias=bias)
+    save_add_on(checkpoint, checkpoint.metadata.add_ons[-1].name, path)
+    return path

@@ -132,10 +132,11 @@ def validate(
     write_fixed: Annotated[
         Path | None, Option(metavar="DIR", help="Write copies of the annotations with the model's class ids.")
     ] = None,
+    add_ons: AddOns = None,
 ) -> None:
     """Check a spec, its data and its checkpoint; exit 1 on errors."""
     with redirect_stdout(sys.stderr):  # whatever a library prints stays out of the report
-        report = dino_extend.validate(spec, overrides or (), write_fixed=write_fixed)
+        report = dino_extend.validate(spec, overrides or (), write_fixed=write_fixed, add_ons=add_ons or ())
     print(json.dumps(report.to_json(), indent=2) if as_json else report)
     raise Exit(0 if report.ok else 1)
 
@@ -145,6 +146,7 @@ def preview(
     overrides: Overrides = None,
     output: OutputFile = None,
     count: Annotated[int, Option(metavar="N", min=1, help="How many samples to draw.")] = 12,
+    add_ons: AddOns = None,
 ) -> None:
     """Draw a sheet of augmented training samples with their boxes."""
-    print(dino_extend.preview(spec, overrides or (), output=output, count=count))
+    print(dino_extend.preview(spec, overrides or (), output=output, count=count, add_ons=add_ons or ()))

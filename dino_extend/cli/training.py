@@ -23,9 +23,9 @@ def train(spec: SpecPath, overrides: Overrides = None, add_ons: AddOns = None) -
     raise Exit(0 if result.ok else 1)
 
 
-def tune(spec: SpecPath, overrides: Overrides = None) -> None:
+def tune(spec: SpecPath, overrides: Overrides = None, add_ons: AddOns = None) -> None:
     """Search for the best training settings, or resume a search."""
-    result = dino_extend.tune(spec, overrides or ())
+    result = dino_extend.tune(spec, overrides or (), add_ons=add_ons or ())
     print(result)
     raise Exit(0 if result.ok else 1)
 
@@ -54,7 +54,11 @@ def view(
     checkpoint: Annotated[
         Path | None, Option(metavar="CKPT", help="The new model. By default, the one that this spec trained.")
     ] = None,
+    add_ons: Annotated[
+        list[str] | None,
+        Option("--add-on", metavar="FILE", help="An add-on for CKPT or else the starting model. Repeat for more."),
+    ] = None,
     port: Annotated[int, Option(min=1, max=65535, help="The App's port.")] = 5151,
 ) -> None:
     """Open the FiftyOne App on labels and predictions, forgotten objects first."""
-    dino_extend.view(spec, overrides or (), checkpoint=checkpoint, port=port, wait=True)
+    dino_extend.view(spec, overrides or (), checkpoint=checkpoint, add_ons=add_ons or (), port=port, wait=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from dino_extend.checkpoint.add_on_file import AddOnsSource, as_paths
 from dino_extend.core.display import notice, text_table, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write, refuse_to_overwrite
@@ -15,6 +16,7 @@ from dino_extend.core.findings import counted
 from dino_extend.core.progress import working
 from dino_extend.evaluation.drawing import Kind, draw_sheet, unpack
 from dino_extend.spec import SpecSource, load_spec
+from dino_extend.spec.overrides import with_paths
 from dino_extend.training.run_folder import data_to_look_at
 
 MAX_SAMPLES = 200
@@ -39,7 +41,12 @@ class PreviewResult:
 
 @working("Preparing the preview")
 def preview(
-    spec: SpecSource, overrides: Sequence[str] = (), *, output: str | Path | None = None, count: int = 12
+    spec: SpecSource,
+    overrides: Sequence[str] = (),
+    *,
+    output: str | Path | None = None,
+    count: int = 12,
+    add_ons: AddOnsSource = (),
 ) -> PreviewResult:
     """Draw the first samples that `train` would see, with their boxes. Pseudo-labels are dashed.
 
@@ -48,6 +55,7 @@ def preview(
         overrides: `key=value` changes to the spec. Another `train.seed` gives other samples.
         output: A PNG file. By default `<results_dir>/preview/preview.png`.
         count: How many samples to draw.
+        add_ons: Add-on files for the starting model. Replaces `train.add_ons`.
 
     Returns:
         The sheet's `.path` and `.image`, the `.images` in it, and how many `.boxes` of each kind it has.
@@ -55,7 +63,7 @@ def preview(
     """
     if not 1 <= count <= MAX_SAMPLES:
         raise DinoExtendError(f"count is {count}, but a sheet holds from 1 to {MAX_SAMPLES} samples.")
-    loaded = load_spec(spec, overrides, task="preview")
+    loaded = load_spec(spec, with_paths(overrides, "train.add_ons", as_paths(add_ons)), task="preview")
     path = Path(output).expanduser().absolute() if output else loaded.task_dir("preview") / "preview.png"
     if path.suffix.lower() != ".png":
         raise DinoExtendError(f"The sheet is a PNG image, but the output is {path}. Give a name that ends in .png.")

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from shlex import quote
 
+from dino_extend.checkpoint.add_on_file import AddOnsSource, as_paths
 from dino_extend.core.display import Displayed
 from dino_extend.core.errors import require
 from dino_extend.core.progress import working
 from dino_extend.spec import SpecSource, load_spec
+from dino_extend.spec.overrides import with_paths
 from dino_extend.tuning.records import TrialRecord, as_table, ranked, winner
 
 SHOWN_TRIALS = 10
@@ -59,7 +61,7 @@ class TuneResult(Displayed):
 
 
 @working("Tuning")
-def tune(spec: SpecSource, overrides: Sequence[str] = ()) -> TuneResult:
+def tune(spec: SpecSource, overrides: Sequence[str] = (), *, add_ons: AddOnsSource = ()) -> TuneResult:
     """Search `tune.space` for the best new-class AP that costs no old class more than `tune.max_drop` points.
 
     Writes to `<results_dir>/tune/`. A rerun resumes the study there, and several processes may share it.
@@ -67,12 +69,13 @@ def tune(spec: SpecSource, overrides: Sequence[str] = ()) -> TuneResult:
     Args:
         spec: A YAML file, a mapping with the same keys, or a loaded spec.
         overrides: `key=value` changes, as on the command line.
+        add_ons: Add-on files for the starting model. Replaces `train.add_ons`.
 
     Returns:
         The `.trials` and the `.best` of them, and the paths `.best_spec` and `.table`. If no trial finished within
         the limit, `.ok` is false and there is no best.
     """
-    loaded = load_spec(spec, overrides, task="tune")
+    loaded = load_spec(spec, with_paths(overrides, "train.add_ons", as_paths(add_ons)), task="tune")
     require("optuna")
     from dino_extend.tuning.search import BEST_SPEC, TABLE, search
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dino_extend.checkpoint.add_on_file import AddOnsSource, as_paths
 from dino_extend.checkpoint.detector import teacher_detector
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
 from dino_extend.checkpoint.surgery import with_names
@@ -29,6 +30,7 @@ from dino_extend.fiftyone_bridge.review import Split, build_dataset, forgotten_f
 from dino_extend.models import Detector
 from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.spec import DataSource, SpecSource, load_spec
+from dino_extend.spec.overrides import with_paths
 from dino_extend.spec.view_stages import is_collection, source_keys
 from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.run_folder import data_to_look_at
@@ -54,6 +56,7 @@ def view(
     overrides: Sequence[str] = (),
     *,
     checkpoint: str | Path | None = None,
+    add_ons: AddOnsSource = (),
     port: int = 5151,
     wait: bool = False,
     launch: bool = True,
@@ -67,6 +70,7 @@ def view(
         spec: A YAML file, a mapping with the same keys, or a loaded spec.
         overrides: `key=value` changes, as on the command line.
         checkpoint: The new model. By default the one that this spec trained, if it has been trained.
+        add_ons: Add-on files for `checkpoint`. Without that, they are for the starting model, as in `train`.
         port: The App's port, on 127.0.0.1.
         wait: Keep the App open until Ctrl-C, and then close it. A script needs this; a notebook does not.
         launch: False builds the dataset and the view without starting the App.
@@ -74,13 +78,14 @@ def view(
     Returns:
         FiftyOne's `.dataset`, `.view` and `.session`.
     """
-    spec = load_spec(spec, overrides, task="view")
+    for_start, for_new = ([], as_paths(add_ons)) if checkpoint else (as_paths(add_ons), [])
+    spec = load_spec(spec, with_paths(overrides, "train.add_ons", for_start), task="view")
     connect()
     if launch:
         review.free_the_port(port)  # before the models run, which takes a while
     with working("Building the dataset"):
         data = data_to_look_at(spec)
-        dataset = build_dataset(_splits(data, _new_checkpoint(data, checkpoint)), data.experiment.classes)
+        dataset = build_dataset(_splits(data, _new_checkpoint(data, checkpoint, for_new)), data.experiment.classes)
         ranked = forgotten_first(dataset)
     result = ViewResult(dataset, ranked, review.launch_app(ranked, port) if launch else None)
     if launch and wait:
@@ -89,12 +94,12 @@ def view(
     return result
 
 
-def _new_checkpoint(data: DinoDataModule, given: str | Path | None) -> Checkpoint | None:
+def _new_checkpoint(data: DinoDataModule, given: str | Path | None, add_ons: AddOnsSource) -> Checkpoint | None:
     latest, classes = tasks.trained_checkpoint(data.spec), data.experiment.classes
     if given is None and not latest.is_file():
         notice(f"Training has left no {latest}, so there is no new model to show.")
         return None
-    checkpoint = tasks.open_named(Path(given or latest), data.spec)
+    checkpoint = tasks.open_named(Path(given or latest), data.spec, add_ons)
     if None not in checkpoint.metadata.classes:
         return checkpoint
     if checkpoint.num_classes != len(classes):

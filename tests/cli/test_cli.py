@@ -68,15 +68,24 @@ def run(line):
                 keep_class=["k"],
                 merge_class={"c": ["a", "b"]},
                 fresh_classes="f,g",
-                replace_label={"n": "a,b"},
+                replace_label={"n": ["a", "b"]},
                 add_ons=["x"],
             ),
         ),
         (
             "init a.pth out --input-size 256 --fresh-classes",
-            call("init", A, OUT, output=Path("train.yaml"), classes=None, input_size="256", fresh_classes=True),
+            call(
+                "init",
+                A,
+                OUT,
+                output=Path("train.yaml"),
+                classes=None,
+                input_size="256",
+                fresh_classes=True,
+                **NO_ADD_ONS,
+            ),
         ),
-        ("validate -e s.yaml a=1 --write-fixed out", call("validate", SPEC, ["a=1"], write_fixed=OUT)),
+        ("validate -e s.yaml a=1 --write-fixed out", call("validate", SPEC, ["a=1"], write_fixed=OUT, **NO_ADD_ONS)),
         ("train a=1 -e s.yaml +b=[1,2]", call("train", SPEC, ["a=1", "+b=[1,2]"], **NO_ADD_ONS)),
         ("train --experiment_spec s.yaml", call("train", SPEC, (), **NO_ADD_ONS)),
         ("evaluate --experiment_spec_file=s.yaml", call("evaluate", SPEC, (), **NO_ADD_ONS)),
@@ -117,7 +126,12 @@ def test_a_command_is_one_call_whose_result_is_printed(api, capsys, line, expect
         "inspect a.pth",
         "remap a.pth",
         "label out",
+        "init a.pth out",
+        "validate -e s.yaml",
+        "preview -e s.yaml",
         "train -e s.yaml",
+        "tune -e s.yaml",
+        "view -e s.yaml",
         "evaluate -e s.yaml",
         "inference -e s.yaml",
         "inference a.pth dir",
@@ -131,7 +145,9 @@ def test_add_ons_are_passed_on_in_their_order(api, line):
     assert api.call_args.kwargs["add_ons"] == ["y", "x"]
 
 
-@pytest.mark.parametrize("line", ["validate -e s.yaml", "compare a.pth b.pth -e s.yaml --max-drop 1"])
+@pytest.mark.parametrize(
+    "line", ["validate -e s.yaml", "train -e s.yaml", "compare a.pth b.pth -e s.yaml --max-drop 1"]
+)
 def test_a_failed_check_prints_its_report_and_exits_1(api, capsys, line):
     api.return_value.ok = False
     assert run(line) == 1
@@ -174,7 +190,7 @@ def test_a_problem_is_one_message(api, capsys, error, status, message):
         ("inference a.pth", "a checkpoint and then images"),
         ("inference a.pth b.jpg --threshold 50", "--threshold"),
         ("remap a.pth --rename-class p", "OLD=NEW"),
-        ("remap a.pth --rename-class p=q --rename-class p=r", "two values"),
+        ("remap a.pth --rename-class p=q --rename-class p=r", "two new names"),
     ],
 )
 def test_wrong_usage_runs_nothing(api, capsys, line, message):

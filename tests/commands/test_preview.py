@@ -11,6 +11,7 @@ from dino_extend.data.images import open_image
 from dino_extend.evaluation.drawing import Kind, Mark, ShownSample, draw_sheet, unpack
 from dino_extend.retention.strategy import distill
 from dino_extend.retention.teacher import Teacher
+from tests.add_ons import write_add_on
 from tests.datasets import BAT
 from tests.training.runs import write_experiment
 
@@ -50,6 +51,12 @@ def test_the_samples_are_those_of_training(spec, asked, overrides, images_asked)
     assert torch.equal(shown.images, trained.images) and shown.targets.objects.is_pseudo.any()
     for kind in ("objects", "ignored"):
         assert all(map(torch.equal, getattr(shown.targets, kind), getattr(trained.targets, kind)))
+
+
+def test_an_add_on_is_part_of_the_starting_model(spec, tmp_path, capsys):
+    add_on = write_add_on(spec.with_name("base.pth"), BAT, tmp_path / "bat.safetensors")
+    preview(spec, ["train.retention.mode=auto"], count=1, add_ons=add_on)
+    assert f"The add-on for {BAT} trains on" in capsys.readouterr().err
 
 
 def test_estimated_thresholds_are_mentioned(spec, asked, monkeypatch, capsys):

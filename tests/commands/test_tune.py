@@ -9,6 +9,7 @@ from dino_extend import DinoExtendError, DinoModule, load_spec, train, tune
 from dino_extend.evaluation.comparison import Comparison
 from dino_extend.retention import teacher
 from dino_extend.tuning.settings import SETTINGS
+from tests.add_ons import write_add_on
 from tests.datasets import coco, one_box_each, write_coco
 from tests.training.runs import CLASSES, NO_VALIDATION, processes, validation_scores, write_experiment
 
@@ -50,6 +51,13 @@ def test_trials_leave_metrics_and_a_table_but_no_weights(searched):
         assert load_spec(folder / "experiment.yaml").train.optim.lr == trial.values[LR]
     assert scores[0] != scores[1] and f"Trial {result.best.number} is best" in str(result)
     assert [file.name for file in spec.parent.rglob("*") if file.suffix in (".pth", ".ckpt")] == ["base.pth"]
+
+
+def test_a_study_can_train_an_add_on_on_and_its_best_spec_names_it(spec, capsys):
+    add_on = write_add_on(spec.with_name("base.pth"), CLASSES[-1], spec.with_name("bat.safetensors"))
+    result = tune(spec, [*SEARCH, "tune.num_trials=1", "train.retention.mode=exact"], add_ons=add_on)
+    assert f"The add-on for {CLASSES[-1]} trains on" in capsys.readouterr().err
+    assert load_spec(result.best_spec).train.add_ons == [add_on]
 
 
 def test_the_teacher_makes_each_pass_once(searched):

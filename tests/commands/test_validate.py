@@ -4,6 +4,7 @@ import pytest
 from pycocotools.coco import COCO
 
 from dino_extend import DinoExtendError, validate
+from tests.add_ons import write_add_on
 from tests.datasets import BAT, BOX, OLD, coco, found, make_spec, one_box_each, write_coco, write_labels
 from tests.tao_cases import tiny_checkpoint
 
@@ -49,6 +50,15 @@ def test_a_spec_for_evaluation_alone(checkpoint, bats):
     report = validate({"dataset": {"test_data_sources": bats}, "evaluate": {"checkpoint": str(checkpoint)}})
     assert report.ok
     assert BAT in found(report, "note")["unknown_class"]
+
+
+def test_an_add_on_brings_its_class_to_training_and_to_evaluation(checkpoint, bats, tmp_path):
+    add_on = write_add_on(checkpoint, BAT, tmp_path / "bat.safetensors")
+    to_evaluate = {"dataset": {"test_data_sources": bats}, "evaluate": {"checkpoint": str(checkpoint)}}
+    for spec in (make_spec(checkpoint, bats), to_evaluate):
+        assert BAT not in [entry["name"] for entry in validate(spec).to_json()["classes"]]
+        report = validate(spec, add_ons=add_on)
+        assert report.ok and report.to_json()["sources"][0]["categories"][4]["row"] == 4
 
 
 def test_a_spec_with_no_data_is_not_valid():

@@ -14,6 +14,7 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.fiftyone_bridge.review import launch_app
 from dino_extend.toy import DETECTOR, INPUT_SIDE, NEW_CLASS
 from dino_extend.toy.scenes import write_scenes
+from tests.add_ons import write_add_on
 from tests.datasets import BAT, BOX, OLD, load, write_image, write_remap
 from tests.fiftyone_bridge.samples import boxes, make_dataset, read, states, verified
 from tests.tao_cases import tiny_checkpoint
@@ -72,6 +73,14 @@ def test_before_training_it_shows_the_model_labels(project, capsys):
     assert result.dataset.count_sample_tags() == {"train": 6, "val": 6}
     made = result.view.first().model_labelled.detections
     assert made and all(box.label == "square" and "model-labelled" in box.tags for box in made)
+
+
+def test_an_add_on_is_for_the_checkpoint_if_one_is_given_and_else_for_the_starting_model(project, tmp_path):
+    add_on = write_add_on(DETECTOR, NEW_CLASS, tmp_path / "new.safetensors", bias=30)
+    for checkpoint, field in [(DETECTOR, "new_model"), (None, "old_model")]:
+        shown = view(project.spec, ["train.retention.mode=exact"], checkpoint=checkpoint, add_ons=add_on, launch=False)
+        fields = filter(shown.dataset.has_sample_field, ["old_model", "new_model"])
+        assert [each for each in fields if NEW_CLASS in shown.dataset.distinct(f"{each}.detections.label")] == [field]
 
 
 def test_without_validation_the_models_run_on_the_training_images(project):
