@@ -72,6 +72,7 @@ def _claim(folder: Path) -> None:
     try:
         if folder.exists() and not (folder / MARKER).is_file() and any(folder.iterdir()):
             raise DinoExtendError(f"{folder} holds files that are not a demo's. Choose a new or empty folder with -o.")
+        folder.mkdir(parents=True, exist_ok=True)
         if (folder / "results/train").exists():
             shutil.rmtree(folder / "results/train")
     except OSError as error:
