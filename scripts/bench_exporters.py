@@ -40,6 +40,7 @@ from dino_extend.deploy.plugin import DOMAIN, PLUGIN
 from dino_extend.models import Detector
 from dino_extend.models.add_ons.config import AddOnConfig, DenseConfig
 from dino_extend.models.dino import decoder, encoder
+from dino_extend.models.tracing import fixed_grids
 from dino_extend.models.transformers.families import FAMILIES
 from dino_extend.spec import ModelSpec
 
@@ -90,7 +91,7 @@ def symbolic_take_along_dim(values: torch.Tensor, indices: torch.Tensor, dim: in
 def with_dynamo(detector: Detector, metadata: ExportMetadata, size: Size) -> onnx.ModelProto:
     example = torch.zeros(2, 3, size[1], size[0])  # it takes a batch of one for a constant
     with (
-        graph._fixed_grid(detector, example[:1]),
+        fixed_grids(detector, example[:1]),
         patch.object(encoder, "len", symbolic_length, create=True),
         patch.object(decoder, "len", symbolic_length, create=True),
         patch.object(torch.Tensor, "take_along_dim", symbolic_take_along_dim),

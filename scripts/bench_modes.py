@@ -4,8 +4,8 @@
     python scripts/bench_modes.py DATA/chess --peoplenet
 
 The folder is one of bench_retention.py's. A depth stands for exact with that `branch_depth`. The spec's epochs all run,
-but on a few images and with no validation. A whole run includes the checks, the teacher's labels, filling the cache,
-any refit and saving. --peoplenet uses PeopleNet's architecture with random weights, at a short side of 544 and
+but on a few images and with no validation. A whole run includes the checks, the teacher's labels, filling the cache
+and saving. --peoplenet uses PeopleNet's architecture with random weights, at a short side of 544 and
 batch 2, with the published model's 900 queries. Its images are labelled for the new class alone, as the check of old
 labels would weigh far more on so few images than on a real set.
 """

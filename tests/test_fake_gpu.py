@@ -94,7 +94,7 @@ def test_every_family(tmp_path, family):
 
 
 @pytest.mark.slow
-def test_a_whole_run_with_its_teacher_refit_and_validation(tmp_path, capsys):
+def test_a_whole_run_with_its_teacher_and_validation(tmp_path, capsys):
     with fake_gpu():
         gpu_features.check_run(tmp_path, "cuda", "distill", gpu_features.REHEARSAL)
     assert "Training on cuda:0 in fp16" in capsys.readouterr().err

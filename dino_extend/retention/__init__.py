@@ -1,1 +1,1 @@
-"""Against catastrophic forgetting: one strategy per mode, the teacher, pseudo-labels, weight averaging, the refit."""
+"""Against catastrophic forgetting: one strategy per mode, the teacher, pseudo-labels, and weight averaging."""

@@ -1,10 +1,15 @@
 """The verdict, the held-out replay images and the input size, through `train` on the toy detector."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
-from dino_extend import load, remap, train
+from dino_extend import evaluate, export, load, remap, train
+from dino_extend.checkpoint.add_on_file import open_extended
+from dino_extend.checkpoint.store import open_checkpoint
+from dino_extend.cli import main
 from dino_extend.evaluation.comparison import ClassChange
 from dino_extend.evaluation.predict import predict
 from dino_extend.toy import DETECTOR, INPUT_SIDE, NEW_CLASS
@@ -32,7 +37,7 @@ def files(tmp_path_factory):
 @pytest.fixture
 def make_spec(files, tmp_path):
     def make(val=False, replay=False):
-        retention = {"replay_sources": [files["replay"]] * replay, "replay_holdout": 0.9, "refit": False}
+        retention = {"replay_sources": [files["replay"]] * replay, "replay_holdout": 0.9}
         return {
             "results_dir": tmp_path,
             "dataset": {
@@ -67,6 +72,7 @@ def report_of(result, status):
 def test_exact_is_kept_with_no_validation_data(make_spec):
     result = train(make_spec(), EXACT)
     assert report_of(result, "kept")["old_outputs_identical"] and result.comparison is None
+    assert result.ok and result.learning.status == "not verified"
     assert f"Input size: short side {INPUT_SIDE}," in str(result)
     assert "Retention mode: exact." in str(result)
 
@@ -109,7 +115,49 @@ def test_a_destructive_run_is_lost_with_no_validation_data_and_again_on_a_rerun(
     result = train(make_spec(replay=True), DESTRUCTIVE)
     report = report_of(result, "lost")
     assert not report["held_out"]["new_classes"][0]["threshold_is_suggested"] and "(fallback)" in str(result)
+    assert not result.ok and result.failures[0].startswith("Old classes: lost. ")
+    assert open_checkpoint(result.weights).metadata.failures == result.failures
     assert report_of(train(make_spec(replay=True), DESTRUCTIVE), "lost") == report
+
+
+def test_a_class_that_is_not_learnt_exits_1_keeps_the_files_and_is_repeated_by_export(make_spec, tmp_path, capsys):
+    spec, folder = make_spec(), tmp_path / "train"
+    spec["dataset"]["val_data_sources"] = write_scenes(tmp_path / "val", 8, seed=2, labelled=[NEW_CLASS])
+    (tmp_path / "spec.yaml").write_text(json.dumps(spec, default=str))
+    with pytest.raises(SystemExit, match="1"):
+        main(["train", "-e", str(tmp_path / "spec.yaml"), *EXACT, "train.optim.lr=1e-9"])
+    printed = capsys.readouterr().out
+    assert printed.startswith("Old classes: kept\n") and "\nNew classes: not learnt\n" in printed
+    assert json.loads((folder / "report.json").read_bytes())["learning"]["status"] == "not learnt"
+    (failure,) = open_checkpoint(folder / "dino_model_final.pth").metadata.failures
+    assert failure.startswith("New classes: not learnt. triangle: not learnt, with ")
+    assert open_extended(DETECTOR, add_ons=folder / "triangle.safetensors").metadata.failures == (failure,)
+    pytest.importorskip("onnxruntime")
+    assert f"Training's verdict: {failure}" in " ".join(str(export(spec)).split())
+
+
+def test_a_copy_of_a_training_image_is_left_out_of_the_metrics_and_named(make_spec, files, tmp_path):
+    spec = make_spec()
+    val = spec["dataset"]["val_data_sources"] = write_scenes(tmp_path / "val", 3, seed=2, labelled=[NEW_CLASS])
+    copy = shutil.copy(Path(files["train"]["image_dir"], "0001.jpg"), Path(val["image_dir"], "0002.jpg"))
+    trained, evaluated = train(spec, EXACT), evaluate(spec)
+    for result, report in [
+        (trained, report_of(trained, "kept")),
+        (evaluated, json.loads(evaluated.results_file.read_bytes())),
+    ]:
+        assert (report["images"], report["leaked_images"]) == (2, [str(copy)])
+        assert "Left out, as copies of training images: 1 image (0002.jpg)." in str(result)
+
+
+def test_the_baseline_is_the_published_size_after_a_remap_to_another(make_spec, tmp_path):
+    spec = make_spec()
+    spec["train"]["pretrained_model_path"] = remap(DETECTOR, NEW_CLASS, input_size=48, output=tmp_path / "s.pth").output
+    spec["dataset"]["val_data_sources"] = write_scenes(tmp_path / "val", 12, seed=2)
+    result = train(spec, [*DISTILL, "train.optim.lr=1e-9", "train.optim.lr_backbone=1e-9"])
+    assert [size.short_side for size in result.input_sizes] == [INPUT_SIDE, 48]
+    published = evaluate(spec, [f"evaluate.checkpoint={DETECTOR}"])
+    assert result.comparison.means()["old_mAP_before"] == published.mAP
+    assert report_of(result, "lost")["verdict"]["advice"].startswith("The input size changed")
 
 
 def test_a_held_out_image_that_has_gone_is_left_out(make_spec, monkeypatch, tmp_path, capsys):

@@ -98,7 +98,9 @@ def test_names_stay_text(tmp_path):
 
 
 def test_the_verdict_leads_and_the_intervals_are_shown(tmp_path, image):
-    page, report = written(tmp_path, *fox_learnt_and_dog_lost(image))
+    _, classes, before, after, old_ids = fox_learnt_and_dog_lost(image)
+    images = image_set([[(1, LEFT), (2, MIDDLE), (3, RIGHT)]] * 2, 4, [image] * 2)
+    page, report = written(tmp_path, images, classes, before * 2, after * 2, old_ids)
     above, _, table = page.text.partition("Accuracy by class")
     assert above.index("Old classes: lost") < above.index("New class, AP")
     assert "-50.0 to -50.0" in table and "95% interval -25.0 to -25.0" in above
@@ -106,6 +108,32 @@ def test_the_verdict_leads_and_the_intervals_are_shown(tmp_path, image):
     assert report["per_class"][1]["change_interval_points"] == pytest.approx([-50, -50])
     assert report["old_mAP_change_interval_points"] == pytest.approx([-25, -25])
     assert report["new_mAP_interval_points"] == pytest.approx([50, 50])
+
+
+def test_the_page_says_what_was_not_learnt_and_where_a_new_class_fires(tmp_path, image):
+    images = image_set([[(3, RIGHT)]] * 5 + [[]], 4, [image] * 6)
+    images.coverage[5, 3] = Coverage.UNLABELLED
+    page, report = written(tmp_path, images, CLASSES, [found()] * 6, [found((3, LEFT, 0.9))] * 6, [1, 2])
+    above = page.text.partition("Accuracy by class")[0]
+    assert "New classes: not learnt" in above and "Fox has 1 detection in the 1 image not labelled for it" in above
+    assert report["learning"]["status"] == "not learnt"
+
+
+@pytest.mark.parametrize(
+    ("leaked", "seen", "note"),
+    [
+        ([], False, ""),
+        (["b.png", "c.png"], False, "Left out, as copies of training images: 2 images (b.png, c.png)."),
+        ([], True, "Every one of these images is also a training image, or a copy of one, so the metrics flatter."),
+    ],
+)
+def test_leaked_images_are_noted_in_the_summary_the_json_and_the_page(tmp_path, image, leaked, seen, note):
+    paths = [tmp_path / name for name in leaked]
+    comparison = replace(compare_detections(*fox_learnt_and_dog_lost(image)), leaked=paths, measures_seen=seen)
+    for text in (str(comparison), Page(write_report(comparison, tmp_path)).text):
+        assert note in text and ("training image" in text) == bool(note)
+    report = json.loads((tmp_path / "report.json").read_bytes())
+    assert (report["leaked_images"], report["measured_on_training_images"]) == (list(map(str, paths)), seen)
 
 
 def test_without_validation_images_the_page_has_the_verdict_the_sizes_and_the_held_out_images(tmp_path):

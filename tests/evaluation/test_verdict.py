@@ -36,11 +36,57 @@ def with_held_out(comparison, before, after):
     return replace(comparison, held_out=check_held_out(images, classes, before, after, OLD, {}))
 
 
-def test_a_small_loss_is_kept():
+def test_a_change_within_the_noise_is_kept():
     comparison = labelled((50, 40, 39), (40, 30, 29), (50, 36, 38))
     assert 2 <= comparison.worst_drop <= 3
     assert str(comparison).startswith("Old classes: kept\n")
     assert "The worst is kind" in str(comparison) and comparison.to_json()["verdict"]["advice"] is None
+
+
+def test_a_loss_within_the_tolerance_but_beyond_the_noise_is_a_small_loss_and_no_failure():
+    comparison = labelled((200, 160, 152), images=200)
+    assert comparison.intervals.per_class[0].high < 0 and comparison.failures == []
+    assert str(comparison).startswith("Old classes: small loss\n  kind 0: AP 80.2 to 76.2 (-4.0; 95% interval")
+    assert comparison.to_json()["verdict"]["status"] == "small loss" and "mode exact" in comparison.verdict.advice
+
+
+@pytest.mark.parametrize(("detected", "status"), [(11, "not verified"), (14, "kept")])
+def test_images_on_which_the_starting_model_hardly_works_verify_nothing(detected, status):
+    assert labelled((50, detected, detected)).verdict.status == status  # 22.8 and 28.7 AP
+
+
+def test_images_that_training_saw_verify_nothing_but_can_show_a_loss():
+    same, worse = (replace(labelled((50, 40, after)), measures_seen=True).verdict for after in (40, 10))
+    assert (same.status, same.reasons) == ("not verified", ["kind 0: training saw every validation image."])
+    assert worse.status == "lost"
+
+
+@pytest.mark.parametrize(
+    ("boxes", "sunk", "status"), [(20, 20, "lost"), (20, 7, "lost"), (20, 5, "kept"), (8, 4, "kept")]
+)
+def test_scores_that_sink_under_the_threshold_are_a_loss_though_ap_stays(boxes, sunk, status):
+    after = [found(CAT)] * (boxes - sunk) + [found((0, LEFT, 0.1))] * sunk
+    comparison = compare_detections(image_set([[(0, LEFT)]] * boxes, 1), ["Cat"], [found(CAT)] * boxes, after, [0])
+    reason = f"Cat: the scores fell, so that {boxes - sunk} objects are found at 0.5 where {boxes} were."
+    assert comparison.worst_drop == 0 and comparison.verdict.status == status
+    assert comparison.failures == [f"Old classes: lost. {reason}"] * (status == "lost")
+
+
+@pytest.mark.parametrize("count", [7, 19])
+def test_a_handful_of_the_starting_models_false_positives_never_makes_lost(count):
+    comparison = unlabelled([found(DOG)] * count, [found()] * count)
+    assert comparison.verdict.status == "not verified" and comparison.failures == []
+
+
+@pytest.mark.parametrize("empty_images", [0, 20])
+def test_boxes_in_one_image_give_no_interval_and_verify_nothing(empty_images):
+    boxes = [(10 * at, 0, 10 * at + 8, 8) for at in range(8)]
+    truth = image_set([[(0, box) for box in boxes]] + [[]] * empty_images, 1)
+    same = [found(*((0, box, 0.9) for box in boxes))] + [found()] * empty_images
+    comparison = compare_detections(truth, ["Cat"], same, same, [0])
+    report = comparison.to_json()
+    assert report["per_class"][0]["change_interval_points"] is report["old_mAP_change_interval_points"] is None
+    assert comparison.verdict.reasons == ["Cat: boxes in one image only."] and "0.0 to" not in str(comparison)
 
 
 def test_a_large_loss_is_lost_with_its_figures_and_the_fix():
@@ -71,7 +117,7 @@ def test_the_mean_of_one_class_has_the_tolerance_of_a_class():
     [
         ((10, 10, 9), "may be noise"),
         ((4, 4, 4), "fewer than 5 validation boxes"),
-        ((50, 1, 0), "a loss could not show"),
+        ((50, 1, 0), "under 25 AP on these images to begin with"),
         ((0, 0, 0), "no validation boxes"),
     ],
 )
@@ -111,11 +157,11 @@ def test_agreement_on_validation_images_can_show_a_loss_but_verifies_nothing():
 
 @pytest.mark.parametrize(
     ("before", "after", "status"),
-    [(10, 10, "kept"), (10, 9, "kept"), (10, 8, "not verified"), (10, 5, "lost"), (4, 4, "not verified"),
-     (4, 0, "not verified"), (0, 0, "not verified"), (6, 10, "not verified")],
+    [(20, 20, "kept"), (20, 18, "kept"), (20, 16, "not verified"), (20, 10, "lost"), (4, 4, "not verified"),
+     (9, 0, "not verified"), (10, 0, "lost"), (0, 0, "not verified"), (6, 10, "not verified")],
 )  # fmt: skip
 def test_held_out_images_decide_where_labels_are_lacking(before, after, status):
-    sides = ([found(CAT, DOG)] * dogs + [found(CAT)] * (10 - dogs) for dogs in (before, after))
+    sides = ([found(CAT, DOG)] * dogs + [found(CAT)] * (20 - dogs) for dogs in (before, after))
     verdict = with_held_out(unlabelled(), *sides).verdict
     assert (verdict.per_class[0].status, verdict.per_class[1].status, verdict.status) == ("kept", status, status)
     assert ("not with ground truth" in " ".join(verdict.reasons)) == (status == "kept")

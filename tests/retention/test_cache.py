@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from dino_extend import DinoDataModule, DinoModule, train
-from dino_extend.core.batch import collate
-from dino_extend.data.dataset import plain_sample
+from dino_extend.data.dataset import BatchPlan, TrainingBatches
 from dino_extend.models.dino.detector import Dino
 from dino_extend.models.protocol import LossOptions
 from dino_extend.retention.cache import FeatureCache
 from dino_extend.retention.disk_cache import Cache
+from dino_extend.spec import AugmentationSpec
 from tests.training.runs import NO_VALIDATION, changed, write_experiment
 
 EXACT = "train.retention.mode=exact"
@@ -35,7 +35,9 @@ def frozen_passes(monkeypatch):
 def test_cached_features_give_the_outputs_of_the_whole_model(tmp_path, depth, frozen_passes):
     data = DinoDataModule(write_experiment(tmp_path), [EXACT, f"train.retention.branch_depth={depth}"])
     detector, cache = DinoModule(data).detector.eval(), Cache(tmp_path / "cache")
-    batch = collate([plain_sample(data.make_supervision(), 0, data.experiment.preprocessing)])
+    recipe, experiment = AugmentationSpec(built_in=False), data.experiment
+    batches = TrainingBatches(data.make_supervision(), recipe, experiment.preprocessing, experiment.classes, 0)
+    batch = batches[BatchPlan([0], seed=0)]
     expected = detector(batch.images)
     with detector.caching(FeatureCache("model", cache, None)):
         for _ in range(2):  # computed, then read

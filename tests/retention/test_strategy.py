@@ -39,9 +39,14 @@ def test_a_new_class_starts_with_the_mean_bias_of_the_old_ones(tmp_path, mode):
     torch.testing.assert_close(learning.class_head.bias[-1], old.class_head.bias[1:4].mean())
 
 
+@pytest.mark.parametrize(("mode", "names"), [("distill", (BAT,)), ("exact", ()), ("off", ())])
+def test_distill_stores_nms_for_its_new_classes(tmp_path, mode, names):
+    assert student_module(tmp_path, mode).to_checkpoint().metadata.nms_classes == names
+
+
 def test_in_distill_all_but_the_class_heads_keep_a_share_of_their_start(tmp_path):
     module = student_module(tmp_path, "distill")
-    _, averaging = module.own_callbacks
+    (averaging,) = module.own_callbacks
     weights = {name: weight for name, weight in module.detector.named_parameters() if weight.requires_grad}
     start = {name: weight.detach().clone() for name, weight in weights.items()}
     averaging.swap_out()

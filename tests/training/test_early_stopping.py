@@ -20,12 +20,11 @@ def stopped(tmp_path_factory):
     spec = write_experiment(tmp_path_factory.mktemp("stopped"))
     score_pass = Validation.score_pass
 
-    def scripted(record, epochs_done, step):
-        return score_pass(record, epochs_done, step) | {"val_score": SCORES[epochs_done - 1]}
+    def scripted(record, epochs_done, *others):
+        return score_pass(record, epochs_done, *others) | {"val_score": SCORES[epochs_done - 1]}
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Validation, "score_pass", scripted)
-        patch.setattr("dino_extend.training.module.refit", lambda net, *_: net.head.class_head.bias.data.add_(1))
         train(spec, [*RUN, "train.num_epochs=3"])
         yield spec, train(spec, RUN)
 
@@ -58,11 +57,6 @@ def test_patience_lasts_across_a_resume_and_the_run_ends_well(stopped):
     spec, result = stopped
     assert saved_step(result.checkpoint) == 4 and statuses(spec)[-1]["status"] == "SUCCESS"
     assert [entry["epoch"] for entry in result.comparison.history] == [1, 2, 3, 4] and result.report.exists()
-
-
-@pytest.mark.slow
-def test_a_stopped_run_is_refitted(stopped):
-    assert torch.load(stopped[1].checkpoint, weights_only=True)[RUN_KEY]["before_refit"]
 
 
 @pytest.mark.slow

@@ -67,8 +67,8 @@ def test_the_average_counts_the_steps_that_the_loss_scaler_skips(spec, monkeypat
 
 def test_the_module_can_be_pickled_as_ddp_spawn_needs(spec):
     copied = pickle.loads(pickle.dumps(DinoModule(DinoDataModule(spec))))
-    refit, averaging = copied.own_callbacks
-    assert refit.refit.__self__ is copied and refit.averaging is averaging and averaging.model is copied.detector
+    (averaging,) = copied.own_callbacks
+    assert averaging.model is copied.detector
 
 
 def test_validating_alone_measures_the_starting_model(spec):

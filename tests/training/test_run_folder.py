@@ -30,8 +30,7 @@ def checkpoint_bytes(spec):
 
 @pytest.mark.parametrize("mode", ["distill", "off"])
 def test_raising_the_epochs_gives_the_weights_of_an_unbroken_run(spec, unbroken, mode):
-    # With the refit, the shorter run's final weights could remain the best. test_refit.py covers the latest ones.
-    mode = f"train.retention={{mode: {mode}, refit: false}}"
+    mode = f"train.retention.mode={mode}"
     train(spec, [mode])
     resumed, expected = train(spec, [TWO_EPOCHS, mode]), unbroken(TWO_EPOCHS, mode)
     assert not changed(resumed.checkpoint, expected.checkpoint)

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from dino_extend.retention.callbacks import RECENCY, WeightAveraging
+from dino_extend.retention.averaging import RECENCY, WeightAveraging
 
 
 def step(layer, average, value):
