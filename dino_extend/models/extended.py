@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dino_extend.core.batch import Batch, unpadded
 from dino_extend.core.boxes import iou
 from dino_extend.core.detections import FILLER_LOGIT, DetectorOutput, QuerySet, widen
+from dino_extend.core.free_sizes import input_size, size_of
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.resizing import resized
 from dino_extend.models.add_ons.config import AddOnConfig
@@ -91,7 +92,7 @@ class Extended(Student):
             each = [self._detect(config, add_on, image[None], None, {}) for image in unpadded(images, padding_mask)]
             return DetectorOutput(*map(torch.cat, zip(*each, strict=True)))
         if has_own_size:
-            images = resized(images, config.input_size.input_size(int(images.shape[3]), int(images.shape[2])))
+            images = resized(images, input_size(config.input_size, *size_of(images)))
         images = self.base.fitted(images)
         key = (str(add_on.stage), images.shape)
         known[key] = known.get(key) or self._features(add_on, images)

@@ -5,7 +5,7 @@ A head with many positives per object learns from few images in far fewer steps 
 
 from collections.abc import Sequence
 from copy import deepcopy
-from math import ceil, log
+from math import log
 from typing import NamedTuple, cast
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from dino_extend.core.batch import Batch, PaddedBoxes, Targets, unpadded
 from dino_extend.core.boxes import generalized_iou, iou
 from dino_extend.core.detections import FILLER_LOGIT, DetectorOutput
+from dino_extend.core.free_sizes import at_most, length, size_of, sizes_are_free, steps_in
 from dino_extend.models.add_ons.config import DenseConfig
 from dino_extend.models.add_ons.interface import AddOn
 from dino_extend.models.layers import evaluating, in_full_precision
@@ -67,10 +68,10 @@ class DenseAddOn(AddOn):
     def detect(self, images: Tensor, features: Sequence[Tensor], padding_mask: Tensor | None = None) -> DetectorOutput:
         """The locations that score highest."""
         dense = self._everywhere(images, features)
-        count = min(self.num_queries, int(dense.logits.shape[1]))
+        count = at_most(length(dense.logits, 1), self.num_queries)
         chosen = dense.logits.amax(-1).topk(count).indices
         logits, boxes = (part.take_along_dim(chosen[..., None], dim=1) for part in dense[:2])
-        if count == self.num_queries:
+        if not sizes_are_free() and count == self.num_queries:
             return DetectorOutput(logits, boxes)
         padding = (0, 0, 0, self.num_queries - count)  # a small image has fewer locations
         return DetectorOutput(F.pad(logits, padding, value=FILLER_LOGIT), F.pad(boxes, padding))
@@ -86,14 +87,14 @@ class DenseAddOn(AddOn):
         return dense_loss([dense[index] for index in range(len(images))], batch.targets)
 
     def _everywhere(self, images: Tensor, features: Sequence[Tensor]) -> DensePredictions:
-        height, width = int(images.shape[2]), int(images.shape[3])
+        width, height = size_of(images)
         maps = backbone_maps(self.backbone, images) if self.backbone else [one.permute(0, 3, 1, 2) for one in features]
         levels: list[Tensor] = []
         cells: list[Tensor] = []
         for lateral, source, stride in reversed(list(zip(self.laterals, _pyramid_inputs(maps), STRIDES, strict=True))):
-            grid = (ceil(height / stride), ceil(width / stride))
+            grid = (steps_in(height, stride), steps_in(width, stride))
             level = lateral(source)
-            if level.shape[2:] != grid:  # a vision transformer's maps all have one stride
+            if sizes_are_free() or level.shape[2:] != grid:  # a vision transformer's maps all have one stride
                 level = F.interpolate(level, grid, mode="bilinear")
             if levels:
                 level = level + F.interpolate(levels[-1], scale_factor=2)[..., : grid[0], : grid[1]]

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from timm.layers import DropPath
 from torch import Tensor, nn
 
+from dino_extend.core.free_sizes import at_least, size_of, sizes_are_free
 from dino_extend.models.architecture import FanConfig
 from dino_extend.models.layers import Conv, Linear, Recomputable, grid_encoding, in_slices
 from dino_extend.ops import depthwise_convolution, self_attention
@@ -165,10 +166,9 @@ class Fan(nn.Module):
         )
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        if (
-            min(images.shape[2:]) < TOKEN_SIDE
-        ):  # a very thin image would have no tokens; boxes in 0..1 survive a stretch
-            images = F.interpolate(images, [max(side, TOKEN_SIDE) for side in images.shape[2:]])
+        # A very thin image would have no tokens. Boxes in 0..1 survive a stretch.
+        if sizes_are_free() or min(images.shape[2:]) < TOKEN_SIDE:
+            images = F.interpolate(images, [at_least(side, TOKEN_SIDE) for side in size_of(images)[::-1]])
         x = images.permute(0, 2, 3, 1).contiguous()
         maps = []
         for stage in self.stages:

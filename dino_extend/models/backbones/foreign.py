@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.free_sizes import at_least, size_of, sizes_are_free, steps_in
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.models.architecture import FeatureMap, ForeignConfig, PixelChange
 from dino_extend.models.layers import Recomputable
@@ -75,7 +76,7 @@ class ForeignBackbone(Recomputable):
             self.register_buffer("shift", torch.tensor(config.pixels.shift)[:, None, None], persistent=False)
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        with ResizingByMatrices() if torch.jit.is_tracing() else nullcontext():
+        with ResizingByMatrices() if torch.jit.is_tracing() and not sizes_are_free() else nullcontext():
             outputs = named_outputs(self.body(self._renormalised(self._resized_to_fit(images))))
         return [
             outputs[found.name] if found.channels_last else outputs[found.name].permute(0, 2, 3, 1)
@@ -85,10 +86,10 @@ class ForeignBackbone(Recomputable):
     def _resized_to_fit(self, images: Tensor) -> Tensor:
         """Stretched, not padded: boxes in 0..1 survive a stretch."""
         multiple, least = self.config.size_multiple, self.config.maps[-1].stride
-        if not any(side < least or side % multiple for side in images.shape[2:]):
+        if not sizes_are_free() and not any(side < least or side % multiple for side in images.shape[2:]):
             return images
-        sides = [max(int(side), least) for side in images.shape[2:]]
-        return F.interpolate(images, [side + -side % multiple for side in sides], mode="bilinear")
+        sides = [steps_in(at_least(side, least), multiple) * multiple for side in size_of(images)[::-1]]
+        return F.interpolate(images, sides, mode="bilinear")
 
     def _renormalised(self, images: Tensor) -> Tensor:
         if self.config.pixels is None:

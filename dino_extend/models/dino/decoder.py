@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
+from dino_extend.core.free_sizes import at_most, sizes_are_free
 from dino_extend.models.architecture import Architecture
 from dino_extend.models.dino.encoder import DeformableAttention, Memory, QueryAttention, TokenGrid
 from dino_extend.models.layers import MLP, FeedForward, Recomputable, box_encoding, in_full_precision, inverse_sigmoid
@@ -110,9 +111,9 @@ class Proposals(nn.Module):
         """(B, count) indices of the tokens with the highest class logit."""
         scores = in_full_precision(self.class_head, self.features(tokens)).amax(-1)
         available = scores.shape[1]
-        if available >= count:
+        if not sizes_are_free() and available >= count:
             return scores.topk(count).indices
-        return scores.topk(available).indices.repeat(1, math.ceil(count / available))[:, :count]
+        return scores.topk(at_most(available, count)).indices[:, torch.arange(count, device=scores.device) % available]
 
 
 def token_boxes(grid: TokenGrid) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dino_extend.core.batch import unpadded
 from dino_extend.core.errors import DinoExtendError, require
+from dino_extend.core.free_sizes import nearest_multiple, size_of, sizes_are_free
 
 STRIDE = 32  # of the coarsest map of a convolutional backbone
 
@@ -66,9 +67,13 @@ def size_step(backbone_config: Any) -> int:
 
 def stretched(images: Tensor, padding_mask: Tensor | None, step: int) -> Tensor:
     """For a model that takes no padding: each image fills the batch's size, rounded to the backbone's step."""
-    size = tuple(max(1, round(int(side) / step)) * step for side in images.shape[2:])
+    size = tuple(nearest_multiple(side, step) for side in size_of(images)[::-1])
     if padding_mask is None:
-        return images if size == images.shape[2:] else F.interpolate(images, size, mode="bilinear")
+        return (
+            images
+            if not sizes_are_free() and size == images.shape[2:]
+            else F.interpolate(images, size, mode="bilinear")
+        )
     return torch.cat([F.interpolate(image[None], size, mode="bilinear") for image in unpadded(images, padding_mask)])
 
 

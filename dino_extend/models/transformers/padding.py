@@ -1,19 +1,17 @@
 """An image processor's `pad_size`. The model pads its own input, so its callers deal only in unpadded images."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dino_extend.core.batch import Targets
-from dino_extend.core.preprocessing import canvas_size
+from dino_extend.core.free_sizes import padded_size, size_of, steps_in
 
 
 def padded(images: Tensor, padding_mask: Tensor | None, pad_to: tuple[int, int], step: int) -> tuple[Tensor, Tensor]:
     """Normalised images with zeros at the bottom and right, to a multiple of `step`, and their (B, H, W) mask."""
-    height, width = int(images.shape[2]), int(images.shape[3])
-    right, bottom = (math.ceil(side / step) * step for side in canvas_size(width, height, pad_to))
+    width, height = size_of(images)
+    right, bottom = (steps_in(side, step) * step for side in padded_size(width, height, pad_to))
     margins = (0, right - width, 0, bottom - height)
     inside = torch.ones_like(images[:, 0]) if padding_mask is None else (~padding_mask).to(images.dtype)
     return F.pad(images, margins), F.pad(inside, margins) < 0.5  # TensorRT pads no booleans
