@@ -27,18 +27,25 @@ def export(
     add_ons: AddOns = None,
     output: OutputFile = None,
     images: Annotated[Path | None, Option(metavar="DIR", help="Images to check the export on.")] = None,
+    end_to_end: Annotated[
+        bool, Option("--end-to-end", help="For ONNX Runtime: take an image of any size, and give its detections.")
+    ] = False,
+    deepstream: Annotated[
+        bool | None, Option(help="Write the files for TensorRT and DeepStream; by default, for a TAO model.")
+    ] = None,
     plugin: Annotated[bool, Option("--plugin", help="Use TensorRT's deformable-attention plugin.")] = False,
     fp16: Annotated[bool, Option("--fp16", help="Compute in half precision.")] = False,
     classes: Classes = None,
 ) -> None:
-    """Write a checked ONNX file, with DeepStream's files beside it."""
+    """Write a checked ONNX file, for ONNX Runtime, TensorRT or DeepStream."""
     overrides = list(arguments or ())
     # Lightning puts an equals sign in its checkpoints' names.
     names_a_file = bool(overrides) and ("=" not in overrides[0] or Path(overrides[0]).is_file())
     checkpoint = overrides.pop(0) if names_a_file else None
     if not (checkpoint or spec):
         raise BadParameter("give a checkpoint, or -e SPEC.")
-    switches = {"plugin": plugin or None, "fp16": fp16 or None}  # a flag that is absent leaves it to the spec
+    # A flag that is absent leaves it to the spec.
+    switches = {"end_to_end": end_to_end or None, "plugin": plugin or None, "fp16": fp16 or None}
     print(
         dino_extend.export(
             spec,
@@ -48,6 +55,7 @@ def export(
             output=output,
             images=images,
             classes=classes,
+            deepstream=deepstream,
             **switches,
         )
     )

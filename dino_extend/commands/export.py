@@ -1,12 +1,14 @@
 """`dino-extend export`."""
 
+import shlex
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dino_extend.checkpoint.add_on_file import AddOnsSource, as_paths
 from dino_extend.checkpoint.detector import build_detector, contradictions
+from dino_extend.checkpoint.layouts import TAO
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource
 from dino_extend.checkpoint.stored_size import stored_size
 from dino_extend.checkpoint.surgery import with_names
@@ -17,9 +19,12 @@ from dino_extend.core.files import StatusLog, write_together
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.progress import working
 from dino_extend.deploy import tasks
-from dino_extend.deploy.checked_export import Checks, checked_graph
-from dino_extend.deploy.graph import OPSETS
-from dino_extend.deploy.metadata import BACKGROUND, TAO_SIZE, Size, choose_input_size, describe
+from dino_extend.deploy.checked_export import Checks, Export, checked_graph
+from dino_extend.deploy.end_to_end import FILTERS, program
+from dino_extend.deploy.graph import ANTIALIAS_OPSET, OPSETS
+from dino_extend.deploy.graph_nms import with_nms_in_outputs
+from dino_extend.deploy.input_size import SizeChoice
+from dino_extend.deploy.metadata import BACKGROUND, INPUT, ExportMetadata, describe, size_text
 from dino_extend.deploy.parser_library import advice_for
 from dino_extend.deploy.samples import Samples, find_samples
 from dino_extend.deploy.sidecar_files import ExportFiles, onnx_name, sidecar_texts
@@ -36,27 +41,37 @@ _FILE_TITLES = ("Model", "DeepStream's labels", "TAO's classmap", "nvinfer confi
 @dataclass(frozen=True)
 class ExportResult(Displayed):
     files: ExportFiles
-    classes: tuple[str, ...]  # the columns of `pred_logits`
-    input_size: tuple[int, int]  # width, height
+    classes: tuple[str, ...]  # the columns of `pred_logits`, or what an end-to-end file's labels index
+    input_size: tuple[int, int] | None  # the network's width and height; None if it keeps each image's shape
     checks: Checks
-    size_reason: str = ""  # why the input has that size
-    failures: tuple[str, ...] = ()  # what training's verdict found wrong with the model
+    size_reason: str  # why the input has that size
+    failures: tuple[str, ...]  # what training's verdict found wrong with the model
+    metadata: ExportMetadata = field(repr=False)
 
     @property
     def onnx_file(self) -> Path:
         return self.files.onnx
 
     def _paragraphs(self) -> list[object]:
-        width, height = self.input_size
-        table = Table(["File", "Path"], list(zip(_FILE_TITLES, astuple(self.files), strict=True)))
-        reason = f" ({self.size_reason})" if self.size_reason else ""
-        summary = f"Input: {width} x {height}{reason}\nClasses: {short_list(self.classes)}\n{self.checks}"
-        return [
-            summary,
-            table,
-            advice_for(len(self.classes)),
-            *(f"Training's verdict: {each}" for each in self.failures),
-        ]
+        size = size_text(self.input_size) if self.input_size else "its own shape"
+        size = f"an RGB image of any size, which the network sees at {size}" if self.metadata.end_to_end else size
+        summary = f"Input: {size} ({self.size_reason})\nClasses: {short_list(self.classes)}\n{self.checks}"
+        table = Table(["File", "Path"], list(zip(_FILE_TITLES, self.files.paths, strict=False)))
+        return [summary, table, self._how_to_run(), *(f"Training's verdict: {each}" for each in self.failures)]
+
+    def _how_to_run(self) -> str:
+        if self.files.nvinfer:
+            return advice_for(len(self.classes))
+        if self.metadata.end_to_end:
+            return f"To run it with ONNX Runtime alone:\n{program(self.onnx_file)}"
+        own = self.metadata.preprocessing
+        mean, std = (", ".join(f"{value:g}" for value in values) for values in (own.mean, own.std))
+        return (
+            f"To run it: dino-extend inference {shlex.quote(str(self.onnx_file))} photo.jpg\n"
+            f"In a program of your own, `{INPUT}` is RGB in 0..1, stretched to {own.size_text}, less the mean {mean} "
+            f"and divided by {std}. Scores are the sigmoid of `pred_logits`, and `pred_boxes` has centres and sizes in "
+            "0..1.\nAdd --end-to-end for a file that does all that itself, or --deepstream for NVIDIA's files."
+        )
 
 
 @working("Exporting")
@@ -68,11 +83,13 @@ def export(
     add_ons: AddOnsSource = (),
     output: str | Path | None = None,
     images: str | Path | None = None,
+    end_to_end: bool | None = None,
+    deepstream: bool | None = None,
     plugin: bool | None = None,
     fp16: bool | None = None,
     classes: ClassesSource | None = None,
 ) -> ExportResult:
-    """Write an ONNX file that is checked against PyTorch, and what TensorRT and DeepStream need beside it.
+    """Write an ONNX file that is checked against PyTorch and, for a TAO model, what DeepStream needs beside it.
 
     Args:
         spec: A YAML file, a mapping or a loaded spec. Not needed with `checkpoint`.
@@ -81,6 +98,8 @@ def export(
         add_ons: Add-on files for the checkpoint. Replaces `export.add_ons`.
         output: The ONNX file. Replaces `export.onnx_file`. With no spec, the default is beside the checkpoint.
         images: A folder of images to check on, in place of the spec's.
+        end_to_end: Replaces `export.end_to_end`: the file takes an image of any size, and gives its detections.
+        deepstream: Replaces `export.deepstream`: whether to write the files for TensorRT and DeepStream.
         plugin: Replaces `export.plugin`: use TensorRT's deformable-attention plugin.
         fp16: Replaces `export.fp16`.
         classes: The checkpoint's class names from class id 0: a file, a list, a comma list or a preset.
@@ -94,7 +113,8 @@ def export(
     """
     for module in ("onnx", "onnxruntime"):
         require(module)
-    paths, switches = {"checkpoint": checkpoint, "onnx_file": output}, {"plugin": plugin, "fp16": fp16}
+    paths = {"checkpoint": checkpoint, "onnx_file": output}
+    switches = {"end_to_end": end_to_end, "deepstream": deepstream, "plugin": plugin, "fp16": fp16}
     given = [path_override(f"export.{key}", path) for key, path in paths.items() if path is not None]
     given += [f"export.{key}={value}" for key, value in switches.items() if value is not None]
     overrides = with_paths(overrides, "export.add_ons", as_paths(add_ons))
@@ -103,12 +123,14 @@ def export(
     path = tasks.checkpoint_path(loaded, "export")
     has_folder = spec is not None or loaded.export.results_dir or "results_dir" in loaded.model_fields_set
     folder = loaded.task_dir("export") if has_folder else Path.cwd() if is_hub_id(path) else path.parent
-    files = _files(loaded.export, path, folder)
+    onnx_file = _onnx_file(loaded.export, path, folder)
     name_files = [Path(each) for each in (classes, loaded.model.classes) if isinstance(each, str | Path)]
     name_files += filter(None, [loaded.dataset.infer_data_sources.classmap])
-    tasks.protect_inputs(astuple(files), loaded, path, *(each for each in name_files if each.suffix == ".txt"))
+    inputs = [path, *loaded.export.add_ons, *(each for each in name_files if each.suffix == ".txt")]
+    tasks.protect_inputs(ExportFiles.beside(onnx_file).paths, loaded, *inputs)
     with StatusLog(folder) if has_folder else nullcontext():
         opened = tasks.open_named(path, loaded, loaded.export.add_ons, classes)
+        files = _files(loaded.export, onnx_file, opened)
         samples, opened = find_samples(loaded, opened, None if images is None else Path(images).expanduser())
         return _export(loaded, opened, samples, files)
 
@@ -123,6 +145,8 @@ def _usable(settings: ExportSpec) -> ExportSpec:
         raise DinoExtendError(
             f"export.opset_version is {settings.opset_version}. Choose one from {OPSETS[0]} to {OPSETS[-1]}."
         )
+    if settings.end_to_end:
+        return _for_end_to_end(settings)
     if settings.opset_version < OPSETS[0]:
         notice(
             f"export.opset_version {settings.opset_version} is raised to {OPSETS[0]}, the first with "
@@ -133,58 +157,95 @@ def _usable(settings: ExportSpec) -> ExportSpec:
     return settings.model_copy(update={"opset_version": max(settings.opset_version, OPSETS[0])})
 
 
-def _files(settings: ExportSpec, checkpoint: Path, folder: Path) -> ExportFiles:
+def _for_end_to_end(settings: ExportSpec) -> ExportSpec:
+    for key, is_set in (("plugin", settings.plugin), ("deepstream", settings.deepstream)):
+        if is_set:
+            raise DinoExtendError(
+                f"export.{key} (--{key}) is for TensorRT, and an end-to-end file is for ONNX Runtime. Choose one."
+            )
+    if settings.batch_size > 1:
+        notice(f"An end-to-end file takes one image at a time, so export.batch_size={settings.batch_size} is not used.")
+    return settings.model_copy(update={"opset_version": max(settings.opset_version, ANTIALIAS_OPSET), "batch_size": -1})
+
+
+def _onnx_file(settings: ExportSpec, checkpoint: Path, folder: Path) -> Path:
     path = settings.onnx_file or folder / onnx_name(checkpoint, settings)
     if path.suffix.lower() != ".onnx":
         raise DinoExtendError(f"The output {path} must be a file whose name ends in .onnx. Nothing is encrypted.")
-    files = ExportFiles.beside(path)
-    if taken := next((each for each in astuple(files) if each.is_dir()), None):
+    return path
+
+
+def _files(settings: ExportSpec, onnx_file: Path, checkpoint: Checkpoint) -> ExportFiles:
+    """An earlier export's files for DeepStream are kept in step with the model that they name."""
+    files = ExportFiles.beside(onnx_file)
+    has_earlier, is_wanted = bool(files.nvinfer and files.nvinfer.is_file()), settings.deepstream
+    if is_wanted is None:
+        is_wanted = not settings.end_to_end and (checkpoint.layout is TAO or settings.plugin or has_earlier)
+    if has_earlier and not is_wanted:
+        warn(f"{files.nvinfer} and the labels beside it describe an earlier export. Remove them.")
+    files = files if is_wanted else ExportFiles(onnx_file)
+    if taken := next(filter(Path.is_dir, files.paths), None):
         raise DinoExtendError(f"{taken} is a folder. Give the output another name.")
     return files
 
 
 def _export(spec: Spec, checkpoint: Checkpoint, samples: Samples, files: ExportFiles) -> ExportResult:
-    detector = _detector(checkpoint, spec)
+    settings, detector = spec.export, with_nms_in_outputs(_detector(checkpoint, spec, files))
     trained = tasks.preprocessing(checkpoint, spec, "export")
-    size, reason = _input_size(spec, checkpoint, trained, samples.usual_size())
-    metadata = describe(detector, replace(trained, stretch_to=size), checkpoint.fingerprint, fp16=spec.export.fp16)
-    metadata = replace(metadata, thresholds=checkpoint.metadata.thresholds)
-    if metadata.added_background:
-        notice(
-            f"Class 0 is {detector.classes[0]}, and DeepStream discards class 0. The export has a leading {BACKGROUND} "
-            "column, so its class ids are one above the checkpoint's."
+    if settings.end_to_end and trained.resample not in FILTERS:
+        raise DinoExtendError(
+            f"{checkpoint.path} resizes with Pillow's filter {trained.resample}, and ONNX has only the bilinear and "
+            "bicubic ones. Export it without --end-to-end, and resize the images in your program."
         )
-    model, checks = checked_graph(detector, metadata, size, samples, spec)
+    if not samples.paths:
+        notice("There are no images, so the export is checked on generated ones. Give real ones with --images.")
+    choice = SizeChoice(settings, trained, samples.usual_size() or checkpoint.metadata.image_size, bool(samples.paths))
+    is_fixed = not settings.end_to_end or bool(choice.keys or trained.stretch_to)
+    origin, sizes = _size_origin(spec, checkpoint, trained, choice), choice.candidates()
+    for size in sizes:
+        own = replace(trained, stretch_to=size) if is_fixed else trained
+        metadata = describe(detector, own, checkpoint.fingerprint, fp16=settings.fp16, end_to_end=settings.end_to_end)
+        metadata = replace(metadata, thresholds=checkpoint.metadata.thresholds)
+        model, checks = checked_graph(Export(detector, metadata, trained, size, samples, spec))
+        if size == sizes[-1] or choice.is_as_good(size, checks.against_predict):
+            break
+    if is_fixed:
+        choice.judge(size, checks.against_predict)
+    if metadata.added_background:
+        why = "DeepStream discards class 0" if files.nvinfer else "this form keeps class 0 for the background"
+        notice(
+            f"Class 0 is {detector.classes[0]}, and {why}. The export has a leading {BACKGROUND} column, so its class "
+            "ids are one above the checkpoint's."
+        )
     texts = sidecar_texts(files, metadata, size, spec)
     if files.engine.exists():
         warn(f"{files.engine} was built from an earlier export, and DeepStream would use it. Build it again.")
     write_together({files.onnx: model.SerializeToString()} | {path: text.encode() for path, text in texts.items()})
-    return ExportResult(files, metadata.classes, size, checks, reason, checkpoint.metadata.failures)
+    reason = origin if choice.keys or size == choice.seen else f"TAO's default, {origin}"
+    return ExportResult(files, metadata.classes, own.stretch_to, checks, reason, checkpoint.metadata.failures, metadata)
 
 
-def _input_size(spec: Spec, checkpoint: Checkpoint, trained: Preprocessing, image: Size | None) -> tuple[Size, str]:
-    """The size, and the reason for it."""
-    settings, stored = spec.export, stored_size(checkpoint)
-    size = choose_input_size(settings, trained, image)
-    if keys := [f"export.{key}" for key in ("input_width", "input_height") if getattr(settings, key)]:
-        return size, f"set by {' and '.join(keys)}"
+def _size_origin(spec: Spec, checkpoint: Checkpoint, trained: Preprocessing, choice: SizeChoice) -> str:
+    stored = stored_size(checkpoint)
+    if choice.keys:
+        return f"set by {' and '.join(choice.keys)}"
     if stored is None and not spec_sets_size(spec):
         warn(f"{checkpoint.path} stores no input size, so TAO's default is a guess. {GUESS_ADVICE}")
-        return size, "TAO's default, a guess"
+        return f"from a guess: {trained.size_text}"
     tasks.mention_size(checkpoint, spec, "export", trained)
     origin = "the checkpoint's" if stored and stored.size_text == trained.size_text else "the spec's"
-    verb = "from" if size == trained.input_size(*(image or TAO_SIZE)) else "TAO's default for"
-    return size, f"{verb} {origin} size: {trained.size_text}"
+    return f"from {origin} size: {trained.size_text}"
 
 
-def _detector(checkpoint: Checkpoint, spec: Spec) -> Detector:
+def _detector(checkpoint: Checkpoint, spec: Spec, files: ExportFiles) -> Detector:
     for contradiction in contradictions(checkpoint, spec.model):
         notice(contradiction)
     first, *others = names = checkpoint.metadata.classes
     if None in names:
         warn(f"{checkpoint.path} lacks class names, so the labels show class ids. Give the names with --classes.")
-    if first is None and checkpoint.layout.background_first:
-        notice(f"Class 0 has no name, so it is taken to be {BACKGROUND}, as in TAO. DeepStream discards that class.")
+    if first is None and checkpoint.layout.background_first and not spec.export.end_to_end:
+        discarded = " DeepStream discards that class." if files.nvinfer else ""
+        notice(f"Class 0 has no name, so it is taken to be {BACKGROUND}, as in TAO.{discarded}")
         checkpoint = with_names(checkpoint, [BACKGROUND, *others])
     detector = build_detector(checkpoint, spec.model)
     if untrained := [detector.classes[class_id] for class_id in checkpoint.metadata.untrained_rows]:

@@ -44,7 +44,9 @@ def load(
     size = tasks.own_size(opened)
     if input_size is not None:
         size = (size or opened.metadata.preprocessing or Preprocessing()).with_size(input_size)
-        if not isinstance(opened, Checkpoint) and opened.input_size not in (None, size.stretch_to):
+        if not isinstance(opened, Checkpoint) and (
+            opened.input_size not in (None, size.stretch_to) or opened.built_in_preprocessing not in (None, size)
+        ):
             raise DinoExtendError(f"{path} takes only the size that it was exported at. Leave out input_size.")
     built = build_detector(opened, named) if isinstance(opened, Checkpoint) else opened
     model = as_model(built, size, opened.metadata.thresholds)

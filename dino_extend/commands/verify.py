@@ -12,6 +12,7 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import StatusLog
 from dino_extend.core.progress import working
 from dino_extend.deploy import tasks
+from dino_extend.deploy.end_to_end import is_end_to_end
 from dino_extend.deploy.engine import EngineRuntime, build_engine, record_path, require_tensorrt
 from dino_extend.deploy.nvinfer import read_nvinfer
 from dino_extend.deploy.onnx_runtime import OnnxRuntime, read_onnx
@@ -77,6 +78,8 @@ def verify(
     tasks.protect_inputs(report_files(folder), spec, checkpoint, model, *([config.path] if config else []))
     with StatusLog(folder) as status:
         deployed = open_model(model, spec.evaluate.gpu_ids)
+        if config and deployed.built_in_preprocessing:
+            raise _not_for_tensorrt(model)
         source, images = find_images(spec, tasks.open_named(checkpoint, spec, add_ons or spec.export.add_ons))
         result = run_verification(source, deployed, images, spec, folder, config=config, tolerance=tolerance)
         total = result.diagnosis.outcomes[-1].gap.total
@@ -128,7 +131,9 @@ def gen_trt_engine(spec: SpecSource, overrides: Sequence[str] = ()) -> EngineRes
     engine_file = settings.trt_engine or folder / f"{onnx_file.stem}.engine"
     _protect_inputs(spec, onnx_file, engine_file)
     with StatusLog(folder) as status:
-        runtime = OnnxRuntime(read_onnx(onnx_file), onnx_file)
+        if is_end_to_end(graph := read_onnx(onnx_file), onnx_file):
+            raise _not_for_tensorrt(onnx_file)
+        runtime = OnnxRuntime(graph, onnx_file)
         onnx = model_on(runtime, onnx_file)
         with _with_images(spec, onnx) as spec:
             source, images = find_images(spec, _source(spec, onnx))  # bad data must not wait for the build
@@ -138,6 +143,13 @@ def gen_trt_engine(spec: SpecSource, overrides: Sequence[str] = ()) -> EngineRes
             result = EngineResult(engine_file, precision, run_verification(source, engine, images, spec, folder))
         status.write(kpi={"passed": result.ok})
     return result
+
+
+def _not_for_tensorrt(path: Path) -> DinoExtendError:
+    return DinoExtendError(
+        f"{path} is an end-to-end export, which is for ONNX Runtime. For TensorRT and DeepStream, export the model "
+        "with --deepstream in place of --end-to-end."
+    )
 
 
 def _onnx_file(spec: Spec) -> Path:

@@ -1,111 +1,161 @@
 """Builds the ONNX graph, and returns it only if its outputs match the detector's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from dino_extend.core.classes import short_list
-from dino_extend.core.detections import FILLER_LOGIT, DetectorOutput
-from dino_extend.core.display import notice, warn
+from dino_extend.core.detections import Detections
+from dino_extend.core.display import warn
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.findings import counted
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.deploy import detection_check
+from dino_extend.deploy.detection_check import RESIZING, ROUNDING, DetectionCheck, InOnnx, Limits
+from dino_extend.deploy.end_to_end import add_ends
 from dino_extend.deploy.graph import fix_batch, trace
-from dino_extend.deploy.metadata import OUTPUTS, ExportMetadata
-from dino_extend.deploy.onnx_runtime import Session
+from dino_extend.deploy.metadata import ExportMetadata, Size, size_text
 from dino_extend.deploy.parity import TOLERANCE, Parity, check_parity
 from dino_extend.deploy.plugin import runnable
 from dino_extend.deploy.precision import to_half
-from dino_extend.deploy.samples import Samples, without_labels
-from dino_extend.deploy.verification.gap import DEFAULT_TOLERANCE, measure_gap
-from dino_extend.evaluation.metrics import points
+from dino_extend.deploy.samples import Samples, generated
 from dino_extend.evaluation.predict import predict
 from dino_extend.models import Detector
+from dino_extend.models.protocol import Predictor
 from dino_extend.spec import Spec
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 CHECK_BATCH = 2  # the graph is traced at 1
-MAX_BATCHES = 4
+PARITY_IMAGES, PREDICT_IMAGES = 8, 24
+OTHER_SHAPES = ((331, 467), (613, 257), (401, 401))  # on which a graph of any size is checked too
 HALF_TOLERANCE = 0.05  # where there are no detections to judge by
-
-MIN_AGREEMENT = 0.95
-MAX_AP_LOSS = 0.01
-
-
-@dataclass(frozen=True)
-class HalfCheck:
-    images: int
-    confident: int  # detections of either model
-    agreeing: int  # those of them that the other makes too
-    torch_mAP: float | None  # None without labels
-    onnx_mAP: float | None
-    harmed: tuple[str, ...]  # classes with a large loss, which the totals can hide
-
-    @property
-    def ok(self) -> bool:
-        loss = (self.torch_mAP or 0) - (self.onnx_mAP or 0)
-        return self.agreeing >= MIN_AGREEMENT * self.confident and loss <= MAX_AP_LOSS and not self.harmed
-
-    def __str__(self) -> str:
-        parts = [f"{self.agreeing} of {self.confident} confident detections agree on {self.images} images"]
-        if self.torch_mAP is not None:
-            parts.append(f"mAP is {points(self.onnx_mAP)}, and {points(self.torch_mAP)} in PyTorch")
-        if self.harmed:
-            parts.append(f"the loss is large in {short_list(self.harmed)}")
-        return "; ".join(parts)
 
 
 @dataclass(frozen=True)
 class Checks:
     images: int  # real ones in the parity check
     parity: Parity  # in float32, before any change to FP16
-    half: HalfCheck | Parity | None  # None in FP32; a Parity where there are no detections to judge by
+    half: DetectionCheck | Parity | None  # None in FP32; a Parity where there are no detections to judge by
+    against_predict: DetectionCheck | None = None  # from image to boxes; None without real images
 
     def __str__(self) -> str:
-        images = f"{self.images or 'generated'} image{'' if self.images == 1 else 's'}"
-        text = f"Checked against PyTorch on {images}: {self.parity}."
-        return text if self.half is None else f"{text}\nIn FP16, {self.half}."
+        images = counted(self.images, "image") if self.images else "generated images"
+        others = {"In FP16": self.half, "From image to boxes, against `predict`": self.against_predict}
+        lines = [f"{title}, {check}." for title, check in others.items() if check]
+        return "\n".join([f"Checked against PyTorch on {images}: {self.parity}.", *lines])
 
 
-def checked_graph(
-    detector: Detector, metadata: ExportMetadata, size: tuple[int, int], samples: Samples, spec: Spec
-) -> tuple["ModelProto", Checks]:
-    """The graph that `spec.export` asks for, whose input has this (width, height)."""
-    settings = spec.export
-    if not samples.paths:
-        notice("There are no images, so the export is checked on generated ones. Give real ones with --images.")
-    count = min(max(len(samples.paths), 1), MAX_BATCHES * CHECK_BATCH)
-    images = samples.tensors(metadata.preprocessing, count + -count % CHECK_BATCH)
-    batches = images.split(1 if settings.batch_size == 1 else CHECK_BATCH)
-    model = trace(detector, metadata, size, settings.opset_version)
-    parity = check_parity(detector, model, batches)
-    if not parity.ok():
-        raise _mismatch(parity)
-    half: HalfCheck | Parity | None = None
+@dataclass(frozen=True)
+class Export:
+    """What goes into one graph."""
+
+    detector: Detector
+    metadata: ExportMetadata
+    trained: Preprocessing  # that of `predict`
+    size: Size  # of the input or, for a graph of any size, of the example that is traced
+    samples: Samples
+    spec: Spec
+
+    def detect(self, model: Predictor, samples: Samples, preprocessing: Preprocessing, title: str) -> list[Detections]:
+        return predict(model, samples.paths, preprocessing, count=self.spec.model.num_select, progress=title)
+
+    def in_onnx(self, model: "ModelProto") -> InOnnx:
+        return InOnnx(self.detector, model, self.metadata.added_background)
+
+
+def checked_graph(export: Export) -> tuple["ModelProto", Checks]:
+    """The graph that `spec.export` asks for. What a fixed input size costs is left for the caller to judge."""
+    settings, batches = export.spec.export, _batches(export)
+    model = trace(export.detector, export.metadata, export.size, settings.opset_version)
+    parity = _parity(export, model, batches)
+    half: DetectionCheck | Parity | None = None
     if settings.fp16:
         to_half(model)
-        half = _judged_by_detections(detector, model, metadata, samples, spec)
-        half = half or _judged_by_outputs(check_parity(detector, model, batches, HALF_TOLERANCE))
+        half = _half_by_detections(export, model)
+        half = half or _half_by_outputs(check_parity(export.detector, model, batches, HALF_TOLERANCE))
     if settings.batch_size > 0:
         fix_batch(model, settings.batch_size)
-    return model if settings.plugin else runnable(model), Checks(min(len(samples.paths), count), parity, half)
+    model = model if settings.plugin else runnable(model)
+    if settings.end_to_end:
+        add_ends(model, export.metadata, export.spec)
+    images = min(len(export.samples.paths), PARITY_IMAGES)
+    return model, Checks(images, parity, half, _against_predict(export, model))
 
 
-def _judged_by_detections(
-    detector: Detector, model: "ModelProto", metadata: ExportMetadata, samples: Samples, spec: Spec
-) -> HalfCheck | None:
-    """None if there are no confident detections to compare."""
+def _batches(export: Export) -> Sequence[Tensor]:
+    own, count = export.metadata.preprocessing, min(len(export.samples.paths), PARITY_IMAGES)
+    if own.stretch_to is None:
+        images = [*export.samples.images(own, count), *(generated(*each) for each in enumerate(OTHER_SHAPES))]
+        return [own(image)[None] for image in images]
+    tensors = export.samples.tensors(own, max(count + -count % CHECK_BATCH, CHECK_BATCH))
+    return tensors.split(1 if export.spec.export.batch_size == 1 else CHECK_BATCH)
+
+
+def _parity(export: Export, model: "ModelProto", batches: Sequence[Tensor]) -> Parity:
+    is_fixed = export.metadata.preprocessing.stretch_to is not None
+    try:
+        if (parity := check_parity(export.detector, model, batches)).ok():
+            return parity
+        problem = f"The outputs of the ONNX graph and PyTorch differ: {parity}, and the limit is {TOLERANCE:g}."
+    except DinoExtendError as error:
+        if is_fixed:
+            raise
+        problem = f"The ONNX graph, traced at {size_text(export.size)}, fails at another size. {str(error)[:300]}"
+    frozen = "the batch size" if is_fixed else "the image's size"
+    otherwise = "try other versions of torch and onnxruntime"
+    if not is_fixed:
+        otherwise = "stretch every image to one size, with export.input_width={} export.input_height={}"
+    raise DinoExtendError(
+        f"{problem} No model was written. With a backbone of your own, look for code that depends on {frozen} or on a "
+        f"tensor's values, which tracing freezes. Otherwise {otherwise.format(*export.size)}."
+    )
+
+
+def _against_predict(export: Export, model: "ModelProto") -> DetectionCheck | None:
+    own, samples = export.metadata.preprocessing, export.samples.at_most(PREDICT_IMAGES)
+    if export.metadata.end_to_end:
+        images = samples.images(own, len(samples.paths) or 1)  # a generated one still shows the resizing
+        found = detection_check.run_whole(model, images, own)
     if not samples.paths:
         return None
-    check = check_half(detector, model, metadata, samples, spec.model.num_select)
+    if not export.metadata.end_to_end:
+        found = export.detect(export.in_onnx(model), samples, own, "Running ONNX Runtime")
+    expected = export.detect(export.detector, samples, export.trained, "Running PyTorch")
+    is_resized = any(own.input_size(*size) != export.trained.input_size(*size) for size in samples.sizes())
+    check = _compared(export, samples, expected, found, RESIZING if is_resized else ROUNDING._replace(is_noisy=True))
+    if not is_resized and not check.ok:
+        raise DinoExtendError(
+            f"From image to boxes, the export differs from `predict`: {check} ({check.limits}). No model was written. "
+            "Export it in FP32, or try other versions of torch and onnxruntime."
+        )
+    return check
+
+
+def _compared(
+    export: Export, samples: Samples, expected: Sequence[Detections], found: Sequence[Detections], limits: Limits
+) -> DetectionCheck:
+    classes = export.detector.classes
+    return detection_check.compare(samples.image_set(len(classes)), classes, expected, found, limits)
+
+
+def _half_by_detections(export: Export, model: "ModelProto") -> DetectionCheck | None:
+    """None if there are no confident detections. Both see the same tensors, so any difference is the precision's."""
+    if not export.samples.paths:
+        return None
+    samples, own = export.samples, export.metadata.preprocessing
+    full = export.detect(export.detector, samples, own, "Running PyTorch")
+    check = _compared(
+        export, samples, full, export.detect(export.in_onnx(model), samples, own, "Running FP16"), ROUNDING
+    )
     if not check.ok:
-        limits = f"{MIN_AGREEMENT:.0%} must agree, and mAP may fall by {100 * MAX_AP_LOSS:g} point"
-        raise _half_mismatch(f"{check} ({limits})")
+        raise _half_mismatch(f"{check} ({check.limits})")
     return check if check.confident else None
 
 
-def _judged_by_outputs(parity: Parity) -> Parity:
+def _half_by_outputs(parity: Parity) -> Parity:
     if not parity.ok(HALF_TOLERANCE):
         raise _half_mismatch(f"{parity}, and the limit is {HALF_TOLERANCE:g}")
     warn(
@@ -115,45 +165,5 @@ def _judged_by_outputs(parity: Parity) -> Parity:
     return parity
 
 
-def _mismatch(parity: Parity) -> DinoExtendError:
-    return DinoExtendError(
-        f"The outputs of the ONNX graph and PyTorch differ: {parity}, and the limit is {TOLERANCE:g}. "
-        "No model was written. With a backbone of your own, look for code that depends on the batch size or on a "
-        "tensor's values, which tracing freezes. Otherwise try other versions of torch and onnxruntime."
-    )
-
-
 def _half_mismatch(problem: str) -> DinoExtendError:
     return DinoExtendError(f"FP16 changes this model's outputs: {problem}. No model was written. Export it in FP32.")
-
-
-def check_half(
-    detector: Detector, model: "ModelProto", metadata: ExportMetadata, samples: Samples, count: int
-) -> HalfCheck:
-    """Both see the same tensors, so any difference is the precision's. `count` detections per image are kept."""
-    in_onnx = _InOnnx(detector, Session(model), metadata.added_background)
-    full, half = (
-        predict(each, samples.paths, metadata.preprocessing, count=count, progress=title)  # type: ignore[arg-type]
-        for each, title in ((detector, "Running PyTorch"), (in_onnx, "Running FP16"))
-    )
-    images = samples.labelled or without_labels(samples.paths, len(detector.classes))
-    gap = measure_gap(images, detector.classes, full, half, rough=True)
-    there, back = gap.total, measure_gap(images, detector.classes, half, full, rough=True).total
-    harmed = tuple(entry.name for entry in gap.per_class if not entry.within(DEFAULT_TOLERANCE))
-    confident, agreeing = there.compared + back.compared, there.agreeing + back.agreeing
-    return HalfCheck(len(images), confident, agreeing, there.expected_ap, there.found_ap, harmed)
-
-
-class _InOnnx(nn.Module):
-    """The detector, with the graph doing its forward pass."""
-
-    def __init__(self, detector: Detector, session: Session, added_background: bool) -> None:
-        super().__init__()
-        self.detector, self.session, self.first_column = detector, session, int(added_background)
-        self.select = detector.select
-
-    def forward(self, images: Tensor) -> DetectorOutput:
-        outputs = self.session(images)
-        logits, boxes = (outputs[name] for name in OUTPUTS)
-        # After an overflow there are NaNs, which count as no detection.
-        return DetectorOutput(logits[..., self.first_column :].nan_to_num(FILLER_LOGIT), boxes.nan_to_num())

@@ -2,8 +2,9 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from torch.onnx import register_custom_op_symbolic, symbolic_helper, unregister_
 
 from dino_extend.core.detections import FILLER_LOGIT
 from dino_extend.core.errors import DinoExtendError, require
+from dino_extend.deploy.any_size import any_size
 from dino_extend.deploy.metadata import INPUT, OUTPUTS, ExportMetadata
 from dino_extend.deploy.plugin import DOMAIN, PLUGIN
 from dino_extend.models import Detector
@@ -23,6 +25,9 @@ if TYPE_CHECKING:
 
 BATCH = "batch"
 OPSETS = range(17, 21)  # from the first with LayerNormalization to the last that the tracing exporter writes
+ANTIALIAS_OPSET = 18
+
+Axes = dict[int, str]  # the names of those whose length is free
 
 
 class _Exported(nn.Module):
@@ -41,23 +46,16 @@ class _Exported(nn.Module):
 
 
 def trace(detector: Detector, metadata: ExportMetadata, size: tuple[int, int], opset: int = OPSETS[0]) -> "ModelProto":
-    """The plugin form for inputs of this (width, height), traced at a batch of one and open to any batch."""
-    onnx, file = require("onnx"), io.BytesIO()
-    example = torch.zeros(1, 3, size[1], size[0])
-    with _explained(size), torch.no_grad(), fixed_grids(detector, example), translations(opset):
-        # Deprecated, but the dynamo exporter cannot write our graphs in opset 17. So the export extra bounds torch.
-        torch.onnx.export(
-            _Exported(detector, metadata.added_background).eval(),
-            (example,),
-            file,  # type: ignore[arg-type]
-            input_names=[INPUT],
-            output_names=list(OUTPUTS),
-            dynamic_axes={name: {0: BATCH} for name in (INPUT, *OUTPUTS)},
-            opset_version=opset,
-            custom_opsets={DOMAIN: opset},  # as in TAO's files
-            dynamo=False,
-        )
-    model = onnx.load_from_string(file.getvalue())
+    """Traced at a batch of one of this (width, height), and open to any batch.
+
+    If the metadata's preprocessing stretches, this is the plugin form. If not, the graph takes any size.
+    """
+    onnx, example = require("onnx"), torch.zeros(1, 3, size[1], size[0])
+    is_fixed = metadata.preprocessing.stretch_to is not None
+    axes = {0: BATCH} if is_fixed else {0: BATCH, 2: "input_height", 3: "input_width"}
+    module = _Exported(detector, metadata.added_background)
+    with _explained(size), torch.no_grad(), fixed_grids(detector, example) if is_fixed else any_size():
+        model = to_onnx(module, {INPUT: (example, axes)}, {name: {0: BATCH} for name in OUTPUTS}, opset)
     queries = sum(each.size for each in metadata.query_sets)
     for output, width in zip(model.graph.output, (len(metadata.classes), 4), strict=True):
         output.CopyFrom(
@@ -65,6 +63,30 @@ def trace(detector: Detector, metadata: ExportMetadata, size: tuple[int, int], o
         )
     del model.graph.value_info[:]  # the exporter's guesses around the plugin node, which later edits would outdate
     onnx.helper.set_model_props(model, metadata.to_properties())
+    return model
+
+
+def to_onnx(
+    module: nn.Module, inputs: Mapping[str, tuple[Tensor, Axes]], outputs: Mapping[str, Axes], opset: int
+) -> "ModelProto":
+    """Each input has its example."""
+    file = io.BytesIO()
+    with warnings.catch_warnings(), translations(opset):
+        warnings.simplefilter("ignore")  # the tracer warns about every shape; the parity check covers those
+        # Deprecated, but the dynamo exporter cannot write our graphs in opset 17. So the export extra bounds torch.
+        torch.onnx.export(
+            module.eval(),
+            tuple(example for example, _ in inputs.values()),
+            file,  # type: ignore[arg-type]
+            input_names=list(inputs),
+            output_names=list(outputs),
+            dynamic_axes={name: axes for name, (_, axes) in inputs.items()} | dict(outputs),
+            opset_version=opset,
+            dynamo=False,
+        )
+    model = require("onnx").load_from_string(file.getvalue())
+    for entry in model.opset_import:
+        entry.version = opset  # the plugin's too, as in TAO's files
     return model
 
 
@@ -76,9 +98,7 @@ def fix_batch(model: "ModelProto", size: int) -> None:
 @contextmanager
 def _explained(size: tuple[int, int]) -> Iterator[None]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the tracer warns about every shape; the parity check covers those
-            yield
+        yield
     except Exception as error:  # a backbone from elsewhere may raise anything when it is traced
         cause = str(error).strip().partition("\n")[0][:300]
         raise DinoExtendError(
@@ -93,7 +113,10 @@ def translations(opset: int) -> Iterator[None]:
     ours: dict[str, Any] = {
         "dino_extend::deformable_attention": _deformable_attention,
         "aten::take_along_dim": _take_along_dim,
+        "aten::sort": _sort,
     }
+    if opset >= ANTIALIAS_OPSET:
+        ours |= {f"aten::_upsample_bi{mode}2d_aa": partial(_antialiased, mode=mode) for mode in ("linear", "cubic")}
     for name, translation in ours.items():
         register_custom_op_symbolic(name, translation, opset)
     try:
@@ -132,6 +155,23 @@ def _take_along_dim(g: Any, values: Value, indices: Value, axis: int) -> Value:
         return g.op("Expand", tensor, g.op("Where", _constant(g, is_axis), _constant(g, [1]), g.op("Shape", other)))
 
     return g.op("GatherElements", expanded(values, indices), expanded(indices, values), axis_i=axis)
+
+
+def _sort(g: Any, values: Value, *options: Value) -> tuple[Value, Value]:
+    """PyTorch's translation lacks the overload with `stable`, which TopK always is."""
+    axis, descending = (symbolic_helper._parse_arg(option, "i") for option in options[-2:])
+    count = g.op("Gather", g.op("Shape", values), _constant(g, [axis]))
+    return g.op("TopK", values, count, axis_i=axis, largest_i=descending, outputs=2)
+
+
+def _antialiased(g: Any, images: Value, size: Value, align_corners: Value, *_: Value, mode: str) -> Value:
+    """Resize, with Pillow's filters and its handling of the edges."""
+    if symbolic_helper._parse_arg(align_corners, "b") or symbolic_helper._is_none(size):
+        raise NotImplementedError("an antialiased resize needs a size, and align_corners=False")
+    sizes = g.op("Concat", g.op("Shape", images, end_i=2), size, axis_i=0)
+    unused = symbolic_helper._optional_input_placeholder_tensor(g)
+    filters = {"mode_s": mode, "antialias_i": 1, "exclude_outside_i": 1, "cubic_coeff_a_f": -0.5}
+    return g.op("Resize", images, unused, unused, sizes, **filters)
 
 
 def _constant(g: Any, values: torch.Tensor | list[int]) -> Value:

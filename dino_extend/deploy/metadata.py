@@ -1,7 +1,6 @@
-"""An exported model's inputs and outputs, its metadata, and the choice of its input size."""
+"""An exported model's inputs and outputs, and its metadata."""
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,10 +11,8 @@ from torch import Tensor
 
 from dino_extend.core.classes import is_background, short_list
 from dino_extend.core.detections import QuerySet
-from dino_extend.core.display import notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
-from dino_extend.spec.tasks import ExportSpec
 
 if TYPE_CHECKING:
     from dino_extend.models import Detector
@@ -28,12 +25,10 @@ Shape = tuple[int | None, ...]  # None where the size is free
 Precision = Literal["FP32", "FP16", "INT8"]
 
 METADATA_KEY = "dino_extend"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of the end-to-end form. The other is written as version 1, which older releases open
 BACKGROUND = "BG"
 
 TAO_SIZE = (960, 544)
-FAR_SCALE = 1.5  # TAO's default short side, 800, is just within this of 544
-OTHER_SHAPE = 1.05
 
 
 class Runtime(Protocol):
@@ -70,27 +65,32 @@ def check_interface(path: Path, inputs: Mapping[str, Shape], outputs: Sequence[s
 @dataclass(frozen=True)
 class ExportMetadata:
     classes: tuple[str, ...]  # one for each column
-    preprocessing: Preprocessing  # `stretch_to` is the input's size; the two sides are those of training
+    preprocessing: Preprocessing  # `stretch_to` is the input's size, if fixed; the two sides are those of training
     added_background: bool  # column 0 is ours, so column i is the checkpoint's class i - 1
     query_sets: tuple[QuerySet, ...]  # in order; several in exact mode. No set predicts an added background
     fingerprint: str  # of the checkpoint's weights
     fp16: bool = False
     thresholds: dict[str, float] = field(default_factory=dict)  # by class name, as the checkpoint stores them
+    end_to_end: bool = False  # the graph takes an image and gives detections; the rest describes the network inside
 
     def to_properties(self) -> dict[str, str]:
         """For ONNX's `metadata_props`."""
-        stored = {"format_version": FORMAT_VERSION, **_ADAPTER.dump_python(self, mode="json")}
+        version, later = (FORMAT_VERSION, None) if self.end_to_end else (1, {"end_to_end"})
+        stored = {"format_version": version, **_ADAPTER.dump_python(self, mode="json", exclude=later)}
         return {METADATA_KEY: json.dumps(stored, ensure_ascii=False)}
 
 
 _ADAPTER = TypeAdapter(ExportMetadata)
 
 
-def describe(detector: "Detector", preprocessing: Preprocessing, fingerprint: str, *, fp16: bool) -> ExportMetadata:
+def describe(
+    detector: "Detector", preprocessing: Preprocessing, fingerprint: str, *, fp16: bool, end_to_end: bool = False
+) -> ExportMetadata:
     """The metadata of `detector`'s export. DeepStream discards class 0, so a real class must not be there."""
-    shift = 0 if is_background(detector.classes[0]) else 1
+    shift = 0 if end_to_end or is_background(detector.classes[0]) else 1
     classes = (*[BACKGROUND] * shift, *detector.classes)
-    return ExportMetadata(classes, preprocessing, bool(shift), query_sets_of(detector, shift), fingerprint, fp16)
+    sets = query_sets_of(detector, shift)
+    return ExportMetadata(classes, preprocessing, bool(shift), sets, fingerprint, fp16, end_to_end=end_to_end)
 
 
 def query_sets_of(detector: "Detector", shift: int = 0) -> tuple[QuerySet, ...]:
@@ -119,33 +119,3 @@ def read_metadata(properties: Mapping[str, str], source: object = "The ONNX file
 
 def _damaged(source: object) -> DinoExtendError:
     return DinoExtendError(f"{source} has a damaged {METADATA_KEY!r} entry in its metadata: export it again.")
-
-
-def choose_input_size(settings: ExportSpec, trained: Preprocessing, image: Size | None) -> Size:
-    """The spec's size, else the trained one, or TAO's for a model trained at TAO's. `image` is the data's size."""
-    seen = trained.input_size(*(image or TAO_SIZE))
-    as_in_tao = not trained.stretch_to and trained.short_side == Preprocessing.short_side
-    default = TAO_SIZE if as_in_tao and _ratio(min(seen), min(TAO_SIZE)) <= FAR_SCALE else seen
-    size = (settings.input_width or default[0], settings.input_height or default[1])
-    if size == seen != TAO_SIZE and not (settings.input_width and settings.input_height):
-        images = f"{size_text(image)} images" if image else "16:9 images (give some if yours differ)"
-        notice(
-            f"The input is {size_text(size)}, not TAO's {size_text(TAO_SIZE)}: the model sees {images} at that size."
-        )
-    elif size != seen and (image or not as_in_tao):
-        _mention_difference(size, seen, "these images" if image else "16:9 images")
-    return size
-
-
-def _mention_difference(size: Size, seen: Size, images: str) -> None:
-    is_far = _ratio(math.prod(size), math.prod(seen)) > FAR_SCALE**4
-    is_distorted = _ratio(size[0] / size[1], seen[0] / seen[1]) > OTHER_SHAPE
-    (warn if is_far else notice)(
-        f"The input is {size_text(size)}, but the checkpoint sees {images} at {size_text(seen)}"
-        f"{', unstretched' if is_distorted else ''}. `dino-extend verify` measures what that costs. "
-        f"To match, add export.input_width={seen[0]} export.input_height={seen[1]}."
-    )
-
-
-def _ratio(first: float, second: float) -> float:
-    return max(first / second, second / first)

@@ -1,6 +1,6 @@
 """Reads an ONNX file, ours or TAO's, and runs it on the CPU."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto, ValueInfoProto
 
 _ONLY_FATAL = 4  # errors are raised, and need not be logged too
+_INPUT_TYPES = {"tensor(float16)": torch.half, "tensor(uint8)": torch.uint8}
 
 
 class Ranking(NamedTuple):
@@ -30,15 +31,16 @@ class Ranking(NamedTuple):
 class Session:
     """Takes plugin nodes, half precision, and batches of any size even where the graph's is fixed."""
 
-    def __init__(self, model: "ModelProto") -> None:
+    def __init__(self, model: "ModelProto", also: Sequence[str] = ()) -> None:
+        """`also` names inner tensors to give among the outputs."""
         onnxruntime = require("onnxruntime")
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         options.log_severity_level = _ONLY_FATAL
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # PyTorch needs the cores in turn
-        self._outputs = [output.name for output in model.graph.output]
+        self._outputs = [*(output.name for output in model.graph.output), *also]
         self._rankings = [(node.input[0], node.output[1]) for node in model.graph.node if node.op_type == "TopK"]
-        with _exposed(model, [name for names in self._rankings for name in names]):
+        with _exposed(model, [*also, *(name for names in self._rankings for name in names)]):
             serialised = with_explicit_rounding(runnable(model)).SerializeToString()
         with _explained():
             self._session = onnxruntime.InferenceSession(serialised, options, providers=["CPUExecutionProvider"])
@@ -62,7 +64,7 @@ class Session:
         return {name: torch.cat([part[name] for part in parts])[: len(images)] for name in parts[0]}
 
     def _run(self, images: Tensor) -> dict[str, Tensor]:
-        dtype = torch.half if self._input.type == "tensor(float16)" else torch.float
+        dtype = _INPUT_TYPES.get(self._input.type, torch.float)
         with _explained():
             arrays = self._session.run(None, {self._input.name: images.to("cpu", dtype).contiguous().numpy()})
         names = (output.name for output in self._session.get_outputs())

@@ -12,6 +12,8 @@ from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.core.classes import display_names
 from dino_extend.core.detections import DetectorOutput, QuerySet, select_top
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.deploy.end_to_end import is_end_to_end, network_of
 from dino_extend.deploy.engine import EngineRuntime
 from dino_extend.deploy.metadata import OUTPUTS, ExportMetadata, Runtime, read_metadata
 from dino_extend.deploy.onnx_runtime import OnnxRuntime, read_onnx
@@ -37,6 +39,11 @@ class DeployedModel:
         """(width, height), or None if it takes any."""
         height, width = self.runtime.input_shape[2:]
         return (width, height) if width and height else None
+
+    @property
+    def built_in_preprocessing(self) -> Preprocessing | None:
+        """That of an end-to-end file, which no setting can change."""
+        return self.exported.preprocessing if self.exported and self.exported.end_to_end else None
 
     @property
     def batch_size(self) -> int:
@@ -72,7 +79,10 @@ def open_model(path: str | Path, gpu_ids: Sequence[int] = ()) -> DeployedModel:
         raise DinoExtendError(f"{path} is a checkpoint, where an ONNX file or an engine belongs. Export it first.")
     if suffix == ".etlt":
         raise DinoExtendError(f"{path} is encrypted. Export it from TAO again, to a name that ends in .onnx.")
-    return model_on(OnnxRuntime(read_onnx(path), path) if suffix == ".onnx" else EngineRuntime(path, gpu_ids), path)
+    if suffix != ".onnx":
+        return model_on(EngineRuntime(path, gpu_ids), path)
+    model = read_onnx(path)
+    return model_on(OnnxRuntime(network_of(model, path) if is_end_to_end(model, path) else model, path), path)
 
 
 def model_on(runtime: Runtime, path: Path) -> DeployedModel:

@@ -1,7 +1,6 @@
 """The images that an export is checked on."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,15 +28,27 @@ class Samples:
     labelled: ImageSet | None = None  # the same images
 
     def usual_size(self) -> tuple[int, int] | None:
-        """The commonest (width, height)."""
-        sizes = Counter(probe_image(path)[0] for path in self.paths)
-        return sizes.most_common(1)[0][0] if sizes else None
+        """The (width, height) of the image with the median aspect ratio."""
+        return self.image_set(0).typical_size() if self.paths else None
+
+    def sizes(self) -> set[tuple[int, int]]:
+        return {probe_image(path)[0] for path in self.paths}
+
+    def image_set(self, classes: int) -> ImageSet:
+        return self.labelled or without_labels(self.paths, classes)
+
+    def at_most(self, count: int) -> "Samples":
+        chosen = spread(len(self.paths), count)
+        return Samples([self.paths[index] for index in chosen], self.labelled and self.labelled.select(chosen))
+
+    def images(self, preprocessing: Preprocessing, count: int) -> Iterator[Image.Image]:
+        """Generated images make up the number."""
+        yield from (open_image(path, preprocessing.deep_pixels) for path in self.at_most(count).paths)
+        yield from map(generated, range(len(self.paths), count))
 
     def tensors(self, preprocessing: Preprocessing, count: int) -> Tensor:
-        """(count, 3, H, W). Generated images make up the number."""
-        images = [open_image(self.paths[index], preprocessing.deep_pixels) for index in spread(len(self.paths), count)]
-        images += [_generated(seed) for seed in range(len(images), count)]
-        return torch.stack([preprocessing(image) for image in images])
+        """(count, 3, H, W)."""
+        return torch.stack([preprocessing(image) for image in self.images(preprocessing, count)])
 
 
 def find_samples(spec: Spec, checkpoint: Checkpoint, given: Path | None) -> tuple[Samples, Checkpoint]:
@@ -83,6 +94,6 @@ def spread(total: int, limit: int) -> list[int]:
     return [index * total // count for index in range(count)]
 
 
-def _generated(seed: int) -> Image.Image:
+def generated(seed: int, size: tuple[int, int] = (768, 512)) -> Image.Image:
     patches = np.random.default_rng(seed).integers(0, 256, (*_PATCHES[::-1], 3), dtype=np.uint8)
-    return Image.fromarray(patches.repeat(64, axis=0).repeat(64, axis=1))
+    return Image.fromarray(patches).resize(size, Image.Resampling.NEAREST)

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from statistics import fmean
 
@@ -12,7 +12,7 @@ from dino_extend.deploy import parser_library
 from dino_extend.deploy.engine import workspace_size
 from dino_extend.deploy.metadata import INPUT, ExportMetadata
 from dino_extend.spec import Spec
-from dino_extend.spec.tasks import ExportSpec
+from dino_extend.spec.tasks import ExportSpec, InferenceSpec
 
 NO_WORKSPACE_LIMIT = 2**20  # in MiB, since to nvinfer 0 means its default
 
@@ -22,15 +22,19 @@ class ExportFiles:
     """Named after the model, so that exports can share a folder, and the checkpoint's labels.txt is safe."""
 
     onnx: Path
-    labels: Path
-    classmap: Path
-    nvinfer: Path
-    trtexec: Path
+    labels: Path | None = None  # this and the rest are for DeepStream, and are all None or all set
+    classmap: Path | None = None
+    nvinfer: Path | None = None
+    trtexec: Path | None = None
 
     @staticmethod
     def beside(onnx: Path) -> "ExportFiles":
         endings = ("labels.txt", "classmap.txt", "nvinfer.txt", "trtexec.sh")
         return ExportFiles(onnx, *(onnx.with_name(f"{onnx.stem}.{ending}") for ending in endings))
+
+    @property
+    def paths(self) -> list[Path]:
+        return list(filter(None, astuple(self)))
 
     @property
     def engine(self) -> Path:
@@ -40,18 +44,21 @@ class ExportFiles:
 
 def onnx_name(checkpoint: Path, settings: ExportSpec) -> str:
     """The default. It differs for each form, so that one does not replace another."""
-    return f"{checkpoint.stem}{'_plugin' * settings.plugin}{'_fp16' * settings.fp16}.onnx"
+    forms = [f"_{form}" for form in ("end_to_end", "plugin", "fp16") if getattr(settings, form)]
+    return f"{checkpoint.stem}{''.join(forms)}.onnx"
 
 
 def sidecar_texts(files: ExportFiles, metadata: ExportMetadata, size: tuple[int, int], spec: Spec) -> dict[Path, str]:
     """The contents of all files but the ONNX one. `size` is the input's width and height."""
-    lines = {
-        files.labels: _deepstream_labels(metadata.classes),
-        files.classmap: list(metadata.classes[1:]),
-        files.nvinfer: _nvinfer(files, metadata, size, spec),
-        files.trtexec: _trtexec(files, metadata, size, spec),
-    }
-    return {path: "".join(f"{line}\n" for line in text) for path, text in lines.items()}
+    if files.labels is None:
+        return {}
+    texts = (
+        _deepstream_labels(metadata.classes),
+        metadata.classes[1:],
+        _nvinfer(files, files.labels, metadata, size, spec),
+        _trtexec(files, metadata, size, spec),
+    )
+    return {path: "".join(f"{line}\n" for line in text) for path, text in zip(files.paths[1:], texts, strict=True)}
 
 
 def _deepstream_labels(classes: tuple[str, ...]) -> list[str]:
@@ -60,7 +67,9 @@ def _deepstream_labels(classes: tuple[str, ...]) -> list[str]:
     return [name.replace(";", ",") for name in classes]
 
 
-def _nvinfer(files: ExportFiles, metadata: ExportMetadata, size: tuple[int, int], spec: Spec) -> list[str]:
+def _nvinfer(
+    files: ExportFiles, labels: Path, metadata: ExportMetadata, size: tuple[int, int], spec: Spec
+) -> list[str]:
     _, batch, largest_batch = _batch_sizes(spec)
     workspace = workspace_size(spec.gen_trt_engine.tensorrt, (largest_batch, size[1], size[0]))
     return [
@@ -69,7 +78,7 @@ def _nvinfer(files: ExportFiles, metadata: ExportMetadata, size: tuple[int, int]
         "gie-unique-id=1",
         f"onnx-file={_key_file_text(files.onnx.name)}",
         f"model-engine-file={_key_file_text(files.engine.name)}",
-        f"labelfile-path={_key_file_text(files.labels.name)}",
+        f"labelfile-path={_key_file_text(labels.name)}",
         f"batch-size={batch}",
         "# For an engine that nvinfer builds, if it finds none for that batch. The workspace must grow with the batch.",
         f"workspace-size={workspace or NO_WORKSPACE_LIMIT}",
@@ -87,13 +96,26 @@ def _nvinfer(files: ExportFiles, metadata: ExportMetadata, size: tuple[int, int]
         f"parse-bbox-func-name={parser_library.FUNCTION}",
         *(f"# {line}" for line in parser_library.advice_for(len(metadata.classes)).splitlines()),
         f"custom-lib-path={parser_library.TAO_LIBRARY_PATH}",
-        "# No clustering: DINO needs no NMS.",
+        "# No clustering: the graph has already applied NMS to the classes that need it.",
         "cluster-mode=4",
         "",
         "[class-attrs-all]",
         f"pre-cluster-threshold={spec.inference.conf_threshold:g}",
         f"topk={parser_library.MAX_DETECTIONS}",
+        *_class_thresholds(metadata, spec.inference),
     ]
+
+
+def _class_thresholds(metadata: ExportMetadata, settings: InferenceSpec) -> list[str]:
+    """A class's group takes its other keys from class-attrs-all."""
+    if "suggested_thresholds" in settings.model_fields_set and not settings.suggested_thresholds:
+        return []
+    stored = ((column, name) for column, name in enumerate(metadata.classes) if name in metadata.thresholds)
+    groups = (
+        ("", f"# {name!r}", f"[class-attrs-{column}]", f"pre-cluster-threshold={metadata.thresholds[name]:g}")
+        for column, name in stored
+    )
+    return [line for group in groups for line in group]
 
 
 def _precision(fp16: bool) -> list[str]:

@@ -116,6 +116,10 @@ def renamed(opened: Opened, names: Sequence[str | None]) -> Opened:
 
 def preprocessing(opened: Opened, spec: Spec, task: str, fallback: Preprocessing | None = None) -> Preprocessing:
     """`fallback` is for a file that stores none. A deployed model's fixed input size overrides the spec's."""
+    if isinstance(opened, DeployedModel) and (built_in := opened.built_in_preprocessing):
+        if getattr(spec, task).input_width:
+            notice(f"{opened.path} resizes images itself, so {task}.input_width and input_height are not used.")
+        return built_in
     stored = opened.metadata.preprocessing
     chosen = spec.preprocessing(stored or fallback, task)
     if stored and any(config.input_size.size_text == chosen.size_text for config in opened.metadata.add_ons):

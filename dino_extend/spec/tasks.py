@@ -104,15 +104,15 @@ class ExportSpec(Section):
     results_dir: AbsolutePath | None = None
     """The output folder. Unset: `<results_dir>/export`."""
     input_width: PositiveInt | None = None
-    """Width of the input. Unset: that at which the model sees the data, or 960 if it was trained at TAO's size."""
+    """Width of the input. Unset: that at which the model sees the data, or TAO's 960 if that does as well."""
     input_height: PositiveInt | None = None
-    """Height of the input. Unset: that at which the model sees the data, or 544 if it was trained at TAO's size."""
+    """Height of the input. Unset: that at which the model sees the data, or TAO's 544 if that does as well."""
     input_channel: PositiveInt = 3
     """Channels of the input. Only 3 can be exported."""
     batch_size: int = Field(default=-1, ge=-1)
     """Images per batch; -1 for any number."""
     opset_version: PositiveInt = 17
-    """ONNX's operator set, from 17 to 20. A lower one is raised to 17."""
+    """ONNX's operator set, from 17 to 20. A lower one is raised to 17, or to 18 with `end_to_end`."""
     format: str = "onnx"
     """Only `onnx` can be exported."""
     on_cpu: bool = True
@@ -121,6 +121,11 @@ class ExportSpec(Section):
     """Use TensorRT's deformable-attention plugin, which ONNX Runtime cannot run."""
     fp16: bool = False
     """Store and compute most layers in half precision. Inputs and outputs stay float32."""
+    end_to_end: bool = False
+    """Write a graph that takes an RGB image of any size, and gives boxes in its pixels, scores and labels."""
+    deepstream: bool | None = None
+    """Write the files for TensorRT and DeepStream beside the model. Unset: for a TAO model, with `plugin`, or where an
+    earlier export left them."""
 
 
 def _lower_case(value: Any) -> Any:

@@ -47,7 +47,7 @@ train:
     mode: auto  # distill if the images show every old class, else exact; off is plain fine-tuning
 
 evaluate:
-  checkpoint: ${results_dir}/train/dino_model_latest.pth
+  checkpoint: ${results_dir}/train/dino_model_final.pth
 
 inference:
   checkpoint: ${evaluate.checkpoint}

@@ -6,19 +6,21 @@ from textwrap import TextWrapper, fill
 from typing import Any
 
 from dino_extend.checkpoint.store import Checkpoint
-from dino_extend.core.display import Displayed, Table, notice
+from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import printable, write_json, write_text
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.images import is_video, list_images
 from dino_extend.deploy import tasks
+from dino_extend.deploy.graph_nms import needs_nms, with_nms_in_outputs
 from dino_extend.deploy.metadata import query_sets_of
 from dino_extend.deploy.nvinfer import NvinferConfig
 from dino_extend.deploy.runtime import DeployedModel
 from dino_extend.deploy.samples import without_labels
 from dino_extend.deploy.verification.bench import Bench, Pipeline, Setup
 from dino_extend.deploy.verification.diagnosis import Diagnosis, Outcome, diagnose
+from dino_extend.deploy.verification.ends import ends_fault
 from dino_extend.deploy.verification.gap import (
     DEFAULT_TOLERANCE,
     FEW_BOXES,
@@ -32,6 +34,7 @@ from dino_extend.deploy.verification.gap import (
 from dino_extend.evaluation.comparison import SHOWN_CLASSES, signed
 from dino_extend.evaluation.metrics import points
 from dino_extend.evaluation.report import draw_pair, templates
+from dino_extend.models import Detector
 from dino_extend.spec import Spec
 
 FORMAT_VERSION = 1
@@ -212,7 +215,7 @@ def run_verification(
     tolerance: float = DEFAULT_TOLERANCE,
 ) -> VerifyResult:
     files = (Path(source.path or ""), model.path)
-    reference = tasks.ready_model(source, spec, "evaluate")
+    reference = _reference(source, model, spec, config)
     deployed = _deployed_preprocessing(spec, source, model)
     trained = _trained_preprocessing(spec, source) if isinstance(source, Checkpoint) else deployed
     tasks.mention_size(source, spec, "evaluate", trained)
@@ -220,11 +223,29 @@ def run_verification(
     query_sets = reference.query_sets if isinstance(reference, DeployedModel) else query_sets_of(reference)
     bench = Bench(images, reference.classes, setup, query_sets, spec.model.num_select)
     diagnosis = diagnose(bench, model, Pipeline(deployed), config, tolerance)
+    diagnosis.add([ends_fault(model, images, spec.model.num_select)])
     if isinstance(source, Checkpoint) and model.exported and model.exported.fingerprint != source.fingerprint:
         diagnosis.causes.insert(0, _OTHER_WEIGHTS)
     name, page = "Checkpoint" if isinstance(source, Checkpoint) else "ONNX", report_files(folder)[0]
     write_report(diagnosis, bench, page, name, files, (trained, deployed))
     return VerifyResult(diagnosis, name, page, (trained, deployed))
+
+
+def _reference(
+    source: tasks.Opened, model: DeployedModel, spec: Spec, config: NvinferConfig | None
+) -> Detector | DeployedModel:
+    """With its NMS where the deployed model has it."""
+    reference = tasks.ready_model(source, spec, "evaluate")
+    if not isinstance(reference, Detector) or not needs_nms(reference.query_sets):
+        return reference
+    if model.exported and not needs_nms(model.query_sets):
+        return with_nms_in_outputs(reference)
+    if config:
+        warn(
+            f"{source.path} needs NMS, which the graph of {model.path} lacks, so DeepStream would show duplicates "
+            "that the tables leave out. Use `dino-extend export`, which puts it in the graph."
+        )
+    return reference
 
 
 def find_images(spec: Spec, source: tasks.Opened) -> tuple[tasks.Opened, ImageSet]:
@@ -248,10 +269,10 @@ def _trained_preprocessing(spec: Spec, checkpoint: Checkpoint) -> Preprocessing:
     stored = checkpoint.metadata.preprocessing
     if spec.evaluate.input_width:
         notice("evaluate.input_width and input_height stretch the checkpoint's input too, so that cost is not counted.")
-    chosen = spec.preprocessing(stored, "evaluate")
+    chosen = tasks.preprocessing(checkpoint, spec, "evaluate")
     return replace(chosen, mean=stored.mean, std=stored.std) if stored else chosen
 
 
 def _deployed_preprocessing(spec: Spec, source: tasks.Opened, model: DeployedModel) -> Preprocessing:
     chosen = spec.preprocessing(model.metadata.preprocessing or source.metadata.preprocessing, "evaluate")
-    return replace(chosen, stretch_to=model.input_size or chosen.stretch_to)
+    return model.built_in_preprocessing or replace(chosen, stretch_to=model.input_size or chosen.stretch_to)
