@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dino_extend.checkpoint.files import ADD_ON_KEY
+from dino_extend.checkpoint.hub import add_on_path
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
 from dino_extend.checkpoint.stored_size import published_size, stored_size, with_stored_size
 from dino_extend.checkpoint.surgery import add_classes, add_ons_of, trained_part, with_add_ons
@@ -84,14 +85,19 @@ def save_add_on(checkpoint: Checkpoint, name: str, path: Path) -> None:
         metadata.failures,
         metadata.image_size,
     )
-    text = json.dumps({"format_version": FORMAT_VERSION, **_ADAPTER.dump_python(header, mode="json")})
-    tensors = {f"{index}.{key}": one.contiguous() for index, (_, own) in enumerate(parts) for key, one in own.items()}
     with atomic_write(path) as file:
-        file.write(safetensors.torch.save(tensors, metadata={"format": "pt", ADD_ON_KEY: text}))
+        file.write(add_on_bytes(header, [own for _, own in parts]))
+
+
+def add_on_bytes(header: Header, parts: Sequence[dict[str, Tensor]]) -> bytes:
+    text = json.dumps({"format_version": FORMAT_VERSION, **_ADAPTER.dump_python(header, mode="json")})
+    tensors = {f"{index}.{key}": one.contiguous() for index, own in enumerate(parts) for key, one in own.items()}
+    return safetensors.torch.save(tensors, metadata={"format": "pt", ADD_ON_KEY: text})
 
 
 def read_add_on(path: str | Path) -> AddOnFile:
-    path = Path(path).expanduser()
+    """From its file, a folder that `share` wrote, or a hub id."""
+    path = add_on_path(Path(path).expanduser())
     if not path.is_file():
         raise DinoExtendError(
             f"The add-on {path} {'is a folder' if path.is_dir() else 'does not exist'}: check the path."

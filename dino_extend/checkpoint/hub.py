@@ -1,6 +1,9 @@
-"""Fetches a model from the Hugging Face Hub: its settings and its weights, and never any code."""
+"""Fetches a model or an add-on from the Hugging Face Hub: its settings and its weights, and never any code."""
 
+from contextlib import suppress
 from pathlib import Path
+
+import yaml
 
 from dino_extend.checkpoint.layouts.transformers import (
     CONFIG,
@@ -11,7 +14,19 @@ from dino_extend.checkpoint.layouts.transformers import (
 )
 from dino_extend.checkpoint.shards import shard_names
 from dino_extend.core.errors import DinoExtendError
-from dino_extend.spec.base import split_hub_id
+from dino_extend.spec.base import is_hub_id, split_hub_id
+
+ADD_ON_FILE, CARD = "add_on.safetensors", "README.md"  # in an add-on's folder or repository
+# Of the default encoders, whose cards are not in the cache when there is no network.
+_LICENSES = {"google/owlvit-base-patch32": "apache-2.0", "facebook/dinov2-small": "apache-2.0"}
+
+
+class IsAnAddOnError(DinoExtendError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} is an add-on, which needs the model that it extends. Give that model, and the add-on with "
+            "--add-on, or in Python with add_ons=[...]."
+        )
 
 
 def download(hub_id: Path) -> Path:
@@ -29,8 +44,30 @@ def download(hub_id: Path) -> Path:
 
 def download_config(hub_id: Path) -> Path:
     if (config := _fetch(hub_id, CONFIG)) is None:
-        raise _lacks(hub_id, CONFIG)
+        raise IsAnAddOnError(hub_id) if _fetch(hub_id, ADD_ON_FILE) else _lacks(hub_id, CONFIG)
     return config
+
+
+def add_on_path(path: Path) -> Path:
+    """The file that a hub id or an add-on's folder stands for, and any other path as it is."""
+    if not is_hub_id(path):
+        return path / ADD_ON_FILE if (path / ADD_ON_FILE).is_file() else path
+    if (file := _fetch(path, ADD_ON_FILE)) is None:
+        raise DinoExtendError(
+            f"{path} has no {ADD_ON_FILE} on the Hugging Face Hub. Give an add-on that `dino-extend share` pushed."
+        )
+    return file
+
+
+def license_of(hub_id: Path) -> str | None:
+    """The id that the model's card states. None if it has none, or cannot be fetched."""
+    if known := _LICENSES.get(split_hub_id(hub_id)[0]):
+        return known
+    with suppress(DinoExtendError, yaml.YAMLError, ValueError, LookupError, TypeError):
+        if card := _fetch(hub_id, CARD):
+            stated = yaml.load(card.read_text(encoding="utf-8").split("---")[1], yaml.BaseLoader)["license"]
+            return stated if isinstance(stated, str) else None
+    return None
 
 
 def _first_of(hub_id: Path, names: tuple[str, ...], snapshot: Path) -> Path | None:
@@ -58,13 +95,13 @@ def _fetch(hub_id: Path, name: str) -> Path | None:
         ) from error
     except Exception as error:  # each of the hub's transports has errors of its own
         cause = str(error).strip().partition("\n")[0][:200]
-        if name != CONFIG:
+        if name not in (CONFIG, ADD_ON_FILE):
             raise DinoExtendError(
                 f"The download of {name} from {hub_id} failed ({cause}). Check the network, and run the command again."
             ) from error
         raise DinoExtendError(
             f"{hub_id} does not exist as a file or a folder, and cannot be fetched from the Hugging Face Hub "
-            f"({cause}). Check the name and the network, or give a folder that transformers saved."
+            f"({cause}). Check the name and the network, and for a private repository run `hf auth login`."
         ) from error
 
 

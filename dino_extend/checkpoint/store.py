@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dino_extend.checkpoint.files import CHECKPOINT_SUFFIXES, is_add_on_file, read_file
 from dino_extend.checkpoint.files import save_contents as save_contents
-from dino_extend.checkpoint.hub import download
+from dino_extend.checkpoint.hub import ADD_ON_FILE, IsAnAddOnError, download
 from dino_extend.checkpoint.layouts import TAO, Layout, Weights, find_weights
 from dino_extend.checkpoint.layouts.tao import LIGHTNING_PREFIX
 from dino_extend.checkpoint.layouts.transformers import (
@@ -95,11 +95,8 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 def open_checkpoint(path: str | Path, classes: ClassesSource | None = None) -> Checkpoint:
     """Open a file, a transformers folder or a hub id. Names come from `classes`, itself, or `labels.txt` beside it."""
     path = Path(path).expanduser()
-    if is_add_on_file(path):
-        raise DinoExtendError(
-            f"{path} is an add-on, which needs the model that it extends. Give that model, and this file with "
-            "--add-on, or in Python with add_ons=[...]."
-        )
+    if is_add_on_file(path) or is_add_on_file(path / ADD_ON_FILE):
+        raise IsAnAddOnError(path)
     if is_hub_id(path):
         weights = find_weights(read_folder(download(path)), path)
     elif folder := folder_of(path):

@@ -45,6 +45,7 @@ for _command in (
     deploying.export,
     deploying.verify,
     deploying.gen_trt_engine,
+    deploying.share,
 ):
     app.command(_command.__name__)(_command)
 

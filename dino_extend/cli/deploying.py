@@ -1,4 +1,4 @@
-"""The commands that export a model, and check what is deployed."""
+"""The commands that export a model, check what is deployed, and share an add-on."""
 
 from pathlib import Path
 from typing import Annotated
@@ -35,6 +35,7 @@ def export(
     ] = None,
     plugin: Annotated[bool, Option("--plugin", help="Use TensorRT's deformable-attention plugin.")] = False,
     fp16: Annotated[bool, Option("--fp16", help="Compute in half precision.")] = False,
+    int8: Annotated[bool, Option("--int8", help="Quantise an accurate add-on's encoders, for a CPU.")] = False,
     classes: Classes = None,
 ) -> None:
     """Write a checked ONNX file, for ONNX Runtime, TensorRT or DeepStream."""
@@ -45,7 +46,7 @@ def export(
     if not (checkpoint or spec):
         raise BadParameter("give a checkpoint, or -e SPEC.")
     # A flag that is absent leaves it to the spec.
-    switches = {"end_to_end": end_to_end or None, "plugin": plugin or None, "fp16": fp16 or None}
+    switches = {"end_to_end": end_to_end or None, "plugin": plugin or None, "fp16": fp16 or None, "int8": int8 or None}
     print(
         dino_extend.export(
             spec,
@@ -101,3 +102,17 @@ def gen_trt_engine(spec: SpecPath, overrides: Overrides = None) -> None:
     result = dino_extend.gen_trt_engine(spec, overrides or ())
     print(result)
     raise Exit(0 if result.ok else 1)
+
+
+def share(
+    add_on: Annotated[str, Argument(metavar="ADD_ON", help="An add-on file, with its report.json beside it.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")],
+    push: Annotated[str | None, Option(metavar="OWNER/NAME", help="Upload it to this repository on the hub.")] = None,
+    public: Annotated[bool, Option("--public", help="Let everyone see it. By default, a push is private.")] = False,
+    data_credit: Annotated[str | None, Option(metavar="TEXT", help="Whose images and labels it learnt from.")] = None,
+    license: Annotated[
+        str | None, Option(metavar="ID", help="Its licence, such as apache-2.0. By default, that of its base.")
+    ] = None,
+) -> None:
+    """Save an add-on with a model card, for the Hugging Face Hub."""
+    print(dino_extend.share(add_on, output, push=push, public=public, data_credit=data_credit, license=license))

@@ -39,7 +39,7 @@ InputSize = Annotated[
 OutputFolder = Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="Where to write.")]
 OutputFile = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Where to write.")]
 AddOns = Annotated[
-    list[str] | None, Option("--add-on", metavar="FILE", help="An add-on to apply to the model. Repeat for more.")
+    list[str] | None, Option("--add-on", metavar="FILE", help="An add-on's file or hub id. Repeat for more.")
 ]
 
 

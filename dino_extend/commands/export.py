@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 
 from dino_extend.checkpoint.add_on_file import AddOnsSource, as_paths
@@ -29,6 +30,7 @@ from dino_extend.deploy.parser_library import advice_for
 from dino_extend.deploy.samples import Samples, find_samples
 from dino_extend.deploy.sidecar_files import ExportFiles, onnx_name, sidecar_texts
 from dino_extend.models import Detector
+from dino_extend.models.add_ons.config import AccurateConfig
 from dino_extend.prepare.input_size import GUESS_ADVICE, spec_sets_size
 from dino_extend.spec import Spec, SpecSource, load_spec
 from dino_extend.spec.base import is_hub_id
@@ -36,6 +38,7 @@ from dino_extend.spec.overrides import path_override, with_paths
 from dino_extend.spec.tasks import ExportSpec
 
 _FILE_TITLES = ("Model", "DeepStream's labels", "TAO's classmap", "nvinfer config", "Engine command")
+_EXCLUSIVE = (*product(("end_to_end", "int8"), ("plugin", "deepstream")), ("int8", "fp16"))
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,7 @@ def export(
     deepstream: bool | None = None,
     plugin: bool | None = None,
     fp16: bool | None = None,
+    int8: bool | None = None,
     classes: ClassesSource | None = None,
 ) -> ExportResult:
     """Write an ONNX file that is checked against PyTorch and, for a TAO model, what DeepStream needs beside it.
@@ -102,6 +106,7 @@ def export(
         deepstream: Replaces `export.deepstream`: whether to write the files for TensorRT and DeepStream.
         plugin: Replaces `export.plugin`: use TensorRT's deformable-attention plugin.
         fp16: Replaces `export.fp16`.
+        int8: Replaces `export.int8`: quantise the encoders of an accurate add-on.
         classes: The checkpoint's class names from class id 0: a file, a list, a comma list or a preset.
 
     Returns:
@@ -114,7 +119,7 @@ def export(
     for module in ("onnx", "onnxruntime"):
         require(module)
     paths = {"checkpoint": checkpoint, "onnx_file": output}
-    switches = {"end_to_end": end_to_end, "deepstream": deepstream, "plugin": plugin, "fp16": fp16}
+    switches = {"end_to_end": end_to_end, "deepstream": deepstream, "plugin": plugin, "fp16": fp16, "int8": int8}
     given = [path_override(f"export.{key}", path) for key, path in paths.items() if path is not None]
     given += [f"export.{key}={value}" for key, value in switches.items() if value is not None]
     overrides = with_paths(overrides, "export.add_ons", as_paths(add_ons))
@@ -145,6 +150,10 @@ def _usable(settings: ExportSpec) -> ExportSpec:
         raise DinoExtendError(
             f"export.opset_version is {settings.opset_version}. Choose one from {OPSETS[0]} to {OPSETS[-1]}."
         )
+    for key, other in _EXCLUSIVE:
+        if getattr(settings, key) and getattr(settings, other):
+            flags = (f"--{each.replace('_', '-')} (export.{each})" for each in (key, other))
+            raise DinoExtendError("{} is for ONNX Runtime, and cannot be used with {}. Choose one.".format(*flags))
     if settings.end_to_end:
         return _for_end_to_end(settings)
     if settings.opset_version < OPSETS[0]:
@@ -158,11 +167,6 @@ def _usable(settings: ExportSpec) -> ExportSpec:
 
 
 def _for_end_to_end(settings: ExportSpec) -> ExportSpec:
-    for key, is_set in (("plugin", settings.plugin), ("deepstream", settings.deepstream)):
-        if is_set:
-            raise DinoExtendError(
-                f"export.{key} (--{key}) is for TensorRT, and an end-to-end file is for ONNX Runtime. Choose one."
-            )
     if settings.batch_size > 1:
         notice(f"An end-to-end file takes one image at a time, so export.batch_size={settings.batch_size} is not used.")
     return settings.model_copy(update={"opset_version": max(settings.opset_version, ANTIALIAS_OPSET), "batch_size": -1})
@@ -180,7 +184,9 @@ def _files(settings: ExportSpec, onnx_file: Path, checkpoint: Checkpoint) -> Exp
     files = ExportFiles.beside(onnx_file)
     has_earlier, is_wanted = bool(files.nvinfer and files.nvinfer.is_file()), settings.deepstream
     if is_wanted is None:
-        is_wanted = not settings.end_to_end and (checkpoint.layout is TAO or settings.plugin or has_earlier)
+        is_wanted = not (settings.end_to_end or settings.int8) and (
+            checkpoint.layout is TAO or settings.plugin or has_earlier
+        )
     if has_earlier and not is_wanted:
         warn(f"{files.nvinfer} and the labels beside it describe an earlier export. Remove them.")
     files = files if is_wanted else ExportFiles(onnx_file)
@@ -197,6 +203,7 @@ def _export(spec: Spec, checkpoint: Checkpoint, samples: Samples, files: ExportF
             f"{checkpoint.path} resizes with Pillow's filter {trained.resample}, and ONNX has only the bilinear and "
             "bicubic ones. Export it without --end-to-end, and resize the images in your program."
         )
+    quantised = _quantised_classes(checkpoint, samples) if settings.int8 else []
     if not samples.paths:
         notice("There are no images, so the export is checked on generated ones. Give real ones with --images.")
     choice = SizeChoice(settings, trained, samples.usual_size() or checkpoint.metadata.image_size, bool(samples.paths))
@@ -206,7 +213,7 @@ def _export(spec: Spec, checkpoint: Checkpoint, samples: Samples, files: ExportF
         own = replace(trained, stretch_to=size) if is_fixed else trained
         metadata = describe(detector, own, checkpoint.fingerprint, fp16=settings.fp16, end_to_end=settings.end_to_end)
         metadata = replace(metadata, thresholds=checkpoint.metadata.thresholds)
-        model, checks = checked_graph(Export(detector, metadata, trained, size, samples, spec))
+        model, checks = checked_graph(Export(detector, metadata, trained, size, samples, spec, quantised))
         if size == sizes[-1] or choice.is_as_good(size, checks.against_predict):
             break
     if is_fixed:
@@ -223,6 +230,17 @@ def _export(spec: Spec, checkpoint: Checkpoint, samples: Samples, files: ExportF
     write_together({files.onnx: model.SerializeToString()} | {path: text.encode() for path, text in texts.items()})
     reason = origin if choice.keys or size == choice.seen else f"TAO's default, {origin}"
     return ExportResult(files, metadata.classes, own.stretch_to, checks, reason, checkpoint.metadata.failures, metadata)
+
+
+def _quantised_classes(checkpoint: Checkpoint, samples: Samples) -> list[int]:
+    accurate = (config for config in checkpoint.metadata.add_ons if isinstance(config.head, AccurateConfig))
+    if not (class_ids := [class_id for config in accurate for class_id in config.columns]):
+        raise DinoExtendError(
+            f"--int8 quantises the encoders of an accurate add-on, and {checkpoint.path} has none. Leave it out."
+        )
+    if not samples.paths:
+        raise DinoExtendError("INT8 is checked on real images. Give some that show the new classes with --images.")
+    return class_ids
 
 
 def _size_origin(spec: Spec, checkpoint: Checkpoint, trained: Preprocessing, choice: SizeChoice) -> str:

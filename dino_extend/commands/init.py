@@ -117,7 +117,7 @@ def init(
         size,
         has_own_rates,
         fresh_classes,
-        list(map(absolute, as_paths(add_ons))),
+        [each if is_hub_id(each) else absolute(each) for each in as_paths(add_ons)],
     )
     write_text(path, draft.text(path.parent.resolve()))
     _report_next_steps(draft, findings)

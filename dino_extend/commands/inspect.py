@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 from rich.filesize import decimal
 
 from dino_extend.checkpoint.add_on_file import AddOnFile, AddOnsSource, open_extended, read_add_on
 from dino_extend.checkpoint.architecture import stored_architecture
-from dino_extend.checkpoint.files import is_add_on_file
-from dino_extend.checkpoint.store import Checkpoint, fingerprint_of
+from dino_extend.checkpoint.hub import IsAnAddOnError
+from dino_extend.checkpoint.store import Checkpoint, ClassesSource, fingerprint_of
 from dino_extend.checkpoint.stored_size import stored_size
 from dino_extend.core.classes import display_names, is_background, short_list
 from dino_extend.core.display import Displayed, Table, plain_text
@@ -86,9 +87,14 @@ def inspect(
         classes: Its class names, from class id 0: a file, a comma list, a list, "peoplenet" or "coco".
         add_ons: Add-on files to apply first.
     """
-    if is_add_on_file(Path(checkpoint).expanduser()) and not add_ons:
+    if (path := Path(checkpoint).expanduser()).suffix.lower() == ".onnx":
+        return _of_export(path, classes, add_ons)
+    try:
+        opened = open_extended(checkpoint, classes, add_ons)
+    except IsAnAddOnError:
+        if add_ons:
+            raise
         return _of_add_on(read_add_on(checkpoint))
-    opened = open_extended(checkpoint, classes, add_ons)
     architecture, obstacle = _architecture(opened)
     return InspectResult(
         path=Path(checkpoint),
@@ -103,6 +109,26 @@ def inspect(
         thresholds=opened.metadata.thresholds,
         add_ons=_described(opened.metadata.add_ons, display_names(opened.metadata.classes)),
         replaces=opened.metadata.replaces,
+    )
+
+
+def _of_export(path: Path, classes: ClassesSource | None, add_ons: AddOnsSource) -> InspectResult:
+    from dino_extend.deploy import tasks  # slow to import, and a checkpoint needs none of it
+    from dino_extend.spec import Spec
+
+    model = cast(tasks.DeployedModel, tasks.open_any(path, Spec(), "inference", classes, add_ons))
+    form = "an image of any size, to boxes, scores and labels" if model.built_in_preprocessing else "TAO's tensors"
+    return InspectResult(
+        path=model.path,
+        family="exported model",
+        architecture={"interface": form, "precision": model.runtime.precision or "not known"},
+        classes=model.metadata.classes,
+        untrained_rows=(),
+        fingerprint=model.exported.fingerprint if model.exported else "not stored",
+        source_fingerprint=None,
+        why_not_trainable="Train the checkpoint that it was exported from.",
+        preprocessing=tasks.own_size(model),
+        thresholds=model.metadata.thresholds,
     )
 
 

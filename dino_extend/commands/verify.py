@@ -133,6 +133,8 @@ def gen_trt_engine(spec: SpecSource, overrides: Sequence[str] = ()) -> EngineRes
     with StatusLog(folder) as status:
         if is_end_to_end(graph := read_onnx(onnx_file), onnx_file):
             raise _not_for_tensorrt(onnx_file)
+        if any(node.op_type == "DynamicQuantizeLinear" for node in graph.graph.node):
+            raise DinoExtendError(f"{onnx_file} is quantised for ONNX Runtime. For TensorRT, export it without --int8.")
         runtime = OnnxRuntime(graph, onnx_file)
         onnx = model_on(runtime, onnx_file)
         with _with_images(spec, onnx) as spec:

@@ -6,19 +6,21 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from dino_extend.core.classes import short_list
 from dino_extend.core.detections import Detections
 from dino_extend.core.display import warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import counted
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.deploy import detection_check
-from dino_extend.deploy.detection_check import RESIZING, ROUNDING, DetectionCheck, InOnnx, Limits
+from dino_extend.deploy.detection_check import RESIZING, ROUNDING, SLIGHT, DetectionCheck, InOnnx, Limits
 from dino_extend.deploy.end_to_end import add_ends
 from dino_extend.deploy.graph import fix_batch, trace
 from dino_extend.deploy.metadata import ExportMetadata, Size, size_text
 from dino_extend.deploy.parity import TOLERANCE, Parity, check_parity
 from dino_extend.deploy.plugin import runnable
 from dino_extend.deploy.precision import to_half
+from dino_extend.deploy.quantisation import to_int8
 from dino_extend.deploy.samples import Samples, generated
 from dino_extend.evaluation.predict import predict
 from dino_extend.models import Detector
@@ -40,10 +42,15 @@ class Checks:
     parity: Parity  # in float32, before any change to FP16
     half: DetectionCheck | Parity | None  # None in FP32; a Parity where there are no detections to judge by
     against_predict: DetectionCheck | None = None  # from image to boxes; None without real images
+    int8: DetectionCheck | None = None  # of the classes that the quantised encoders detect
 
     def __str__(self) -> str:
         images = counted(self.images, "image") if self.images else "generated images"
-        others = {"In FP16": self.half, "From image to boxes, against `predict`": self.against_predict}
+        others = {
+            "In FP16": self.half,
+            "In INT8": self.int8,
+            "From image to boxes, against `predict`": self.against_predict,
+        }
         lines = [f"{title}, {check}." for title, check in others.items() if check]
         return "\n".join([f"Checked against PyTorch on {images}: {self.parity}.", *lines])
 
@@ -58,6 +65,7 @@ class Export:
     size: Size  # of the input or, for a graph of any size, of the example that is traced
     samples: Samples
     spec: Spec
+    quantised: Sequence[int] = ()  # the class ids that INT8 changes
 
     def detect(self, model: Predictor, samples: Samples, preprocessing: Preprocessing, title: str) -> list[Detections]:
         return predict(model, samples.paths, preprocessing, count=self.spec.model.num_select, progress=title)
@@ -79,10 +87,12 @@ def checked_graph(export: Export) -> tuple["ModelProto", Checks]:
     if settings.batch_size > 0:
         fix_batch(model, settings.batch_size)
     model = model if settings.plugin else runnable(model)
+    model = to_int8(model) if settings.int8 else model
+    int8 = _int8_by_detections(export, model) if settings.int8 else None
     if settings.end_to_end:
         add_ends(model, export.metadata, export.spec)
     images = min(len(export.samples.paths), PARITY_IMAGES)
-    return model, Checks(images, parity, half, _against_predict(export, model))
+    return model, Checks(images, parity, half, _against_predict(export, model), int8)
 
 
 def _batches(export: Export) -> Sequence[Tensor]:
@@ -125,7 +135,7 @@ def _against_predict(export: Export, model: "ModelProto") -> DetectionCheck | No
         found = export.detect(export.in_onnx(model), samples, own, "Running ONNX Runtime")
     expected = export.detect(export.detector, samples, export.trained, "Running PyTorch")
     is_resized = any(own.input_size(*size) != export.trained.input_size(*size) for size in samples.sizes())
-    check = _compared(export, samples, expected, found, RESIZING if is_resized else ROUNDING._replace(is_noisy=True))
+    check = _compared(export, samples, expected, found, RESIZING if is_resized else SLIGHT)
     if not is_resized and not check.ok:
         raise DinoExtendError(
             f"From image to boxes, the export differs from `predict`: {check} ({check.limits}). No model was written. "
@@ -153,6 +163,28 @@ def _half_by_detections(export: Export, model: "ModelProto") -> DetectionCheck |
     if not check.ok:
         raise _half_mismatch(f"{check} ({check.limits})")
     return check if check.confident else None
+
+
+def _int8_by_detections(export: Export, model: "ModelProto") -> DetectionCheck:
+    """Only the add-on's classes count, since the base's unchanged detections would hide a loss."""
+    samples, own, classes = export.samples, export.metadata.preprocessing, export.detector.classes
+    full, quantised = (
+        [found.of_classes(export.quantised) for found in export.detect(each, samples, own, title)]
+        for each, title in ((export.detector, "Running PyTorch"), (export.in_onnx(model), "Running INT8"))
+    )
+    images = samples.image_set(len(classes)).with_classes(export.quantised)
+    check = detection_check.compare(images, classes, full, quantised, SLIGHT)
+    if not check.confident:
+        names = short_list([classes[class_id] for class_id in export.quantised])
+        raise DinoExtendError(
+            f"INT8 cannot be checked, as the model detects no {names} in the {counted(check.images, 'image')}. "
+            "No model was written. Give images that show them with --images, or leave out --int8."
+        )
+    if not check.ok:
+        raise DinoExtendError(
+            f"INT8 changes the add-on's detections: {check} ({check.limits}). No model was written. Leave out --int8."
+        )
+    return check
 
 
 def _half_by_outputs(parity: Parity) -> Parity:

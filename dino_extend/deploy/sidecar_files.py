@@ -44,7 +44,7 @@ class ExportFiles:
 
 def onnx_name(checkpoint: Path, settings: ExportSpec) -> str:
     """The default. It differs for each form, so that one does not replace another."""
-    forms = [f"_{form}" for form in ("end_to_end", "plugin", "fp16") if getattr(settings, form)]
+    forms = [f"_{form}" for form in ("end_to_end", "plugin", "fp16", "int8") if getattr(settings, form)]
     return f"{checkpoint.stem}{''.join(forms)}.onnx"
 
 

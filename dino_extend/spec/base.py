@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from dino_extend.core.files import absolute
 
 CLASS_FILE_SUFFIXES = (".txt", ".names", ".labels", ".csv", ".json", ".yaml", ".yml")
+HUB_ID = re.compile(r"(\w[\w.-]*)[/\\]\w[\w.-]*(@\w[\w./\\-]*)?")
 UNSET_NOTE = "Unset:"
 MODEL_FILE_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors", ".onnx", ".engine", ".plan", ".tlt", ".etlt")
 
@@ -44,7 +45,7 @@ def is_class_file(text: str, folder: Path) -> bool:
 
 def is_hub_id(path: str | Path, folder: Path = Path()) -> bool:
     """Whether `path` reads as OWNER/NAME[@REVISION] on the Hugging Face Hub. Anything in `folder` called OWNER wins."""
-    parts = re.fullmatch(r"(\w[\w.-]*)[/\\]\w[\w.-]*(@\w[\w./\\-]*)?", str(path))
+    parts = HUB_ID.fullmatch(str(path))
     return bool(
         parts and not str(path).lower().endswith(MODEL_FILE_SUFFIXES) and not os.path.lexists(folder / parts[1])
     )

@@ -38,8 +38,8 @@ class PredictionSpec(Section):
 
     checkpoint: ModelPath | None = None
     """The detector to run."""
-    add_ons: OneOrMore[AbsolutePath] = Field(default=[])
-    """Add-on files to apply to it."""
+    add_ons: OneOrMore[ModelPath] = Field(default=[])
+    """Add-on files or hub ids to apply to it."""
     trt_engine: AbsolutePath | None = None
     """A TensorRT engine to run."""
     results_dir: AbsolutePath | None = None
@@ -97,8 +97,8 @@ class ExportSpec(Section):
 
     checkpoint: ModelPath | None = None
     """The detector to export. Unset: the result of `train`."""
-    add_ons: OneOrMore[AbsolutePath] = Field(default=[])
-    """Add-on files to apply to it."""
+    add_ons: OneOrMore[ModelPath] = Field(default=[])
+    """Add-on files or hub ids to apply to it."""
     onnx_file: AbsolutePath | None = None
     """The file to write. Unset: the checkpoint's name with `.onnx`, in the output folder."""
     results_dir: AbsolutePath | None = None
@@ -121,6 +121,8 @@ class ExportSpec(Section):
     """Use TensorRT's deformable-attention plugin, which ONNX Runtime cannot run."""
     fp16: bool = False
     """Store and compute most layers in half precision. Inputs and outputs stay float32."""
+    int8: bool = False
+    """Quantise the encoders of an accurate add-on, for ONNX Runtime on a CPU. The check needs real images."""
     end_to_end: bool = False
     """Write a graph that takes an RGB image of any size, and gives boxes in its pixels, scores and labels."""
     deepstream: bool | None = None

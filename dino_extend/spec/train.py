@@ -130,8 +130,8 @@ class TrainSpec(Section):
 
     pretrained_model_path: ModelPath | None = None
     """The detector to start from: a file, a transformers folder or a hub id."""
-    add_ons: OneOrMore[AbsolutePath] = Field(default=[])
-    """Add-on files to apply to the starting detector. One whose classes have boxes in the data trains on."""
+    add_ons: OneOrMore[ModelPath] = Field(default=[])
+    """Add-on files or hub ids to apply to the starting detector. One whose classes have boxes in the data trains on."""
     fresh_classes: bool = False
     """Fine-tune to the data's own classes. The starting detector's others are dropped."""
     resume_training_checkpoint_path: AbsolutePath | None = None
