@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dino_extend.checkpoint.files import CHECKPOINT_SUFFIXES, is_add_on_file
+from dino_extend.checkpoint.hub import has_add_on
 from dino_extend.checkpoint.layouts.transformers import CONFIG, folder_of
 from dino_extend.checkpoint.store import Checkpoint, file_contents, open_checkpoint
 from dino_extend.core.errors import DinoExtendError
@@ -23,7 +24,7 @@ def is_detector(path: Path) -> bool:
     path = path.expanduser()
     is_model_file = path.suffix.lower() in (*CHECKPOINT_SUFFIXES, ".onnx") and path.is_file()
     return not is_add_on_file(path) and (
-        is_model_file or ((folder_of(path) or path) / CONFIG).is_file() or is_hub_id(path)
+        is_model_file or ((folder_of(path) or path) / CONFIG).is_file() or (is_hub_id(path) and not has_add_on(path))
     )
 
 

@@ -44,8 +44,15 @@ def download(hub_id: Path) -> Path:
 
 def download_config(hub_id: Path) -> Path:
     if (config := _fetch(hub_id, CONFIG)) is None:
-        raise IsAnAddOnError(hub_id) if _fetch(hub_id, ADD_ON_FILE) else _lacks(hub_id, CONFIG)
+        raise IsAnAddOnError(hub_id) if has_add_on(hub_id) else _lacks(hub_id, CONFIG)
     return config
+
+
+def has_add_on(hub_id: Path) -> bool:
+    """False too if the hub cannot be asked, since a model of that id may be in the cache."""
+    with suppress(DinoExtendError):
+        return _fetch(hub_id, ADD_ON_FILE) is not None
+    return False
 
 
 def add_on_path(path: Path) -> Path:

@@ -14,7 +14,10 @@ from dino_extend.core.progress import working
 from dino_extend.deploy.sharing.card import Card, Source, encoders_of
 from dino_extend.deploy.sharing.metrics import metrics_of
 from dino_extend.deploy.sharing.push import push_files
+from dino_extend.models.add_ons.config import DetectorConfig
 from dino_extend.spec.base import HUB_ID, MODEL_FILE_SUFFIXES
+
+_WITHHELD = ("withheld",)  # in place of the digests, since an add-on with none has never seen an image
 
 
 @dataclass(frozen=True)
@@ -105,9 +108,13 @@ def _without_private_data(file: AddOnFile) -> Header:
             f"{file.path} needs the encoder in the folder {local[0]}, which nobody else has. Put that on the hub, "
             "name it in train.retention.encoders, and train the add-on again."
         )
+    if any(isinstance(part.head, DetectorConfig) for part in file.header.parts):
+        raise DinoExtendError(f"{file.path} holds a whole detector. Put that on the hub as a model of its own.")
     base = file.header.base
     name = base.name if HUB_ID.fullmatch(base.name) else re.split(r"[/\\]", base.name)[-1]
-    parts = tuple(replace(part, trained_on=(), validated_on=()) for part in file.header.parts)
+    parts = tuple(
+        replace(part, trained_on=_WITHHELD if part.trained_on else (), validated_on=()) for part in file.header.parts
+    )
     return replace(file.header, parts=parts, base=replace(base, name=name))
 
 

@@ -32,9 +32,9 @@ def to_int8(model: "ModelProto") -> "ModelProto":
         finally:
             logging.disable(level)
         quantised = onnx.load(result)
-    # The library rewrites each Gemm, and stores its weight once for each call of the layer.
-    weights = {tensor.name: tensor for tensor in quantised.graph.initializer}
-    del quantised.graph.initializer[:], quantised.graph.value_info[:]
-    quantised.graph.initializer.extend(weights.values())
+    # The library rewrites each Gemm, and can transpose its weight under one name for each call of the layer.
+    nodes = {node.output[0]: node for node in quantised.graph.node}
+    del quantised.graph.node[:], quantised.graph.value_info[:]
+    quantised.graph.node.extend(nodes.values())
     onnx.helper.set_model_props(quantised, properties)
     return quantised

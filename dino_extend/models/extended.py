@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dino_extend.core.batch import Batch, unpadded
 from dino_extend.core.boxes import iou
 from dino_extend.core.detections import FILLER_LOGIT, DetectorOutput, QuerySet, widen
-from dino_extend.core.free_sizes import input_size, size_of
+from dino_extend.core.free_sizes import input_size, size_of, sizes_are_free
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.resizing import resized
 from dino_extend.models.add_ons.accurate import AccurateAddOn
@@ -27,7 +27,7 @@ from dino_extend.spec import ModelSpec
 
 SAME_OBJECT_IOU = 0.5
 
-_Features = dict[tuple[str, torch.Size], list[Tensor]]  # by what made them, and the size of the images
+_Features = dict[tuple[str, object], list[Tensor]]  # by what made them, and the size of the images
 
 
 class Extended(Student):
@@ -106,7 +106,7 @@ class Extended(Student):
             output = DetectorOutput(*self._memo("output", images[0], lambda image: self.base(image[None])))
         else:
             output, maps = self.base.forward_with_maps(images, padding_mask)
-            known = {(stage, self.base.fitted(images).shape): levels for stage, levels in maps.items()}
+            known = {(stage, self._size_key(self.base.fitted(images))): levels for stage, levels in maps.items()}
         return [output, *(self._detect(*part, images, padding_mask, known) for part in self.parts())]
 
     def _detect(
@@ -119,9 +119,14 @@ class Extended(Student):
         if config.reads_base:
             size = input_size(config.input_size, *size_of(images))
             images = self.base.fitted(resized(images, size) if has_own_size else images)
-        key = (str(add_on.stage if config.reads_base else config.head), images.shape)
+        key = (str(add_on.stage if config.reads_base else config.head), self._size_key(images, config))
         known[key] = known.get(key) or self._features(config, add_on, images)
         return add_on.detect(images, known[key], padding_mask)
+
+    def _size_key(self, images: Tensor, config: AddOnConfig | None = None) -> object:
+        """A traced shape holds tensors, which would never match, and a graph would compute the features again."""
+        size = config.input_size if config and config.reads_base else self._preprocessing
+        return size.size_text if sizes_are_free() else size_of(images)
 
     def _features(self, config: AddOnConfig, add_on: AddOn, images: Tensor) -> list[Tensor]:
         compute: Callable[[Tensor], list[Tensor]]

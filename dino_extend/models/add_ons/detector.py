@@ -8,6 +8,7 @@ from torch import Tensor
 from dino_extend.core.batch import Batch
 from dino_extend.core.boxes import penalise_duplicates
 from dino_extend.core.detections import DetectorOutput
+from dino_extend.core.free_sizes import input_size, size_of
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.resizing import resized
 from dino_extend.models.add_ons.interface import AddOn
@@ -24,7 +25,7 @@ class DetectorAddOn(AddOn):
         self.stage, self.num_queries = None, sum(each.size for each in detector.query_sets)
 
     def detect(self, images: Tensor, features: Sequence[Tensor], padding_mask: Tensor | None = None) -> DetectorOutput:
-        size = self.preprocessing.input_size(int(images.shape[3]), int(images.shape[2]))
+        size = input_size(self.preprocessing, *size_of(images))
         logits, boxes = self.detector(self.preprocessing.standardise(resized(features[0], size)))
         if columns := [column for each in self.detector.query_sets for column in each.nms_columns]:
             has_nms = torch.tensor([column in columns for column in range(logits.shape[2])], device=logits.device)
