@@ -21,7 +21,8 @@ from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.progress import working
 from dino_extend.deploy import tasks
 from dino_extend.deploy.checked_export import Checks, Export, checked_graph
-from dino_extend.deploy.end_to_end import FILTERS, program
+from dino_extend.deploy.end_to_end import program
+from dino_extend.deploy.pillow_resize import RADII
 from dino_extend.deploy.graph import ANTIALIAS_OPSET, OPSETS
 from dino_extend.deploy.graph_nms import with_nms_in_outputs
 from dino_extend.deploy.input_size import SizeChoice
@@ -198,9 +199,9 @@ def _files(settings: ExportSpec, onnx_file: Path, checkpoint: Checkpoint) -> Exp
 def _export(spec: Spec, checkpoint: Checkpoint, samples: Samples, files: ExportFiles) -> ExportResult:
     settings, detector = spec.export, with_nms_in_outputs(_detector(checkpoint, spec, files))
     trained = tasks.preprocessing(checkpoint, spec, "export")
-    if settings.end_to_end and trained.resample not in FILTERS:
+    if settings.end_to_end and trained.resample not in RADII:
         raise DinoExtendError(
-            f"{checkpoint.path} resizes with Pillow's filter {trained.resample}, and ONNX has only the bilinear and "
+            f"{checkpoint.path} resizes with Pillow's filter {trained.resample}, and an export has only the bilinear and "
             "bicubic ones. Export it without --end-to-end, and resize the images in your program."
         )
     quantised = _quantised_classes(checkpoint, samples) if settings.int8 else []

@@ -55,7 +55,7 @@ def steps_in(side: Side, step: int) -> Side:
 
 
 def nearest_multiple(side: Side, step: int) -> Side:
-    steps = _whole((_real(side) / step).round()) if isinstance(side, Tensor) else round(side / step)
+    steps = whole((real(side) / step).round()) if isinstance(side, Tensor) else round(side / step)
     return at_least(steps, 1) * step
 
 
@@ -63,36 +63,36 @@ def input_size(preprocessing: Preprocessing, width: Side, height: Side) -> tuple
     """`Preprocessing.input_size`, step for step, so that both round alike."""
     if preprocessing.stretch_to or not isinstance(width, Tensor):
         return preprocessing.input_size(width, height)
-    width, height = _real(width), _real(height)
+    width, height = real(width), real(height)
     if preprocessing.fit_within:
-        scale = torch.minimum(_real(preprocessing.fit_within[0]) / width, _real(preprocessing.fit_within[1]) / height)
-        return at_least(_whole(width * scale), 1), at_least(_whole(height * scale), 1)
+        scale = torch.minimum(real(preprocessing.fit_within[0]) / width, real(preprocessing.fit_within[1]) / height)
+        return at_least(whole(width * scale), 1), at_least(whole(height * scale), 1)
     short, long = torch.minimum(width, height), torch.maximum(width, height)
-    wanted, limit = _real(preprocessing.short_side), _real(preprocessing.max_side)
+    wanted, limit = real(preprocessing.short_side), real(preprocessing.max_side)
     exact = torch.where(long / short * wanted > limit, limit * short / long, wanted)
-    new_short = torch.maximum(exact.round(), _real(1))
+    new_short = torch.maximum(exact.round(), real(1))
     new_long = new_short * long / short
     if preprocessing.rounding == "transformers":
-        new_long = torch.where(_whole(exact.round()) == _whole(short), long, exact * long / short)
+        new_long = torch.where(whole(exact.round()) == whole(short), long, exact * long / short)
     is_upright = width < height
-    return _whole(torch.where(is_upright, new_short, new_long)), _whole(torch.where(is_upright, new_long, new_short))
+    return whole(torch.where(is_upright, new_short, new_long)), whole(torch.where(is_upright, new_long, new_short))
 
 
 def padded_size(width: Side, height: Side, pad_to: tuple[int, int]) -> tuple[Side, Side]:
     """As `canvas_size`."""
     if not isinstance(width, Tensor):
         return canvas_size(width, height, pad_to)
-    scale = torch.maximum(_real(width) / _real(pad_to[0]), _real(height) / _real(pad_to[1]))
-    enlarged = (steps_in(_whole((_real(side) * scale).round()), CANVAS_STEP) * CANVAS_STEP for side in pad_to)
+    scale = torch.maximum(real(width) / real(pad_to[0]), real(height) / real(pad_to[1]))
+    enlarged = (steps_in(whole((real(side) * scale).round()), CANVAS_STEP) * CANVAS_STEP for side in pad_to)
     fits = (width <= pad_to[0]) & (height <= pad_to[1])
     wide, high = (torch.where(fits, own, larger) for own, larger in zip(pad_to, enlarged, strict=True))
     return wide, high
 
 
-def _real(side: Side) -> Tensor:
+def real(side: Side) -> Tensor:
     """In float64, as Python computes. It has an axis, since the exporter narrows a scalar to float32."""
     return (side if isinstance(side, Tensor) else torch.tensor(side)).reshape(1).double()
 
 
-def _whole(side: Tensor) -> Tensor:
+def whole(side: Tensor) -> Tensor:
     return side.long()[0]

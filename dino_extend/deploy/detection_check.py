@@ -24,7 +24,7 @@ from dino_extend.models import Detector
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-MAX_PIXEL_ERROR = 0.5  # the mean, in levels of 255. Runtimes round a resized pixel differently, by one level
+MAX_PIXEL_ERROR = 0.5  # the mean, in levels of 255. torchvision and other releases of Pillow may round otherwise
 
 
 class Limits(NamedTuple):

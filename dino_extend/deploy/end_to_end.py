@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
@@ -19,6 +18,7 @@ from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.deploy.graph import to_onnx
 from dino_extend.deploy.metadata import INPUT, OUTPUTS, ExportMetadata, read_metadata
 from dino_extend.deploy.onnx_runtime import Session
+from dino_extend.deploy.pillow_resize import pillow_resize
 from dino_extend.spec import Spec
 
 if TYPE_CHECKING:
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 IMAGE = "image"
 DETECTIONS = ("boxes", "scores", "labels")
-FILTERS = {int(Image.Resampling.BILINEAR): "bilinear", int(Image.Resampling.BICUBIC): "bicubic"}
 
 _PROGRAM = """\
 import json, numpy, onnxruntime, PIL.Image, PIL.ImageOps
@@ -48,15 +47,9 @@ class _Preparing(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         """From (H, W, 3) bytes to the network's (1, 3, h, w) input."""
-        own, mode = self.preprocessing, FILTERS[self.preprocessing.resample]
-        width, height = input_size(own, image.shape[1], image.shape[0])
-        pixels = image.permute(2, 0, 1)[None]
-        if own.antialias:
-            return own.normalise(F.interpolate(pixels, (height, width), mode=mode, antialias=True))
-        # torchvision rounds after each axis. On bytes, ONNX Runtime would truncate, and only once.
-        for size in ((image.shape[0], width), (height, width)):
-            pixels = (F.interpolate(pixels.float(), size, mode=mode) + 0.5).floor().clamp(0, 255)
-        return own.normalise(pixels)
+        own = self.preprocessing
+        size = input_size(own, image.shape[1], image.shape[0])
+        return own.normalise(pillow_resize(image, size, own.resample, own.antialias))[None]
 
 
 class _Selecting(nn.Module):
