@@ -36,7 +36,11 @@ def main() -> None:
             errors.append(pairs[(pairs * [100, 1]).sum(1).argmin()] if len(own) else [score, np.inf])
     print(f"{result.checks}\n{len(errors)} detections")
     for title, column in zip(("Score", "Box, in pixels"), np.transpose(errors), strict=True):
-        print("{}: median {:.1e}, 99th percentile {:.1e}, largest {:.1e}".format(title, *np.percentile(column, [50, 99, 100])))
+        print(
+            "{}: median {:.1e}, 99th percentile {:.1e}, largest {:.1e}".format(
+                title, *np.percentile(column, [50, 99, 100])
+            )
+        )
 
 
 if __name__ == "__main__":

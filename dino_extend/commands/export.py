@@ -22,12 +22,12 @@ from dino_extend.core.progress import working
 from dino_extend.deploy import tasks
 from dino_extend.deploy.checked_export import Checks, Export, checked_graph
 from dino_extend.deploy.end_to_end import program
-from dino_extend.deploy.pillow_resize import RADII
 from dino_extend.deploy.graph import ANTIALIAS_OPSET, OPSETS
 from dino_extend.deploy.graph_nms import with_nms_in_outputs
 from dino_extend.deploy.input_size import SizeChoice
 from dino_extend.deploy.metadata import BACKGROUND, INPUT, ExportMetadata, describe, size_text
 from dino_extend.deploy.parser_library import advice_for
+from dino_extend.deploy.pillow_resize import RADII
 from dino_extend.deploy.samples import Samples, find_samples
 from dino_extend.deploy.sidecar_files import ExportFiles, onnx_name, sidecar_texts
 from dino_extend.models import Detector
@@ -201,8 +201,8 @@ def _export(spec: Spec, checkpoint: Checkpoint, samples: Samples, files: ExportF
     trained = tasks.preprocessing(checkpoint, spec, "export")
     if settings.end_to_end and trained.resample not in RADII:
         raise DinoExtendError(
-            f"{checkpoint.path} resizes with Pillow's filter {trained.resample}, and an export has only the bilinear and "
-            "bicubic ones. Export it without --end-to-end, and resize the images in your program."
+            f"{checkpoint.path} resizes with Pillow's filter {trained.resample}, and an export has only the bilinear "
+            "and bicubic ones. Export it without --end-to-end, and resize the images in your program."
         )
     quantised = _quantised_classes(checkpoint, samples) if settings.int8 else []
     if not samples.paths:

@@ -94,5 +94,5 @@ def real(side: Side) -> Tensor:
     return (side if isinstance(side, Tensor) else torch.tensor(side)).reshape(1).double()
 
 
-def whole(side: Tensor) -> Tensor:
+def whole(side: Tensor) -> Side:
     return side.long()[0]

@@ -1,7 +1,7 @@
 """The end-to-end form: the network's graph between one that prepares an image and one that picks the detections."""
 
 import json
-from copy import deepcopy
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,13 +22,14 @@ from dino_extend.deploy.pillow_resize import pillow_resize
 from dino_extend.spec import Spec
 
 if TYPE_CHECKING:
-    from onnx import ModelProto
+    from onnx import ModelProto, NodeProto
 
 IMAGE = "image"
 DETECTIONS = ("boxes", "scores", "labels")
 
 _PROGRAM = """\
 import json, numpy, onnxruntime, PIL.Image, PIL.ImageOps
+
 model = onnxruntime.InferenceSession("model.onnx")
 names = json.loads(model.get_modelmeta().custom_metadata_map["classes"])
 image = numpy.asarray(PIL.ImageOps.exif_transpose(PIL.Image.open("photo.jpg")).convert("RGB"))
@@ -101,15 +102,30 @@ def is_end_to_end(model: "ModelProto", path: Path) -> bool:
 
 def network_of(model: "ModelProto", path: Path) -> "ModelProto":
     """Without the two ends, so that it runs as any export does: in batches, on tiles, and for any number of boxes."""
-    try:
-        network = require("onnx.utils").Extractor(model).extract_model([INPUT], list(OUTPUTS))
-    except (KeyError, ValueError) as error:
+    graph, inner = model.graph, {value.name: value for value in model.graph.value_info}
+    if not {INPUT, *OUTPUTS} <= inner.keys():
         raise DinoExtendError(
             f"{path} lacks the inner tensors {INPUT}, {' and '.join(OUTPUTS)}. It was changed after its export: "
             "open the file that `dino-extend export` wrote."
-        ) from error
-    network.metadata_props.extend(deepcopy(model.metadata_props))
-    return network
+        )
+    needed, nodes = set(OUTPUTS), []
+    for node in reversed(graph.node):
+        if needed.intersection(node.output) - {INPUT, ""}:
+            needed.update(_reads(node))
+            nodes.append(node)
+    weights = [tensor for tensor in graph.initializer if tensor.name in needed]
+    helper, outputs = require("onnx").helper, [inner[name] for name in OUTPUTS]
+    network = helper.make_graph(nodes[::-1], graph.name, [inner[INPUT]], outputs, weights)
+    kept = {"ir_version": model.ir_version, "opset_imports": model.opset_import}
+    result = helper.make_model(network, **kept)
+    result.metadata_props.extend(model.metadata_props)
+    return result
+
+
+def _reads(node: "NodeProto") -> Iterator[str]:
+    """With what the branches of an If read, which onnx's own Extractor misses."""
+    yield from node.input
+    yield from (name for attribute in node.attribute for inner in attribute.g.node for name in _reads(inner))
 
 
 class WholeFile:

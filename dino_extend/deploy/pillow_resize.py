@@ -33,7 +33,7 @@ def pillow_resize(image: Tensor, size: tuple[Side, Side], resample: int, antiali
         # A traced graph runs both orders, so the one that is not taken gets a single pixel.
         height, width, *sides = (whole(torch.where(is_taken, real(one), real(1))) for one in (*image.shape[:2], *size))
         results.append(resized(image[:height, :width], sides, axes))
-    return torch.where(rows_first, *results)
+    return torch.where(rows_first, results[0], results[1])
 
 
 def _may_start_with_rows() -> bool:

@@ -1,14 +1,17 @@
 import json
 import shutil
 from copy import deepcopy
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from PIL import Image
 
-from dino_extend import DinoExtendError, export, toy, verify
+from dino_extend import DinoExtendError, export, load, toy, verify
 from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
+from dino_extend.core.boxes import penalise_duplicates
 from dino_extend.core.detections import QuerySet
 from dino_extend.deploy import checked_export
 from dino_extend.deploy.metadata import read_metadata
@@ -30,7 +33,7 @@ def scenes(tmp_path_factory):
 def spec(scenes, tmp_path):
     """That of a run which has left the toy detector."""
     (tmp_path / "train").mkdir()
-    shutil.copy(toy.DETECTOR, tmp_path / "train" / "dino_model_latest.pth")
+    shutil.copy(toy.DETECTOR, tmp_path / "train" / "dino_model_final.pth")
     return {"results_dir": str(tmp_path), "dataset": {"val_data_sources": [scenes]}}
 
 
@@ -115,9 +118,57 @@ def test_add_ons_with_their_own_encoder_backbone_and_size_make_one_file_that_ver
     ]
 
 
-def test_the_final_weights_stand_in_for_a_deleted_training_state(spec, tmp_path):
-    (tmp_path / "train/dino_model_latest.pth").rename(tmp_path / "train/dino_model_final.pth")
-    assert export(spec).onnx_file.name == "dino_model_final.onnx"
+def stored(path, **changes):
+    checkpoint = open_checkpoint(toy.DETECTOR)
+    save_checkpoint(replace(checkpoint, metadata=replace(checkpoint.metadata, **changes)), path)
+    return path
+
+
+@pytest.mark.slow
+def test_without_images_the_size_is_for_those_of_training(tmp_path):
+    assert export(checkpoint=stored(tmp_path / "m.pth", image_size=(300, 400))).input_size == (64, 85)
+
+
+@pytest.mark.slow
+def test_images_that_no_one_size_suits_are_refused(scenes, tmp_path):
+    (photos := tmp_path / "photos").mkdir()
+    for number, path in enumerate(sorted(Path(scenes["image_dir"]).iterdir())):
+        size = (1024, 256) if number % 3 else (256, 768)
+        Image.open(path).resize((256, 256)).crop((0, 0, *size)).save(photos / path.name)
+    options = {"checkpoint": toy.DETECTOR, "images": photos, "output": tmp_path / "m.onnx"}
+    with pytest.raises(DinoExtendError, match=r"to 256 x 64 changes the detections.*--end-to-end"):
+        export(**options)
+    assert list(tmp_path.iterdir()) == [photos]
+
+
+@pytest.mark.slow
+def test_stored_nms_is_in_the_graph(spec, scenes, tmp_path, traces):
+    traces.clear()
+    checkpoint = stored(tmp_path / "m.pth", nms_classes=("square",), thresholds={"square": 0.25})
+    result = export(spec, checkpoint=checkpoint)
+    traces.clear()
+    assert "[class-attrs-2]\npre-cluster-threshold=0.25" in result.files.nvinfer.read_text()
+    plain, images = load(toy.DETECTOR), sorted(Path(scenes["image_dir"]).iterdir())
+    inputs = torch.stack([plain.preprocessing(Image.open(path)) for path in images])
+    with torch.no_grad():
+        logits, boxes = plain(inputs)
+    wanted = torch.stack([logits[..., 0], penalise_duplicates(logits, boxes)[..., 1]], dim=-1)
+    assert not wanted.equal(logits)
+    torch.testing.assert_close(load(result.onnx_file)(inputs).pred_logits[..., 1:], wanted, atol=1e-3, rtol=0)
+    assert verify(checkpoint, result.onnx_file, spec, deepstream_config=result.files.nvinfer).ok
+
+
+@pytest.mark.slow
+def test_nvidias_files_are_for_tao_or_on_request_and_never_go_stale(tmp_path, capsys):
+    from bench_families import write_random_model
+
+    folder = write_random_model("detr", tmp_path / "detr")
+    result = export(checkpoint=folder)
+    assert sorted(tmp_path.iterdir()) == [folder, result.onnx_file] and result.files.nvinfer is None
+    assert "DeepStream" not in str(result) + capsys.readouterr().err
+    assert "dino-extend inference" in str(result) and "--end-to-end" in str(result)
+    assert len(export(checkpoint=folder, deepstream=True).files.paths) == 5
+    assert export(checkpoint=folder, classes=["a", "b"]).files.labels.read_text() == "BG\na\nb\n"
 
 
 def test_taos_keys_with_the_plugin_and_a_fixed_batch(spec, tmp_path, capsys):
@@ -144,7 +195,7 @@ def test_fp16_is_judged_by_ap_and_agreement(spec):
     result = export(spec, fp16=True)
     half = result.checks.half
     assert half.confident > 20 and half.torch_mAP > 0.5 and half.onnx_mAP == pytest.approx(half.torch_mAP, abs=0.01)
-    assert opened(result)[1].fp16 and result.onnx_file.name == "dino_model_latest_fp16.onnx"
+    assert opened(result)[1].fp16 and result.onnx_file.name == "dino_model_final_fp16.onnx"
 
 
 @pytest.mark.parametrize("fault", [np.float32(-3), np.float32("nan")])

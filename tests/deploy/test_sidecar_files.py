@@ -7,6 +7,7 @@ import pytest
 
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.deploy.metadata import ExportMetadata
+from dino_extend.deploy.nvinfer import ClassLimit, read_nvinfer
 from dino_extend.deploy.sidecar_files import ExportFiles, sidecar_texts
 from dino_extend.spec import load_spec
 
@@ -58,6 +59,15 @@ def test_the_config_has_nvidias_values_for_imagenet(tmp_path, capsys):
     assert config.getfloat("property", "net-scale-factor") == pytest.approx(1 / (255 * 0.226))
     assert config.getint("class-attrs-all", "topk") == 200
     assert "up to 1.3% off" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("suggested", "threshold"), [("null", 0.31), ("true", 0.31), ("false", 0.6)])
+def test_the_config_has_each_classs_stored_threshold(tmp_path, suggested, threshold):
+    overrides = ("inference.conf_threshold=0.6", f"inference.suggested_thresholds={suggested}")
+    files, texts = texts_of(tmp_path / "m.onnx", *overrides, thresholds={'nut; "M6"': 0.31, "gone": 0.1})
+    files.nvinfer.write_text(texts[files.nvinfer])
+    config = read_nvinfer(files.nvinfer)
+    assert [config.limit(column) for column in (1, 2)] == [ClassLimit(0.6, 200), ClassLimit(threshold, 200)]
 
 
 def test_the_config_follows_the_models_own_normalisation(tmp_path, capsys):
