@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dino_extend.checkpoint.embedded import embedded, is_detector
 from dino_extend.checkpoint.files import ADD_ON_KEY
+from dino_extend.checkpoint.hub import add_on_path
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
 from dino_extend.checkpoint.stored_size import published_part, published_size, stored_size, with_stored_size
 from dino_extend.checkpoint.surgery import add_classes, add_ons_of, trained_part, with_add_ons
@@ -90,14 +91,19 @@ def add_on_of(checkpoint: Checkpoint, name: str) -> AddOnFile:
 
 def save_add_on(checkpoint: Checkpoint, name: str, path: Path) -> None:
     _, header, parts = add_on_of(checkpoint, name)
+    with atomic_write(path) as file:
+        file.write(add_on_bytes(header, parts))
+
+
+def add_on_bytes(header: Header, parts: Sequence[dict[str, Tensor]]) -> bytes:
     text = json.dumps({"format_version": FORMAT_VERSION, **_ADAPTER.dump_python(header, mode="json")})
     tensors = {f"{index}.{key}": one.contiguous() for index, own in enumerate(parts) for key, one in own.items()}
-    with atomic_write(path) as file:
-        file.write(safetensors.torch.save(tensors, metadata={"format": "pt", ADD_ON_KEY: text}))
+    return safetensors.torch.save(tensors, metadata={"format": "pt", ADD_ON_KEY: text})
 
 
 def read_add_on(path: str | Path) -> AddOnFile:
-    path = Path(path).expanduser()
+    """From its file, a folder that `share` wrote, or a hub id."""
+    path = add_on_path(Path(path).expanduser())
     if not path.is_file():
         raise DinoExtendError(
             f"The add-on {path} {'is a folder' if path.is_dir() else 'does not exist'}: check the path."

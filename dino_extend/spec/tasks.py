@@ -38,8 +38,8 @@ class PredictionSpec(Section):
 
     checkpoint: ModelPath | None = None
     """The detector to run."""
-    add_ons: OneOrMore[AbsolutePath] = Field(default=[])
-    """Add-on files to apply to it."""
+    add_ons: OneOrMore[ModelPath] = Field(default=[])
+    """Add-on files or hub ids to apply to it."""
     trt_engine: AbsolutePath | None = None
     """A TensorRT engine to run."""
     results_dir: AbsolutePath | None = None
@@ -97,22 +97,22 @@ class ExportSpec(Section):
 
     checkpoint: ModelPath | None = None
     """The detector to export. Unset: the result of `train`."""
-    add_ons: OneOrMore[AbsolutePath] = Field(default=[])
-    """Add-on files to apply to it."""
+    add_ons: OneOrMore[ModelPath] = Field(default=[])
+    """Add-on files or hub ids to apply to it."""
     onnx_file: AbsolutePath | None = None
     """The file to write. Unset: the checkpoint's name with `.onnx`, in the output folder."""
     results_dir: AbsolutePath | None = None
     """The output folder. Unset: `<results_dir>/export`."""
     input_width: PositiveInt | None = None
-    """Width of the input. Unset: that at which the model sees the data, or 960 if it was trained at TAO's size."""
+    """Width of the input. Unset: that at which the model sees the data, or TAO's 960 if that does as well."""
     input_height: PositiveInt | None = None
-    """Height of the input. Unset: that at which the model sees the data, or 544 if it was trained at TAO's size."""
+    """Height of the input. Unset: that at which the model sees the data, or TAO's 544 if that does as well."""
     input_channel: PositiveInt = 3
     """Channels of the input. Only 3 can be exported."""
     batch_size: int = Field(default=-1, ge=-1)
     """Images per batch; -1 for any number."""
     opset_version: PositiveInt = 17
-    """ONNX's operator set, from 17 to 20. A lower one is raised to 17."""
+    """ONNX's operator set, from 17 to 20. A lower one is raised to 17, or to 18 with `end_to_end`."""
     format: str = "onnx"
     """Only `onnx` can be exported."""
     on_cpu: bool = True
@@ -121,6 +121,13 @@ class ExportSpec(Section):
     """Use TensorRT's deformable-attention plugin, which ONNX Runtime cannot run."""
     fp16: bool = False
     """Store and compute most layers in half precision. Inputs and outputs stay float32."""
+    int8: bool = False
+    """Quantise the encoders of an accurate add-on, for ONNX Runtime on a CPU. The check needs real images."""
+    end_to_end: bool = False
+    """Write a graph that takes an RGB image of any size, and gives boxes in its pixels, scores and labels."""
+    deepstream: bool | None = None
+    """Write the files for TensorRT and DeepStream beside the model. Unset: for a TAO model, with `plugin`, or where an
+    earlier export left them."""
 
 
 def _lower_case(value: Any) -> Any:
