@@ -13,7 +13,7 @@ from dino_extend.deploy.graph import fix_batch, trace
 from dino_extend.deploy.metadata import OUTPUTS, ExportMetadata
 from dino_extend.deploy.onnx_runtime import Session
 from dino_extend.deploy.parity import TOLERANCE, Parity, check_parity
-from dino_extend.deploy.plugin import runnable
+from dino_extend.ops.onnx_plugin import runnable
 from dino_extend.deploy.precision import to_half
 from dino_extend.deploy.samples import Samples, without_labels
 from dino_extend.deploy.verification.gap import DEFAULT_TOLERANCE, measure_gap

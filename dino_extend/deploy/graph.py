@@ -14,7 +14,7 @@ from torch.onnx import register_custom_op_symbolic, symbolic_helper, unregister_
 from dino_extend.core.detections import FILLER_LOGIT
 from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.deploy.metadata import INPUT, OUTPUTS, ExportMetadata
-from dino_extend.deploy.plugin import DOMAIN, PLUGIN
+from dino_extend.ops.onnx_plugin import DOMAIN, PLUGIN
 from dino_extend.models import Detector
 from dino_extend.models.tracing import fixed_grids
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.deploy.metadata import INPUT, Precision, Shape, check_interface
-from dino_extend.deploy.plugin import runnable
+from dino_extend.ops.onnx_plugin import runnable
 from dino_extend.deploy.precision import precision_of, with_explicit_rounding
 
 if TYPE_CHECKING:

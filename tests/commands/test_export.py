@@ -12,7 +12,7 @@ from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
 from dino_extend.core.detections import QuerySet
 from dino_extend.deploy import checked_export
 from dino_extend.deploy.metadata import read_metadata
-from dino_extend.deploy.plugin import PLUGIN
+from dino_extend.ops.onnx_plugin import PLUGIN
 from dino_extend.toy.scenes import write_scenes
 from tests.add_ons import with_add_on
 from tests.deploy.graphs import altered, onnx

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from dino_extend.deploy.plugin import PLUGIN, has_plugin, runnable
+from dino_extend.ops.onnx_plugin import PLUGIN, has_plugin, runnable
 from dino_extend.ops import reference
 
 onnx = pytest.importorskip("onnx")

@@ -1,0 +1,1 @@
+"""Bases that can be run and not trained: ONNX files and Python functions."""
