@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from dino_extend.commands.view import export_coco, view
     from dino_extend.fiftyone_bridge.open_images import fetch_open_images
     from dino_extend.plugin.callbacks import RetentionAveraging, RetentionReport
+    from dino_extend.plugin.functions import wrap
     from dino_extend.plugin.targets import PseudoLabelDataset, loss_mask
     from dino_extend.spec import load_spec
     from dino_extend.training.data_module import DinoDataModule
@@ -63,6 +64,7 @@ __all__ = [
     "validate",
     "verify",
     "view",
+    "wrap",
 ]
 
 _MODULES = {
@@ -70,6 +72,7 @@ _MODULES = {
     "DinoModule": "training.module",
     "PseudoLabelDataset": "plugin.targets",
     "loss_mask": "plugin.targets",
+    "wrap": "plugin.functions",
     "RetentionAveraging": "plugin.callbacks",
     "RetentionReport": "plugin.callbacks",
     "fetch_open_images": "fiftyone_bridge.open_images",

@@ -14,6 +14,9 @@ from torch import Tensor
 
 from dino_extend.checkpoint.layouts.keys import DinoLayout, Keys
 from dino_extend.checkpoint.layouts.transformers import Transformers
+from dino_extend.checkpoint.layouts.opaque import Opaque
+from dino_extend.models.opaque.function import Function
+from dino_extend.models.opaque.graph import Graph
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
@@ -47,9 +50,13 @@ _HIDDEN_SETTINGS = ("num_heads", "pe_temperature_h", "pe_temperature_w", "invers
 _RARE_SETTINGS = ("pe_offset", "frozen_stages", "frozen_norms")  # stored only where they are not 0
 _CLASS_KEYS = ("id2label", "label2id", "num_labels")  # of a transformers config
 
+AnyArchitecture = Architecture | TransformersArchitecture | Graph | Function
 
-def stored_architecture(checkpoint: Checkpoint) -> Architecture | TransformersArchitecture:
+
+def stored_architecture(checkpoint: Checkpoint) -> AnyArchitecture:
     """Of any family, with no spec. Raises if the checkpoint does not run here."""
+    if isinstance(checkpoint.layout, Opaque):
+        return checkpoint.layout.base(checkpoint.path)
     is_transformers = isinstance(checkpoint.layout, Transformers)
     return transformers_architecture(checkpoint) if is_transformers else read_architecture(checkpoint)
 

@@ -7,7 +7,14 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from dino_extend.checkpoint import dino, transformers
+from dino_extend.checkpoint import dino, opaque, transformers
+from dino_extend.checkpoint.architecture import AnyArchitecture
+from dino_extend.checkpoint.layouts.opaque import Opaque
+from dino_extend.checkpoint.pretrained import load_backbone
+from dino_extend.models.opaque.base import ExtendedOpaque, OpaqueBase
+from dino_extend.models.add_ons.config import PretrainedConfig, DenseConfig, HeadConfig
+from dino_extend.models.opaque.graph import GraphBase
+from torch import nn
 from dino_extend.checkpoint.encoders import embed_phrases, load_encoders
 from dino_extend.checkpoint.layouts.transformers import Transformers
 from dino_extend.checkpoint.metadata import Metadata, add_on_tensors
@@ -32,14 +39,16 @@ from dino_extend.spec import ModelSpec
 
 
 def _family(of: Checkpoint | Base | Student) -> ModuleType:
-    """The module that converts this family. Both have the same functions."""
+    """The module that converts this family. They have the same functions, but an opaque base has none to train it."""
+    if isinstance(of.layout if isinstance(of, Checkpoint) else of, Opaque | OpaqueBase):
+        return opaque
     is_dino = not isinstance(of.layout, Transformers) if isinstance(of, Checkpoint) else isinstance(of, Dino)
     return dino if is_dino else transformers
 
 
 def architecture_of(
     checkpoint: Checkpoint, model_spec: ModelSpec | None = None
-) -> Architecture | TransformersArchitecture:
+) -> AnyArchitecture:
     """Raises if the checkpoint does not run here."""
     return _family(checkpoint).read_architecture(checkpoint, model_spec)
 
@@ -49,12 +58,14 @@ def contradictions(checkpoint: Checkpoint, model_spec: ModelSpec) -> list[str]:
     return _family(checkpoint).contradictions(checkpoint, model_spec)
 
 
-def build_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Network | Extended:
+def build_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Base | Extended:
     """In fp32, on the CPU and in evaluation mode."""
-    return (build_extended if checkpoint.metadata.add_ons else build_network)(checkpoint, model_spec)
+    if joined := opaque.joined_detector(checkpoint):
+        return joined
+    return (build_extended if checkpoint.metadata.add_ons else _build_base)(checkpoint, model_spec)
 
 
-def teacher_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Network | Extended:
+def teacher_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Base | Extended:
     """The detector as it was before its untrained classes were added."""
     return build_detector(published_part(checkpoint), model_spec)
 
@@ -66,19 +77,30 @@ def build_network(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -
     return network
 
 
+def _build_base(checkpoint: Checkpoint, model_spec: ModelSpec | None) -> Base:
+    return opaque.build_detector(checkpoint) if _family(checkpoint) is opaque else build_network(checkpoint, model_spec)
+
+
 def build_extended(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Extended:
     """An add-on that has no tensors gets random ones."""
     metadata, names = checkpoint.metadata, display_names(checkpoint.metadata.classes)
-    base = build_network(drop_rows(checkpoint, metadata.add_on_ids), model_spec)
+    base = _build_base(drop_rows(checkpoint, metadata.add_on_ids), model_spec)
     heads = dict.fromkeys(config.head for config in metadata.add_ons)
-    encoders = {head: load_encoders(head) for head in heads if isinstance(head, AccurateConfig)}
+    encoders: dict[HeadConfig, nn.Module] = {
+        head: load_encoders(head) if isinstance(head, AccurateConfig) else load_backbone(head)
+        for head in heads
+        if isinstance(head, AccurateConfig | PretrainedConfig)
+    }
+    if isinstance(base, GraphBase):
+        base.show_maps([head.maps for head in heads if isinstance(head, DenseConfig)])
     add_ons = [(config, _add_on(config, own, base, encoders, checkpoint)) for config, own in add_ons_of(checkpoint)]
     replaces = {
         class_id: [other for label in labels if (other := find_class(names, label)) is not None]
         for name, labels in metadata.replaces.items()
         if (class_id := find_class(names, name)) is not None
     }
-    return Extended(base, add_ons, names, metadata.preprocessing or Preprocessing(), replaces, encoders).eval()
+    kind = ExtendedOpaque if isinstance(base, OpaqueBase) else Extended
+    return kind(base, add_ons, names, metadata.preprocessing or Preprocessing(), replaces, encoders).eval()
 
 
 def extended_to_train(checkpoint: Checkpoint, model_spec: ModelSpec) -> Extended:
@@ -100,7 +122,7 @@ def _add_on(
     config: AddOnConfig,
     tensors: Mapping[str, Tensor],
     base: Base,
-    encoders: Mapping[AccurateConfig, Encoders],
+    encoders: Mapping[HeadConfig, nn.Module],
     checkpoint: Checkpoint,
 ) -> AddOn:
     with torch.random.fork_rng(devices=[], enabled=bool(tensors)):  # weights that are thrown away move no seeded run
@@ -156,6 +178,8 @@ def parameters_in(student: Student, part: str) -> Sequence[torch.nn.Parameter]:
     for add_on in student.add_ons if isinstance(student, Extended) else ():
         named += [each for each in add_on.named_parameters() if each[0].startswith(("backbone", "pyramid", "encoder"))]
     family = _family(network)
+    if family is opaque:  # it has none that train
+        return []
     if chosen := [weight for name, weight in named if family.is_in_part(network, name, part)]:
         return chosen
     raise DinoExtendError(f"train.freeze names {part!r}, which is no part of the model. Parts include {family.PARTS}.")

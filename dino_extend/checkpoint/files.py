@@ -1,6 +1,7 @@
 """Reads weights files without running code from them, diagnoses files that are not checkpoints, and saves."""
 
 import pickle
+import shlex
 import warnings
 import zipfile
 from contextlib import suppress
@@ -28,9 +29,14 @@ _EXPORTED = "cannot be edited or trained: use the trainable .pth that it was exp
 _BY_SUFFIX = {
     ".tlt": _ENCRYPTED,
     ".etlt": _ENCRYPTED,
-    ".onnx": f"is an ONNX model, which {_EXPORTED}",
+    ".onnx": "is an ONNX model, which opens only as a detector, and only if its name ends in .onnx",
     ".engine": f"is a TensorRT engine, which {_EXPORTED}",
 }
+_YOLO_EXPORTS = {
+    b"cultralytics.nn.tasks\n": "yolo export model={} format=onnx",
+    b"cmodels.yolo\n": "python export.py --weights {} --include onnx  # in the repository that trained it",
+}
+_SEARCHED_BYTES = 2**20
 
 
 def read_file(path: str | Path, *, mmap: bool = False) -> object:
@@ -43,6 +49,7 @@ def read_file(path: str | Path, *, mmap: bool = False) -> object:
     is_safetensors = path.suffix == ".safetensors" and start[8:9] == b"{"
     if not is_safetensors and not start.startswith((_ZIP, _PICKLE)):
         raise DinoExtendError(f"{path} {_what_it_is(path, start)}.")
+    _refuse_pickled_yolo(path)
     try:
         with reading(path, f"It needs about {path.stat().st_size / 1e6:,.0f} MB: free some memory, and try again."):
             contents = load_file(path) if is_safetensors else _unpickle(path, mmap and start.startswith(_ZIP))
@@ -75,6 +82,20 @@ def _first_bytes(path: Path) -> bytes:
         raise DinoExtendError(f"The checkpoint {path} does not exist: check the path.") from error
     except OSError as error:
         raise DinoExtendError(f"Cannot read the checkpoint {path} ({error.strerror}): check the path.") from error
+
+
+def _refuse_pickled_yolo(path: Path) -> None:
+    """Told by the modules that its pickle names, which is searched as bytes."""
+    start = b""
+    with suppress(Exception), zipfile.ZipFile(path) as archive:  # a damaged one is explained later
+        member = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+        with archive.open(member) as pickled:
+            start = pickled.read(_SEARCHED_BYTES)
+    if command := next((command for module, command in _YOLO_EXPORTS.items() if module in start), None):
+        raise DinoExtendError(
+            f"{path} is a pickled YOLO model, which cannot be opened without running its code. Export it, and give "
+            f"{path.with_suffix('.onnx')}:\n  {command.format(shlex.quote(str(path)))}"
+        )
 
 
 def _unpickle(path: Path, mmap: bool) -> object:

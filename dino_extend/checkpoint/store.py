@@ -25,15 +25,16 @@ from dino_extend.checkpoint.layouts.transformers import (
     read_settings,
 )
 from dino_extend.checkpoint.metadata import ADD_ON_PREFIX, METADATA_KEY, Metadata
-from dino_extend.core.classes import check_names, names_for_classes
+from dino_extend.checkpoint.layouts.opaque import DropIn, Onnx
+from dino_extend.checkpoint.onnx import read_onnx_base
+from dino_extend.core.onnx_files import is_onnx
+from dino_extend.core.classes import ClassesSource as ClassesSource
+from dino_extend.core.classes import LABELS_FILE, check_names, names_for_classes
 from dino_extend.core.display import warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import printable
 from dino_extend.spec.base import is_hub_id
 
-ClassesSource = str | Path | Sequence[str]
-
-LABELS_FILE = "labels.txt"
 # What Lightning, IDEA's trainer and mmengine resume from. It describes the old tensors, so it is never written back.
 _TRAINING_STATE = re.compile(
     r".*(optimizer|scheduler|scaler|precision|datamodule).*|epoch|global_step|iteration|loops|callbacks|message_hub",
@@ -100,6 +101,8 @@ def open_checkpoint(path: str | Path, classes: ClassesSource | None = None) -> C
             f"{path} is an add-on, which needs the model that it extends. Give that model, and this file with "
             "--add-on, or in Python with add_ons=[...]."
         )
+    if is_onnx(path):
+        return _open_onnx(path, classes)
     if is_hub_id(path):
         weights = find_weights(read_folder(download(path)), path)
     elif folder := folder_of(path):
@@ -116,6 +119,13 @@ def open_checkpoint(path: str | Path, classes: ClassesSource | None = None) -> C
         metadata = _named(metadata, classes, weights.layout)
     metadata = replace(metadata, origin=metadata.origin or printable(path if is_hub_id(path) else path.name))
     return Checkpoint(path, weights.layout, weights.tensors, weights.prefix, metadata, extras)
+
+
+def _open_onnx(path: Path, classes: ClassesSource | None) -> Checkpoint:
+    base, tensors, metadata, joined = read_onnx_base(path, classes)
+    metadata = metadata if classes is None else _named(metadata, classes, Onnx(base))
+    layout = Onnx(base, joined and DropIn(joined, fingerprint_of(tensors), metadata))
+    return Checkpoint(path, layout, tensors, "", replace(metadata, origin=metadata.origin or printable(path.name)), {})
 
 
 def new_checkpoint(tensors: dict[str, Tensor], metadata: Metadata) -> Checkpoint:

@@ -14,7 +14,8 @@ from dino_extend.core.progress import working
 from dino_extend.deploy import tasks
 from dino_extend.deploy.engine import EngineRuntime, build_engine, record_path, require_tensorrt
 from dino_extend.deploy.nvinfer import read_nvinfer
-from dino_extend.deploy.onnx_runtime import OnnxRuntime, read_onnx
+from dino_extend.core.onnx_files import read_onnx
+from dino_extend.deploy.onnx_runtime import OnnxRuntime
 from dino_extend.deploy.runtime import DeployedModel, is_deployed, model_on, open_model
 from dino_extend.deploy.sidecar_files import onnx_name
 from dino_extend.deploy.verification.gap import DEFAULT_TOLERANCE

@@ -41,6 +41,16 @@ def clipped(boxes: Tensor) -> Tensor:
     return _of_corners(*(corner.clamp(0, 1) for corner in _corners(boxes)))
 
 
+def centred(corners: Tensor) -> Tensor:
+    """From left, top, right and bottom."""
+    return _of_corners(corners[..., :2], corners[..., 2:])
+
+
+def cornered(boxes: Tensor) -> Tensor:
+    """The reverse of `centred`."""
+    return torch.cat(_corners(boxes), dim=-1)
+
+
 def _of_corners(low: Tensor, high: Tensor) -> Tensor:
     return torch.cat([(low + high) / 2, (high - low).clamp(min=0)], dim=-1)
 

@@ -12,6 +12,9 @@ from pathlib import Path
 from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError
 
+ClassesSource = str | Path | Sequence[str]
+
+LABELS_FILE = "labels.txt"
 MAX_CLASSES = 100_000
 MAX_NAMES_FILE_BYTES = 10_000_000
 PRESETS = ("peoplenet", "coco")
@@ -109,7 +112,7 @@ def read_class_names(source: str | Path | Sequence[str]) -> list[str]:
     if preset := _preset_of(source):
         return ["BG", "Person", "Face", "Bag"] if preset == "peoplenet" else _coco_names()
     if isinstance(source, Path) or (isinstance(source, str) and _is_path(source)):
-        names = _read_names_file(Path(source).expanduser())
+        names = read_names_file(Path(source).expanduser())
     else:
         names = source.strip().removesuffix(",").split(",") if isinstance(source, str) else list(source)
     names = [str(name).strip() for name in names]
@@ -168,7 +171,7 @@ def _coco_names() -> list[str]:
     return [f"unused_{class_id}" if name == "N/A" else name for class_id, name in enumerate(names)]
 
 
-def _read_names_file(path: Path) -> list[str]:
+def read_names_file(path: Path) -> list[str]:
     try:
         if path.stat().st_size > MAX_NAMES_FILE_BYTES:
             raise DinoExtendError(f"{path} is over {MAX_NAMES_FILE_BYTES:,} bytes, too large for a list of names.")

@@ -11,6 +11,7 @@ from torch import Tensor
 from dino_extend.core.boxes import penalise_duplicates
 
 FILLER_LOGIT = -50.0  # for a class that a query does not predict; finite in every precision
+MIN_SCORE = 1e-21  # just over that logit's: a lower score is a query that detects nothing
 
 
 class DetectorOutput(NamedTuple):

@@ -28,13 +28,14 @@ class Preprocessing:
     short_side: int = 800
     max_side: int = 1333
     stretch_to: tuple[int, int] | None = None  # (width, height); replaces the two sides above
-    rounding: Literal["tao", "transformers"] = "tao"  # they can differ by a pixel, where `max_side` is reached
+    rounding: Literal["tao", "transformers", "nearest"] = "tao"  # they differ by a pixel; the last needs `fit_within`
     antialias: bool = True
     # Not compared, since equality asks whether the size is TAO's default.
     deep_pixels: DeepPixels = field(default=DEEP_PIXELS, compare=False)
     fit_within: tuple[int, int] | None = None  # the two sides as (width, height), if they do not turn with the image
     pad_to: tuple[int, int] | None = None  # (width, height). The model itself pads, so no method here does
     resample: int = int(Image.Resampling.BILINEAR)
+    keeps_size: bool = False  # the model resizes images itself
 
     def __post_init__(self) -> None:
         """Whoever sets another size need not know of `fit_within`."""
@@ -49,10 +50,14 @@ class Preprocessing:
 
     def input_size(self, width: int, height: int) -> tuple[int, int]:
         """The (width, height) at which the model sees an image of this size."""
+        if self.keeps_size and not self.stretch_to:
+            return width, height
+        if self.fit_within and self.rounding == "nearest":
+            return nearest_fit(width, height, self.fit_within)
         if self.fit_within:
             scale = min(self.fit_within[0] / width, self.fit_within[1] / height)
             return max(1, int(width * scale)), max(1, int(height * scale))
-        fit = fit_size if self.rounding == "tao" else _fit_size_as_transformers
+        fit = _fit_size_as_transformers if self.rounding == "transformers" else fit_size
         return self.stretch_to or fit(width, height, self.short_side, self.max_side)
 
     @property
@@ -60,6 +65,8 @@ class Preprocessing:
         """The input size, as results print it."""
         if self.stretch_to:
             return "{} x {}".format(*self.stretch_to)
+        if self.keeps_size:
+            return "each image's own size"
         if self.fit_within:
             return "within {} x {}".format(*self.fit_within)
         return f"short side {self.short_side}, long side at most {self.max_side}"
@@ -70,7 +77,7 @@ class Preprocessing:
         return {"short_side": self.short_side, "max_side": self.max_side, "stretch_to": stretch_to}
 
     def sized_as(self, other: "Preprocessing") -> Self:
-        size = {name: getattr(other, name) for name in ("short_side", "max_side", "stretch_to", "fit_within")}
+        size = {name: getattr(other, name) for name in ("short_side", "max_side", "stretch_to", "fit_within", "keeps_size")}
         return replace(self, **size, pad_to=self.pad_to and (other.pad_to or self.pad_to))
 
     def with_room(self) -> Self:
@@ -81,7 +88,7 @@ class Preprocessing:
     def with_short_side(self, side: int) -> Self:
         """The long side is capped in TAO's proportion."""
         max_side = round(side * Preprocessing.max_side / Preprocessing.short_side)
-        return replace(self, short_side=side, max_side=max_side, stretch_to=None, fit_within=None)
+        return replace(self, short_side=side, max_side=max_side, stretch_to=None, fit_within=None, keeps_size=False)
 
     def with_size(self, size: SizeSource) -> Self:
         """At a size that the user gave."""
@@ -98,7 +105,7 @@ class Preprocessing:
             return self.with_short_side(sides[0]).with_room()
         stretch_to = None if parts[2] in ",:/" else (sides[0], sides[1])
         return replace(
-            self, short_side=min(sides), max_side=max(sides), stretch_to=stretch_to, fit_within=None
+            self, short_side=min(sides), max_side=max(sides), stretch_to=stretch_to, fit_within=None, keeps_size=False
         ).with_room()
 
     def resize(self, image: Image.Image) -> Image.Image:
@@ -138,6 +145,12 @@ def canvas_size(width: int, height: int, pad_to: tuple[int, int]) -> tuple[int, 
     scale = max(width / pad_to[0], height / pad_to[1])
     wide, high = (math.ceil(round(side * scale) / CANVAS_STEP) * CANVAS_STEP for side in pad_to)
     return (wide, high) if scale > 1 else pad_to
+
+
+def nearest_fit(width: int, height: int, within: tuple[int, int]) -> tuple[int, int]:
+    """The largest size of these proportions that fits, rounded as Ultralytics' letterbox does."""
+    scale = min(within[0] / width, within[1] / height)
+    return max(1, round(width * scale)), max(1, round(height * scale))
 
 
 def fit_size(width: int, height: int, short_side: int, max_side: int | None = None) -> tuple[int, int]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dino_extend.core.errors import DinoExtendError, require
+from dino_extend.core.onnx_files import inputs_of, properties_of, shape_of
 from dino_extend.deploy.metadata import INPUT, Precision, Shape, check_interface
 from dino_extend.ops.onnx_plugin import runnable
 from dino_extend.deploy.precision import precision_of, with_explicit_rounding
@@ -93,12 +94,11 @@ def _explained() -> Iterator[None]:
 class OnnxRuntime:
     def __init__(self, model: "ModelProto", path: Path) -> None:
         self.model, self.path = model, path
-        weights = {tensor.name for tensor in model.graph.initializer}  # old exporters list them as inputs
-        inputs = {value.name: _shape(value) for value in model.graph.input if value.name not in weights}
-        self.output_shapes = {value.name: _shape(value) for value in model.graph.output}
+        inputs = {value.name: shape_of(value) for value in inputs_of(model)}
+        self.output_shapes = {value.name: shape_of(value) for value in model.graph.output}
         check_interface(path, inputs, list(self.output_shapes))
         self.input_shape = inputs[INPUT]
-        self.properties = {entry.key: entry.value for entry in model.metadata_props}
+        self.properties = properties_of(model)
         self.precision: Precision | None = precision_of(model)
 
     def __call__(self, images: Tensor) -> Mapping[str, Tensor]:
@@ -115,23 +115,3 @@ class OnnxRuntime:
     def session(self) -> Session:
         """Made on first use, since building an engine needs none."""
         return Session(self.model)
-
-
-def read_onnx(path: Path) -> "ModelProto":
-    onnx = require("onnx")
-    damaged = f"{path} is not an ONNX file, or is cut short. Copy it again, or export it again."
-    try:
-        model = onnx.load(path, format="protobuf")
-    except OSError as error:
-        raise DinoExtendError(f"Cannot read {error.filename or path}: {error.strerror}. Check the path.") from error
-    except require("google.protobuf.message").DecodeError as error:
-        raise DinoExtendError(damaged) from error
-    except (onnx.checker.ValidationError, ValueError) as error:
-        raise DinoExtendError(f"{path} keeps its weights in another file, which must be beside it. {error}") from error
-    if not model.graph.node:  # to protobuf, an empty file is a valid one
-        raise DinoExtendError(damaged)
-    return model
-
-
-def _shape(value: "ValueInfoProto") -> Shape:
-    return tuple(side.dim_value if side.dim_value > 0 else None for side in value.type.tensor_type.shape.dim)

@@ -14,7 +14,8 @@ from dino_extend.core.detections import DetectorOutput, QuerySet, select_top
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.deploy.engine import EngineRuntime
 from dino_extend.deploy.metadata import OUTPUTS, ExportMetadata, Runtime, read_metadata
-from dino_extend.deploy.onnx_runtime import OnnxRuntime, read_onnx
+from dino_extend.core.onnx_files import read_onnx
+from dino_extend.deploy.onnx_runtime import OnnxRuntime
 
 DEPLOYED_SUFFIXES = (".onnx", ".engine", ".plan", ".trt")
 TRIAL_SIDE = 512  # of the blank image that shows the outputs' shapes, where the input's size is free

@@ -9,10 +9,10 @@ from typing import Any
 
 from dino_extend.checkpoint.add_on_file import AddOnsSource, extended
 from dino_extend.checkpoint.detector import build_detector, contradictions
-from dino_extend.checkpoint.store import LABELS_FILE, Checkpoint, ClassesSource, open_checkpoint
+from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
 from dino_extend.checkpoint.stored_size import stored_size
 from dino_extend.checkpoint.surgery import with_names
-from dino_extend.core.classes import display_names, names_for_classes, short_list
+from dino_extend.core.classes import LABELS_FILE, display_names, names_for_classes, short_list
 from dino_extend.core.devices import pick_device
 from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError

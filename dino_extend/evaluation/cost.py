@@ -23,11 +23,12 @@ class Cost(NamedTuple):
     encoder_bytes: int
 
     def __str__(self) -> str:
-        encoders = f", and {decimal(self.encoder_bytes)} of encoders that all accurate add-ons share"
+        encoders = f", and {decimal(self.encoder_bytes)} of encoders that all add-ons of this kind share"
+        base = f" beside the base's {decimal(self.base_bytes)}"
         return (
             f"Time: {1000 * self.seconds:,.0f} ms an image on this {self.device}, "
             f"{self.seconds / self.base_seconds:.1f} times the base's.\n"
-            f"Size: {decimal(self.add_on_bytes)} beside the base's {decimal(self.base_bytes)}"
+            f"Size: {decimal(self.add_on_bytes)}{base * bool(self.base_bytes)}"
             f"{encoders * bool(self.encoder_bytes)}."
         )
 
@@ -39,7 +40,7 @@ def measure_cost(model: Extended, image: Tensor, files: Sequence[Path]) -> Cost:
     model.eval()(images)  # the first run is slower
     seconds = [_least_seconds(lambda part=part: part(images).pred_logits.cpu()) for part in (model.base, model)]  # type: ignore[misc]
     device, size = "GPU" if image.is_cuda else "CPU", sum(path.stat().st_size for path in files)
-    return Cost(seconds[0], seconds[1], device, _bytes(model.base), size, _bytes(model.encoders))
+    return Cost(seconds[0], seconds[1], device, model.base.weight_bytes(), size, _bytes(model.encoders))
 
 
 def _least_seconds(run: Callable[[], object]) -> float:

@@ -10,7 +10,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms.v2.functional import pil_to_tensor
 
-from dino_extend.core.detections import Detections, DetectorOutput
+from dino_extend.core.detections import MIN_SCORE, Detections, DetectorOutput
 from dino_extend.core.devices import half_precision, is_out_of_memory
 from dino_extend.core.errors import DinoExtendError, OutOfMemoryError
 from dino_extend.core.memory import explained_worker_loss
@@ -137,7 +137,8 @@ def to_detections(
     pixels = boxes.float().clamp(0, 1) * torch.tensor(sizes).repeat(1, 2)[:, None]  # (B, K, 4)
     # Copies, since small tensors that are kept for every image would fragment the heap.
     columns = (part.numpy().copy() for part in (pixels, scores.float(), class_ids))
-    return [Detections(*parts) for parts in zip(*columns, strict=True)]
+    found = (Detections(*parts) for parts in zip(*columns, strict=True))
+    return [each if each.scores.min(initial=1) >= MIN_SCORE else each.above(MIN_SCORE) for each in found]
 
 
 class _Input(NamedTuple):

@@ -18,7 +18,7 @@ from dino_extend.core.resizing import resized
 from dino_extend.models.add_ons.accurate import AccurateAddOn
 from dino_extend.models.add_ons.accurate.encoders import Encoders, Features
 from dino_extend.models.add_ons.accurate.examples import Example, Examples
-from dino_extend.models.add_ons.config import AccurateConfig, AddOnConfig
+from dino_extend.models.add_ons.config import AddOnConfig, HeadConfig, PretrainedConfig
 from dino_extend.models.add_ons.interface import AddOn
 from dino_extend.models.dino.detector import configure_layers
 from dino_extend.models.protocol import Base, Losses, LossOptions, Memo, ParameterGroup, Student
@@ -38,7 +38,7 @@ class Extended(Student):
         classes: The names of all, by class id.
         preprocessing: The model's own. An add-on of that size sees the input as it is, whatever size it comes in.
         replaces: By an add-on's class id, the classes whose label it removes from its objects.
-        encoders: Those of the accurate add-ons, which share them.
+        encoders: The frozen models of the add-ons that bring their own, which they share.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Extended(Student):
         classes: Sequence[str],
         preprocessing: Preprocessing,
         replaces: Mapping[int, Sequence[int]],
-        encoders: Mapping[AccurateConfig, Encoders] = MappingProxyType({}),
+        encoders: Mapping[HeadConfig, nn.Module] = MappingProxyType({}),
     ) -> None:
         super().__init__()
         self.base, self.add_ons = base, nn.ModuleList(add_on for _, add_on in add_ons)
@@ -99,7 +99,7 @@ class Extended(Student):
     def _separate_outputs(self, images: Tensor, padding_mask: Tensor | None) -> list[DetectorOutput]:
         known: _Features = {}
         if self._skips_base:
-            shape, width = (len(images), self.query_sets[0].size), len(self.query_sets[0].columns)
+            shape, width = (images.shape[0], self.query_sets[0].size), len(self.query_sets[0].columns)
             output = DetectorOutput(images.new_full((*shape, width), FILLER_LOGIT), images.new_zeros(*shape, 4))
         elif self._memo and len(images) == 1:
             output = DetectorOutput(*self._memo("output", images[0], lambda image: self.base(image[None])))
@@ -124,7 +124,7 @@ class Extended(Student):
 
     def _features(self, config: AddOnConfig, add_on: AddOn, images: Tensor) -> list[Tensor]:
         compute: Callable[[Tensor], list[Tensor]]
-        if isinstance(config.head, AccurateConfig):
+        if config.head in self._encoder_configs:
             compute = encoders = cast(Encoders, self.encoders[self._encoder_configs.index(config.head)])
             name, images = encoders.key, self._preprocessing.to_rgb(images)
         elif add_on.stage:
@@ -177,9 +177,8 @@ class Extended(Student):
         """Of the add-ons that are not frozen. The images are at the size of those that read the base."""
         each = []
         for config, add_on in self._learners():
-            images = map(
-                self.base.fitted, (x[None] for x in unpadded(batch.images, batch.padding_mask) if config.reads_base)
-            )
+            needs_pixels = config.reads_base or isinstance(config.head, PretrainedConfig)
+            images = (self.base.fitted(x[None]) for x in unpadded(batch.images, batch.padding_mask) if needs_pixels)
             with torch.no_grad():
                 features = [[one[0] for one in self._features(config, add_on, image)] for image in images]
             own = replace(batch, targets=batch.targets.of_classes(config.class_ids))

@@ -100,6 +100,10 @@ class Base(Detector):
         """At the nearest size that the model takes."""
         return images
 
+    def weight_bytes(self) -> int:
+        """0 if that is not known."""
+        return sum(tensor.nbytes for tensor in (*self.parameters(), *self.buffers()))
+
 
 class Student(Detector):
     """What the Lightning module trains: a whole network, or the add-ons of an extended model."""

@@ -5,6 +5,7 @@ from itertools import product
 from typing import TYPE_CHECKING
 
 from dino_extend.core.errors import require
+from dino_extend.core.onnx_files import opset_of
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -125,7 +126,7 @@ def runnable(model: "ModelProto") -> "ModelProto":
     for node in model.graph.node:
         if node.op_type == PLUGIN:
             node.domain = DOMAIN  # graph editors drop it
-    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    opset = opset_of(model)
     model.functions.append(require("onnx.parser").parse_function(_definition(opset)))
     model = require("onnx.inliner").inline_local_functions(model)
     others = [entry for entry in model.opset_import if entry.domain != DOMAIN]

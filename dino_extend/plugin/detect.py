@@ -63,7 +63,7 @@ class Predictor:
             found = []
             for start in with_progress(range(0, len(indices), self.batch_size), progress):
                 images = [items[index].pixels() for index in indices[start : start + self.batch_size]]
-                found += self._detect(list(map(view, images)) if view else images, items.classes)
+                found += self.detect(list(map(view, images)) if view else images, items.classes)
             return found
 
         found = map_across_ranks(detect, range(len(items)))
@@ -74,7 +74,7 @@ class Predictor:
             )
         return found
 
-    def _detect(self, images: list[Tensor], classes: Sequence[str]) -> list[Detections]:
+    def detect(self, images: list[Tensor], classes: Sequence[str]) -> list[Detections]:
         with torch.no_grad(), _evaluating_what_runs() as modules:
             results = self.function(images)
         if self.is_teacher:

@@ -30,6 +30,8 @@ class RetentionSpec(Section):
     """The kind of a new add-on. `fast` reads the base's own features; `accurate` brings frozen encoders."""
     encoders: EncodersSpec = Field(default_factory=EncodersSpec)
     """The frozen models of a new accurate add-on."""
+    fast_backbone: ModelPath = Path("timm/resnet18.a1_in1k@491b427b45c94c7fb0e78b5474cc919aff584bbf")
+    """The frozen timm model of a new fast add-on, where the base cannot show its features: a folder or a hub id."""
     teacher_add_on: AbsolutePath | None = None
     """A better add-on for the same classes, which labels the replay images for a fast one."""
     replay_sources: OneOrMore[DataSource] = Field(default=[])

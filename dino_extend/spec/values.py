@@ -142,6 +142,7 @@ CONDITIONS: dict[str, tuple[Condition, ...]] = {
     "train.retention.add_on": (_mode("exact"),),
     "train.retention.teacher_add_on": (_mode("exact"),),
     "train.retention.encoders": (_ACCURATE,),
+    "train.retention.fast_backbone": (_mode("exact"), Condition("train.retention.add_on", ("fast",))),
     "train.retention.branch_depth": (_mode("exact"), Condition("train.retention.add_on", ("fast",))),
     "train.retention.cached_views": (_mode("exact"),),
     "train.retention.write_labels": (_mode("distill"), _TEACHER),

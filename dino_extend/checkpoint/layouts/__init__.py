@@ -9,6 +9,7 @@ from torch import Tensor
 from dino_extend.checkpoint.containers import Container, find_container, surroundings
 from dino_extend.checkpoint.layouts.base import Layout, Role
 from dino_extend.checkpoint.layouts.mmdetection import MMDetection
+from dino_extend.checkpoint.layouts.opaque import OPAQUE_KEY, stored_layout
 from dino_extend.checkpoint.layouts.tao import Idea, Tao
 from dino_extend.checkpoint.layouts.transformers import (
     CONFIG,
@@ -48,6 +49,9 @@ class Weights(NamedTuple):
 
 def find_weights(contents: object, path: Path) -> Weights:
     """Split `contents` into one model's weights and the rest."""
+    if isinstance(contents, dict) and OPAQUE_KEY in contents:
+        opaque = stored_layout(contents, path)
+        return Weights(opaque, contents[opaque.weights_key], "", {METADATA_KEY: contents.get(METADATA_KEY)})
     container = find_container(contents, path, _has_marker)
     if container is None:
         what = "no weights" if isinstance(contents, dict) else "a pickled object, not named weights"

@@ -50,6 +50,9 @@ class Layout:
     defaults: ClassVar[FamilyDefaults] = DINO
     has_folder_form: ClassVar[bool] = False  # whether that framework loads a folder, and not training's .pth
     trainable: ClassVar[bool] = False
+    takes_only_add_ons: ClassVar[bool] = False  # its own weights cannot train, and its add-ons share its input
+    has_fixed_size: ClassVar[bool] = False
+    suffix: ClassVar[str | None] = ".pth"  # of one file with the base and its add-ons; None if no file can hold it
     weights_key: ClassVar[str] = "state_dict"  # where the family's own loader looks
     marker: ClassVar[str]  # a key that shows the family, and the prefix that the keys carry
     head: ClassVar[str]  # the class head whose rows are counted

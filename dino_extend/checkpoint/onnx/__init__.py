@@ -15,7 +15,7 @@ from dino_extend.models.opaque.graph import Graph
 
 
 class OnnxContents(NamedTuple):
-    layout: Onnx
+    base: Graph
     tensors: dict[str, Tensor]
     metadata: Metadata
     joined: Graph | None = None  # the whole of a drop-in file
@@ -25,7 +25,7 @@ def read_onnx_base(path: Path, classes: ClassesSource | None) -> OnnxContents:
     """`classes` only tells how many there are, where the file does not."""
     model = read_onnx(path)
     if parts := take_apart(model, path):
-        return OnnxContents(Onnx(parts.base), parts.tensors, parts.metadata, parts.joined)
+        return OnnxContents(parts.base, parts.tensors, parts.metadata, parts.joined)
     facts, metadata = recognise(model, path, classes)
     graph = Graph(facts, model.SerializeToString(), path)
-    return OnnxContents(Onnx(graph), stand_in_tensors(facts.num_classes, digest_of(model)), metadata)
+    return OnnxContents(graph, stand_in_tensors(facts.num_classes, digest_of(model)), metadata)

@@ -18,6 +18,7 @@ class DenseConfig:
     own_backbone: bool = False
     num_queries: QueryCount = 300  # before NMS, so an object takes up to ten
     has_stem: bool = False  # also reads the pixels. The heads in checkpoint entries 1 to 3 do not
+    maps: tuple[str, ...] = ()  # the tensors that it reads, if the base is a graph
     kind: Literal["dense"] = "dense"
 
     @property
@@ -26,6 +27,20 @@ class DenseConfig:
 
     def __str__(self) -> str:
         return f"a dense head on {'its own copy of ' * self.own_backbone}the base's backbone"
+
+
+@dataclass(frozen=True)
+class PretrainedConfig:
+    backbone: str  # one of timm's: OWNER/NAME@COMMIT on the Hugging Face Hub, or a folder
+    side: Annotated[int, Field(ge=MIN_SIDE, le=MAX_SIDE)]  # of the square that it sees
+    kind: Literal["pretrained"] = "pretrained"
+
+    @property
+    def input_size(self) -> Preprocessing:
+        return Preprocessing().with_size((self.side, self.side))
+
+    def __str__(self) -> str:
+        return f"a dense head on {self.backbone}"
 
 
 @dataclass(frozen=True)
@@ -54,7 +69,7 @@ class AccurateConfig:
         return f"the accurate add-on, on {self.detector} and {self.backbone}"
 
 
-HeadConfig = Annotated[DenseConfig | DecoderConfig | AccurateConfig, Field(discriminator="kind")]
+HeadConfig = Annotated[DenseConfig | PretrainedConfig | DecoderConfig | AccurateConfig, Field(discriminator="kind")]
 
 
 @dataclass(frozen=True)

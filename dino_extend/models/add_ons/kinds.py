@@ -2,7 +2,11 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
+
+from torch import nn
+from dino_extend.models.add_ons.config import PretrainedConfig
+from dino_extend.models.add_ons.pretrained import FrozenBackbone, PretrainedAddOn
 
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.models.add_ons.accurate import AccurateAddOn
@@ -29,6 +33,7 @@ class Recipe(NamedTuple):
 RECIPES = {
     "decoder": Recipe(None, 30),
     "dense": Recipe(2e-3, 50),
+    "pretrained": Recipe(2e-3, 50),
     "accurate": Recipe(
         2e-3,
         120,
@@ -50,10 +55,12 @@ def head_for(architecture: object, depth: Depth | Literal["auto"]) -> HeadConfig
     return DecoderConfig(depth, min(queries, MAX_DECODER_QUERIES), min(layers, MAX_DECODER_LAYERS))
 
 
-def build_add_on(head: HeadConfig, num_classes: int, base: Base, encoders: Mapping[AccurateConfig, Encoders]) -> AddOn:
+def build_add_on(head: HeadConfig, num_classes: int, base: Base, encoders: Mapping[HeadConfig, nn.Module]) -> AddOn:
     """With random weights."""
     if isinstance(head, AccurateConfig):
-        return AccurateAddOn(num_classes, encoders[head])
+        return AccurateAddOn(num_classes, cast(Encoders, encoders[head]))
+    if isinstance(head, PretrainedConfig):
+        return PretrainedAddOn(num_classes, cast(FrozenBackbone, encoders[head]))
     if isinstance(head, DenseConfig):
         return DenseAddOn(head, num_classes, base)
     if not isinstance(base, Dino):

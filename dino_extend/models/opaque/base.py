@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dino_extend.core.batch import Batch
 from dino_extend.core.detections import FILLER_LOGIT, DetectorOutput, QuerySet
+from dino_extend.core.errors import DinoExtendError
 from dino_extend.models.add_ons.accurate import AccurateAddOn
 from dino_extend.models.extended import Extended
 from dino_extend.models.opaque.canvas import Canvas, each_unpadded
@@ -31,6 +32,8 @@ class OpaqueBase(Base):
         self, images: Tensor, padding_mask: Tensor | None = None
     ) -> tuple[DetectorOutput, dict[Stage, list[Tensor]]]:
         check_inputs(images, padding_mask)
+        if torch.jit.is_tracing():  # which would take its outputs for constants
+            raise DinoExtendError("An ONNX file or a function cannot be exported as an add-on of another model.")
         if padding_mask is not None:
             return each_unpadded(self.forward, images, padding_mask), {}
         canvases, frame = self.canvas(images)
@@ -58,7 +61,7 @@ class ExtendedOpaque(Extended):
 
     base: OpaqueBase
 
-    def __init__(self, base: OpaqueBase, *others: Any) -> None:
+    def __init__(self, base: Base, *others: Any) -> None:
         sets = base.query_sets  # there are several in a graph that holds add-ons of its own
         nms_columns = tuple(column for each in sets for column in each.nms_columns)
         base.query_sets = (QuerySet(sum(each.size for each in sets), tuple(range(len(base.classes))), nms_columns),)

@@ -101,11 +101,11 @@ class GraphBase(OpaqueBase):
     def session(self) -> GraphSession:
         return GraphSession(self.graph.parsed(), (*self.graph.facts.outputs, *self.map_names), self.graph.source)
 
-    def show_maps(self, names: tuple[str, ...]) -> None:
-        if self.map_names not in ((), names):
+    def show_maps(self, wanted: Sequence[tuple[str, ...]]) -> None:
+        """Call before it first runs, with the names that each add-on reads."""
+        if len(set(wanted)) > 1:
             raise DinoExtendError(f"The add-ons read different maps of {self.graph.source}. Train the older again.")
-        self.map_names = names
-        vars(self).pop("session", None)
+        self.map_names = next(iter(wanted), ())
 
     def weight_bytes(self) -> int:
         return len(self.graph.serialised)
