@@ -23,10 +23,10 @@ from dino_extend.deploy.graph import trace
 from dino_extend.deploy.metadata import TAO_SIZE, describe
 from dino_extend.deploy.onnx_runtime import Session
 from dino_extend.deploy.parity import check_parity
-from dino_extend.ops.onnx_plugin import runnable
 from dino_extend.deploy.samples import Samples
 from dino_extend.models.architecture import Architecture
 from dino_extend.models.dino.detector import Dino
+from dino_extend.ops.onnx_plugin import runnable
 
 
 @torch.no_grad()

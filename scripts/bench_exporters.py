@@ -36,11 +36,11 @@ from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.deploy import graph
 from dino_extend.deploy.metadata import INPUT, OUTPUTS, ExportMetadata, Size, describe
 from dino_extend.deploy.parity import check_parity
-from dino_extend.ops.onnx_plugin import DOMAIN, PLUGIN
 from dino_extend.models import Detector
 from dino_extend.models.add_ons.config import AddOnConfig, DenseConfig
 from dino_extend.models.dino import decoder, encoder
 from dino_extend.models.transformers.families import FAMILIES
+from dino_extend.ops.onnx_plugin import DOMAIN, PLUGIN
 from dino_extend.spec import ModelSpec
 
 MODELS = ["toy", "exact", "peoplenet", *FAMILIES]

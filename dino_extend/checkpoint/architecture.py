@@ -13,10 +13,8 @@ from typing import Any
 from torch import Tensor
 
 from dino_extend.checkpoint.layouts.keys import DinoLayout, Keys
-from dino_extend.checkpoint.layouts.transformers import Transformers
 from dino_extend.checkpoint.layouts.opaque import Opaque
-from dino_extend.models.opaque.function import Function
-from dino_extend.models.opaque.graph import Graph
+from dino_extend.checkpoint.layouts.transformers import Transformers
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
@@ -30,6 +28,8 @@ from dino_extend.models.architecture import (
     ResNetConfig,
     SwinConfig,
 )
+from dino_extend.models.opaque.function import Function
+from dino_extend.models.opaque.graph import Graph
 from dino_extend.models.transformers.families import TransformersArchitecture
 from dino_extend.spec import ModelSpec
 

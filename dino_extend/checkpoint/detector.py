@@ -5,19 +5,15 @@ from dataclasses import replace
 from types import ModuleType
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dino_extend.checkpoint import dino, opaque, transformers
 from dino_extend.checkpoint.architecture import AnyArchitecture
-from dino_extend.checkpoint.layouts.opaque import Opaque
-from dino_extend.checkpoint.pretrained import load_backbone
-from dino_extend.models.opaque.base import ExtendedOpaque, OpaqueBase
-from dino_extend.models.add_ons.config import PretrainedConfig, DenseConfig, HeadConfig
-from dino_extend.models.opaque.graph import GraphBase
-from torch import nn
 from dino_extend.checkpoint.encoders import embed_phrases, load_encoders
+from dino_extend.checkpoint.layouts.opaque import Opaque
 from dino_extend.checkpoint.layouts.transformers import Transformers
 from dino_extend.checkpoint.metadata import Metadata, add_on_tensors
+from dino_extend.checkpoint.pretrained import load_backbone
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.checkpoint.stored_size import published_part
 from dino_extend.checkpoint.surgery import add_ons_of, drop_rows, restore_bias, with_add_ons
@@ -25,16 +21,15 @@ from dino_extend.core.classes import display_names, find_class, name_key
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.models.add_ons.accurate import AccurateAddOn
-from dino_extend.models.add_ons.accurate.encoders import Encoders
-from dino_extend.models.add_ons.config import AccurateConfig, AddOnConfig
+from dino_extend.models.add_ons.config import AccurateConfig, AddOnConfig, DenseConfig, HeadConfig, PretrainedConfig
 from dino_extend.models.add_ons.decoder import DecoderAddOn
 from dino_extend.models.add_ons.interface import AddOn
 from dino_extend.models.add_ons.kinds import build_add_on
-from dino_extend.models.architecture import Architecture
 from dino_extend.models.dino.detector import Dino
 from dino_extend.models.extended import Extended
+from dino_extend.models.opaque.base import ExtendedOpaque, OpaqueBase
+from dino_extend.models.opaque.graph import GraphBase
 from dino_extend.models.protocol import Base, Network, Student
-from dino_extend.models.transformers.families import TransformersArchitecture
 from dino_extend.spec import ModelSpec
 
 
@@ -46,9 +41,7 @@ def _family(of: Checkpoint | Base | Student) -> ModuleType:
     return dino if is_dino else transformers
 
 
-def architecture_of(
-    checkpoint: Checkpoint, model_spec: ModelSpec | None = None
-) -> AnyArchitecture:
+def architecture_of(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> AnyArchitecture:
     """Raises if the checkpoint does not run here."""
     return _family(checkpoint).read_architecture(checkpoint, model_spec)
 

@@ -45,7 +45,10 @@ def joined_detector(checkpoint: Checkpoint) -> GraphBase | None:
     file, metadata = checkpoint.layout.drop_in if isinstance(checkpoint.layout, Onnx) else None, checkpoint.metadata
     if file is None or file.fingerprint != checkpoint.fingerprint:
         return None
-    if (file.metadata.add_ons, file.metadata.renamed(metadata.classes).replaces) != (metadata.add_ons, metadata.replaces):
+    if (file.metadata.add_ons, file.metadata.renamed(metadata.classes).replaces) != (
+        metadata.add_ons,
+        metadata.replaces,
+    ):
         return None
     return GraphBase(file.graph, display_names(metadata.classes)).eval()
 

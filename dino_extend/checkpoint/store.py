@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,6 +16,7 @@ from dino_extend.checkpoint.files import CHECKPOINT_SUFFIXES, is_add_on_file, re
 from dino_extend.checkpoint.files import save_contents as save_contents
 from dino_extend.checkpoint.hub import download
 from dino_extend.checkpoint.layouts import TAO, Layout, Weights, find_weights
+from dino_extend.checkpoint.layouts.opaque import DropIn, Onnx
 from dino_extend.checkpoint.layouts.tao import LIGHTNING_PREFIX
 from dino_extend.checkpoint.layouts.transformers import (
     CONFIG,
@@ -25,14 +26,13 @@ from dino_extend.checkpoint.layouts.transformers import (
     read_settings,
 )
 from dino_extend.checkpoint.metadata import ADD_ON_PREFIX, METADATA_KEY, Metadata
-from dino_extend.checkpoint.layouts.opaque import DropIn, Onnx
 from dino_extend.checkpoint.onnx import read_onnx_base
-from dino_extend.core.onnx_files import is_onnx
-from dino_extend.core.classes import ClassesSource as ClassesSource
 from dino_extend.core.classes import LABELS_FILE, check_names, names_for_classes
+from dino_extend.core.classes import ClassesSource as ClassesSource
 from dino_extend.core.display import warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import printable
+from dino_extend.core.onnx_files import is_onnx
 from dino_extend.spec.base import is_hub_id
 
 # What Lightning, IDEA's trainer and mmengine resume from. It describes the old tensors, so it is never written back.
@@ -124,7 +124,7 @@ def open_checkpoint(path: str | Path, classes: ClassesSource | None = None) -> C
 def _open_onnx(path: Path, classes: ClassesSource | None) -> Checkpoint:
     base, tensors, metadata, joined = read_onnx_base(path, classes)
     metadata = metadata if classes is None else _named(metadata, classes, Onnx(base))
-    layout = Onnx(base, joined and DropIn(joined, fingerprint_of(tensors), metadata))
+    layout = Onnx(base, DropIn(joined, fingerprint_of(tensors), metadata) if joined else None)
     return Checkpoint(path, layout, tensors, "", replace(metadata, origin=metadata.origin or printable(path.name)), {})
 
 

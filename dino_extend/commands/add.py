@@ -26,10 +26,14 @@ from dino_extend.core.pairs import Entries, read_merges, read_phrases
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.progress import working
 from dino_extend.data.image_set import ImageSet
+from dino_extend.data.user_dataset import LabelNames, label_names
+from dino_extend.deploy.drop_in import client_advice, save_model
 from dino_extend.evaluation.comparison import Comparison, compare_detections
 from dino_extend.evaluation.cost import Cost, measure_cost
 from dino_extend.evaluation.report import write_report
 from dino_extend.models.add_ons.config import AccurateConfig
+from dino_extend.plugin.detect import Detect
+from dino_extend.plugin.functions import wrapped
 from dino_extend.prepare.evidence import training_device
 from dino_extend.scaffold.add_draft import AddDraft, draft_of
 from dino_extend.scaffold.add_folder import AddFolder, Request
@@ -45,7 +49,7 @@ _SHOWN_NOTES = ("input_size_guessed", "input_size_probed", "negatives")
 
 @working("Adding the classes")
 def add(
-    model: str | Path,
+    model: str | Path | Detect,
     data: PathsSource = None,
     *,
     output: str | Path,
@@ -56,7 +60,7 @@ def add(
     unlabelled: PathsSource = None,
     merge: Mapping[str, Entries] | Entries | None = None,
     ignore: Entries = (),
-    classes: ClassesSource | None = None,
+    classes: LabelNames | None = None,
     add_ons: AddOnsSource = (),
     overrides: Sequence[str] = (),
 ) -> AddResult:
@@ -66,7 +70,8 @@ def add(
     add-on in a subfolder. An interrupted run resumes.
 
     Args:
-        model: A file, a transformers folder or a hub id. An add-on in it trains on if `data` has its class.
+        model: A file, a transformers folder or a hub id. An add-on in it trains on if `data` has its class. Or a
+            function or a torchvision detector, as `wrap` takes them, with its `classes`.
         data: Datasets, as `init` takes them. Each class that the model lacks is added.
         output: A new or empty folder, or that of an earlier `add` to the same model.
         text: Classes to add by name, each NAME or NAME=PHRASE. For a class in the data, the phrase describes it.
@@ -82,8 +87,14 @@ def add(
 
     Returns:
         The paths `.weights` (the model with its new classes), `.add_on`, `.report` and `.spec`, the `.comparison` on
-        held-out images, the add-on's `.cost`, and `.ok`, which is false if a class was not learnt.
+        held-out images, the add-on's `.cost`, and `.ok`, which is false if a class was not learnt. Of an ONNX model,
+        `.weights` is a drop-in ONNX file. No file can hold a function, so its `.weights` and `.spec` are None.
     """
+    if callable(model):
+        options = {name: value for name, value in locals().items() if name not in ("model", "classes")}
+        with wrapped(model, classes) as stand_in:
+            return add(stand_in, **options)
+    classes = label_names(classes) if isinstance(classes, Mapping) else classes
     folder, source = AddFolder(absolute(output)), Path(model) if is_hub_id(model) else absolute(model)
     applied = [path if is_hub_id(path) else absolute(path) for path in as_paths(add_ons)]
     folder.protect([source, *applied])
@@ -165,12 +176,17 @@ def _add(draft: AddDraft, folder: AddFolder, work: Path, fast: bool, classes: Cl
         result = open_extended(draft.model, classes, [*draft.add_ons, *named])
         save_checkpoint(result, weights)
         report = write_report(_unmeasured(result, len(draft.named_only)), work, "Added by name, with no images.")
-    cost = _cost(open_checkpoint(weights), draft.spec, add_ons)
+    result, suffix = replace(open_checkpoint(weights), layout=draft.start.layout), draft.start.layout.suffix
+    cost = _cost(result, draft.spec, add_ons)
+    models = {WEIGHTS: weights} if suffix else {}
+    if suffix and suffix != weights.suffix:
+        models = {path.name: path for path in save_model(result, (work / WEIGHTS).with_suffix(suffix))}
+    final = next((folder.path / name for name in models), None)
 
     earlier = folder.set_aside()
-    files = {path.name: path for path in (*add_ons, report, report.with_suffix(".json"))} | {WEIGHTS: weights}
+    files = {path.name: path for path in (*add_ons, report, report.with_suffix(".json"))} | models
     folder.take(files | ({TEACHER: teacher} if teacher else {}))
-    spec = draft.write(
+    spec = final and draft.write(
         folder.path,
         fast=fast,
         teacher=teacher and folder.path / TEACHER,
@@ -180,7 +196,7 @@ def _add(draft: AddDraft, folder: AddFolder, work: Path, fast: bool, classes: Cl
     if earlier:
         notice(f"The earlier add-on and its report are now in {earlier}.")
     return AddResult(
-        folder.path / WEIGHTS,
+        final,
         tuple(folder.path / path.name for path in add_ons),
         folder.path / report.name,
         spec,
@@ -189,6 +205,7 @@ def _add(draft: AddDraft, folder: AddFolder, work: Path, fast: bool, classes: Cl
         trained.failures,
         draft.summary(),
         tuple(draft.request.data),
+        client_advice(result, final) if final else "",
     )
 
 

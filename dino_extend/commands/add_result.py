@@ -1,5 +1,6 @@
 """What `add` returns and prints."""
 
+import json
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,15 +19,16 @@ _MORE_LABELS = "Label more images, and run `add` again with them and the same ou
 
 @dataclass(frozen=True)
 class AddResult(Displayed):
-    weights: Path  # the model with its new classes
+    weights: Path | None  # the model with its new classes. This and the spec are None for a function
     add_ons: tuple[Path, ...]  # that of the classes with only a name, then those that trained
     report: Path
-    spec: Path
+    spec: Path | None
     comparison: Comparison | None  # None if nothing could be measured
     cost: Cost
     failures: tuple[str, ...]  # why `ok` is false
     _found: str = field(repr=False)
     _data: tuple[str, ...] = field(repr=False)
+    _advice: str = field(default="", repr=False)
 
     @property
     def add_on(self) -> Path:
@@ -38,14 +40,17 @@ class AddResult(Displayed):
         return not self.failures
 
     def _paragraphs(self) -> list[object]:
-        files = {"Model": [self.weights], "Add-on": self.add_ons, "Report": [self.report], "Spec": [self.spec]}
-        lines = [f"{title}: {', '.join(_shortest(path) for path in paths)}" for title, paths in files.items()]
-        command = ["dino-extend", "inference", _shortest(self.weights), "IMAGES"]
+        files = {"Model": (self.weights,), "Add-on": self.add_ons, "Report": (self.report,), "Spec": (self.spec,)}
+        listed = {title: [_shortest(path) for path in paths if path] for title, paths in files.items()}
+        lines = [f"{title}: {', '.join(paths)}" for title, paths in listed.items() if paths]
+        command = f"model = dino_extend.load(FUNCTION, classes=CLASSES, add_ons={listed['Add-on']})"
+        if self.weights:
+            command = shlex.join(["dino-extend", "inference", _shortest(self.weights), "IMAGES"])
         return [
             fill(self._found, 100),
             self._accuracy(),
             "\n".join([*self._verdicts(), str(self.cost)]),
-            "\n".join([*lines, f"Next: {shlex.join(command)}"]),
+            "\n".join([*lines, *filter(None, [self._advice]), f"Next: {command}"]),
         ]
 
     def _accuracy(self) -> Table | None:
@@ -80,7 +85,10 @@ class AddResult(Displayed):
         if not (pairs := self.comparison.double_labels if self.comparison else []):
             return ""
         options = [word for each in pairs for word in ("--replace-label", f"{each.name}={','.join(each.also)}")]
-        command = shlex.join(["dino-extend", "remap", _shortest(self.weights), *options])
+        overrides = [f"model.class_replaces={json.dumps({each.name: list(each.also) for each in pairs})}"]
+        command = f"run `add` again with overrides={overrides}"
+        if self.weights:
+            command = shlex.join(["dino-extend", "remap", _shortest(self.weights), *options])
         return f"{' '.join(map(str, pairs))}\n  To keep only the new label: {command}"
 
     def _figures(self) -> list[Figure]:

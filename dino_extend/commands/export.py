@@ -130,6 +130,11 @@ def export(
     tasks.protect_inputs(ExportFiles.beside(onnx_file).paths, loaded, *inputs)
     with StatusLog(folder) if has_folder else nullcontext():
         opened = tasks.open_named(path, loaded, loaded.export.add_ons, classes)
+        if opened.layout.takes_only_add_ons:
+            raise DinoExtendError(
+                f"{path} ({opened.layout.title}) has no network to export. To write an ONNX base and its add-ons as "
+                "one file, run `dino-extend combine BASE.onnx ADD_ON.safetensors -o NAME.onnx`."
+            )
         files = _files(loaded.export, onnx_file, opened)
         samples, opened = find_samples(loaded, opened, None if images is None else Path(images).expanduser())
         return _export(loaded, opened, samples, files)

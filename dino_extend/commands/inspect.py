@@ -81,8 +81,8 @@ def inspect(
     """Show a model's or an add-on's family, architecture, input size and classes.
 
     Args:
-        checkpoint: A TAO, IDEA or MMDetection DINO checkpoint, a transformers detector's folder or hub id, or an
-            add-on file.
+        checkpoint: A TAO, IDEA or MMDetection DINO checkpoint, a transformers detector's folder or hub id, an
+            ONNX file, or an add-on file.
         classes: Its class names, from class id 0: a file, a comma list, a list, "peoplenet" or "coco".
         add_ons: Add-on files to apply first.
     """
@@ -90,6 +90,8 @@ def inspect(
         return _of_add_on(read_add_on(checkpoint))
     opened = open_extended(checkpoint, classes, add_ons)
     architecture, obstacle = _architecture(opened)
+    if opened.layout.takes_only_add_ons:
+        architecture |= {"learns": "by add-ons only"}
     return InspectResult(
         path=Path(checkpoint),
         family=opened.layout.title,

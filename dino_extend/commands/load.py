@@ -1,11 +1,12 @@
 """`load`: a detector to use from Python."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any, cast
 
 from dino_extend.checkpoint.add_on_file import AddOnsSource
 from dino_extend.checkpoint.detector import build_detector
-from dino_extend.checkpoint.store import Checkpoint
+from dino_extend.checkpoint.store import Checkpoint, ClassesSource
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing, SizeSource
 from dino_extend.core.progress import working
@@ -16,10 +17,10 @@ from dino_extend.spec import ModelSpec, Spec
 
 @working("Loading the model")
 def load(
-    path: str | Path,
+    path: str | Path | Callable[..., Any],
     *,
     add_ons: AddOnsSource = (),
-    classes: str | Path | Sequence[str] | None = None,
+    classes: ClassesSource | Mapping[int, str] | None = None,
     backbone: str | Path | None = None,
     input_size: SizeSource | None = None,
 ) -> Model:
@@ -30,8 +31,8 @@ def load(
     true on padding, and returns `.pred_logits` and `.pred_boxes`. `model.classes` names the logits' columns.
 
     Args:
-        path: A checkpoint of ours or of a supported family, a transformers detector's folder or hub id, or an
-            ONNX file or an engine.
+        path: A checkpoint of ours or of a supported family, a transformers detector's folder or hub id, an ONNX
+            file or an engine. Or a function or a torchvision detector, as `wrap` takes them, with its `classes`.
         add_ons: Add-on files. Their classes follow the model's, in this order.
         classes: Names for a file that stores none: a labels file, a list, a comma list or a preset. By default
             they come from a `labels.txt` beside it; classes left without a name are called `class_0` and so on.
@@ -39,16 +40,26 @@ def load(
             with. Such a backbone is never opened unless it is named here.
         input_size: For `predict`, in place of the stored one: a short side, "SHORT,LONG" or "WIDTHxHEIGHT".
     """
+    if callable(path):
+        from dino_extend.plugin.functions import wrapped  # which imports Lightning
+
+        with wrapped(path, classes) as stand_in:
+            return load(stand_in, add_ons=add_ons, input_size=input_size)
     path, named = Path(path), ModelSpec(old_backbone=None if backbone is None else str(backbone))
-    opened = tasks.open_any(path.expanduser(), Spec(), "inference", classes, add_ons)
+    opened = tasks.open_any(path.expanduser(), Spec(), "inference", cast(ClassesSource | None, classes), add_ons)
     size = tasks.own_size(opened)
     if input_size is not None:
         size = (size or opened.metadata.preprocessing or Preprocessing()).with_size(input_size)
-        if not isinstance(opened, Checkpoint) and (
-            opened.input_size not in (None, size.stretch_to) or opened.built_in_preprocessing not in (None, size)
-        ):
+        if not _takes(opened, size):
             raise DinoExtendError(f"{path} takes only the size that it was exported at. Leave out input_size.")
     built = build_detector(opened, named) if isinstance(opened, Checkpoint) else opened
     model = as_model(built, size, opened.metadata.thresholds)
     model.preprocessing = size or opened.metadata.preprocessing or model.preprocessing  # its size may be a guess
     return model
+
+
+def _takes(opened: tasks.Opened, size: Preprocessing) -> bool:
+    if isinstance(opened, Checkpoint):
+        own = opened.metadata.preprocessing
+        return not (own and opened.layout.has_fixed_size) or own.size_text == size.size_text
+    return opened.input_size in (None, size.stretch_to) and opened.built_in_preprocessing in (None, size)

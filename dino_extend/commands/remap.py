@@ -13,7 +13,7 @@ from dino_extend.checkpoint.architecture import stored_architecture
 from dino_extend.checkpoint.files import CHECKPOINT_SUFFIXES
 from dino_extend.checkpoint.layouts.transformers import WEIGHT_FILES, is_unwritten
 from dino_extend.checkpoint.metadata import ADD_ON_PREFIX
-from dino_extend.checkpoint.store import Checkpoint, open_checkpoint, save_checkpoint
+from dino_extend.checkpoint.store import Checkpoint, open_checkpoint
 from dino_extend.checkpoint.stored_size import stored_size, with_changed_size, with_stored_size
 from dino_extend.checkpoint.surgery import (
     add_classes,
@@ -32,6 +32,7 @@ from dino_extend.core.files import refuse_to_overwrite
 from dino_extend.core.pairs import Entries, read_merges, read_renames, read_replacements
 from dino_extend.core.preprocessing import Preprocessing, SizeSource
 from dino_extend.core.progress import working
+from dino_extend.deploy.drop_in import save_model
 from dino_extend.spec.base import is_hub_id, split_hub_id
 from dino_extend.spec.target import is_code
 
@@ -113,7 +114,7 @@ def remap(
     label = next(filter(None, (_slug(verb, names) for verb, names in edits.items())), "")
     label = "_".join(filter(None, [label, _size_slug(edited) if input_size else ""])) or "named"
     path = _output_path(source.path, label, output, edited)
-    save_checkpoint(edited, path)
+    save_model(edited, path, classes)
     _warn_of_changes(source, origins)
     report = (f"Wrote {path}", _class_changes(source, edited, origins), _tensor_changes(source, edited))
     return RemapResult(path, edited.metadata.classes, (*report, _size_change(source, edited), _next_step(edited, path)))
@@ -220,7 +221,8 @@ def _output_path(source: Path, label: str, output: str | Path | None, edited: Ch
     is_named = source.is_dir() or is_hub_id(source)
     is_folder = is_named and not edited.metadata.add_ons
     named = Path(split_hub_id(source)[0]) if is_hub_id(source) else source.resolve()
-    name = f"{named.name if is_named else source.stem}_{label}" + ".pth" * (not is_folder)
+    suffix = (edited.layout.suffix if not edited.metadata.untrained_rows else None) or ".pth"
+    name = f"{named.name if is_named else source.stem}_{label}" + suffix * (not is_folder)
     if output is None:
         path = Path(name) if is_hub_id(source) else (source.resolve() if is_named else source).with_name(name)
     else:
@@ -230,8 +232,9 @@ def _output_path(source: Path, label: str, output: str | Path | None, edited: Ch
     refuse_to_overwrite(path, [source])
     if is_folder and path.is_file() and path.suffix.lower() not in CHECKPOINT_SUFFIXES:
         raise DinoExtendError(f"{path} is a file, but a transformers model is saved as a folder. Give -o a folder.")
-    if not is_folder and path.suffix.lower() in _OTHER_FORMATS:
-        raise DinoExtendError(f"The result is a PyTorch checkpoint, not a {path.suffix} file. End {path} with .pth.")
+    if not is_folder and path.suffix.lower() in set(_OTHER_FORMATS) - {suffix}:
+        kind = "a PyTorch checkpoint" if suffix == ".pth" else "an ONNX file"
+        raise DinoExtendError(f"The result is {kind}, not a {path.suffix} file. End {path} with {suffix}.")
     if path.exists() and not is_unwritten(path) and not _holds(path, edited):
         if output is None or path != Path(output).expanduser():
             raise DinoExtendError(f"{path} already exists and differs from this result. Choose a name with -o.")

@@ -231,4 +231,6 @@ def _finish(trainer: Trainer, module: DinoModule, folder: RunFolder, resumed_fro
 
 
 def _mode_note(mode: str, framework: str) -> str:
-    return f"Retention mode: {mode}." + f" {framework} cannot load a model with an add-on." * (mode == "exact")
+    return f"Retention mode: {mode}." + f" {framework} cannot load a model with an add-on." * (
+        mode == "exact" and bool(framework)
+    )

@@ -10,12 +10,12 @@ from dino_extend.checkpoint.add_on_file import AddOnsSource
 from dino_extend.core.display import Displayed, notice
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import StatusLog
+from dino_extend.core.onnx_files import read_onnx
 from dino_extend.core.progress import working
 from dino_extend.deploy import tasks
 from dino_extend.deploy.end_to_end import is_end_to_end
 from dino_extend.deploy.engine import EngineRuntime, build_engine, record_path, require_tensorrt
 from dino_extend.deploy.nvinfer import read_nvinfer
-from dino_extend.core.onnx_files import read_onnx
 from dino_extend.deploy.onnx_runtime import OnnxRuntime
 from dino_extend.deploy.runtime import DeployedModel, is_deployed, model_on, open_model
 from dino_extend.deploy.sidecar_files import onnx_name

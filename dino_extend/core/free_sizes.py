@@ -63,10 +63,15 @@ def input_size(preprocessing: Preprocessing, width: Side, height: Side) -> tuple
     """`Preprocessing.input_size`, step for step, so that both round alike."""
     if preprocessing.stretch_to or not isinstance(width, Tensor):
         return preprocessing.input_size(width, height)
+    if preprocessing.keeps_size:
+        return width, height
     width, height = _real(width), _real(height)
     if preprocessing.fit_within:
         scale = torch.minimum(_real(preprocessing.fit_within[0]) / width, _real(preprocessing.fit_within[1]) / height)
-        return at_least(_whole(width * scale), 1), at_least(_whole(height * scale), 1)
+        wide, high = (
+            side.round() if preprocessing.rounding == "nearest" else side for side in (width * scale, height * scale)
+        )
+        return at_least(_whole(wide), 1), at_least(_whole(high), 1)
     short, long = torch.minimum(width, height), torch.maximum(width, height)
     wanted, limit = _real(preprocessing.short_side), _real(preprocessing.max_side)
     exact = torch.where(long / short * wanted > limit, limit * short / long, wanted)

@@ -77,7 +77,9 @@ class Preprocessing:
         return {"short_side": self.short_side, "max_side": self.max_side, "stretch_to": stretch_to}
 
     def sized_as(self, other: "Preprocessing") -> Self:
-        size = {name: getattr(other, name) for name in ("short_side", "max_side", "stretch_to", "fit_within", "keeps_size")}
+        size = {
+            name: getattr(other, name) for name in ("short_side", "max_side", "stretch_to", "fit_within", "keeps_size")
+        }
         return replace(self, **size, pad_to=self.pad_to and (other.pad_to or self.pad_to))
 
     def with_room(self) -> Self:

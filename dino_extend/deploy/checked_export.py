@@ -17,12 +17,12 @@ from dino_extend.deploy.end_to_end import add_ends
 from dino_extend.deploy.graph import fix_batch, trace
 from dino_extend.deploy.metadata import ExportMetadata, Size, size_text
 from dino_extend.deploy.parity import TOLERANCE, Parity, check_parity
-from dino_extend.ops.onnx_plugin import runnable
 from dino_extend.deploy.precision import to_half
 from dino_extend.deploy.samples import Samples, generated
 from dino_extend.evaluation.predict import predict
 from dino_extend.models import Detector
 from dino_extend.models.protocol import Predictor
+from dino_extend.ops.onnx_plugin import runnable
 from dino_extend.spec import Spec
 
 if TYPE_CHECKING:

@@ -16,9 +16,9 @@ from dino_extend.core.detections import FILLER_LOGIT
 from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.deploy.any_size import any_size
 from dino_extend.deploy.metadata import INPUT, OUTPUTS, ExportMetadata
-from dino_extend.ops.onnx_plugin import DOMAIN, PLUGIN
 from dino_extend.models import Detector
 from dino_extend.models.tracing import fixed_grids
+from dino_extend.ops.onnx_plugin import DOMAIN, PLUGIN
 
 if TYPE_CHECKING:
     from onnx import ModelProto

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.core.onnx_files import inputs_of, properties_of, shape_of
-from dino_extend.deploy.metadata import INPUT, Precision, Shape, check_interface
-from dino_extend.ops.onnx_plugin import runnable
+from dino_extend.deploy.metadata import INPUT, Precision, check_interface
 from dino_extend.deploy.precision import precision_of, with_explicit_rounding
+from dino_extend.ops.onnx_plugin import runnable
 
 if TYPE_CHECKING:
-    from onnx import ModelProto, ValueInfoProto
+    from onnx import ModelProto
 
 _ONLY_FATAL = 4  # errors are raised, and need not be logged too
 _INPUT_TYPES = {"tensor(float16)": torch.half, "tensor(uint8)": torch.uint8}

@@ -12,11 +12,11 @@ from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.core.classes import display_names
 from dino_extend.core.detections import DetectorOutput, QuerySet, select_top
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.onnx_files import read_onnx
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.deploy.end_to_end import is_end_to_end, network_of
 from dino_extend.deploy.engine import EngineRuntime
 from dino_extend.deploy.metadata import OUTPUTS, ExportMetadata, Runtime, read_metadata
-from dino_extend.core.onnx_files import read_onnx
 from dino_extend.deploy.onnx_runtime import OnnxRuntime
 
 DEPLOYED_SUFFIXES = (".onnx", ".engine", ".plan", ".trt")

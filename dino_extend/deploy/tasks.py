@@ -9,6 +9,7 @@ from typing import Any
 
 from dino_extend.checkpoint.add_on_file import AddOnsSource, extended
 from dino_extend.checkpoint.detector import build_detector, contradictions
+from dino_extend.checkpoint.onnx import opens_as_base
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
 from dino_extend.checkpoint.stored_size import stored_size
 from dino_extend.checkpoint.surgery import with_names
@@ -78,12 +79,10 @@ def open_any(
     """A checkpoint, an ONNX file or an engine. `add_ons` replaces the task's own."""
     section = getattr(spec, task)
     add_ons = section.add_ons if add_ons is None else add_ons
-    if not (is_deployed(path) or path == section.trt_engine):
+    if not (is_deployed(path) or path == section.trt_engine) or opens_as_base(path, bool(add_ons)):
         return open_named(path, spec, add_ons, classes)
     if add_ons:
-        raise DinoExtendError(
-            f"{path} is an exported model, which takes no add-on. Export its checkpoint with --add-on."
-        )
+        raise DinoExtendError(f"{path} is an engine, which takes no add-on. Give the ONNX file that it was built from.")
     return with_known_names(open_model(path, section.gpu_ids), spec, classes)
 
 
@@ -124,6 +123,8 @@ def preprocessing(opened: Opened, spec: Spec, task: str, fallback: Preprocessing
     chosen = spec.preprocessing(stored or fallback, task)
     if stored and any(config.input_size.size_text == chosen.size_text for config in opened.metadata.add_ons):
         return chosen.sized_as(stored)  # the spec trained that add-on, and its size is not the base's
+    if isinstance(opened, Checkpoint) and stored and opened.layout.has_fixed_size:
+        return chosen.sized_as(stored)
     if isinstance(opened, Checkpoint) or (size := opened.input_size) is None:
         return chosen
     if getattr(spec, task).input_width and chosen.stretch_to != size:

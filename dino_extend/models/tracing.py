@@ -14,7 +14,7 @@ _VIT_POSITIONS = "interpolate_pos_encoding"  # a method in transformers, whose a
 
 
 @contextmanager
-def fixed_grids(model: nn.Module, example: Tensor) -> Iterator[None]:
+def fixed_grids(model: nn.Module, *examples: Tensor) -> Iterator[None]:
     """Makes positional encodings and anchors constants, so that no runtime can round them differently."""
     constants: dict[object, Any] = {}  # by module and size, since an add-on may run the base at a size of its own
 
@@ -44,5 +44,5 @@ def fixed_grids(model: nn.Module, example: Tensor) -> Iterator[None]:
                 vars(module)[_VIT_POSITIONS] = constant_positions(getattr(module, _VIT_POSITIONS))
                 hooks.callback(vars(module).pop, _VIT_POSITIONS)
         with evaluating(model):
-            model(example)
+            model(*examples)
         yield

@@ -50,7 +50,7 @@ def first_choice(spec: Spec, checkpoint: Checkpoint | None, images: ImageSet) ->
         )
     if obstacle:
         return Choice("distill", obstacle)
-    asks_for_add_on = metadata.add_ons or is_set(spec, "train.retention.add_on")
+    asks_for_add_on = metadata.add_ons or is_set(spec, "train.retention.add_on") or checkpoint.layout.takes_only_add_ons
     if is_set(spec, "model.train_backbone") and spec.model.train_backbone and not asks_for_add_on:
         return Choice("distill", "model.train_backbone asks to train the network", needs_evidence=True)
     return Choice("exact", "it loses nothing")

@@ -219,7 +219,7 @@ class AddDraft:
     def _half_size(self) -> dict[str, int]:
         """For small images. Training then takes a quarter of the time, and a second pass of the backbone little."""
         size, parts = published_size(self.start), self.splits.get("train", [])
-        if not (size and parts) or size.stretch_to:
+        if not (size and parts) or size.stretch_to or self.start.layout.takes_only_add_ons:
             return {}
         short_side = np.median(np.concatenate([part.source.files.sizes.min(1) for part in parts]))
         halves = {"test_random_resize": size.short_side // 2, "random_resize_max_size": size.max_side // 2}

@@ -12,9 +12,9 @@ import dino_extend
 from dino_extend import DinoExtendError, gen_trt_engine
 from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
 from dino_extend.core.devices import pick_device
+from dino_extend.core.onnx_files import read_onnx
 from dino_extend.deploy.engine import build_engine, workspace_size
 from dino_extend.deploy.graph import fix_batch
-from dino_extend.core.onnx_files import read_onnx
 from dino_extend.deploy.onnx_runtime import OnnxRuntime
 from dino_extend.deploy.precision import to_half
 from dino_extend.spec import load_spec

@@ -4,9 +4,9 @@ from torch import nn
 
 from dino_extend import DinoExtendError
 from dino_extend.deploy.parity import check_parity
-from dino_extend.ops.onnx_plugin import PLUGIN, runnable
 from dino_extend.models.architecture import FeatureMap, PixelChange, ResNetConfig
 from dino_extend.models.backbones.foreign import BuildableConfig
+from dino_extend.ops.onnx_plugin import PLUGIN, runnable
 from tests.deploy.graphs import batch, nodes, onnx, random_detector, traced
 
 

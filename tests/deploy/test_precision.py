@@ -4,8 +4,8 @@ import torch
 from dino_extend.deploy.checked_export import HalfCheck
 from dino_extend.deploy.onnx_runtime import Session
 from dino_extend.deploy.parity import check_parity
-from dino_extend.ops.onnx_plugin import runnable
 from dino_extend.deploy.precision import to_half
+from dino_extend.ops.onnx_plugin import runnable
 from tests.deploy.graphs import batch, onnx, random_detector, traced
 
 HALF = onnx.TensorProto.FLOAT16

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from dino_extend.ops.onnx_plugin import PLUGIN, has_plugin, runnable
 from dino_extend.ops import reference
+from dino_extend.ops.onnx_plugin import PLUGIN, has_plugin, runnable
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")

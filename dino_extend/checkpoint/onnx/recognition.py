@@ -38,7 +38,12 @@ _ROUNDING = 1e-3
 def recognise(model: "ModelProto", path: Path, classes: ClassesSource | None) -> tuple[GraphFacts, Metadata]:
     images = next((each for each in inputs_of(model) if len(shape_of(each)) == 4), None)
     candidates = {key: outputs for key, layout in LAYOUTS.items() if (outputs := _outputs_for(layout, model))}
-    if images is None or not candidates or not _takes_rgb(images) or properties_of(model).get("task", "detect") != "detect":
+    if (
+        images is None
+        or not candidates
+        or not _takes_rgb(images)
+        or properties_of(model).get("task", "detect") != "detect"
+    ):
         raise _unknown(model, path)
     batch, _, height, width = shape_of(images)
     size, names = (width, height) if width and height else _usual_size(model), stated.stored_names(model)
@@ -131,7 +136,7 @@ def _fits(key: str, rows: Rows, model: "ModelProto", size: tuple[int, int], name
     if "label" in rows:
         return "NonMaxSuppression" in operators or (in_pixels and "TopK" in operators)
     anchors = rows["boxes"].shape[1] / (3 if "objectness" in rows else 1)
-    cells = (sum(ceil(size[0] / stride) * ceil(size[1] / stride) for stride in each) for each in _PYRAMIDS)
+    cells = [sum(ceil(size[0] / stride) * ceil(size[1] / stride) for stride in each) for each in _PYRAMIDS]
     return in_pixels and (anchors in cells or (bool(names) and not _lists_detections(rows)))
 
 

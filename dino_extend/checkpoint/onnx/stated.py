@@ -44,7 +44,9 @@ def own_export(model: "ModelProto", path: Path) -> OwnExport | None:
         text = properties_of(model).get(METADATA_KEY)
         return None if text is None else TypeAdapter(OwnExport).validate_json(text)
     except ValidationError as error:
-        raise DinoExtendError(f"{path} has a damaged {METADATA_KEY!r} entry in its metadata: export it again.") from error
+        raise DinoExtendError(
+            f"{path} has a damaged {METADATA_KEY!r} entry in its metadata: export it again."
+        ) from error
 
 
 def stored_names(model: "ModelProto") -> list[str | None] | None:
@@ -52,7 +54,9 @@ def stored_names(model: "ModelProto") -> list[str | None] | None:
     stored = literal(model, NAMES_KEY)
     if not stored or not isinstance(stored, dict | list):
         return None
-    by_id = {str(key): str(name).strip() for key, name in (stored.items() if isinstance(stored, dict) else enumerate(stored))}
+    by_id = {
+        str(key): str(name).strip() for key, name in (stored.items() if isinstance(stored, dict) else enumerate(stored))
+    }
     return [None if (name := by_id.get(str(at))) in (None, "", f"class_{at}") else name for at in range(len(by_id))]
 
 

@@ -3,7 +3,7 @@
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.data.image_set import ImageSet
 from dino_extend.deploy.detection_check import SLIGHT, compare, run_whole
-from dino_extend.deploy.onnx_runtime import read_onnx
+from dino_extend.core.onnx_files import read_onnx
 from dino_extend.deploy.runtime import DeployedModel
 from dino_extend.deploy.samples import Samples
 from dino_extend.deploy.verification.gap import Cause

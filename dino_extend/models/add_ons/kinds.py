@@ -5,16 +5,22 @@ from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, cast
 
 from torch import nn
-from dino_extend.models.add_ons.config import PretrainedConfig
-from dino_extend.models.add_ons.pretrained import FrozenBackbone, PretrainedAddOn
 
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.models.add_ons.accurate import AccurateAddOn
 from dino_extend.models.add_ons.accurate.encoders import Encoders
-from dino_extend.models.add_ons.config import AccurateConfig, DecoderConfig, DenseConfig, Depth, HeadConfig
+from dino_extend.models.add_ons.config import (
+    AccurateConfig,
+    DecoderConfig,
+    DenseConfig,
+    Depth,
+    HeadConfig,
+    PretrainedConfig,
+)
 from dino_extend.models.add_ons.decoder import DecoderAddOn
 from dino_extend.models.add_ons.dense import DenseAddOn
 from dino_extend.models.add_ons.interface import AddOn
+from dino_extend.models.add_ons.pretrained import FrozenBackbone, PretrainedAddOn
 from dino_extend.models.architecture import Architecture
 from dino_extend.models.dino.detector import Dino
 from dino_extend.models.protocol import Base

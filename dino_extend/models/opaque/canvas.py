@@ -57,7 +57,9 @@ class Canvas:
         images = torch.cat([F.pad(one, margin) for one, margin in zip(canvases, margins, strict=True)])
         inside = [F.pad(torch.ones_like(one[:, 0]), margin) for one, margin in zip(canvases, margins, strict=True)]
         frame, targets = Frame(*map(torch.cat, zip(*frames, strict=True))), batch.targets
-        objects, ignored = (kind._replace(boxes=frame.on_canvas(kind.boxes)) for kind in (targets.objects, targets.ignored))
+        objects, ignored = (
+            kind._replace(boxes=frame.on_canvas(kind.boxes)) for kind in (targets.objects, targets.ignored)
+        )
         mask = torch.cat(inside) == 0 if len(set(margins)) > 1 else None
         return replace(
             batch, images=images, padding_mask=mask, targets=targets._replace(objects=objects, ignored=ignored)

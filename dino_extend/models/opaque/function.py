@@ -21,13 +21,10 @@ class Function:
     # Caches go by the repr. Nothing shows whether a function has changed, so no other run may reuse its results.
     use: str = field(default_factory=secrets.token_hex, init=False, compare=False)
 
-    num_queries = MAX_DETECTIONS
+    num_queries, feature_map_names = MAX_DETECTIONS, ()
 
     def summary(self) -> dict[str, str]:
         return {"function": self.name}
-
-    def feature_map_names(self) -> tuple[str, ...]:
-        return ()
 
 
 class FunctionBase(OpaqueBase):

@@ -80,6 +80,7 @@ class Graph:
         }
         return {label: text for label, text in summary.items() if text}
 
+    @cached_property
     def feature_map_names(self) -> tuple[str, ...]:
         return find_feature_maps(self.parsed(), self.blank(), self.source)
 
@@ -116,10 +117,7 @@ class GraphBase(OpaqueBase):
         boxes = self.graph.layout.read_boxes(rows["boxes"], sizes_of(canvases))
         if "logits" in rows:
             return DetectorOutput(rows["logits"].float(), boxes), maps
-        if "label" in rows:
-            scores, labels = rows["score"][..., 0].float(), rows["label"][..., 0].long()
-        else:
-            scores, labels = (rows["scores"].float() * rows.get("objectness", torch.ones(()))).max(2)
+        scores, labels = self.graph.layout.best_classes(rows)
         if len(unknown := labels[(scores > 0) & ((labels < 0) | (labels >= len(self.classes)))]):
             raise DinoExtendError(
                 f"{self.graph.source} gives the class id {unknown[0]}, but has names for only {len(self.classes)} "

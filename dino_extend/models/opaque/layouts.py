@@ -34,9 +34,6 @@ class OnnxLayout:
     has_softmax_clients: bool = False
     advice: str = ""  # what a client must change to see further classes
 
-    def has(self, field: Field) -> bool:
-        return any(field in fields for fields in self.outputs.values())
-
     def rows(self, outputs: Sequence[Tensor], num_classes: int) -> Rows:
         """From the outputs, in the order of `self.outputs`. Raises RuntimeError if their widths do not fit."""
         rows: Rows = {}
@@ -53,6 +50,14 @@ class OnnxLayout:
             is_flat = fields in (("score",), ("label",))
             outputs.append(output[..., 0] if is_flat else output.transpose(1, 2) if self.is_transposed else output)
         return outputs
+
+    def best_classes(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """Each row's (B, N) score and class id."""
+        if "label" in rows:
+            return rows["score"][..., 0].float(), rows["label"][..., 0].long()
+        scores = rows["logits"].float().sigmoid() if "logits" in rows else rows["scores"].float()
+        best = (scores * rows["objectness"] if "objectness" in rows else scores).max(2)
+        return best.values, best.indices
 
     def read_boxes(self, boxes: Tensor, sizes: Tensor) -> Tensor:
         """As centre and size in 0..1. `sizes` (B or 1, 2) are the width and height that the boxes are measured in."""

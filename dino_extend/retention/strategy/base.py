@@ -61,6 +61,12 @@ class Retention:
 
     def check_spec(self, findings: Findings) -> None:
         """Report the keys that this mode cannot honour."""
+        if self.checkpoint and self.layout.takes_only_add_ons:
+            findings.error(
+                "only_add_ons",
+                f"Mode {self.mode} trains the network itself, but {self.checkpoint.path} ({self.layout.title}) can "
+                "only be run. Set train.retention.mode to exact, and name a class of the data in model.add_classes.",
+            )
         if self.spec.train.folds:
             message = f"train.folds cross-validates only an add-on, and mode {self.mode} trains none."
             findings.error("folds", f"{message} Remove the key, and give dataset.val_data_sources.")

@@ -12,14 +12,15 @@ from torch import Tensor
 from dino_extend.checkpoint.add_on_file import unused_name
 from dino_extend.checkpoint.detector import architecture_of, extended_to_train
 from dino_extend.checkpoint.encoders import accurate_config
+from dino_extend.checkpoint.pretrained import pretrained_config
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.checkpoint.surgery import add_ons_of, with_add_ons, with_replaced_labels
 from dino_extend.core.classes import file_stem, name_key, short_list
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.findings import Findings
-from dino_extend.core.preprocessing import Preprocessing
+from dino_extend.core.preprocessing import CANVAS_STEP, MIN_SIDE, Preprocessing
 from dino_extend.data.image_set import Coverage
-from dino_extend.models.add_ons.config import AccurateConfig, AddOnConfig, HeadConfig
+from dino_extend.models.add_ons.config import AccurateConfig, AddOnConfig, DenseConfig, HeadConfig, PretrainedConfig
 from dino_extend.models.add_ons.kinds import RECIPES, head_for
 from dino_extend.models.extended import Extended
 from dino_extend.retention.add_on_teacher import add_on_labels
@@ -28,6 +29,9 @@ from dino_extend.retention.strategy.base import Retention, TrainingTargets
 from dino_extend.retention.teacher import Teacher
 from dino_extend.spec.migration import DEPTH_KEY, MODE_KEY
 from dino_extend.spec.values import is_set, value_of
+
+SIZE_KEY = "dataset.augmentation.test_random_resize"
+MAX_OWN_SIDE = 512
 
 
 class Exact(Retention):
@@ -79,7 +83,20 @@ class Exact(Retention):
         retention = self.spec.train.retention
         if retention.add_on == "accurate":
             return accurate_config(retention.encoders.detector, retention.encoders.backbone)
-        return head_for(architecture_of(self.start, self.spec.model), retention.branch_depth)
+        architecture = architecture_of(self.start, self.spec.model)
+        if (maps := getattr(architecture, "feature_map_names", None)) is None:
+            return head_for(architecture, retention.branch_depth)
+        return (
+            DenseConfig(has_stem=True, maps=maps) if maps else pretrained_config(retention.fast_backbone, self._side())
+        )
+
+    def _side(self) -> int:
+        """For a fast add-on's own backbone: the spec's, or about the long side at which the base sees the images."""
+        if is_set(self.spec, SIZE_KEY):
+            return max(MIN_SIDE, self.spec.dataset.augmentation.test_random_resize)
+        size = self.start.metadata.preprocessing or Preprocessing()
+        seen = max(size.input_size(*self.images.typical_size() or (MAX_OWN_SIDE, MAX_OWN_SIDE)))
+        return min(MAX_OWN_SIDE, math.ceil(seen / CANVAS_STEP) * CANVAS_STEP)
 
     def check_spec(self, findings: Findings) -> None:
         model, train = self.spec.model, self.spec.train
@@ -96,6 +113,24 @@ class Exact(Retention):
                 "frozen_branch",
                 f"{DEPTH_KEY} is backbone, but model.train_backbone or train.freeze keeps the backbone from "
                 "training. Choose auto, or let the backbone train: the old classes keep their own frozen copy.",
+            )
+
+        if self.checkpoint and self.layout.takes_only_add_ons:
+            self._check_shared_input(findings)
+
+    def _check_shared_input(self, findings: Findings) -> None:
+        """An add-on that becomes part of the base's graph gets the same input, and cannot copy that graph."""
+        path, own = self.start.path, self.start.metadata.preprocessing
+        if self.spec.train.retention.branch_depth != "auto":
+            findings.error(
+                "frozen_branch", f"{DEPTH_KEY} copies a part of {path}, which can only be run. Remove the key."
+            )
+        is_resized = own is not None and self.spec.preprocessing(own).size_text != own.size_text
+        if own and is_resized and any(isinstance(head, DenseConfig) for head in self.learning_heads):
+            findings.error(
+                "input_size_changed",
+                f"The add-on reads the features of {path}, and so must have its input size ({own.size_text}). "
+                f"Remove {SIZE_KEY} and random_resize_max_size.",
             )
 
     def check_backbone_swap(self, old_backbone: str) -> None:
@@ -152,6 +187,8 @@ class Exact(Retention):
         sizes = f"The input size is {served_size.size_text}"
         if training_size.size_text != served_size.size_text and self.steps_need_pixels:
             sizes = f"The add-on's input size is {training_size.size_text}; the base keeps {served_size.size_text}"
+        if self.layout.takes_only_add_ons:
+            return f"{new}{continued}{unused}The input size is {served_size.size_text}."
         return (
             f"{new}{continued}{unused}{sizes}. For a file that {self.layout.framework} loads, set {MODE_KEY} to "
             "distill, with images that show the old classes."
@@ -187,12 +224,10 @@ class Exact(Retention):
 
     @property
     def fixed_views(self) -> int:
-        has_frozen_input = any(
-            isinstance(head, AccurateConfig) or head.depth != "backbone" for head in self.learning_heads
-        )
+        has_frozen_input = any(getattr(head, "depth", None) != "backbone" for head in self.learning_heads)
         return value_of(self.spec, "train.retention.cached_views") if has_frozen_input else 0
 
 
 def _size_of(head: HeadConfig, size: Preprocessing) -> Preprocessing:
-    """An accurate add-on has its encoders' size, whatever the spec's."""
-    return head.input_size if isinstance(head, AccurateConfig) else size
+    """An add-on with encoders of its own has their size, whatever the spec's."""
+    return head.input_size if isinstance(head, AccurateConfig | PretrainedConfig) else size
