@@ -136,7 +136,11 @@ def main(arguments: Sequence[str]) -> None:
     }
     for kind in options.kinds:
         if not (result := folder / kind / "model.onnx").exists():
-            print(dino_extend.add(base, folder / "extend", output=result.parent, fast=kind == "fast", overrides=options.set))
+            print(
+                dino_extend.add(
+                    base, folder / "extend", output=result.parent, fast=kind == "fast", overrides=options.set
+                )
+            )
         for client, (scenes, detect) in clients.items():
             coco = datasets.read_coco(folder / scenes / "annotations.json")
             images = datasets.image_set(coco, folder / scenes / "images", SHAPES)

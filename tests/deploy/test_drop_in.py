@@ -62,7 +62,9 @@ def test_a_client_finds_the_old_detections_and_the_add_ons(tmp_path, layout):
     assert_same(dino_extend.load(result).predict(image, 0.5), found)
     expected = of_labels(dino_extend.load(base, add_ons=[add_on]).predict(image, 0.5), NEW)
     # A client's own NMS, or its one class a row, may drop some. None may be moved or made up.
-    own, others = (np.column_stack([each.boxes / 100, each.scores, each.labels]) for each in (of_labels(found, NEW), expected))
+    own, others = (
+        np.column_stack([each.boxes / 100, each.scores, each.labels]) for each in (of_labels(found, NEW), expected)
+    )
     assert len(own) >= 3 and np.abs(own[:, None] - others).max(2).min(1).max() < 1e-3
     assert own[0] == pytest.approx(others[0], abs=1e-3)
 
@@ -72,7 +74,11 @@ def test_a_client_finds_the_old_detections_and_the_add_ons(tmp_path, layout):
     assert [each.name for each in after.graph.output] == [each.name for each in before.graph.output]
     assert properties_of(after)["names"] == str(dict(enumerate([*NAMES, "dog", "elk"])))
     labels_file = result.with_suffix(".labels.txt")
-    assert labels_file.read_text().split() == [*NAMES, "dog", "elk"] if LAYOUTS[layout].advice else not labels_file.exists()
+    assert (
+        labels_file.read_text().split() == [*NAMES, "dog", "elk"]
+        if LAYOUTS[layout].advice
+        else not labels_file.exists()
+    )
 
 
 def test_the_old_graph_and_its_rows_are_untouched(tmp_path):
@@ -103,7 +109,9 @@ def test_a_free_batch_and_size_stay_free(tmp_path, kind):
             logits, boxes = (part[:, 300:] for part in model(images))
         for own, scores, expected in zip(new[..., old.shape[2] :], logits[..., 3].sigmoid(), boxes, strict=True):
             assert own[7].max() == pytest.approx(float(scores.max()), abs=1e-4)
-            assert own[:4, own[7].argmax()] / ([width, height] * 2) == pytest.approx(expected[scores.argmax()].numpy(), abs=1e-4)
+            assert own[:4, own[7].argmax()] / ([width, height] * 2) == pytest.approx(
+                expected[scores.argmax()].numpy(), abs=1e-4
+            )
 
 
 @pytest.mark.parametrize(("kind", "opset", "expected"), [("maps", 12, 12), ("accurate", 12, 17), ("maps", 21, 21)])

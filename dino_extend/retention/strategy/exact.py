@@ -49,7 +49,7 @@ class Exact(Retention):
         """A parent class has a box on each object of its subclass, which is no wish to train it."""
         parents = {name_key(name) for name in self.spec.model.class_parents.values()}
         counts = self.images.select(np.flatnonzero(~self.is_replay)).box_counts()
-        add_on_ids = self.checkpoint.metadata.add_on_ids if self.checkpoint else []
+        add_on_ids = self.checkpoint.metadata.continuable_ids if self.checkpoint else []
         return [each for each in add_on_ids if counts[each] and name_key(self.classes[each]) not in parents]
 
     @property
