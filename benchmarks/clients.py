@@ -4,6 +4,7 @@ Ultralytics is AGPL, so it runs in a process of its own, from the folder $ULTRAL
 trains a nano model on circles and squares from random weights. A rerun reuses what OUT holds.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -17,6 +18,11 @@ import torch
 from PIL import Image
 from torchvision.ops import box_convert, nms
 
+import dino_extend
+from benchmarks import datasets
+from dino_extend.core.detections import Detections
+from dino_extend.core.display import text_table
+from dino_extend.evaluation.metrics import score
 from dino_extend.toy.scenes import SHAPES, write_scenes
 
 SIDE, EPOCHS = 128, 25
@@ -34,7 +40,8 @@ PREDICT = """
 model, threshold, output, *images = sys.argv[1:]
 model = YOLO(model, task="detect")
 found = [model(image, conf=float(threshold), verbose=False)[0] for image in images]
-json.dump({"names": list(found[0].names.values()), "rows": [each.boxes.data.tolist() for each in found]}, open(output, "w"))
+with open(output, "w") as file:
+    json.dump({"names": list(found[0].names.values()), "rows": [each.boxes.data.tolist() for each in found]}, file)
 """
 
 

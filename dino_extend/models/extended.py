@@ -103,7 +103,8 @@ class Extended(Student):
             shape, width = (images.shape[0], self.query_sets[0].size), len(self.query_sets[0].columns)
             output = DetectorOutput(images.new_full((*shape, width), FILLER_LOGIT), images.new_zeros(*shape, 4))
         elif self._memo and len(images) == 1:
-            output = DetectorOutput(*self._memo("output", images[0], lambda image: self.base(image[None])))
+            name = f"output{self.base.cache_salt}"
+            output = DetectorOutput(*self._memo(name, images[0], lambda image: self.base(image[None])))
         else:
             output, maps = self.base.forward_with_maps(images, padding_mask)
             known = {(stage, self.base.fitted(images).shape): levels for stage, levels in maps.items()}

@@ -85,6 +85,8 @@ class Detector(nn.Module, ABC):
 class Base(Detector):
     """A detector that can show its (B, H, W, C) feature maps, finest first."""
 
+    cache_salt = ""  # sets its outputs apart in a cache, where its weights do not determine them
+
     @abstractmethod
     def feature_maps(self, images: Tensor, stage: Stage) -> list[Tensor]: ...
 

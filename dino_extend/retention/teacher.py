@@ -97,7 +97,8 @@ class Teacher:
         assert self.checkpoint is not None
         metadata = self.checkpoint.metadata
         add_ons = (self.checkpoint.fingerprint, metadata.add_ons, metadata.replaces) if metadata.add_ons else ()
-        settings = (self.base_key, add_ons, self.preprocessing, self.device.type, count, min_score)
+        base = self.base_key + self.checkpoint.layout.cache_salt
+        settings = (base, add_ons, self.preprocessing, self.device.type, count, min_score)
         keys = [content_key(settings, _contents(path)) for path in paths]
         known = {key: _from_entry(entry) for key in keys if (entry := self.cache.get("detections", key))}
         if missing := {key: path for key, path in zip(keys, paths, strict=True) if key not in known}:

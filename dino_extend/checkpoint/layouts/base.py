@@ -51,6 +51,7 @@ class Layout:
     has_folder_form: ClassVar[bool] = False  # whether that framework loads a folder, and not training's .pth
     trainable: ClassVar[bool] = False
     takes_only_add_ons: ClassVar[bool] = False  # its own weights cannot train, and its add-ons share its input
+    cache_salt = ""  # as a `Base` has it
     has_fixed_size: ClassVar[bool] = False
     suffix: ClassVar[str | None] = ".pth"  # of one file with the base and its add-ons; None if no file can hold it
     weights_key: ClassVar[str] = "state_dict"  # where the family's own loader looks

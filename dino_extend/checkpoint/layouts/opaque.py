@@ -88,7 +88,8 @@ class PythonFunction(Opaque):
 
     def __init__(self, key: str, num_classes: int) -> None:
         self.key, self.num_classes = key, num_classes
-        self._function = replace(FUNCTIONS[key]) if key in FUNCTIONS else None  # the copy counts as another use
+        self._function = replace(FUNCTIONS[key]) if key in FUNCTIONS else None  # the copy has a salt of its own
+        self.cache_salt = self._function.cache_salt if self._function else ""
 
     def base(self, source: Path | None) -> Function:
         if self._function is None:

@@ -18,8 +18,8 @@ class Function:
     name: str
     detect: Callable[[list[Tensor]], Sequence[Detections]] = field(repr=False)  # of (3, H, W) RGB images in 0..1
     weight_bytes: int = 0  # 0 if they cannot be seen
-    # Caches go by the repr. Nothing shows whether a function has changed, so no other run may reuse its results.
-    use: str = field(default_factory=secrets.token_hex, init=False, compare=False)
+    # Nothing shows whether a function has changed, so no other run may reuse its results.
+    cache_salt: str = field(default_factory=secrets.token_hex, init=False, compare=False, repr=False)
 
     num_queries, feature_map_names = MAX_DETECTIONS, ()
 
@@ -31,6 +31,7 @@ class FunctionBase(OpaqueBase):
     def __init__(self, function: Function, classes: Sequence[str]) -> None:
         super().__init__()
         self.function, self.classes, self.canvas = function, list(classes), Canvas()
+        self.cache_salt = function.cache_salt
         self.query_sets = (QuerySet(MAX_DETECTIONS, tuple(range(len(classes)))),)
 
     def detect(self, canvases: Tensor) -> tuple[DetectorOutput, list[Tensor]]:
