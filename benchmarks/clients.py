@@ -1,7 +1,10 @@
 """Adds triangles to a YOLO's ONNX file, and runs the result in Ultralytics and by Frigate's rules.
 
-Ultralytics is AGPL, so it runs in a process of its own, from the folder $ULTRALYTICS_PEER that `.ci/run` fills. It
-trains a nano model on circles and squares from random weights. A rerun reuses what OUT holds.
+Ultralytics is AGPL, so it runs in a process of its own, from the folder $ULTRALYTICS_PEER. To fill that:
+
+    pip install --no-deps --target "$ULTRALYTICS_PEER" ultralytics==8.4.190 onnxslim colorama polars polars-runtime-32
+
+It trains a nano model on circles and squares from random weights. A rerun reuses what OUT holds.
 """
 
 import argparse
@@ -129,7 +132,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a change to add's spec")
     options = parser.parse_args(arguments)
     if "ULTRALYTICS_PEER" not in os.environ:
-        sys.exit("Set ULTRALYTICS_PEER to a folder that holds Ultralytics, as .ci/run does.")
+        sys.exit("Set ULTRALYTICS_PEER to a folder that holds Ultralytics: see --help.")
     folder, rows = options.out, []
     for seed, (name, (count, labelled)) in enumerate(SCENES.items()):
         write_trimmed(folder / name, count, seed, labelled)

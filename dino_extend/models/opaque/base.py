@@ -33,7 +33,10 @@ class OpaqueBase(Base):
     ) -> tuple[DetectorOutput, dict[Stage, list[Tensor]]]:
         check_inputs(images, padding_mask)
         if torch.jit.is_tracing():  # which would take its outputs for constants
-            raise DinoExtendError("An ONNX file or a function cannot be exported as an add-on of another model.")
+            raise DinoExtendError(
+                "An ONNX file that is another model's add-on cannot become part of one graph. Run the two with "
+                "--add-on, or write them as a .pth file with `dino-extend combine`."
+            )
         if padding_mask is not None:
             return each_unpadded(self.forward, images, padding_mask), {}
         canvases, frame = self.canvas(images)
