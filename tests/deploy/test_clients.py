@@ -9,12 +9,13 @@ import os
 import numpy as np
 import pytest
 import torch
-from torchvision.ops import nms
+import torch.nn.functional as F
+from torchvision.ops import box_convert, nms
 
 import dino_extend
 from benchmarks.clients import SIDE, by_frigates_rules, ultralytics
 from dino_extend import DinoExtendError
-from tests.onnx_bases import NAMES, Found, assert_same, of_labels, photo, write_add_on
+from tests.onnx_bases import NAMES, Found, assert_same, of_labels, photo, run, write_add_on
 
 pytestmark = [
     pytest.mark.slow,
@@ -51,8 +52,9 @@ for name, (config, options) in exports.items():
 yolo.save("pickled.pt")
 """
 PREDICT = """
-threshold, *models = sys.argv[1:]
-found = {model: YOLO(model, task="detect")("photo.png", conf=float(threshold))[0] for model in models}
+threshold, side, *models = sys.argv[1:]
+options = {"conf": float(threshold), "imgsz": int(side)}  # a dynamic file would run at 640
+found = {model: YOLO(model, task="detect")("photo.png", **options)[0] for model in models}
 with open("found.json", "w") as file:
     json.dump({model: [list(each.names.values()), each.boxes.data.tolist()] for model, each in found.items()}, file)
 """
@@ -67,7 +69,7 @@ def folder(tmp_path_factory):
     for name in EXPORTS:
         add_on = write_add_on(folder / f"{name}.onnx", "dog", bias=2).rename(folder / f"{name}.safetensors")
         dino_extend.combine(folder / f"{name}.onnx", add_on, output=folder / f"{name}_dog.onnx")
-    ultralytics(PREDICT, folder, THRESHOLD, *(path.name for path in folder.glob("*.onnx")))
+    ultralytics(PREDICT, folder, THRESHOLD, SIDE, *(path.name for path in folder.glob("*.onnx")))
     return folder
 
 
@@ -98,10 +100,13 @@ def test_frigates_rules_give_the_best_of_the_old_and_the_new(folder):
     photo(SIDE, SIDE).save(region := folder / "region.png")
     (found,) = by_frigates_rules(folder / "plain_dog.onnx", [region])
     both = dino_extend.load(folder / "plain.onnx", add_ons=folder / "plain.safetensors")
-    output = both(both.preprocessing.normalise(photo(SIDE, SIDE))[None])
-    scores, labels, corners = (part[0].detach() for part in both.select(output, 300))
-    kept = nms(corners[scores > 0.4], scores[scores > 0.4], 0.4)[:20]
-    assert_same(found, Found(SIDE * corners[kept].numpy(), scores[kept].numpy(), labels[kept].numpy()))
+    images = both.preprocessing.normalise(photo(SIDE, SIDE))[None]
+    old, (logits, boxes) = torch.from_numpy(run(folder / "plain.onnx", images.numpy())[0][0].T), both(images)
+    new = torch.cat([SIDE * boxes[0, 300:], logits[0, 300:].sigmoid()], dim=1).detach()
+    rows = torch.cat([F.pad(old, (0, 1)), new])
+    corners, (scores, labels) = box_convert(rows[:, :4], "cxcywh", "xyxy"), rows[:, 4:].max(1)
+    kept = nms(corners, scores, 0.4)[:20]
+    assert_same(found, Found(*(part[kept[scores[kept] > 0.4]].numpy() for part in (corners, scores, labels))))
     assert 3 in found.labels and (found.labels < 3).any()
 
 
