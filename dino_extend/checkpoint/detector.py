@@ -5,13 +5,16 @@ from dataclasses import replace
 from types import ModuleType
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from dino_extend.checkpoint import dino, transformers
+from dino_extend.checkpoint import dino, opaque, transformers
+from dino_extend.checkpoint.architecture import AnyArchitecture
 from dino_extend.checkpoint.embedded import open_embedded
 from dino_extend.checkpoint.encoders import embed_phrases, load_encoders
+from dino_extend.checkpoint.layouts.opaque import Opaque
 from dino_extend.checkpoint.layouts.transformers import Transformers
 from dino_extend.checkpoint.metadata import Metadata, add_on_tensors
+from dino_extend.checkpoint.pretrained import load_backbone
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.checkpoint.stored_size import published_part
 from dino_extend.checkpoint.surgery import add_ons_of, drop_rows, restore_bias, with_add_ons
@@ -19,29 +22,35 @@ from dino_extend.core.classes import display_names, find_class, name_key
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.models.add_ons.accurate import AccurateAddOn
-from dino_extend.models.add_ons.accurate.encoders import Encoders
-from dino_extend.models.add_ons.config import AccurateConfig, AddOnConfig, DetectorConfig
+from dino_extend.models.add_ons.config import (
+    AccurateConfig,
+    AddOnConfig,
+    DenseConfig,
+    DetectorConfig,
+    HeadConfig,
+    PretrainedConfig,
+)
 from dino_extend.models.add_ons.decoder import DecoderAddOn
 from dino_extend.models.add_ons.detector import DetectorAddOn
 from dino_extend.models.add_ons.interface import AddOn
 from dino_extend.models.add_ons.kinds import build_add_on
-from dino_extend.models.architecture import Architecture
 from dino_extend.models.dino.detector import Dino
 from dino_extend.models.extended import Extended
+from dino_extend.models.opaque.base import ExtendedOpaque, OpaqueBase
+from dino_extend.models.opaque.graph import GraphBase
 from dino_extend.models.protocol import Base, Network, Student
-from dino_extend.models.transformers.families import TransformersArchitecture
 from dino_extend.spec import ModelSpec
 
 
 def _family(of: Checkpoint | Base | Student) -> ModuleType:
-    """The module that converts this family. Both have the same functions."""
+    """The module that converts this family. They have the same functions, but an opaque base has none to train it."""
+    if isinstance(of.layout if isinstance(of, Checkpoint) else of, Opaque | OpaqueBase):
+        return opaque
     is_dino = not isinstance(of.layout, Transformers) if isinstance(of, Checkpoint) else isinstance(of, Dino)
     return dino if is_dino else transformers
 
 
-def architecture_of(
-    checkpoint: Checkpoint, model_spec: ModelSpec | None = None
-) -> Architecture | TransformersArchitecture:
+def architecture_of(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> AnyArchitecture:
     """Raises if the checkpoint does not run here."""
     return _family(checkpoint).read_architecture(checkpoint, model_spec)
 
@@ -51,12 +60,14 @@ def contradictions(checkpoint: Checkpoint, model_spec: ModelSpec) -> list[str]:
     return _family(checkpoint).contradictions(checkpoint, model_spec)
 
 
-def build_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Network | Extended:
+def build_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Base | Extended:
     """In fp32, on the CPU and in evaluation mode."""
-    return (build_extended if checkpoint.metadata.add_ons else build_network)(checkpoint, model_spec)
+    if joined := opaque.joined_detector(checkpoint):
+        return joined
+    return (build_extended if checkpoint.metadata.add_ons else _build_base)(checkpoint, model_spec)
 
 
-def teacher_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Network | Extended:
+def teacher_detector(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Base | Extended:
     """The detector as it was before its untrained classes were added."""
     return build_detector(published_part(checkpoint), model_spec)
 
@@ -68,19 +79,30 @@ def build_network(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -
     return network
 
 
+def _build_base(checkpoint: Checkpoint, model_spec: ModelSpec | None) -> Base:
+    return opaque.build_detector(checkpoint) if _family(checkpoint) is opaque else build_network(checkpoint, model_spec)
+
+
 def build_extended(checkpoint: Checkpoint, model_spec: ModelSpec | None = None) -> Extended:
     """An add-on that has no tensors gets random ones."""
     metadata, names = checkpoint.metadata, display_names(checkpoint.metadata.classes)
-    base = build_network(drop_rows(checkpoint, metadata.add_on_ids), model_spec)
+    base = _build_base(drop_rows(checkpoint, metadata.add_on_ids), model_spec)
     heads = dict.fromkeys(config.head for config in metadata.add_ons)
-    encoders = {head: load_encoders(head) for head in heads if isinstance(head, AccurateConfig)}
+    encoders: dict[HeadConfig, nn.Module] = {
+        head: load_encoders(head) if isinstance(head, AccurateConfig) else load_backbone(head)
+        for head in heads
+        if isinstance(head, AccurateConfig | PretrainedConfig)
+    }
+    if isinstance(base, GraphBase):
+        base.show_maps([head.maps for head in heads if isinstance(head, DenseConfig)])
     add_ons = [(config, _add_on(config, own, base, encoders, checkpoint)) for config, own in add_ons_of(checkpoint)]
     replaces = {
         class_id: [other for label in labels if (other := find_class(names, label)) is not None]
         for name, labels in metadata.replaces.items()
         if (class_id := find_class(names, name)) is not None
     }
-    return Extended(base, add_ons, names, metadata.preprocessing or Preprocessing(), replaces, encoders).eval()
+    kind = ExtendedOpaque if isinstance(base, OpaqueBase) else Extended
+    return kind(base, add_ons, names, metadata.preprocessing or Preprocessing(), replaces, encoders).eval()
 
 
 def extended_to_train(checkpoint: Checkpoint, model_spec: ModelSpec) -> Extended:
@@ -102,7 +124,7 @@ def _add_on(
     config: AddOnConfig,
     tensors: Mapping[str, Tensor],
     base: Base,
-    encoders: Mapping[AccurateConfig, Encoders],
+    encoders: Mapping[HeadConfig, nn.Module],
     checkpoint: Checkpoint,
 ) -> AddOn:
     title = f"The add-on {config.name} of {checkpoint.path}"
@@ -167,6 +189,8 @@ def parameters_in(student: Student, part: str) -> Sequence[torch.nn.Parameter]:
     for add_on in student.add_ons if isinstance(student, Extended) else ():
         named += [each for each in add_on.named_parameters() if each[0].startswith(("backbone", "pyramid", "encoder"))]
     family = _family(network)
+    if family is opaque:  # it has none that train
+        return []
     if chosen := [weight for name, weight in named if family.is_in_part(network, name, part)]:
         return chosen
     raise DinoExtendError(f"train.freeze names {part!r}, which is no part of the model. Parts include {family.PARTS}.")

@@ -85,6 +85,8 @@ class Detector(nn.Module, ABC):
 class Base(Detector):
     """A detector that can show its (B, H, W, C) feature maps, finest first."""
 
+    cache_salt = ""  # sets its outputs apart in a cache, where its weights do not determine them
+
     @abstractmethod
     def feature_maps(self, images: Tensor, stage: Stage) -> list[Tensor]: ...
 
@@ -99,6 +101,10 @@ class Base(Detector):
     def fitted(self, images: Tensor) -> Tensor:
         """At the nearest size that the model takes."""
         return images
+
+    def weight_bytes(self) -> int:
+        """0 if that is not known."""
+        return sum(tensor.nbytes for tensor in (*self.parameters(), *self.buffers()))
 
 
 class Student(Detector):
