@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from dino_extend.commands.load import load
     from dino_extend.commands.preview import preview
     from dino_extend.commands.remap import remap
+    from dino_extend.commands.review import review
     from dino_extend.commands.train import train
     from dino_extend.commands.tune import tune
     from dino_extend.commands.validate import validate
@@ -57,6 +58,7 @@ __all__ = [
     "loss_mask",
     "preview",
     "remap",
+    "review",
     "spec_text",
     "train",
     "tune",

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from dino_extend.cli import adding, deploying, labelling, preparing, running, training
+from dino_extend.cli import adding, deploying, labelling, preparing, reviewing, running, training
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.memory import is_out_of_memory
 
@@ -27,6 +27,7 @@ app = typer.Typer(
 
 for _command in (
     adding.add,
+    reviewing.review,
     training.demo,
     labelling.label,
     preparing.inspect,

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 import dino_extend
-from dino_extend.cli.options import AddOns, Classes, parsed
+from dino_extend.cli.options import AddOns, Classes, Decisions, parsed
 from dino_extend.core.pairs import read_merges, read_phrases
 
 
@@ -33,6 +33,7 @@ def add(
     unlabelled: Annotated[
         list[Path] | None, Option(metavar="PATH", help="With --fast: more images or video that may show them.")
     ] = None,
+    decisions: Decisions = None,
     merge: Annotated[
         list[str] | None, Option(metavar="A,B=NAME", help="Names in the data that make one class. Repeat for more.")
     ] = None,
@@ -55,6 +56,7 @@ def add(
         crops=crops,
         replay=replay,
         unlabelled=unlabelled,
+        decisions=decisions,
         merge=parsed(read_merges, merge, "--merge"),
         ignore=ignore or (),
         classes=classes,

@@ -41,6 +41,9 @@ OutputFile = Annotated[Path | None, Option("--output", "-o", metavar="FILE", hel
 AddOns = Annotated[
     list[str] | None, Option("--add-on", metavar="FILE", help="An add-on to apply to the model. Repeat for more.")
 ]
+Decisions = Annotated[
+    list[Path] | None, Option(metavar="FILE", help="Decisions saved from a review's page. Repeat for more.")
+]
 
 
 def parsed(read: Callable[[list[str] | None], T], entries: list[str] | None, option: str) -> T:

@@ -25,6 +25,7 @@ from dino_extend.core.findings import Findings
 from dino_extend.core.pairs import Entries, read_merges, read_phrases
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.progress import working
+from dino_extend.data.decisions import read_all
 from dino_extend.data.image_set import ImageSet
 from dino_extend.evaluation.comparison import Comparison, compare_detections
 from dino_extend.evaluation.cost import Cost, measure_cost
@@ -40,7 +41,7 @@ from dino_extend.spec.overrides import apply_override
 PathsSource = str | Path | Sequence[str | Path] | None
 
 WEIGHTS, TEACHER = "model.pth", "teacher/teacher.safetensors"
-_SHOWN_NOTES = ("input_size_guessed", "input_size_probed", "negatives")
+_SHOWN_NOTES = ("input_size_guessed", "input_size_probed", "negatives", "decisions")
 
 
 @working("Adding the classes")
@@ -54,6 +55,7 @@ def add(
     crops: PathsSource = None,
     replay: PathsSource = None,
     unlabelled: PathsSource = None,
+    decisions: PathsSource = None,
     merge: Mapping[str, Entries] | Entries | None = None,
     ignore: Entries = (),
     classes: ClassesSource | None = None,
@@ -74,6 +76,7 @@ def add(
         crops: Folders of images that each show one object, cut to its box, with a subfolder for each class.
         replay: Images or videos of the model's usual scenes, without the new classes.
         unlabelled: Images or videos that may show the new classes. The accurate add-on labels them for the fast one.
+        decisions: Files saved from the page of `review`, which correct labels and add images.
         merge: The data's names that make one class: `{"helmet": ["hardhat", "cap"]}` or "hardhat,cap=helmet".
         ignore: The data's names to leave out.
         classes: The model's class names from class id 0, if it stores none.
@@ -89,8 +92,9 @@ def add(
     folder.protect([source, *applied])
     opened = open_checkpoint(source, classes)
     start = extended(opened, applied)
-    paths = [tuple(str(absolute(path)) for path in _listed(each)) for each in (data, crops, replay, unlabelled)]
-    given = Request(start.fingerprint, *paths, read_phrases(text), _settings(merge, ignore, overrides))  # type: ignore[call-arg, arg-type]
+    paths = [tuple(str(absolute(path)) for path in as_list(each)) for each in (data, crops, replay, unlabelled)]
+    given = Request(start.fingerprint, *paths, read_phrases(text), given_settings(merge, ignore, overrides))  # type: ignore[call-arg, arg-type]
+    given = replace(given, decisions=tuple(map(str, read_all([absolute(path) for path in as_list(decisions)]))))
     if not (given.data or given.crops or given.phrases or folder.add_ons()):
         raise DinoExtendError("There is nothing to add. Give labelled images as DATA, or a class's name with --text.")
     if given.unlabelled and not fast:
@@ -112,17 +116,17 @@ def add(
     return _add(draft, folder, work, fast, classes)
 
 
-def _listed(given: Any) -> list[Any]:
+def as_list(given: Any) -> list[Any]:
     return [] if given is None else [given] if isinstance(given, str | Path) else list(given)
 
 
-def _settings(
+def given_settings(
     merge: Mapping[str, Entries] | Entries | None, ignore: Entries, overrides: Sequence[str]
 ) -> dict[str, Any]:
     aliases = {part: name for name, parts in read_merges(merge).items() for part in parts if part != name}
-    dataset = {key: value for key, value in (("class_aliases", aliases), ("ignore_classes", _listed(ignore))) if value}
+    dataset = {key: value for key, value in (("class_aliases", aliases), ("ignore_classes", as_list(ignore))) if value}
     settings: dict[str, Any] = {"dataset": dataset} if dataset else {}
-    for override in _listed(overrides):
+    for override in as_list(overrides):
         apply_override(settings, override)
     return settings
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from textwrap import fill
 
 from dino_extend.core.display import Displayed, Figure, Table
+from dino_extend.core.files import shortest
 from dino_extend.core.findings import counted
 from dino_extend.evaluation.comparison import INTERVAL_TITLE, Comparison, interval_text
 from dino_extend.evaluation.cost import Cost
@@ -39,8 +40,10 @@ class AddResult(Displayed):
 
     def _paragraphs(self) -> list[object]:
         files = {"Model": [self.weights], "Add-on": self.add_ons, "Report": [self.report], "Spec": [self.spec]}
-        lines = [f"{title}: {', '.join(_shortest(path) for path in paths)}" for title, paths in files.items()]
-        command = ["dino-extend", "inference", _shortest(self.weights), "IMAGES"]
+        lines = [f"{title}: {', '.join(shortest(path) for path in paths)}" for title, paths in files.items()]
+        command = ["dino-extend", "inference", shortest(self.weights), "IMAGES"]
+        if self._data:
+            command[1:] = ["review", shortest(self.weights), *(shortest(Path(path)) for path in self._data)]
         return [
             fill(self._found, 100),
             self._accuracy(),
@@ -80,12 +83,8 @@ class AddResult(Displayed):
         if not (pairs := self.comparison.double_labels if self.comparison else []):
             return ""
         options = [word for each in pairs for word in ("--replace-label", f"{each.name}={','.join(each.also)}")]
-        command = shlex.join(["dino-extend", "remap", _shortest(self.weights), *options])
+        command = shlex.join(["dino-extend", "remap", shortest(self.weights), *options])
         return f"{' '.join(map(str, pairs))}\n  To keep only the new label: {command}"
 
     def _figures(self) -> list[Figure]:
         return gains_and_losses(self.comparison) if self.comparison else []
-
-
-def _shortest(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

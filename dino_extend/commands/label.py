@@ -20,9 +20,7 @@ from dino_extend.labelling.draft import Draft, read_labels
 from dino_extend.labelling.labellers import Labeller, trained_labeller
 from dino_extend.labelling.open_vocabulary import DEFAULT_MODEL, is_open_vocabulary, text_labeller
 from dino_extend.labelling.selection import best_scores, derive_threshold, select_labels, whole_objects
-from dino_extend.labelling.sheet import contact_sheet
-
-SHEET_SUFFIX = ".sheet.jpg"
+from dino_extend.labelling.sheet import SHEET_SUFFIX, contact_sheet
 
 
 @dataclass(frozen=True)

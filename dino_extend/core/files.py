@@ -139,6 +139,11 @@ def absolute(path: str | Path) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
+def shortest(path: Path) -> str:
+    """As a printed command names it."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
 def printable(path: str | Path) -> str:
     """A file name need not be UTF-8, but JSON and HTML must be."""
     return os.fsencode(path).decode(errors="replace")

@@ -32,7 +32,7 @@ class DataIdentity:
         rows = np.column_stack([images.boxes, images.class_ids, images.crowd]).astype("<f8") + 0
         rows = rows[np.lexsort([*rows.T, images.owners()])]
         paths, by_image = images.paths(), dict[str, list[str]]()
-        files = _file_digests(paths)
+        files = file_digests(paths)
         for index, contents in enumerate(files):
             digest = hashlib.sha256(contents.encode() + images.coverage[index].tobytes())
             digest.update(rows[images.span(index)].tobytes())
@@ -54,7 +54,7 @@ class DataIdentity:
 
 
 def short_digests(paths: list[Path]) -> list[str]:
-    return [digest[:SHORT_LENGTH] for digest in _file_digests(paths)]
+    return [digest[:SHORT_LENGTH] for digest in file_digests(paths)]
 
 
 def sample_of(*digests: Iterable[str]) -> tuple[str, ...]:
@@ -73,7 +73,7 @@ def file_digest(path: Path) -> str:
     return ""
 
 
-def _file_digests(paths: list[Path]) -> list[str]:
+def file_digests(paths: list[Path]) -> list[str]:
     """Threads hide a network disk's latency, and hashing frees the GIL."""
     with ThreadPoolExecutor() as pool:
         chunks = (paths[start : start + _FILES_AT_ONCE] for start in range(0, len(paths), _FILES_AT_ONCE))

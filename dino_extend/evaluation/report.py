@@ -1,7 +1,5 @@
 """Write a comparison as JSON, and as a self-contained HTML page."""
 
-import base64
-import io
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,6 +18,7 @@ from dino_extend.core.files import printable, write_json, write_text
 from dino_extend.core.progress import working
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.images import open_image
+from dino_extend.evaluation.agreement import CONFIDENT
 from dino_extend.evaluation.comparison import (
     AGREEMENT_NOTE,
     INTERVAL_TITLE,
@@ -29,11 +28,14 @@ from dino_extend.evaluation.comparison import (
     interval_text,
     signed,
 )
+from dino_extend.evaluation.crops import Crop, crop_around, jpeg_url
 from dino_extend.evaluation.drawing import class_color, draw_detections
 from dino_extend.evaluation.metrics import points
+from dino_extend.evaluation.mistakes import TITLES, Mistake, Mistakes, find_mistakes
 from dino_extend.evaluation.outcomes import NOTHING, Confusion, Difference, Outcomes, find_outcomes
 
 PAIRS = 3
+MISTAKES_SHOWN = 4  # of each kind
 IMAGE_SIZE = (640, 480)
 
 PAIRS_SHOWN = 2  # of gains, and of losses
@@ -43,11 +45,31 @@ FILES_SHOWN = 4
 @working("Writing the report")
 def write_report(comparison: Comparison, folder: str | Path, subtitle: str = "") -> Path:
     """Write report.json and report.html in `folder`, and return the page's path."""
-    outcomes = find_outcomes(comparison)
+    outcomes, mistakes = find_outcomes(comparison), _find_mistakes(comparison)
     page = Path(folder) / "report.html"
-    write_json(page.with_suffix(".json"), comparison.to_json() | _outcomes_json(outcomes, comparison.classes))
-    write_text(page, _render(comparison, outcomes, subtitle))
+    details = _outcomes_json(outcomes, comparison.classes) | {"mistake_kinds": mistakes.kinds_json()}
+    write_json(page.with_suffix(".json"), comparison.to_json() | details)
+    write_text(page, _render(comparison, outcomes, mistakes, subtitle))
     return page
+
+
+def _find_mistakes(comparison: Comparison) -> Mistakes:
+    """Of the new classes or, without any, of all."""
+    thresholds = np.full(len(comparison.classes), np.inf)
+    for change in comparison.new or comparison.changes:
+        thresholds[change.class_id] = change.threshold or CONFIDENT
+    return find_mistakes(comparison.images, comparison.after, comparison.classes, thresholds)
+
+
+def _worst_mistakes(mistakes: Mistakes) -> dict[str, list[tuple[Mistake, Crop, str]]]:
+    """By kind, each with its crop and its image's name."""
+    worst: dict[str, list[tuple[Mistake, Crop, str]]] = {}
+    for mistake in (one for each in mistakes.by_kind.values() for one in each[:MISTAKES_SHOWN]):
+        with suppress(DinoExtendError):  # a deleted image must not fail a training run's report
+            boxes = [box.corners for box in (mistake.label, mistake.detection) if box]
+            crop, path = crop_around(mistakes.images.open(mistake.image), boxes), mistakes.images.path(mistake.image)
+            worst.setdefault(mistake.kind, []).append((mistake, crop, printable(path.name)))
+    return worst
 
 
 def _outcomes_json(outcomes: Outcomes, classes: list[str]) -> dict[str, Any]:
@@ -77,10 +99,11 @@ def templates() -> Environment:
     environment.globals.update(
         SHOWN_CLASSES=SHOWN_CLASSES, NOTHING=NOTHING, AGREEMENT_NOTE=AGREEMENT_NOTE, INTERVAL_TITLE=INTERVAL_TITLE
     )
+    environment.globals.update(MISTAKE_TITLES=TITLES)
     return environment
 
 
-def _render(comparison: Comparison, outcomes: Outcomes, subtitle: str) -> str:
+def _render(comparison: Comparison, outcomes: Outcomes, mistakes: Mistakes, subtitle: str) -> str:
     ranked = comparison.new + sorted(comparison.old, key=lambda change: -(change.drop or 0))
     measured = [change for change in ranked if change.after.ap is not None]
     galleries = {
@@ -99,6 +122,8 @@ def _render(comparison: Comparison, outcomes: Outcomes, subtitle: str) -> str:
             confused=_most_confused(comparison, outcomes),
             matrices={"Before": _by_label(outcomes.before), "After": _by_label(outcomes.after)},
             galleries=galleries,
+            mistakes=mistakes,
+            worst_mistakes=_worst_mistakes(mistakes),
         )
     )
 
@@ -186,9 +211,7 @@ def _spotlight(image: Image.Image, boxes: np.ndarray) -> Image.Image:
 
 
 def _data_url(image: Image.Image, found: Detections, scale: float, classes: Sequence[str]) -> str:
-    jpeg = io.BytesIO()
-    draw_detections(image, replace(found, boxes=found.boxes * scale), classes).save(jpeg, "JPEG", quality=80)
-    return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
+    return jpeg_url(draw_detections(image, replace(found, boxes=found.boxes * scale), classes), IMAGE_SIZE)
 
 
 def gains_and_losses(comparison: Comparison) -> list[Figure]:
@@ -211,7 +234,4 @@ def first_files(paths: Sequence[Path]) -> list[Figure]:
 
 def thumbnail_url(image: Image.Image) -> str:
     """Shrinks `image` in place."""
-    jpeg = io.BytesIO()
-    image.thumbnail(IMAGE_SIZE)
-    image.save(jpeg, "JPEG", quality=85)
-    return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
+    return jpeg_url(image, IMAGE_SIZE, quality=85)

@@ -12,6 +12,7 @@ from dino_extend.evaluation.drawing import Kind, Mark, ShownSample, draw_sheet
 from dino_extend.retention.pseudo_labels import PseudoLabels
 
 SHEET_IMAGES = 24
+SHEET_SUFFIX = ".sheet.jpg"
 
 
 def contact_sheet(images: ImageSet, labels: PseudoLabels, classes: Sequence[str]) -> Image.Image:

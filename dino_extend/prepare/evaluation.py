@@ -14,6 +14,7 @@ from dino_extend.data.image_set import ImageSet
 from dino_extend.data.source import Source
 from dino_extend.prepare.alignment import Aligned, align, join_images, load_sources, note_lacking, note_names_from_data
 from dino_extend.prepare.class_names import Vocabulary, names_from_data
+from dino_extend.prepare.decisions import with_decisions
 from dino_extend.prepare.evidence import check_by_evidence
 from dino_extend.prepare.leaks import unseen_images
 from dino_extend.prepare.negatives import with_negatives
@@ -46,6 +47,7 @@ def prepare_evaluation(spec: Spec, checkpoint: Checkpoint, sources: Sequence[Dat
     findings = Findings()
     vocabulary = Vocabulary.of(spec)
     loaded = load_sources({"test": sources}, findings, skip_broken=spec.dataset.skip_broken)
+    loaded = with_decisions(loaded, spec.dataset.decisions, vocabulary, findings)
     start = StartChooser(loaded, vocabulary, spec.dataset.num_classes, findings).for_evaluation(checkpoint)
     aligned = [align(source, start.classes, vocabulary, findings) for source in loaded]
     if start.named_by_data:
@@ -62,6 +64,7 @@ def prepare_for_columns(
     findings = Findings()
     vocabulary = Vocabulary.of(spec)
     loaded = load_sources({"test": sources}, findings, skip_broken=spec.dataset.skip_broken)
+    loaded = with_decisions(loaded, spec.dataset.decisions, vocabulary, findings)
     classes = display_names(known)
     if None in known:
         # A data set seldom lists the background, which is column 0 by TAO's convention.

@@ -30,6 +30,7 @@ from dino_extend.prepare.alignment import (
 )
 from dino_extend.prepare.checks import summarise_classes, try_transforms
 from dino_extend.prepare.class_names import Vocabulary
+from dino_extend.prepare.decisions import with_decisions
 from dino_extend.prepare.evidence import check_by_evidence
 from dino_extend.prepare.input_size import check_input_size, is_unknown, size_to_train_at
 from dino_extend.prepare.leaks import split_images
@@ -103,6 +104,8 @@ def prepare(
     sources = load_sources(by_role, findings, cache_folder(spec), skip_broken=spec.dataset.skip_broken)
     for source in sources:
         report_media(source, findings)
+    is_plain = spec.train.retention.mode == "off"
+    sources = with_decisions(sources, spec.dataset.decisions, vocabulary, findings, takes_incomplete=not is_plain)
     trains = bool(by_role["train"])
     deciding = [source for source in sources if source.is_trained_on or not trains]
     start = _choose_start(

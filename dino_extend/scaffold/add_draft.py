@@ -68,10 +68,12 @@ def draft_of(
                 ) from None
         for name, paths in crops_by_class(data, list(request.phrases)).items() if is_crops else ():
             crops.setdefault(name, []).extend(paths)
-    return AddDraft(request, start, model, add_ons, model_classes, _joined(datasets, findings), crops, pasted_folder)
+    return AddDraft(
+        request, start, model, add_ons, model_classes, join_datasets(datasets, findings), crops, pasted_folder
+    )
 
 
-def _joined(datasets: Sequence[Splits], findings: Findings) -> Splits:
+def join_datasets(datasets: Sequence[Splits], findings: Findings) -> Splits:
     """An image that several datasets have keeps the labels of the last."""
     joined: Splits = {}
     known: set[str] = set()
@@ -173,6 +175,7 @@ class AddDraft:
         if "val" in sources:
             dataset.setdefault("test_data_sources", Reference("${dataset.val_data_sources}"))
         dataset.setdefault("train_data_sources", MISSING)
+        dataset |= _without_empty({"decisions": [relative_path(Path(one), folder) for one in self.request.decisions]})
         add_ons = [relative_path(path, folder) for path in (*self.add_ons, *more_add_ons)]
         train = {
             "pretrained_model_path": relative_path(self.model, folder),
@@ -205,13 +208,12 @@ class AddDraft:
 
     def _retention(self, folder: Path, fast: bool, teacher: Path | None) -> dict[str, Any]:
         replay = [*self.request.replay, *(self.request.unlabelled if teacher else ())]
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "dino-extend"
         keys = {
             "mode": "exact",
             "add_on": "fast" if fast else "accurate",
             "teacher_add_on": teacher and relative_path(teacher, folder),
             "replay_sources": [{"image_dir": relative_path(Path(path), folder)} for path in replay],
-            "cache_dir": str(cache),
+            "cache_dir": str(user_cache()),
             "cache_size_gb": CACHE_SIZE_GB,
         }
         return _without_empty(keys)
@@ -224,6 +226,10 @@ class AddDraft:
         short_side = np.median(np.concatenate([part.source.files.sizes.min(1) for part in parts]))
         halves = {"test_random_resize": size.short_side // 2, "random_resize_max_size": size.max_side // 2}
         return halves if short_side <= HALF_SIZE_SHARE * size.short_side and size.short_side >= 640 else {}
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "dino-extend"
 
 
 def _without_empty(keys: Mapping[str, Any]) -> dict[str, Any]:

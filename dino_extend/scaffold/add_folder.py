@@ -29,17 +29,18 @@ class Request:
     unlabelled: tuple[str, ...] = ()
     phrases: dict[str, str] = field(default_factory=dict)  # by class name
     settings: dict[str, Any] = field(default_factory=dict)  # a part of a spec
+    decisions: tuple[str, ...] = ()
     format_version: int = FORMAT_VERSION
 
     @property
     def paths(self) -> tuple[str, ...]:
-        return *self.data, *self.crops, *self.replay, *self.unlabelled
+        return *self.data, *self.crops, *self.replay, *self.unlabelled, *self.decisions
 
     def after(self, earlier: "Request") -> "Request":
         """Both together. The newest path comes last."""
         paths: dict[str, Any] = {
             key: (*(path for path in getattr(earlier, key) if path not in getattr(self, key)), *getattr(self, key))
-            for key in ("data", "crops", "replay", "unlabelled")
+            for key in ("data", "crops", "replay", "unlabelled", "decisions")
         }
         phrases = earlier.phrases | {
             name: text for name, text in self.phrases.items() if text != name or name not in earlier.phrases
@@ -59,8 +60,8 @@ class AddFolder:
         """Holds a run until it has finished, so that the same command resumes it."""
         return self.path / WORK
 
-    def earlier_request(self, model: str, fingerprint: str) -> Request:
-        """That of the result which it holds, if any. Raises unless the folder may be used for this model."""
+    def earlier_request(self, model: str, fingerprint: str | None) -> Request:
+        """That of the result which it holds, if any. Raises unless the folder may be used for this model, if given."""
         record = self.path / RECORD
         if not record.is_file():
             if self.path.is_file() or (self.path.is_dir() and any(self.path.iterdir())):
@@ -72,7 +73,7 @@ class AddFolder:
             raise DinoExtendError(f"{record} is damaged. {_ELSEWHERE}") from error
         if earlier.format_version > FORMAT_VERSION:
             raise DinoExtendError(f"{record} was written by a later version: upgrade dino-extend.")
-        if earlier.model not in ("", fingerprint):
+        if fingerprint and earlier.model not in ("", fingerprint):
             raise DinoExtendError(
                 f"{self.path} holds classes that were added to another model than {model}. {_ELSEWHERE}"
             )

@@ -101,12 +101,14 @@ def _source_of(part: Part, split: Sequence[Part], paths: Mapping[NewList, Path])
         for key, lists in (("image_list", part.image_list), ("exclude_list", part.exclude_list))
         if lists
     }
-    # The folders of one dataset's split were labelled alike, so a class with no box in one of them is absent there.
+    return part.whole.spec.model_copy(update=keys | labelled_classes_key(part, split))
+
+
+def labelled_classes_key(part: Part, split: Sequence[Part]) -> dict[str, object]:
+    """The folders of one dataset's split were labelled alike, so a class with no box in one of them is absent there."""
     alike = (other for other in split if other.dataset == part.dataset)
     labelled = list(dict.fromkeys(name for other in alike for name in other.labelled_classes()))
-    if len(labelled) > len(set(part.labelled_classes())):
-        keys["labelled_classes"] = labelled
-    return part.whole.spec.model_copy(update=keys)
+    return {"labelled_classes": labelled} if len(labelled) > len(set(part.labelled_classes())) else {}
 
 
 def _holds(path: Path, contents: bytes) -> bool:

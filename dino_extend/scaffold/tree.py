@@ -179,6 +179,7 @@ def _files_around(start: Path, root: Path) -> list[str]:
 
 
 def _without_results(files: Sequence[str]) -> list[str]:
-    """Our tasks write images, labels and COCO files too, always beside a status.json or an add.json."""
-    outputs = tuple(f"{name.rpartition('/')[0]}/" for name in files if name.endswith(("/status.json", "/add.json")))
+    """Our tasks write images, labels and COCO files too, always beside one of these."""
+    marks = ("/status.json", "/add.json", "/review.html")
+    outputs = tuple(f"{name.rpartition('/')[0]}/" for name in files if name.endswith(marks))
     return [name for name in files if not name.startswith(outputs)]

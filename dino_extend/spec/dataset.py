@@ -135,6 +135,8 @@ class DatasetSpec(Section):
     """The test data, for `evaluate` and `compare`."""
     infer_data_sources: InferenceSources = Field(default_factory=InferenceSources)
     """What `inference` runs on."""
+    decisions: OneOrMore[AbsolutePath] = Field(default=[])
+    """Files saved from the page of `review`, oldest first. They correct labels and add training images."""
     num_classes: PositiveInt | None = None
     """Number of classes, including the background. Unset: from the checkpoint or the data."""
     class_aliases: dict[str, str] = Field(default={})

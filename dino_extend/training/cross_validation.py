@@ -8,7 +8,7 @@ from pytorch_lightning import Trainer
 from dino_extend.core.detections import Detections
 from dino_extend.core.progress import with_progress
 from dino_extend.data.groups import group_images
-from dino_extend.data.image_set import ImageSet
+from dino_extend.data.image_set import Coverage, ImageSet
 from dino_extend.evaluation.predict import predict
 from dino_extend.models.extended import Extended
 from dino_extend.training.data_module import DinoDataModule
@@ -25,8 +25,12 @@ def out_of_fold_detections(data: DinoDataModule, folds: int) -> dict[int, Detect
     experiment, learnt_ids = data.experiment, [*data.retention.new_ids, *data.retention.continued_ids]
     images, digests = experiment.train.with_classes(learnt_ids), data.identities[0].files
     is_seen = np.array([digests[str(path)] in experiment.learnt_digests for path in images.paths()])
-    candidates, found = np.flatnonzero(~experiment.replay & ~is_seen), dict[int, Detections]()
-    fold_of = _assign_folds(images.select(candidates), folds)
+    # Where only some objects have a box, the right detections of the others would count as false.
+    is_partial = (images.coverage[:, learnt_ids] != Coverage.COMPLETE).all(1)
+    is_fit = ~experiment.replay & ~is_seen
+    is_fit &= ~is_partial if (is_fit & ~is_partial).any() else True
+    candidates, found = np.flatnonzero(is_fit), dict[int, Detections]()
+    fold_of = assign_folds(images.select(candidates), folds)
     for fold in with_progress(np.unique(fold_of).tolist(), "Cross-validating"):
         held = candidates[fold_of == fold]
         kept = np.setdiff1d(np.arange(len(images)), held)
@@ -35,7 +39,7 @@ def out_of_fold_detections(data: DinoDataModule, folds: int) -> dict[int, Detect
     return dict(sorted(found.items()))
 
 
-def _assign_folds(images: ImageSet, folds: int) -> np.ndarray:
+def assign_folds(images: ImageSet, folds: int) -> np.ndarray:
     """(images,) Whole groups are dealt out in turn, in the order of their rarest classes, so each fold has them all."""
     groups, counts = group_images(images.paths()), images.box_counts()
     rarest = np.full(groups.max(initial=-1) + 1, np.inf)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from dino_extend.retention.callbacks import RECENCY
 
 from dino_extend import DinoExtendError, PseudoLabelDataset, RetentionAveraging, RetentionReport
-from dino_extend.retention.callbacks import RECENCY
 from tests.plugin.samples import BLUE, CLASSES, GREEN, QUIET, RED, learner, scene, target
 
 pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("in_tmp_path")]

@@ -2,7 +2,6 @@ import copy
 
 import pytest
 import torch
-
 from dino_extend.retention.callbacks import RECENCY, WeightAveraging
 
 

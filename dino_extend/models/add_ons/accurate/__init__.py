@@ -55,7 +55,7 @@ class AccurateAddOn(AddOn):
         after, _ = self.refiner([(features.pixels, maps, with_sides_moved(boxes, shifts))])
         logits = logits + (before + after) / 2
         trust = MAX_TRUST * self.images_per_class / (self.images_per_class + HALF_TRUST_IMAGES)
-        return DetectorOutput(logits + NAME_BIAS, _voted(logits, clipped(with_sides_moved(boxes, trust * shifts))))
+        return DetectorOutput(logits + NAME_BIAS, voted_boxes(logits, clipped(with_sides_moved(boxes, trust * shifts))))
 
     def suppress(self, logits: Tensor, boxes: Tensor, slack: float) -> Tensor:
         """Matrix NMS (Wang et al., 2020): a box loses more, the more it overlaps one that outscores it."""
@@ -108,7 +108,7 @@ class AccurateAddOn(AddOn):
         return "add_on"
 
 
-def _voted(logits: Tensor, boxes: Tensor) -> Tensor:
+def voted_boxes(logits: Tensor, boxes: Tensor) -> Tensor:
     """An object has several boxes, and their weighted mean is better than the one that scores best."""
     overlaps = iou(boxes[:, :, None], boxes[:, None])
     nearness = overlaps.square() * (20 * (overlaps - MIN_IOU) + 0.5).clamp(0, 1)  # a ramp, which rounding cannot tip
