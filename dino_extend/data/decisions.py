@@ -16,7 +16,7 @@ Name = Annotated[str, Field(min_length=1)]
 
 
 class _Entry(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, str_strip_whitespace=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class NamedBox(_Entry):
@@ -33,7 +33,7 @@ class NamedBox(_Entry):
 
 
 class Decision(_Entry):
-    """On putting a model's `proposal` in the place of a `label`. Without a label it adds, and without one it removes."""
+    """On putting a model's `proposal` in the place of a `label`. Either may be None, which adds or removes a box."""
 
     label: NamedBox | None
     proposal: NamedBox | None

@@ -36,7 +36,7 @@ class PoolImage(NamedTuple):
 def list_pool(given: Sequence[Path], output: Path) -> dict[Path, str]:
     """The kind of each file, which is IMAGE or VIDEO. Earlier reviews' copies in `output` are no part of it."""
     files = [file for path in given for file in list_media(path) if not file.name.endswith(SHEET_SUFFIX)]
-    kinds = {file: kind_of(file) or IMAGE for file in files if not file.is_relative_to(output)}
+    kinds = {file: kind for file in files if not file.is_relative_to(output) and (kind := kind_of(file))}
     warn_of_left_out({file: kind for file, kind in kinds.items() if kind not in (IMAGE, VIDEO)})
     usable = {file: kind for file, kind in kinds.items() if kind in (IMAGE, VIDEO)}
     names = short_list(list(map(str, given)))

@@ -161,3 +161,12 @@ def test_with_91_classes_the_new_and_the_worst_come_first(tmp_path, image):
     assert table.index("kind 90.") < table.index("kind 57.") < table.index("kind 0.") < table.index("79 more")
     assert all(name in table for name in classes)
     assert sum("--share" in cell.get("style", "") for cell in page.all("td")) < 400
+
+
+def test_the_worst_mistakes_of_the_new_classes_are_shown_with_their_boxes(tmp_path, image):
+    page, report = written(tmp_path, *fox_learnt_and_dog_lost(image))
+    assert report["mistake_kinds"]["false_positive"] == {"count": 1, "AP50_cost": 0.5}
+    assert report["mistake_kinds"]["missed"] == {"count": 0, "AP50_cost": 0}  # the dog is an old class
+    assert "Fox, scoring 0.80" in page.text
+    boxes = [span["style"] for span in page.all("span") if span.get("class") == "box model"]
+    assert boxes == ["left: 0.0%; top: 62.5%; width: 9.4%; height: 15.6%"]
