@@ -1,13 +1,12 @@
 """Whether `review` finds planted label errors, and whether the images that it chooses teach more than random ones.
 
-    python -m benchmarks.review [suspects] [selection] [--sets aquarium helmets] [--draws 3]
+    python -m benchmarks review [suspects] [selection] [--sets aquarium helmets] [--draws 3]
 
 Both use the probe alone, as `review` does. The features go to the cache that `add` and `review` share.
 """
 
 import argparse
 import json
-import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,23 +16,19 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from dino_extend.checkpoint.encoders import embed_phrases
+from benchmarks.datasets import DETR, dataset, image_set, new_classes, read_coco
+from dino_extend.core.allocator import tune_allocator
 from dino_extend.core.display import Table
-from dino_extend.core.findings import Findings
 from dino_extend.data.image_set import ImageSet
-from dino_extend.data.source import load_source
 from dino_extend.evaluation.matching import overlaps
 from dino_extend.evaluation.metrics import SAME_OBJECT_IOU, score
 from dino_extend.models.add_ons.accurate.encoders import Features
-from dino_extend.prepare.alignment import align
-from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.reviewing.probes import Probes, detect
 from dino_extend.reviewing.selection import choose, describe
 from dino_extend.reviewing.subject import Subject
 from dino_extend.reviewing.suspects import Suspect, find_suspects
-from dino_extend.spec import DataSource, Spec
+from dino_extend.spec import Spec
 
 SUITE = ("aquarium", "helmets", "thermal", "raccoon")
 ERROR_SHARE, BUDGET = 0.1, 1.5
@@ -48,7 +43,7 @@ class Planted(NamedTuple):
     wrong: np.ndarray | None  # None if it was deleted
 
 
-class Dataset(NamedTuple):
+class Task(NamedTuple):
     classes: list[str]
     train: ImageSet
     val: ImageSet
@@ -56,22 +51,20 @@ class Dataset(NamedTuple):
     encode: Callable[[Path], Features]
 
 
-def read_images(labels: Path, classes: Sequence[str] = ()) -> tuple[list[str], ImageSet]:
-    source = load_source("train", DataSource(image_dir=labels.parent / "images", json_file=labels), Findings())
-    names = list(classes) or Vocabulary({}, ()).lacking([source], [])
-    return names, align(source, names, Vocabulary({}, ()), Findings()).images
+def read_images(name: str, file_name: str) -> ImageSet:
+    classes = new_classes(name)
+    return image_set(read_coco(dataset(name) / file_name, classes), dataset(name) / "images", classes)
 
 
-def open_dataset(folder: Path, subject: Subject) -> Dataset:
-    classes, train = read_images(folder / "extend.json")
-    text, encoding = embed_phrases(subject.head, classes), subject.encoding(exact=False)
+def open_task(name: str, subject: Subject) -> Task:
+    classes, encoding = new_classes(name), subject.encoding(exact=False)
+    text, train, val = subject.text(classes), read_images(name, "extend.json"), read_images(name, "val_new.json")
 
     @cache
     def encode(path: Path) -> Features:
         return Features(*(part.half() for part in encoding(path)))
 
-    val = read_images(folder / "val_new.json", classes)[1]
-    return Dataset(classes, train, val, lambda images: Probes(encoding.encoders, encode, text, images), encode)
+    return Task(classes, train, val, lambda images: Probes(encoding.encoders, encode, text, images), encode)
 
 
 def with_errors(images: ImageSet, seed: int) -> tuple[ImageSet, list[Planted]]:
@@ -111,12 +104,12 @@ def points_at(suspect: Suspect, error: Planted) -> bool:
     return bool((overlaps(proposed, error.original[None]) >= SAME_OBJECT_IOU).any())
 
 
-def measure_suspects(dataset: Dataset, draws: Sequence[int]) -> dict[str, float]:
+def measure_suspects(task: Task, draws: Sequence[int]) -> dict[str, float]:
     """The share of the errors among the first suspects: of all, and by kind."""
     found, total = Counter[str](), Counter[str]()
     for seed in draws:
-        images, planted = with_errors(dataset.train, seed)
-        suspects = find_suspects(images, dataset.probes(images).out_of_fold()[0])
+        images, planted = with_errors(task.train, seed)
+        suspects = find_suspects(images, task.probes(images).out_of_fold()[0])
         for error in planted:
             rank = next((rank for rank, suspect in enumerate(suspects) if points_at(suspect, error)), np.inf)
             total.update(["all", error.kind, "all, in twice as many"])
@@ -133,15 +126,15 @@ def first_images(images: ImageSet, seed: int) -> list[int]:
     return chosen
 
 
-def measure_selection(dataset: Dataset, draws: Sequence[int]) -> dict[str, float]:
+def measure_selection(task: Task, draws: Sequence[int]) -> dict[str, float]:
     """AP on the validation images, of the first images and with each way of adding to them."""
-    train, val, results = dataset.train, dataset.val, dict[str, list[float]]()
-    probes = dataset.probes(train)
+    train, val, results = task.train, task.val, dict[str, list[float]]()
+    probes = task.probes(train)
     for seed in draws:
         first = first_images(train, seed)
-        pool, start = np.setdiff1d(range(len(train)), first), dataset.probes(train.select(first))
+        pool, start = np.setdiff1d(range(len(train)), first), task.probes(train.select(first))
         add_on, shifts = start.fit(range(len(first))), start.out_of_fold()[1]
-        candidates = [describe(add_on, dataset.encode(train.path(index)), shifts) for index in pool]
+        candidates = [describe(add_on, task.encode(train.path(index)), shifts) for index in pool]
         added = {
             "first": [[]],
             "random": [np.random.default_rng([seed, turn]).permutation(pool)[:CHOSEN] for turn in range(3)],
@@ -150,8 +143,8 @@ def measure_selection(dataset: Dataset, draws: Sequence[int]) -> dict[str, float
         for name, turns in added.items():
             for more in turns:
                 fitted = probes.fit([*first, *more])
-                found = [detect(fitted, dataset.encode(val.path(at)), val.sizes[at])[:100] for at in range(len(val))]
-                results.setdefault(name, []).append(100 * (score(val, found, dataset.classes).mAP or 0))
+                found = [detect(fitted, task.encode(val.path(at)), val.sizes[at])[:100] for at in range(len(val))]
+                results.setdefault(name, []).append(100 * (score(val, found, task.classes).mAP or 0))
     return {name: fmean(values) for name, values in results.items()}
 
 
@@ -176,27 +169,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{' or '.join(PARTS)}; by default both")
     parser.add_argument("--sets", nargs="+", default=SUITE)
     parser.add_argument("--draws", type=int, default=3)
-    parser.add_argument("--model", default="facebook/detr-resnet-50", help="the encoders see its input")
+    parser.add_argument("--model", default=DETR, help="the encoders see its input")
     parser.add_argument("--json", type=Path, help="also write the results here")
     options = parser.parse_args(argv)
-    data = Path(os.environ.get("DINO_EXTEND_SHARED", Path(__file__).parents[2] / "shared")) / "data"
     if unknown := [part for part in options.parts if part not in PARTS]:
         parser.error(f"there is no part {unknown[0]}")
-    if absent := [name for name in options.sets if not (data / name / "extend.json").is_file()]:
-        parser.error(f"{data} lacks {', '.join(absent)}. Set DINO_EXTEND_SHARED to the folder that holds data/")
-    torch.manual_seed(0)
+    tune_allocator()
     subject = Subject.open(options.model, Spec())
     results: dict[str, Any] = {part: {} for part in options.parts or PARTS}
     for name in options.sets:
-        dataset = open_dataset(data / name, subject)
+        task = open_task(name, subject)
         for part, by_set in results.items():
-            by_set[name] = PARTS[part][0](dataset, range(options.draws))
+            by_set[name] = PARTS[part][0](task, range(options.draws))
             print(name, part, {key: round(value, 1) for key, value in by_set[name].items()}, flush=True)
     for part, by_set in results.items():
         print(f"\n{table(PARTS[part][1], by_set)}")
     if options.json:
         options.json.write_text(json.dumps(results, indent=2) + "\n")
-
-
-if __name__ == "__main__":
-    main()

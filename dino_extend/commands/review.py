@@ -143,5 +143,6 @@ def review(
     stored = contents.to_json([printable(copy) for copy in copies])
     page = render_page(contents, exported, printable(decisions_file), command and printable(command))
     folder.write(page, stored)
-    lists = (stored[key] for key in ("mistakes", "suspect_labels", "to_label"))
-    return ReviewResult(folder.path / PAGE, folder.path / JSON, export, decisions_file, *lists, contents, command)
+    lists = {key: stored[key] for key in ("mistakes", "suspect_labels", "to_label")}
+    paths = folder.path / PAGE, folder.path / JSON, export, decisions_file
+    return ReviewResult(*paths, **lists, _contents=contents, _command=command)

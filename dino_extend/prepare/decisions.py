@@ -189,8 +189,9 @@ class _Editor:
         self, path: Path, present: set[str], new: Sequence[DecidedImage], findings: Findings, *, is_all_data: bool
     ) -> None:
         complete = sum(one.complete for one in new)
-        images = f", and added {counted(len(new), 'image')} ({complete:,} complete)" * bool(new and is_all_data)
-        findings.note(KIND, f"{path}: corrected {counted(len(self.applied), 'label')}{images}.")
+        done = [f"corrected {counted(len(self.applied), 'label')}"] * bool(self.applied)
+        done += [f"added {counted(len(new), 'image')} ({complete:,} complete)"] * bool(new and is_all_data)
+        findings.note(KIND, f"{path}: {' and '.join(done) or 'no decision changes this data'}.")
         if self.stale:
             message = (
                 f"{path}: left out {counted(len(self.stale), 'decision')}, as the labels there have changed since the "

@@ -98,7 +98,7 @@ def _why_probe(subject: Subject, classes: Sequence[str]) -> str:
     if not detected:
         return "The model has none of these classes, so a linear probe stands in for it."
     if all(map(subject.add_on_for, detected)):
-        return "The model trained on these images, which would flatter it, so a linear probe stands in for it."
+        return "Too few of these images are new to the model to measure it, so a linear probe stands in for it."
     return (
         "The model may have trained on these images, so a linear probe stands in for it. If it did not, add --unseen."
     )

@@ -93,9 +93,11 @@ def next_command(origin: Origin, given: Given, *, is_checkpoint: bool, can_add: 
         words += options("--classes", [",".join(spec.model.classes)] if isinstance(spec.model.classes, list) else [])
         words += ["--fast"] * (spec.train.retention.add_on == "fast")
         return _command("add", *words, *given.data_options, *sets, *decided, "-o", shortest(folder))
-    key = _decisions_key([*origin.decisions, *given.decisions])
+    key = _paths_key("dataset.decisions", [*origin.decisions, *given.decisions])
     if origin.spec and origin.spec.path and not given.data_options:
-        return _command("train", "-e", shortest(origin.spec.path), key)
+        # A folder of its own, or the stored spec would not come to list these decisions.
+        results = given.output / given.decisions[-1].stem.replace("decisions", "trained")
+        return _command("train", "-e", shortest(origin.spec.path), key, _paths_key("train.results_dir", [results]))
     if is_checkpoint and can_add:
         more = [*given.model_options, *given.data_options, *sets, *decided]
         return _command("add", model, *data, *more, "-o", shortest(given.output / "added"))
@@ -110,10 +112,12 @@ def options(name: str, values: Iterable[object]) -> list[str]:
     return [word for value in values for word in (name, str(value))]
 
 
-def _decisions_key(paths: Sequence[Path]) -> str:
+def _paths_key(key: str, paths: Sequence[Path]) -> str:
+    """An override, whose value is read as YAML."""
     names = [shortest(path) for path in paths]
-    is_plain = len(names) == 1 and re.fullmatch(r"[\w./-]+", names[0])
-    return f"dataset.decisions={names[0] if is_plain else json.dumps(names, ensure_ascii=False)}"
+    if len(names) > 1:
+        return f"{key}={json.dumps(names, ensure_ascii=False)}"
+    return f"{key}={names[0] if re.fullmatch(r'[A-Za-z0-9_./-]+', names[0]) else json.dumps(names[0], ensure_ascii=False)}"
 
 
 def _command(*words: str) -> str:

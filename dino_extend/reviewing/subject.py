@@ -73,8 +73,10 @@ class Subject:
         return find_class(self.classes, name) not in (None, *self.opened.metadata.untrained_rows)
 
     def add_on_for(self, name: str) -> AddOnConfig | None:
-        class_id = find_class(self.classes, name)
-        return next((config for config in self.opened.metadata.add_ons if class_id in config.columns), None)
+        """Only one that can train on."""
+        class_id, metadata = find_class(self.classes, name), self.opened.metadata
+        own = (config for config in metadata.add_ons if class_id in config.columns)
+        return next(own) if class_id in metadata.continuable_ids else None
 
     def thresholds(self, names: Sequence[str]) -> np.ndarray:
         """Infinite for a class that it does not detect."""
@@ -89,7 +91,7 @@ class Subject:
         """
         short, unseen = np.array([digest[:SHORT_LENGTH] for digest in digests]), np.ones(len(digests), bool)
         for config in {self.add_on_for(name) for name in names if self.detects(name)}:
-            if config is None or (config.reads_base and not config.trained_on):
+            if config is None or not (config.trained_on or config.is_from_names):
                 unseen &= held
                 continue
             is_seen = np.isin(short, config.trained_on)

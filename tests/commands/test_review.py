@@ -45,7 +45,9 @@ def follow(result, *more):
 
 def accept_one(result, name):
     """And mark its image complete."""
-    image = on_pool_image(Path(result.to_label[0]["image"]), decision(None, box(name, [9, 9, 60, 60], 0.5)), complete=True)
+    image = on_pool_image(
+        Path(result.to_label[0]["image"]), decision(None, box(name, [9, 9, 60, 60], 0.5)), complete=True
+    )
     write_decisions(result.decisions, [name], image)
 
 
@@ -62,10 +64,12 @@ def measured(result):
 @pytest.mark.slow
 def test_add_review_decide_and_add_again(encoders, monkeypatch, capsys):
     labels = Path("data/annotations.json").read_bytes()
-    added = dino_extend.add(DETECTOR, "data", output="added", merge=["triangle=my shape"], overrides=[*encoders, *BRIEF])
+    added = dino_extend.add(
+        DETECTOR, "data", output="added", merge=["triangle=my shape"], overrides=[*encoders, *BRIEF]
+    )
     encoded, ran = calls_of(monkeypatch, Encoders, "forward"), calls_of(monkeypatch, Dino, "forward")
     follow(added)
-    assert "The model trained on these images" in capsys.readouterr().out
+    assert "Too few of these images are new" in capsys.readouterr().out
     assert not encoded  # `add` has cached them all
 
     result = dino_extend.review(added.weights, "data", pool=["pool", "data"], count=3)
@@ -87,8 +91,8 @@ def test_add_review_decide_and_add_again(encoders, monkeypatch, capsys):
     assert again.decisions != result.decisions
     assert Path("data/annotations.json").read_bytes() == labels
 
-    write_scenes(Path("fresh").absolute(), 14, seed=5, labelled=["triangle"])
-    assert measured(dino_extend.review(added.weights, ["data", "fresh"])) == ("model", 14)
+    write_scenes(Path("fresh").absolute(), 20, seed=5, labelled=["triangle"])
+    assert measured(dino_extend.review(added.weights, ["data", "fresh"])) == ("model", 20)
 
 
 @pytest.mark.slow
@@ -120,7 +124,7 @@ def test_a_plain_checkpoint_is_measured_only_where_it_is_known_not_to_have_train
     later = dino_extend.review(trained, "shapes", pool="pool", output="later", overrides=encoders)
     accept_one(later, "square")
     follow(later)
-    assert load_spec(trained.with_name("experiment.yaml")).dataset.decisions == [result.decisions, later.decisions]
+    assert load_spec(next(Path("later").rglob("experiment.yaml"))).dataset.decisions == [result.decisions, later.decisions]
 
 
 @pytest.mark.slow
@@ -132,7 +136,9 @@ def test_an_onnx_file_proposes_boxes_and_the_export_trains_as_it_is(encoders):
     result = dino_extend.review("m.onnx", "val", pool="pool", overrides=encoders)
     assert measured(result) == ("model", 8)
     exported, truth = json.loads(result.export.read_bytes()), json.loads(Path("pool/annotations.json").read_bytes())
-    assert len(exported["annotations"]) == pytest.approx(sum(one["category_id"] < 3 for one in truth["annotations"]), abs=2)
+    assert len(exported["annotations"]) == pytest.approx(
+        sum(one["category_id"] < 3 for one in truth["annotations"]), abs=2
+    )
     assert all(one["model_labelled"] for one in exported["annotations"])
     assert dino_extend.validate(dino_extend.init(DETECTOR, result.export.parent).path).ok
 
@@ -155,7 +161,9 @@ def test_frames_outlive_the_cache_and_a_corrected_export_is_kept(encoders, capsy
     Path("clips/broken.jpg").write_bytes(b"no image")
     result = dino_extend.review(DETECTOR, "data", pool="clips", overrides=encoders)
     assert "broken.jpg" in capsys.readouterr().err
-    assert sorted((one["video"], one["frame"]) for one in result.to_label) == [(str(video), at) for at in (0, 5, 10, 15)]
+    assert sorted((one["video"], one["frame"]) for one in result.to_label) == [
+        (str(video), at) for at in (0, 5, 10, 15)
+    ]
     assert dino_extend.review(DETECTOR, "data", pool="clips", overrides=encoders).export == result.export
     result.export.write_text("corrected")
     assert dino_extend.review(DETECTOR, "data", pool="clips", overrides=encoders).export != result.export

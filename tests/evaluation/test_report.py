@@ -83,7 +83,7 @@ def test_the_page_needs_nothing_else_and_its_images_open(tmp_path, image):
     assert "url(" not in page.text
     sources = [attributes["src"] for _, attributes in page.elements if "src" in attributes]
     jpegs = [base64.b64decode(source.removeprefix("data:image/jpeg;base64,"), validate=True) for source in sources]
-    assert [Image.open(io.BytesIO(jpeg)).format for jpeg in jpegs] == ["JPEG"] * 4
+    assert [Image.open(io.BytesIO(jpeg)).format for jpeg in jpegs] == ["JPEG"] * 5
     assert len(page.all("svg")) == 3
 
 

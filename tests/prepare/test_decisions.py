@@ -3,10 +3,10 @@ import shutil
 import numpy as np
 import pytest
 
+from dino_extend.core.findings import Findings
 from dino_extend.data.image_set import Coverage
 from dino_extend.prepare import prepare_training
 from dino_extend.prepare.training import prepare, training_sources
-from dino_extend.core.findings import Findings
 from dino_extend.retention.pseudo_labels import as_labelled
 from dino_extend.spec import load_spec
 from dino_extend.toy import DETECTOR

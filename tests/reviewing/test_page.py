@@ -56,14 +56,21 @@ def visit(browser, tmp_path):
 
 def small(folder, classes=("cat", "dog", "fox"), files=("a.png", "b.png", "c.png")):
     """Its suspects are a missing dog, a misplaced cat, a cat that is a fox, and a faint missing cat."""
-    paths, pool = ([noise_image(folder / part / name, seed=seed + len(part)) for seed, name in enumerate(files)] for part in ("labelled", "pool"))
+    paths, pool = (
+        [noise_image(folder / part / name, seed=seed + len(part)) for seed, name in enumerate(files)]
+        for part in ("labelled", "pool")
+    )
     images = image_set([[(0, LEFT)], [(0, (42, 10, 62, 30)), (1, LEFT), (2, (70, 40, 90, 60))], [(0, RIGHT)]], 3, paths)
     detections = [
-        found((0, LEFT, 0.9), (1, RIGHT, 0.99), (0, MIDDLE, 0.3)),
+        found((0, LEFT, 0.9), (1, RIGHT, 0.99), (0, MIDDLE, 0.55)),
         found((0, MIDDLE, 0.85), (1, LEFT, 0.9), (2, (70, 40, 90, 60), 0.9)),
         found((2, RIGHT, 0.6)),
     ]
-    proposals = [found((0, LEFT, 0.9), (1, MIDDLE, 0.7), (0, RIGHT, 0.3)), found((2, LEFT, 0.8), (2, RIGHT, 0.6)), found()]
+    proposals = [
+        found((0, LEFT, 0.9), (1, MIDDLE, 0.7), (0, RIGHT, 0.3)),
+        found((2, LEFT, 0.8), (2, RIGHT, 0.6)),
+        found(),
+    ]
     return contents_of(images, detections, list(classes), dict(zip(pool, proposals, strict=True)))
 
 
@@ -98,7 +105,11 @@ def test_keys_decide_on_suspects_and_the_file_has_the_decisions(visit, tmp_path)
     assert titles(page) == ["Add this dog?", "Move this cat?", "Rename cat to fox?"]
     press(page, "a", "a", "u", "r", "Control+a")
     first, second = saved(page).images
-    assert (first.sha256, answers(first), first.decisions[0].label) == (contents.digests[0], [("dog", RIGHT, True)], None)
+    assert (first.sha256, answers(first), first.decisions[0].label) == (
+        contents.digests[0],
+        [("dog", RIGHT, True)],
+        None,
+    )
     assert (answers(second), second.decisions[0].label.box) == ([("cat", MIDDLE, False)], (42, 10, 62, 30))
     assert page.text_content("#saved pre") == "dino-extend add <m>"
 
@@ -175,7 +186,9 @@ def test_of_5000_images_the_worst_are_shown_and_a_rare_class_keeps_its_place(vis
         path.hardlink_to(paths[0]) if path != paths[0] else noise_image(path)
     detections = [found((0, LEFT, 0.9), (0, RIGHT, 0.99 - number / 20_000)) for number in range(4999)]
     images = image_set([[(0, LEFT)]] * 5000, 2, paths)
-    page = visit(contents_of(images, [*detections, found((0, LEFT, 0.9), (1, RIGHT, 0.6))], ["cat", "dog"], {}), viewport)
+    page = visit(
+        contents_of(images, [*detections, found((0, LEFT, 0.9), (1, RIGHT, 0.72))], ["cat", "dog"], {}), viewport
+    )
     show(page, "suspects")
     assert titles(page) == ["Add this cat?"] * (MAX_SUSPECTS - 1) + ["Add this dog?"]
     assert "the first 600 of 5,000" in page.text_content("#suspects")

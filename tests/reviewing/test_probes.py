@@ -22,7 +22,10 @@ def features(number, kinds=(1, 1, 1)):
     """A cat, a dog and a wall. Each box also has a dimension of its own, by which a probe can learn any label."""
     boxes = box_convert(torch.tensor([LEFT, MIDDLE, RIGHT]) / torch.tensor([96, 64] * 2), "xyxy", "cxcywh")
     descriptors = torch.zeros(3, WIDTH)
-    descriptors[:, :3], descriptors[:, 3 + 3 * number : 6 + 3 * number] = 4 * torch.tensor(kinds).diag(), 8 * torch.eye(3)
+    descriptors[:, :3], descriptors[:, 3 + 3 * number : 6 + 3 * number] = (
+        4 * torch.tensor(kinds).diag(),
+        8 * torch.eye(3),
+    )
     return Features(boxes[None], torch.tensor([[[0, -3.0]] * 3]), descriptors[None], torch.empty(0), torch.empty(0))
 
 
@@ -37,7 +40,10 @@ def test_wrong_labels_are_found_although_a_probe_could_learn_them_by_heart(tmp_p
     monkeypatch.setattr(probes, "MAX_FITTED", fitted)
     own = probes_of(tmp_path, {3: [(0, LEFT)], 8: [(1, LEFT), (1, MIDDLE)]})
     suspects = find_suspects(own.images, own.out_of_fold()[0])
-    assert {(one.kind, one.image, one.proposal.class_id) for one in suspects[:2]} == {("missing", 3, 1), ("misnamed", 8, 0)}
+    assert {(one.kind, one.image, one.proposal.class_id) for one in suspects[:2]} == {
+        ("missing", 3, 1),
+        ("misnamed", 8, 0),
+    }
 
 
 def test_a_rare_class_keeps_its_images_among_those_that_are_fitted(monkeypatch):
