@@ -71,19 +71,26 @@ def read_decisions(path: Path) -> Decisions:
         )
     contents = read_json(path, MAX_BYTES)
     if not isinstance(contents, dict) or contents.get("format") != FORMAT:
-        raise DinoExtendError(f"{path} is not a decisions file. Give the file that Save writes on the review page.")
+        raise DinoExtendError(
+            f'{path} is not a decisions file: its "format" is not "{FORMAT}". Give the file that Save writes on the '
+            "review page."
+        )
     if isinstance(version := contents.get("format_version"), int) and version > FORMAT_VERSION:
         raise DinoExtendError(
             f"{path} has format version {version}, and this dino-extend reads up to version {FORMAT_VERSION}: "
             "upgrade dino-extend."
         )
     try:
-        return Decisions.model_validate(contents)
+        decisions = Decisions.model_validate(contents)
     except ValidationError as error:
         first = error.errors()[0]
         where, value = ".".join(map(str, first["loc"])), repr(first["input"])[:60]
         problem = "is missing" if first["type"] == "missing" else f"is {value}: {first['msg']}"
         raise DinoExtendError(f"{path} is damaged ({where} {problem}). {_AGAIN}.") from error
+    boxes = (box for image in decisions.images for one in image.decisions for box in (one.label, one.proposal) if box)
+    if stray := next((box.name for box in boxes if box.name not in decisions.classes), None):
+        raise DinoExtendError(f'{path} is damaged (a box has the class {stray!r}, which "classes" lacks). {_AGAIN}.')
+    return decisions
 
 
 def read_all(paths: list[Path]) -> dict[Path, Decisions]:

@@ -63,7 +63,8 @@ class Mistake:
         if not self.detection:
             return f"{name}, not detected"
         other = f" as {classes[self.detection.class_id]}" if self.kind == "confused" else ""
-        return f"{name}{other}, scoring {self.detection.score:.2f}"
+        value = f"{self.detection.score:.2f}".replace("0.00", "under 0.01")
+        return f"{name}{other}, scoring {value}"
 
     def to_json(self, images: ImageSet, classes: Sequence[str]) -> dict[str, Any]:
         label, detection = (box and box.to_json(classes) for box in (self.label, self.detection))

@@ -87,8 +87,7 @@ def _without_repeats(sources: Sequence[Source], digests: Sequence[Sequence[str]]
 
 def _pool_source(path: Path, decisions: Decisions, images: Sequence[DecidedImage], findings: Findings) -> Source:
     """Only a complete image has background. A box that was left open in one is an ignore region."""
-    named = [one.proposal.name for image in images for one in image.decisions if one.proposal]
-    names, records, boxes = list(dict.fromkeys([*decisions.classes, *named])), [], BoxList()
+    names, records, boxes = decisions.classes, [], BoxList()
     for index, image in enumerate(images):
         shown = set()
         for decision in image.decisions:
@@ -96,7 +95,7 @@ def _pool_source(path: Path, decisions: Decisions, images: Sequence[DecidedImage
                 score = np.nan if box.score is None else box.score
                 boxes.add(index, names.index(box.name), box.box, not decision.accepted, np.nan, True, score)
                 shown.add(names.index(box.name))
-        absent = tuple(at for at in range(len(decisions.classes)) if at not in shown and image.complete)
+        absent = tuple(at for at in range(len(names)) if at not in shown and image.complete)
         partial = () if image.complete else tuple(sorted(shown))
         records.append(ImageRecord(index + 1, str(_located(path, image)), None, absent, partial))
     categories = [Category(number, name) for number, name in enumerate(names, 1)]
@@ -128,7 +127,7 @@ class _Editor:
     """Corrects labelled images. A decision counts only while the labels there are those that the person saw."""
 
     def __init__(self, decisions: Decisions, vocabulary: Vocabulary) -> None:
-        self.classes, self.vocabulary = decisions.classes, vocabulary
+        self.classes, self.vocabulary = list(map(vocabulary.meaning, decisions.classes)), vocabulary
         self.wanted = {one.sha256: one for one in decisions.images if not one.exported and _teaches(one)}
         self.applied: set[tuple[str, Decision]] = set()
         self.stale: dict[str, None] = {}
@@ -171,7 +170,7 @@ class _Editor:
         return replace(source, annotations=annotations, boxed_elsewhere=frozenset(source.boxed_categories))
 
     def _class_id(self, box: NamedBox) -> int | None:
-        return self.classes.index(box.name) if box.name in self.classes else None
+        return self.vocabulary.class_ids([box.name], self.classes)[0]
 
     def _same(self, box: NamedBox, corners: np.ndarray, class_ids: np.ndarray) -> np.ndarray:
         return (np.abs(corners - box.box).max(1) <= SAME_BOX) & (class_ids == self._class_id(box))

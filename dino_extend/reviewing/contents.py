@@ -51,7 +51,7 @@ class Contents:
 
     @property
     def likely_suspects(self) -> int:
-        return sum(one.suspicion >= LIKELY for one in self.suspects)
+        return sum(round(one.suspicion, 4) >= LIKELY for one in self.suspects)
 
     @property
     def measured_on(self) -> str:

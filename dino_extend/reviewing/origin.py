@@ -117,7 +117,9 @@ def _paths_key(key: str, paths: Sequence[Path]) -> str:
     names = [shortest(path) for path in paths]
     if len(names) > 1:
         return f"{key}={json.dumps(names, ensure_ascii=False)}"
-    return f"{key}={names[0] if re.fullmatch(r'[A-Za-z0-9_./-]+', names[0]) else json.dumps(names[0], ensure_ascii=False)}"
+    return (
+        f"{key}={names[0] if re.fullmatch(r'[A-Za-z0-9_./-]+', names[0]) else json.dumps(names[0], ensure_ascii=False)}"
+    )
 
 
 def _command(*words: str) -> str:

@@ -17,6 +17,7 @@ from dino_extend.data.image_set import ImageSet
 from dino_extend.data.images import open_image
 from dino_extend.evaluation.crops import crop_around, jpeg_url
 from dino_extend.evaluation.drawing import class_color
+from dino_extend.evaluation.matching import overlaps
 from dino_extend.evaluation.mistakes import Box
 from dino_extend.evaluation.report import templates
 from dino_extend.reviewing.contents import LIKELY, Contents
@@ -24,6 +25,7 @@ from dino_extend.reviewing.contents import LIKELY, Contents
 # The page stays under about 30 MB. The JSON has them all, and the next review shows the next suspects.
 MAX_SUSPECTS, MAX_MISTAKES = 600, 100  # the latter of each kind
 MIN_OF_CLASS = 10  # so that a common class does not push a rare one off the page
+MAX_NEARBY = 30  # labels in one crop
 POOL_IMAGE_SIZE = (1280, 1024)
 
 Entry = dict[str, Any]
@@ -104,5 +106,8 @@ def _with_crops(entries: Sequence[Entry], images: ImageSet, owners: Sequence[int
             continue
         for entry in (entry for entry, owner in zip(entries, owners, strict=True) if owner == index):
             boxes = [entry[key]["box"] for key in ("label", "proposal", "detection") if entry.get(key)]
-            entry |= crop_around(image, boxes)._asdict() | {"name": printable(images.path(index).name)}
+            crop, labels = crop_around(image, boxes), images.boxes[images.span(index)]
+            # Without its neighbours, a box on an object that has a label already would look like a missing one.
+            nearby = labels[overlaps(labels, np.array([crop.window]))[:, 0] > 0][:MAX_NEARBY].round().tolist()
+            entry |= crop._asdict() | {"name": printable(images.path(index).name), "nearby": nearby}
     return [entry for entry in entries if "url" in entry]

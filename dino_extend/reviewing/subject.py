@@ -101,13 +101,15 @@ class Subject:
             unseen &= np.where(is_settled, ~is_seen, is_clean)
         return unseen
 
-    def detect(self, paths: Sequence[Path], names: Sequence[str], progress: str) -> list[Detections | DinoExtendError]:
+    def detect(
+        self, paths: Sequence[Path], names: Sequence[str], progress: str, *, exact: bool = True
+    ) -> list[Detections | DinoExtendError]:
         """Numbered as in `names`. The base runs only if one of them is its own."""
         model, ids = self._model, {at: own for own, name in enumerate(names) if (at := self._id(name)) is not None}
         options = tasks.predict_options(self.spec, "inference", model)
         with ExitStack() as stack:
             if isinstance(model, Extended):
-                stack.enter_context(model.caching(self._memo(exact=True)))
+                stack.enter_context(model.caching(self._memo(exact=exact)))
                 options["batch_size"] = 1  # the cache holds single images
                 if set(ids) <= set(model.add_on_ids):
                     stack.enter_context(model.without_base())
@@ -116,7 +118,7 @@ class Subject:
 
     def propose(self, paths: Sequence[Path], names: Sequence[str]) -> list[Detections | DinoExtendError]:
         """As `detect`, without the duplicates that a person would have to reject one by one."""
-        results = self.detect(paths, names, "Proposing boxes")
+        results = self.detect(paths, names, "Proposing boxes", exact=False)  # as the pool has just been encoded
         return [one.nms(NMS_IOU) if isinstance(one, Detections) else one for one in results]
 
     @cached_property

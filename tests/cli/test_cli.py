@@ -50,6 +50,24 @@ def run(line):
         ("label out --text a --text 'b=c d'", call("label", [OUT], ["a", "b=c d"], **LABEL)),
         ("label out --model m --threshold .2", call("label", [OUT], (), **LABEL | {"model": "m", "threshold": 0.2})),
         ("label out --threshold a=.2", call("label", [OUT], (), **LABEL | {"threshold": {"a": 0.2}})),
+        (
+            "review m out --pool a.pth --count 5 --unseen --decisions b.pth --merge a,b=c --set k=v",
+            call(
+                "review",
+                "m",
+                [OUT],
+                pool=[A],
+                output=Path("review"),
+                count=5,
+                unseen=True,
+                decisions=[B],
+                merge={"c": ["a", "b"]},
+                ignore=(),
+                classes=None,
+                add_ons=(),
+                overrides=["k=v"],
+            ),
+        ),
         ("inspect a.pth --classes coco", call("inspect", A, classes="coco", **NO_ADD_ONS)),
         (
             "remap a.pth --add-class 'A bat' --add-class x --rename-class p=q --drop-class r --init-from s -o out "

@@ -124,7 +124,10 @@ def test_a_plain_checkpoint_is_measured_only_where_it_is_known_not_to_have_train
     later = dino_extend.review(trained, "shapes", pool="pool", output="later", overrides=encoders)
     accept_one(later, "square")
     follow(later)
-    assert load_spec(next(Path("later").rglob("experiment.yaml"))).dataset.decisions == [result.decisions, later.decisions]
+    assert load_spec(next(Path("later").rglob("experiment.yaml"))).dataset.decisions == [
+        result.decisions,
+        later.decisions,
+    ]
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ def path(tmp_path):
         ('"format_version": 1', '"format_version": 2', "format version 2.*upgrade"),
         ('"format"', '"other"', "is not a decisions file"),
         ("[1, 2, 3, 4]", "[3, 2, 1, 4]", r"images.0.decisions.0.proposal.box is \[3, 2, 1, 4\].*save them again"),
+        ('"class": "cat"', '"class": "Cat."', "a box has the class 'Cat.'"),
         ("true", '"no"', "accepted is 'no'"),
         ('"sha256"', '"md5"', "images.0.sha256 is missing"),
         ("]}]}", "", "not valid JSON"),

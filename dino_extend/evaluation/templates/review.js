@@ -80,7 +80,11 @@ const outline = (box, className, region) => box && placed(element("span", { clas
 const fileName = (entry) => element("small", { title: entry.image }, entry.name);
 
 function cropCard(entry, title, ...rest) {
-  const boxes = [outline(entry.label, "box", entry.window), outline(entry.proposal ?? entry.detection, "box model", entry.window)];
+  const boxes = [
+    ...entry.nearby.map((box) => outline({ box }, "box other", entry.window)),
+    outline(entry.label, "box", entry.window),
+    outline(entry.proposal ?? entry.detection, "box model", entry.window),
+  ];
   const caption = element("figcaption", {}, element("b", { title }, title), fileName(entry));
   return element("figure", { className: "item" }, stage(entry, entry.window, boxes), caption, ...rest);
 }
@@ -111,6 +115,16 @@ function suspectCard(suspect) {
   return card;
 }
 
+function colored(node, name) {
+  node.style.setProperty("--color", data.colors[data.file.classes.indexOf(name)]);
+  return node;
+}
+
+function classKeys(questions) {
+  const names = [...new Set(questions.map((one) => one.proposal.class))];
+  return element("p", { className: "legend" }, ...names.map((name) => element("span", {}, colored(element("i", { className: "key" }), name), name)));
+}
+
 function closeUp(image, proposal) {
   const [left, top, right, bottom] = proposal.box, [, , width, height] = image.window;
   const wide = Math.min(width, Math.max(64, ZOOM * (right - left), (ZOOM * (bottom - top) * 4) / 3)), high = Math.min(height, 0.75 * wide);
@@ -128,8 +142,7 @@ function poolCard(image) {
     const state = { true: "accepted", false: "rejected" }[work.answers[question.id]] ?? "open";
     const node = button("", `box ${state} ${question === chosen ? "chosen" : ""}`, null, () => moveTo(question, false));
     Object.assign(node, { title: `${question.proposal.class}, ${question.score.toFixed(2)}`, tabIndex: -1 });
-    node.style.setProperty("--color", data.colors[data.file.classes.indexOf(question.proposal.class)]);
-    return placed(node, question.proposal.box, image.window);
+    return placed(colored(node, question.proposal.class), question.proposal.box, image.window);
   });
   const accepted = questions.filter((one) => work.answers[one.id]).length;
   const title = chosen ? `${chosen.proposal.class}, ${chosen.score.toFixed(2)}` : "Is any object missing?";
@@ -138,10 +151,11 @@ function poolCard(image) {
   const tick = element("input", { type: "checkbox", checked: image.id in work.complete, onchange: () => toggleComplete(image) });
   const panel = element("div", { className: "panel" },
     chosen ? closeUp(image, chosen.proposal) : element("span"),
-    element("figcaption", {}, element("b", { title }, title), element("small", {}, counts), element("br"), fileName(image)),
+    element("figcaption", {}, element("b", { title }, title), element("small", {}, counts), fileName(image)),
     chosen && choices(chosen),
     open.length > 1 && element("div", { className: "choices" }, rest("Accept the rest", true), rest("Reject the rest", false)),
-    element("label", { className: "complete" }, tick, "Complete: every object has a box"));
+    element("label", { className: "complete" }, tick, "Complete: nothing is missing"),
+    classKeys(questions));
   return element("figure", { className: "item" }, stage(image, image.window, boxes, "stage whole"), panel);
 }
 
