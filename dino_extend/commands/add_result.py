@@ -7,6 +7,7 @@ from pathlib import Path
 from textwrap import fill
 
 from dino_extend.core.display import Displayed, Figure, Table
+from dino_extend.core.files import shortest
 from dino_extend.core.findings import counted
 from dino_extend.evaluation.comparison import INTERVAL_TITLE, Comparison, interval_text
 from dino_extend.evaluation.cost import Cost
@@ -41,11 +42,13 @@ class AddResult(Displayed):
 
     def _paragraphs(self) -> list[object]:
         files = {"Model": (self.weights,), "Add-on": self.add_ons, "Report": (self.report,), "Spec": (self.spec,)}
-        listed = {title: [_shortest(path) for path in paths if path] for title, paths in files.items()}
+        listed = {title: [shortest(path) for path in paths if path] for title, paths in files.items()}
         lines = [f"{title}: {', '.join(paths)}" for title, paths in listed.items() if paths]
         command = f"model = dino_extend.load(FUNCTION, classes=CLASSES, add_ons={listed['Add-on']})"
-        if self.weights:
-            command = shlex.join(["dino-extend", "inference", _shortest(self.weights), "IMAGES"])
+        if self.weights and self._data:
+            command = shlex.join(["dino-extend", "review", *map(shortest, (self.weights, *map(Path, self._data)))])
+        elif self.weights:
+            command = shlex.join(["dino-extend", "inference", shortest(self.weights), "IMAGES"])
         return [
             fill(self._found, 100),
             self._accuracy(),
@@ -88,12 +91,8 @@ class AddResult(Displayed):
         overrides = [f"model.class_replaces={json.dumps({each.name: list(each.also) for each in pairs})}"]
         command = f"run `add` again with overrides={overrides}"
         if self.weights:
-            command = shlex.join(["dino-extend", "remap", _shortest(self.weights), *options])
+            command = shlex.join(["dino-extend", "remap", shortest(self.weights), *options])
         return f"{' '.join(map(str, pairs))}\n  To keep only the new label: {command}"
 
     def _figures(self) -> list[Figure]:
         return gains_and_losses(self.comparison) if self.comparison else []
-
-
-def _shortest(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
