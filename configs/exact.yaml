@@ -1,5 +1,6 @@
 # Add Baseball bat to PeopleNet and leave its old outputs exactly as they are. Only a small add-on learns.
-# It is also written alone, to results/exact/train/baseball_bat.safetensors. TAO cannot load the result; `export` can.
+# The add-on is also written alone, to results/exact/train/baseball_bat.safetensors. The result exports to one ONNX
+# file, but TAO cannot load it.
 # The files are those of peoplenet_baseball_bat.yaml.
 #
 #   dino-extend train -e configs/exact.yaml
@@ -26,7 +27,7 @@ train:
   num_epochs: 12
   retention:
     mode: exact
-  # These two rates cover all that learns.
+  # The learning rates of the add-on and of its class head. Nothing else trains.
   optim:
     lr_branch: 1e-3
     lr_class_heads: 2e-3

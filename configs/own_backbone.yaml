@@ -1,4 +1,5 @@
 # Put your own backbone under PeopleNet's transformer and heads, and train with your own augmentations.
+# A new backbone changes the old outputs, so this trains the network itself (mode distill), and no add-on.
 # The code is in mine.py, beside this file. The other files are those of peoplenet_baseball_bat.yaml.
 #
 #   dino-extend preview -e configs/own_backbone.yaml
@@ -35,7 +36,7 @@ dataset:
 
 train:
   pretrained_model_path: model/peoplenet.pth
-  # A new backbone has much to learn, so the run is longer and its rate is that of the rest.
+  # A new backbone has much to learn, so the run is longer, and the backbone has the transformer's learning rate.
   num_epochs: 50
   optim:
     lr: 2e-4

@@ -20,7 +20,7 @@ dataset:
   train_data_sources:
     - image_dir: data/train/data
       json_file: data/train/labels.json
-      # Open Images boxes only some of the people and faces. In distill, PeopleNet's own detections fill the gaps.
+      # Open Images labels only some of the people and faces. In distill, pseudo-labels fill the gaps.
       incomplete_classes: [Person, Face]
   val_data_sources:
     - image_dir: data/validation/data
@@ -38,7 +38,7 @@ train:
   num_epochs: 12
   optim:
     lr_steps: [11]
-  # Trains an add-on, so Person, Face and Bag cannot change. For a file that TAO loads, set distill: docs/retention.md.
+  # Trains an add-on, so Person, Face and Bag cannot change. For a file that TAO loads, set distill: docs/training.md.
   retention:
     mode: auto
 

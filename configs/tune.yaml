@@ -26,7 +26,7 @@ train:
   pretrained_model_path: model/peoplenet.pth
   num_epochs: 6
   retention:
-    mode: distill  # an add-on loses nothing, so it has no such trade to search
+    mode: distill  # trains the network itself; beside an add-on, no old class could lose AP
 
 tune:
   num_trials: 20

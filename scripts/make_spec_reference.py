@@ -18,7 +18,7 @@ INTRODUCTION = """\
 
 <!-- Written by scripts/make_spec_reference.py. To change it, edit dino_extend/spec and run that script. -->
 
-Every key of the spec. [spec.md](spec.md) explains overrides, paths and how values are written.
+Every key of the spec. [The training page](training.md#write-a-spec) explains overrides and paths.
 A key that is set where it does not apply gets a notice. Choices may be written in any case."""
 
 _WORDS = {"integer": "integer", "number": "number", "boolean": "true or false", "string": "text"}

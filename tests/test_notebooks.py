@@ -72,7 +72,7 @@ def run(tmp_path, monkeypatch):
 
 def test_every_notebook_is_tested_and_listed():
     assert sorted(path.stem for path in FOLDER.glob("*.ipynb")) == NAMES
-    manual = (FOLDER.parent / "docs/python.md").read_text(encoding="utf-8")
+    manual = (FOLDER.parent / "docs/predict.md").read_text(encoding="utf-8")
     assert [name for name in NAMES if f"(../notebooks/{name}.ipynb)" not in manual] == []
 
 
