@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from dino_extend.commands.load import load
     from dino_extend.commands.preview import preview
     from dino_extend.commands.remap import remap
-    from dino_extend.commands.share import share
     from dino_extend.commands.review import review
+    from dino_extend.commands.share import share
     from dino_extend.commands.train import train
     from dino_extend.commands.tune import tune
     from dino_extend.commands.validate import validate
