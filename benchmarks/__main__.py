@@ -16,7 +16,7 @@ def main() -> None:
         sys.exit("\n".join([f"Usage: {__doc__}", *lines]))
     name = sys.argv.pop(1)
     sys.argv[0] = f"python -m benchmarks {name}"
-    import_module(f"benchmarks.{name}").main(sys.argv[1:])
+    import_module(f"benchmarks.{name}").main()
 
 
 if __name__ == "__main__":

@@ -125,12 +125,12 @@ def largest_change(before: Sequence[Detections], after: Sequence[Detections]) ->
     return f"all {len(old)}, within {boxes:.1g} pixels and {scores:.1g} of a score"
 
 
-def main(arguments: Sequence[str]) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=lambda text: Path(text).absolute())
     parser.add_argument("--kinds", nargs="+", choices=["fast", "accurate"], default=["fast", "accurate"])
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a change to add's spec")
-    options = parser.parse_args(arguments)
+    options = parser.parse_args()
     if "ULTRALYTICS_PEER" not in os.environ:
         sys.exit("Set ULTRALYTICS_PEER to a folder that holds Ultralytics: see --help.")
     folder, rows = options.out, []

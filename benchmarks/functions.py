@@ -6,7 +6,6 @@ set's training labels, and its result is scored on the set's validation images. 
 
 import argparse
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -51,13 +50,13 @@ class FastestDet:
         return {"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]}
 
 
-def main(arguments: Sequence[str]) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("onnx", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--data", choices=["raccoon", "thermal"], default="raccoon")
     parser.add_argument("--kinds", nargs="+", choices=["accurate", "fast"], default=["accurate", "fast"])
-    options = parser.parse_args(arguments)
+    options = parser.parse_args()
     detect, source, rows = FastestDet(options.onnx), datasets.dataset(options.data), []
     train, val = (datasets.read_coco(source / name) for name in ("extend.json", "val_new.json"))
     data = datasets.write_dataset(train, source / "images", options.out / options.data / "data")

@@ -164,14 +164,14 @@ PARTS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{' or '.join(PARTS)}; by default both")
     parser.add_argument("--sets", nargs="+", default=SUITE)
     parser.add_argument("--draws", type=int, default=3)
     parser.add_argument("--model", default=DETR, help="the encoders see its input")
     parser.add_argument("--json", type=Path, help="also write the results here")
-    options = parser.parse_args(argv)
+    options = parser.parse_args()
     if unknown := [part for part in options.parts if part not in PARTS]:
         parser.error(f"there is no part {unknown[0]}")
     tune_allocator()

@@ -31,12 +31,13 @@ from dino_extend.evaluation.predict import predict
 from dino_extend.retention.cache import FeatureCache
 from dino_extend.retention.disk_cache import Cache
 
-# By title: the base, the set of the new classes, and labels whose images show none of them.
+COCO = "aquarium/val_old.json"
+# By title: the base, the set of the new classes, and labels of images from the base's own domain.
 SETS = {
-    "aquarium": (DETR, "aquarium", "aquarium/val_old.json"),
-    "helmets": (DETR, "helmets", None),
-    "thermal": (DETR, "thermal", None),
-    "raccoon": (DETR, "raccoon", None),
+    "aquarium": (DETR, "aquarium", COCO),
+    "helmets": (DETR, "helmets", COCO),
+    "thermal": (DETR, "thermal", COCO),
+    "raccoon": (DETR, "raccoon", COCO),
     "platelets": ("bccd", "bccd", None),
     "bishop": ("chess", "chess", None),
     "new-domain": ("chess", "bccd", "chess/val.json"),
@@ -111,7 +112,7 @@ class Run:
                 return predict(model, paths, checkpoint.metadata.preprocessing, progress="Scoring")
 
         found, false = detect(images.paths()), None
-        if elsewhere and self.task != "batches" and not self.draw:
+        if elsewhere and (self.task == "accurate" or (self.task == "fast" and name in ("aquarium", "bccd"))):
             labels = dataset(elsewhere.partition("/")[0]).parent / elsewhere
             others = [labels.parent / "images" / image["file_name"] for image in read_coco(labels)["images"]]
             false = sum(len(each.above(0.5)) for each in detect(others))
@@ -135,14 +136,14 @@ def _row(task: str, title: str, draws: list[dict]) -> list[object]:
     return [task, title, ap, f"{average('F1') / max(average('best F1'), 1e-9):.2f}", false, *cost]
 
 
-def main(argv: list[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("-o", "--output", type=lambda name: Path(name).absolute(), required=True)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--held-out", action="store_true")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a change to the spec")
-    args, rows = parser.parse_args(argv), []
+    args, rows = parser.parse_args(), []
     for task in args.tasks:
         for title in (title for title in TASKS[task] if title in args.sets):
             runs = [

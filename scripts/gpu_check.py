@@ -21,14 +21,15 @@ from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
-import bench_attention
-import bench_step
+sys.path.append(str(Path(__file__).parents[1]))  # for `benchmarks`
+
 import gpu_features as features
 import gpu_targets
 import torch
-from bench_step import DTYPES, Workload
 
 import dino_extend
+from benchmarks import attention, step
+from benchmarks.step import DTYPES, Workload
 from dino_extend.core.devices import pick_device
 from dino_extend.models.architecture import Architecture, FanConfig
 from dino_extend.models.transformers.families import FAMILIES
@@ -55,7 +56,7 @@ def check_kernels(device: str) -> str:
 
 def check_training(workload: Workload) -> str:
     """Repeated steps on one batch must lower its loss."""
-    ours = bench_step.Ours(workload)
+    ours = step.Ours(workload)
     losses = torch.stack([ours.step() for _ in range(TRAINING_STEPS)])
     summary = f"loss {losses[0]:.2f} -> {losses[-1]:.2f} in {TRAINING_STEPS} steps"
     if not (losses.isfinite().all() and losses[-1] < losses[0]):
@@ -124,16 +125,16 @@ def plan(device: str, small: bool, peer: Path | None) -> dict[str, Callable[[], 
     workload = Workload(device, size=(96, 64), architecture=SMALL) if small else Workload(device)
     if device == "cuda" and torch.cuda.mem_get_info()[1] < ROOM_FOR_BOTH_SIDES:
         workload = replace(workload, recompute=True)
-    shapes = [(8, 12), (4, 6)] if small else bench_attention.LEVEL_SHAPES
+    shapes = [(8, 12), (4, 6)] if small else attention.LEVEL_SHAPES
     fastest = choose_precision("auto", torch.device(device))
     parts: dict[str, Callable[[], object]] = {"Kernels": partial(check_kernels, device)}
     for precision in dict.fromkeys(["fp32", "fp16", fastest]):
         parts[f"Training in {precision}"] = partial(
             check_training, replace(workload, precision=precision, recompute=True)
         )
-        parts[f"Attention in {precision}"] = partial(bench_attention.benchmark, device, DTYPES[precision], 7, shapes)
+        parts[f"Attention in {precision}"] = partial(attention.benchmark, device, DTYPES[precision], 7, shapes)
     for precision in dict.fromkeys(["fp32", fastest]):
-        parts[f"Step in {precision}"] = partial(bench_step.benchmark, replace(workload, precision=precision))
+        parts[f"Step in {precision}"] = partial(step.benchmark, replace(workload, precision=precision))
     parts |= feature_parts(device, small)
     for plugin, fp16 in product((False, True), repeat=2):
         title = f"Engine in {'fp16' if fp16 else 'fp32'}, {'with the plugin' if plugin else 'portable'}"
@@ -152,7 +153,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--small", action="store_true", help="a toy model and toy images")
-    parser.add_argument("--peer", type=Path, help="as for bench_step.py")
+    parser.add_argument("--peer", type=Path, help="as for benchmarks/step.py")
     parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="the parts with this in their title")
     args = parser.parse_args()
     if args.device == "cuda" and pick_device().type != "cuda":  # which says why, if there is a card

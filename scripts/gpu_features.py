@@ -55,7 +55,7 @@ def check_run(folder: Path, device: str, mode: str, effort: Effort, family: str 
     """
     old = DETECTOR
     if family:
-        from bench_families import write_random_model  # which needs transformers
+        from benchmarks.families import write_random_model  # which needs transformers
 
         old = write_random_model(family, folder / "old")
     write_scenes(folder / "scenes/train", effort.scenes, seed=1, labelled=[NEW_CLASS])

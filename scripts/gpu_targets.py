@@ -7,15 +7,14 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 
-import bench_attention
-import bench_step
 import torch
-from bench_peer import cuda_op_loads
-from bench_step import Workload
 from PIL import Image
 from pytorch_lightning import Callback, Trainer
 
 import dino_extend
+from benchmarks import attention, step
+from benchmarks.peer import cuda_op_loads
+from benchmarks.step import Workload
 from dino_extend.checkpoint.detector import checkpoint_of
 from dino_extend.checkpoint.metadata import Metadata
 from dino_extend.checkpoint.store import save_checkpoint
@@ -39,13 +38,13 @@ def judged(summary: str, *, met: bool, target: str) -> str:
 
 def check_attention(peer: Path | None) -> str:
     peer = peer if peer and cuda_op_loads(peer) else None
-    result, minimum = bench_attention.benchmark("cuda", peer=peer), OVER_ORIGINAL_OP if peer else OVER_GRID_SAMPLE
+    result, minimum = attention.benchmark("cuda", peer=peer), OVER_ORIGINAL_OP if peer else OVER_GRID_SAMPLE
     return judged(str(result), met=result.speedup >= minimum, target=f"{minimum}x {result.their_name}")
 
 
 def check_step(workload: Workload, peer: Path) -> str:
-    result = bench_step.benchmark(workload, peer)
-    ours, theirs = result.metrics[bench_step.STEP]
+    result = step.benchmark(workload, peer)
+    ours, theirs = result.metrics[step.STEP]
     form = "its CUDA op" if cuda_op_loads(peer) else "grid_sample, as its CUDA op does not load"
     return judged(str(result), met=theirs / ours >= OVER_TAO, target=f"{OVER_TAO}x TAO's step in fp32, on {form}")
 

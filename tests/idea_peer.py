@@ -1,4 +1,4 @@
-"""Builds IDEA's own DINO from a clone of github.com/IDEA-Research/DINO at $IDEA_PEER, for `scripts/record_cases.py`.
+"""Builds IDEA's own DINO from a clone of github.com/IDEA-Research/DINO at $IDEA_PEER, for `tests/record_cases.py`.
 
 Its CUDA operator is replaced by the PyTorch attention in the same repository, so it runs on a CPU.
 """

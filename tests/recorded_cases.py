@@ -1,4 +1,4 @@
-"""Checkpoints with the keys of MMDetection's, TAO's and IDEA's own models. `scripts/record_cases.py` records them.
+"""Checkpoints with the keys of MMDetection's, TAO's and IDEA's own models. `tests/record_cases.py` records them.
 
 `NAME.tsv` lists the keys and shapes. `NAME.npz` holds what the framework computed from the weights of `fill` on the
 input of `case_batch`, so the numbers in those two must not change.

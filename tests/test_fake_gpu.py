@@ -85,7 +85,7 @@ def test_the_other_backbones(backbone):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(tmp_path, family):
     pytest.importorskip("transformers")
-    from bench_families import write_random_model
+    from benchmarks.families import write_random_model
 
     old = write_random_model(family, tmp_path / "old")
     start = dino_extend.remap(old, NEW_CLASS, output=tmp_path / "start.pth").output

@@ -33,7 +33,7 @@ def test_each_model_keeps_its_outputs_and_the_base_keeps_shared_classes(other, t
 
 @pytest.mark.slow
 def test_a_detector_of_another_family_runs_at_its_own_size_and_normalisation(tmp_path):
-    from bench_families import write_random_model
+    from benchmarks.families import write_random_model
 
     folder = write_random_model("detr", tmp_path / "detr")
     remap(folder, rename_class={"circle": "ring"}, output=tmp_path / "other", input_size="96x96")

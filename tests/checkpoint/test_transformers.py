@@ -96,7 +96,7 @@ def test_a_spec_keeps_a_hub_id_unless_there_is_such_a_folder(tmp_path):
 @pytest.mark.slow
 def test_a_models_own_code_is_not_run_and_missing_weights_are_named(tmp_path):
     pytest.importorskip("transformers")
-    from bench_families import write_random_model
+    from benchmarks.families import write_random_model
 
     folder = write_random_model("detr", tmp_path / "model")
     (folder / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")

@@ -160,7 +160,7 @@ def test_stored_nms_is_in_the_graph(spec, scenes, tmp_path, traces):
 
 @pytest.mark.slow
 def test_nvidias_files_are_for_tao_or_on_request_and_never_go_stale(tmp_path, capsys):
-    from bench_families import write_random_model
+    from benchmarks.families import write_random_model
 
     folder = write_random_model("detr", tmp_path / "detr")
     result = export(checkpoint=folder)

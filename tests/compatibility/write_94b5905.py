@@ -15,12 +15,12 @@ import tempfile
 from pathlib import Path
 
 import torch
-from bench_families import write_random_model
 from PIL import Image
 from safetensors.torch import save_file
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import dino_extend
+from benchmarks.families import write_random_model
 from tests.compatibility import release
 from tests.compatibility.release import LATEST, SECOND_FILES
 from tests.videos import make_video

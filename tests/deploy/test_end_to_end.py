@@ -126,7 +126,7 @@ def test_the_other_commands_open_it(exported, scenes, tmp_path):
     ],
 )
 def test_transformers_families(family, processor, photos, tmp_path):
-    from bench_families import write_random_model
+    from benchmarks.families import write_random_model
 
     # At the usual scale of random weights, RT-DETR's proposals are all tied.
     folder = write_random_model(family, tmp_path / "base", initializer_range=0.1)

@@ -215,7 +215,7 @@ def test_an_exact_model_predicts_its_add_ons_class(path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_transformers_family_predicts_with_an_add_on_and_in_half_precision(family, path, tmp_path):
     registry = pytest.importorskip("transformers.utils.output_capturing")._CAN_RECORD_REGISTRY
-    from bench_families import write_random_model
+    from benchmarks.families import write_random_model
 
     folder = write_random_model(family, tmp_path / "model")
     plain = load(folder)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dino_extend.deploy.checked_export import HalfCheck
+from dino_extend.deploy.detection_check import DetectionCheck
 from dino_extend.deploy.onnx_runtime import Session
 from dino_extend.deploy.parity import check_parity
 from dino_extend.deploy.precision import to_half
@@ -59,5 +59,5 @@ def test_a_layer_whose_weights_do_not_fit_stays_float32():
     [(95, (None, None), True), (94, (None, None), False), (100, (0.5, 0.495), True), (100, (0.5, 0.48), False)],
 )
 def test_both_agreement_and_ap_must_hold(agreeing, mAPs, ok):
-    assert HalfCheck(10, 100, agreeing, *mAPs, harmed=()).ok is ok
-    assert not HalfCheck(10, 100, agreeing, *mAPs, harmed=("Face",)).ok
+    assert DetectionCheck(10, 100, agreeing, *mAPs, harmed=()).ok is ok
+    assert not DetectionCheck(10, 100, agreeing, *mAPs, harmed=("Face",)).ok

@@ -70,6 +70,33 @@ def test_without_them_what_was_learnt_holds():
     assert add_on.images_per_class == 21.5
 
 
+def with_inside(image, inside, class_id=0):
+    made = example(image, class_id)
+    made.features.descriptors[0, image % 16, 2:5] = torch.tensor(inside)
+    return made
+
+
+def test_a_box_that_is_unlike_every_labelled_object_loses_score():
+    add_on = fitted(AccurateAddOn(2, ENCODERS), lambda image: with_inside(image, [1.0, 0, 0]), 8)
+    alike, unlike = (
+        add_on.prototypes(with_inside(0, one).features.descriptors)[0, 0] for one in torch.eye(3)[:2].tolist()
+    )
+    assert alike.tolist() == [0, 0]
+    assert unlike.tolist() == [pytest.approx(4), 0]  # the second class has no boxes to be unlike
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_a_rare_look_of_a_class_loses_none(together):
+    def make(image):
+        return with_inside(image, [1.0, 0, 0] if image < 36 else [0, 1.0, 0])
+
+    add_on = fitted(AccurateAddOn(2, ENCODERS), make, 40 if together else 36)
+    if not together:
+        fitted(add_on, lambda image: make(36 + image), 4, has_earlier_images=False)
+    for image in (0, 39):
+        assert add_on.prototypes(make(image).features.descriptors)[0, image % 16, 0] < 1e-3
+
+
 def test_a_class_is_background_only_where_the_labels_say_so():
     wanted, known, _ = score_targets(BOXES[:2], targets(BOXES[:1], [0], exhaustive=(True, False)))
     assert wanted.tolist() == [[1, 0], [0, 0]]

@@ -2,9 +2,10 @@
 
 import gpu_targets
 import pytest
-from bench_attention import Benchmark as Attention
-from bench_attention import Measurement
-from bench_step import STEP, Benchmark, Workload
+
+from benchmarks.attention import Benchmark as Attention
+from benchmarks.attention import Measurement
+from benchmarks.step import STEP, Benchmark, Workload
 
 
 def verdict(check, *arguments):
@@ -20,7 +21,7 @@ def verdict(check, *arguments):
 def test_attention_is_held_to_the_peer_that_loads(monkeypatch, op_loads, speedup, expected):
     measured = Attention("", Measurement(1, 1), Measurement(speedup, 1), "peer")
     monkeypatch.setattr(gpu_targets, "cuda_op_loads", lambda _: op_loads)
-    monkeypatch.setattr(gpu_targets.bench_attention, "benchmark", lambda *_, **__: measured)
+    monkeypatch.setattr(gpu_targets.attention, "benchmark", lambda *_, **__: measured)
     assert verdict(gpu_targets.check_attention, "peer.py").startswith(expected)
 
 
@@ -28,6 +29,6 @@ def test_attention_is_held_to_the_peer_that_loads(monkeypatch, op_loads, speedup
 def test_the_step_says_what_tao_ran_on(monkeypatch, theirs, expected):
     measured = Benchmark(Workload(), {STEP: [1, theirs]}, work=1, throughput=1)
     monkeypatch.setattr(gpu_targets, "cuda_op_loads", lambda _: False)
-    monkeypatch.setattr(gpu_targets.bench_step, "benchmark", lambda *_: measured)
+    monkeypatch.setattr(gpu_targets.step, "benchmark", lambda *_: measured)
     line = verdict(gpu_targets.check_step, Workload(), "peer.py")
     assert line.startswith(expected) and "grid_sample" in line

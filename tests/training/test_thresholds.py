@@ -41,7 +41,7 @@ def test_every_file_has_the_reports_thresholds_and_the_old_ones_that_it_lacks(sp
 
 def test_a_transformers_folder_has_them(spec, tmp_path):
     pytest.importorskip("transformers")
-    from bench_families import write_random_model
+    from benchmarks.families import write_random_model
 
     old = with_thresholds(tmp_path / "old", START, write_random_model("deformable_detr", tmp_path / "random"))
     start = dino_extend.remap(old, NEW_CLASS).output

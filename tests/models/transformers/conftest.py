@@ -7,7 +7,7 @@ from dino_extend.toy.scenes import write_scenes
 def tiny(tmp_path_factory):
     """The folder of a family's tiny model, as transformers saves it."""
     pytest.importorskip("transformers")
-    from bench_families import write_random_model
+    from benchmarks.families import write_random_model
 
     made = {}
 

@@ -13,7 +13,7 @@ from dino_extend.models.transformers.families import FAMILIES
 
 pytestmark = pytest.mark.slow
 transformers = pytest.importorskip("transformers")
-from bench_families import training_spec, write_random_model  # noqa: E402
+from benchmarks.families import training_spec, write_random_model  # noqa: E402
 
 TWO_STAGE = {"two_stage": True, "with_box_refine": True, "two_stage_num_proposals": 12}
 VARIANTS = [*((family, {}) for family in FAMILIES), ("deformable_detr", TWO_STAGE)]

@@ -17,7 +17,7 @@ from dino_extend.spec import ModelSpec
 from dino_extend.toy import OLD_CLASSES
 
 transformers = pytest.importorskip("transformers")
-from bench_families import training_spec  # noqa: E402
+from benchmarks.families import training_spec  # noqa: E402
 
 # As in transformers' training example.
 SQUARE = {"size": {"max_height": 96, "max_width": 96}, "do_pad": True, "pad_size": {"height": 96, "width": 96}}

@@ -15,6 +15,7 @@ from dino_extend.core.detections import DetectorOutput
 from dino_extend.models.add_ons.accurate.encoders import Encoders, Features
 from dino_extend.models.add_ons.accurate.examples import MIN_IOU, Example, Examples, score_targets
 from dino_extend.models.add_ons.accurate.probe import Probe
+from dino_extend.models.add_ons.accurate.prototypes import Prototypes
 from dino_extend.models.add_ons.accurate.refiner import JITTER, Refiner
 from dino_extend.models.add_ons.interface import AddOn
 from dino_extend.models.protocol import Base, Losses, ParameterGroup
@@ -25,8 +26,8 @@ NAME_BIAS = 2.0  # OWL-ViT's scores are low: its customary threshold of about 0.
 OBJECT_BOXES, PROPOSAL_BOXES = 24, 8  # the most that the refiner trains on, in one image and step
 COPIES = 6  # of each labelled box, each jittered differently
 GIOU_WEIGHT = 3.0
-# A box moves by a share of the refiner's correction, since the two make independent errors. It grows with the labels.
-MAX_TRUST, HALF_TRUST_IMAGES = 0.75, 5
+MAX_TRUST = 0.75  # a box moves by a share of the refiner's correction, since the two make independent errors
+HALF_EVIDENCE_IMAGES = 5  # of a class, from which that share and the prototypes have half their full effect
 NMS_IOU, NMS_SLOPE = 0.3, 10.0
 
 
@@ -37,6 +38,7 @@ class AccurateAddOn(AddOn):
         super().__init__()
         self.stage, self.num_queries = None, min(MAX_QUERIES, encoders.num_boxes)
         self.probe = Probe(num_classes, encoders.text_width, encoders.descriptor_width)
+        self.prototypes = Prototypes(num_classes, encoders.patch_width // 2)
         self.refiner = Refiner(num_classes, encoders.patch_width)
         self.register_buffer("images_per_class", torch.zeros(()))
         self.examples: Examples | None = None  # while it trains
@@ -49,13 +51,15 @@ class AccurateAddOn(AddOn):
     def _detect(self, features: Features) -> DetectorOutput:
         logits = self.probe(features)
         chosen = logits.amax(-1).topk(self.num_queries).indices[..., None]
+        evidence = self.images_per_class / (self.images_per_class + HALF_EVIDENCE_IMAGES)
+        logits = logits - evidence * self.prototypes(features.descriptors)
         logits, boxes = (part.take_along_dim(chosen, dim=1) for part in (logits, features.boxes.float()))
         maps = self.refiner.reduce(features.patches)
         before, shifts = self.refiner([(features.pixels, maps, boxes)])
         # A poor box that has been repaired must score well.
         after, _ = self.refiner([(features.pixels, maps, with_sides_moved(boxes, shifts))])
         logits = logits + (before + after) / 2
-        trust = MAX_TRUST * self.images_per_class / (self.images_per_class + HALF_TRUST_IMAGES)
+        trust = MAX_TRUST * evidence
         return DetectorOutput(logits + NAME_BIAS, voted_boxes(logits, clipped(with_sides_moved(boxes, trust * shifts))))
 
     def suppress(self, logits: Tensor, boxes: Tensor, slack: float) -> Tensor:
@@ -75,6 +79,7 @@ class AccurateAddOn(AddOn):
         self._scores.clear()
         earlier = 0.0 if has_earlier_images else float(self.images_per_class)
         self.images_per_class.fill_(earlier + self.probe.fit(self.examples, earlier))
+        self.prototypes.fit(self.examples, earlier and earlier / float(self.images_per_class))
 
     def loss(self, batch: Batch, features: Sequence[Sequence[Tensor]], settings: ModelSpec, base: Base) -> Losses:
         """The refiner's. It never sees the probe's logit, which is too good on the training images."""

@@ -1,7 +1,6 @@
 from pathlib import Path
 
-from bench_predict import mosaic, overhead
-
+from benchmarks.predict import mosaic, overhead
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.toy import DETECTOR, INPUT_SIDE, OLD_CLASSES
 from dino_extend.toy.scenes import write_scenes

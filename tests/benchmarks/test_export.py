@@ -1,6 +1,6 @@
 import pytest
-from bench_export import benchmark, random_detector
 
+from benchmarks.export import benchmark, random_detector
 from tests.tao_cases import tiny_architecture
 
 pytest.importorskip("onnx")

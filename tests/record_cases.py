@@ -1,6 +1,6 @@
 """Record the keys and outputs of MMDetection's, TAO's and IDEA's own models as tests/cases/recorded, and compare ours.
 
-    MMDET_PEER=... TAO_PEER=... IDEA_PEER=... python -m scripts.record_cases [--published] [NAME ...]
+    MMDET_PEER=... TAO_PEER=... IDEA_PEER=... python -m tests.record_cases [--published] [NAME ...]
 
 tests/mmdetection_peer.py, .ci/run and tests/idea_peer.py say how to get the three. `--published` records nothing, and
 compares the published models at their full size, with random weights.

@@ -1,6 +1,6 @@
 """Time loading and validating COCO annotations at a large size and at a tenth of it.
 
-    python scripts/bench_annotations.py [--images 120000] [--boxes 900000]
+    python -m benchmarks annotations [--images 120000] [--boxes 900000]
 
 Image files and the model are left out: there is no checkpoint, and every image is taken to be there and sound.
 On Linux, it also shows the memory that a loader worker gains while it reads every image's labels.
@@ -110,7 +110,3 @@ def main() -> None:
     print(
         text_table(("images", "boxes", "seconds", "processor seconds", "microseconds per box", "MB per worker"), rows)
     )
-
-
-if __name__ == "__main__":
-    main()

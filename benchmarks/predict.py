@@ -1,7 +1,7 @@
 """What tiles gain on small objects, and what `predict` costs over the bare forward pass.
 
-    python scripts/bench_predict.py mosaic base.pth images val.json --input-size 256,448 [--grid 3]
-    python scripts/bench_predict.py overhead [--size 960x544] [--repeats 5] [--device cuda] [--half]
+    python -m benchmarks predict mosaic base.pth images val.json --input-size 256,448 [--grid 3]
+    python -m benchmarks predict overhead [--size 960x544] [--repeats 5] [--device cuda] [--half]
 
 `mosaic` joins a COCO set's images, which must have one size, into grids, and evaluates those whole and in tiles of
 that size. `overhead` runs PeopleNet's architecture with random weights on a 1920 x 1080 frame.
@@ -16,10 +16,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from bench_step import PEOPLENET
 from PIL import Image
 
 import dino_extend
+from benchmarks.step import PEOPLENET
 from dino_extend.core.allocator import tune_allocator
 from dino_extend.core.display import text_table
 from dino_extend.core.preprocessing import Preprocessing
@@ -120,7 +120,3 @@ def main() -> None:
         print(mosaic(args.checkpoint, args.images, args.annotations, args.input_size, args.grid))
     else:
         print(overhead(PEOPLENET, args.size, args.repeats, args.device, args.half))
-
-
-if __name__ == "__main__":
-    main()

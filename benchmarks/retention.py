@@ -1,72 +1,39 @@
-"""What each retention mode learns and forgets.
+"""What each retention mode of `train` learns and forgets, on two small DINOs.
 
-    python scripts/bench_retention.py DATA/bccd DATA/chess -o OUT [--tasks same-domain] [--seeds 1 2] [--jobs 2]
-    python scripts/bench_retention.py DATA/bccd DATA/chess -o OUT --tasks same-domain --images 10
+    python -m benchmarks retention -o OUT [--tasks same-domain] [--modes exact decoder] [--seeds 1 2] [--jobs 2]
 
-Each folder holds base.pth, labels.txt, extend.json, val.json, images/ and train.yaml. The tasks:
-
-    same-domain  Each folder's new class is added to its own detector, in distill and exact, once per seed.
-    new-domain   The first folder's new class is added to the second's detector, in auto and distill.
-    replay       The same in exact and distill, with the second folder's first 50 new images as unlabelled replay.
+    same-domain  The new class of bccd and of chess is added to that set's own detector, once per seed.
+    new-domain   Platelets are added to the chess detector.
+    replay       The same, with 50 chess images as unlabelled replay.
     demo         `dino-extend demo`.
-    speed        A whole run at PeopleNet's size, in off and in exact. See bench_modes.py.
 
-The metrics are COCO AP of the last checkpoint. A run that has finished in OUT is read, not repeated.
+A `branch_depth` as a mode stands for exact with that add-on. The metrics are COCO AP of the last checkpoint. A run that
+has finished in OUT is read, not repeated.
 """
 
 import argparse
 import json
 import multiprocessing
 import os
-import random
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from itertools import compress, groupby, repeat
+from itertools import compress, groupby, product, repeat
 from pathlib import Path
 from statistics import mean
 
 import yaml
 
 import dino_extend
+from benchmarks.datasets import dataset, few_images, new_classes, old_classes, read_coco, with_images
 from dino_extend.core.display import text_table
 from dino_extend.data.image_set import Coverage
 from dino_extend.evaluation.comparison import Comparison
 
-FILES = ("base.pth", "labels.txt", "val.json", "images", "train.yaml", "extend.json")
-MODES = {"same-domain": ["distill", "exact"], "new-domain": ["auto", "distill"], "replay": ["exact", "distill"]}
-TASKS = (*MODES, "demo", "speed")
+SETS, DEPTHS = ("bccd", "chess"), ("decoder", "encoder", "backbone")
+MODES = ("distill", "exact")
+TASKS = ("same-domain", "new-domain", "replay", "demo")
 REPLAY_IMAGES = 50
-
-
-def read_coco(path: Path, names: list[str] | None = None) -> dict:
-    """With only the classes `names`, if given."""
-    coco = json.loads(path.read_bytes())
-    coco["categories"] = [category for category in coco["categories"] if names is None or category["name"] in names]
-    ids = {category["id"] for category in coco["categories"]}
-    return coco | {"annotations": [box for box in coco["annotations"] if box["category_id"] in ids]}
-
-
-def old_classes(data: Path) -> list[str]:
-    return (data / "labels.txt").read_text().splitlines()
-
-
-def new_classes(data: Path) -> list[str]:
-    names = (category["name"] for category in read_coco(data / "extend.json")["categories"])
-    return [name for name in names if name not in old_classes(data)]
-
-
-def few_images(data: Path, count: int, seed: int) -> dict:
-    """Of those that show the new class."""
-    coco = read_coco(data / "extend.json")
-    showing = sorted({box["image_id"] for box in read_coco(data / "extend.json", new_classes(data))["annotations"]})
-    if count > len(showing):
-        sys.exit(f"--images is {count}, but only {len(showing)} in {data} show the new class.")
-    chosen = random.Random(seed).sample(showing, count)
-    coco["images"] = [image for image in coco["images"] if image["id"] in chosen]
-    return coco | {"annotations": [box for box in coco["annotations"] if box["image_id"] in chosen]}
 
 
 def write_source(path: Path, data: Path, coco: dict) -> dict[str, str]:
@@ -90,20 +57,25 @@ class Run:
     def lay_out(self, folder: Path) -> None:
         """Write the spec and its labels, and add the new classes to the detector."""
         folder.mkdir(parents=True, exist_ok=True)
-        spec, new = yaml.safe_load((self.old / "train.yaml").read_bytes()), new_classes(self.new)
+        spec, new = yaml.safe_load((self.old / "train.yaml").read_bytes()), new_classes(self.new.name)
         if self.old == self.new:
-            extend = self.new / "extend.json"
-            train = few_images(self.new, self.images, self.seed) if self.images else read_coco(extend)
+            train = read_coco(self.new / "extend.json")
+            if self.images:
+                few = few_images(read_coco(self.new / "extend.json", new), self.images, self.seed)
+                train = with_images(train, {image["id"] for image in few["images"]})
             val = [write_source(folder / "val.json", self.old, read_coco(self.old / "val.json"))]
         else:
             train = read_coco(self.new / "extend.json", new)
             val = [
-                write_source(folder / "val.json", self.old, read_coco(self.old / "val.json", old_classes(self.old))),
+                write_source(
+                    folder / "val.json", self.old, read_coco(self.old / "val.json", old_classes(self.old.name))
+                ),
                 write_source(folder / "val_new.json", self.new, read_coco(self.new / "val.json", new)),
             ]
         sources = [write_source(folder / "extend.json", self.new, train)]
         spec["dataset"] |= {"train_data_sources": sources, "val_data_sources": val, "test_data_sources": val}
-        spec["train"] |= {"pretrained_model_path": "start.pth", "seed": self.seed, "retention": {"mode": self.mode}}
+        retention = {"mode": "exact", "branch_depth": self.mode} if self.mode in DEPTHS else {"mode": self.mode}
+        spec["train"] |= {"pretrained_model_path": "start.pth", "seed": self.seed, "retention": retention}
         if self.task == "replay":
             (folder / "replay").mkdir(exist_ok=True)
             for image in read_coco(self.old / "extend.json")["images"][:REPLAY_IMAGES]:
@@ -168,36 +140,25 @@ def table(title: str, by_mode: dict[str, list[dict]]) -> str:
 
 def plan(args: argparse.Namespace) -> list[Run]:
     runs = []
-    for task in (task for task in MODES if task in args.tasks):
-        modes = args.modes or MODES[task]
-        if task == "same-domain":
-            combinations = ((data, mode, seed) for data in args.data for mode in modes for seed in args.seeds)
-            runs += [Run(task, data, data, mode, seed, args.images) for data, mode, seed in combinations]
-        elif len(args.data) > 1:
-            runs += [Run(task, args.data[1], args.data[0], mode, args.seeds[0]) for mode in modes]
+    if "same-domain" in args.tasks:
+        combinations = product(map(dataset, args.sets), args.modes, args.seeds)
+        runs += [Run("same-domain", data, data, mode, seed, args.images) for data, mode, seed in combinations]
+    for task in (task for task in ("new-domain", "replay") if task in args.tasks):
+        runs += [Run(task, dataset("chess"), dataset("bccd"), mode, args.seeds[0]) for mode in args.modes]
     return runs
-
-
-def data_folder(name: str) -> Path:
-    folder = Path(name).resolve()
-    if missing := [file for file in FILES if not (folder / file).exists()]:
-        raise argparse.ArgumentTypeError(f"{name} lacks {', '.join(missing)}")
-    return folder
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", nargs="+", type=data_folder)
     parser.add_argument("-o", "--output", type=lambda name: Path(name).resolve(), required=True)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
-    parser.add_argument("--modes", nargs="+", help="in place of each task's own")
+    parser.add_argument("--modes", nargs="+", choices=("off", *MODES, *DEPTHS), default=MODES)
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--images", type=int, help="same-domain: only this many, drawn from those with the new class")
     parser.add_argument("--jobs", type=int, default=1, help="trainings at a time, which share the cores")
     args = parser.parse_args()
-    if len({data.name for data in args.data}) < len(args.data):
-        parser.error("runs are filed under their data folder's name, and two folders share one")
-    environment, runs = os.environ.copy(), plan(args)
+    runs = plan(args)
     if args.jobs > 1:
         os.environ["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // args.jobs))
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
@@ -207,10 +168,3 @@ def main() -> None:
         print(table(title, by_mode), end="\n\n", flush=True)
     if "demo" in args.tasks:
         print(table("demo", {"auto": [demo_result(args.output)]}), end="\n\n", flush=True)
-    if "speed" in args.tasks:  # last, and alone on the machine
-        script = Path(__file__).with_name("bench_modes.py")
-        subprocess.run([sys.executable, script, args.data[-1], "--peoplenet"], env=environment, check=True)
-
-
-if __name__ == "__main__":
-    main()

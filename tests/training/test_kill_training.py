@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from scripts import kill_training
+from tests.training import kill_training
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 import pytest
-from bench_classes import kinds, merge
 
+from benchmarks.classes import kinds, merge
 from dino_extend.toy import DETECTOR
 from dino_extend.toy.scenes import write_scenes
 
@@ -13,6 +13,6 @@ def test_merge_scores_both_models(tmp_path):
 
 @pytest.mark.slow
 def test_kinds_counts_the_same_objects_in_both_runs(tmp_path, monkeypatch):
-    monkeypatch.setattr("bench_classes.VAL_SCENES", 20)
+    monkeypatch.setattr("benchmarks.classes.VAL_SCENES", 20)
     undeclared, declared = (row.split() for row in kinds(8, 1, tmp_path).splitlines()[2:])
     assert undeclared[1:3] == declared[1:3] and int(declared[3]) == int(declared[1]) > 0

@@ -1,6 +1,6 @@
 """Time a training step and inference on PeopleNet's architecture, beside TAO's own code.
 
-    python scripts/bench_step.py [--peer PATH/peer.py] [--precision fp32] [--recompute] [--compile]
+    python -m benchmarks step [--peer PATH/peer.py] [--precision fp32] [--recompute] [--compile]
 
 A step is denoising, matching, backward, clipping and AdamW at batch 2; inference is batch 1. The weights are random.
 `--peer` is a module whose `activate`, `build_model` and `build_loss` wrap TAO, which always runs in fp32. Each side has
@@ -22,12 +22,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from bench_peer import open_peer
 from lightning_fabric.utilities import move_data_to_device
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.peer import open_peer
 from dino_extend.core.allocator import tune_allocator
 from dino_extend.core.batch import Labels, Sample, collate
 from dino_extend.core.display import text_table
@@ -224,7 +224,3 @@ def main() -> None:
     args = parser.parse_args()
     workload = Workload(args.device, args.precision, recompute=args.recompute, compiled=args.compile)
     print(benchmark(workload, args.peer, args.repeats))
-
-
-if __name__ == "__main__":
-    main()

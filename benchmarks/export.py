@@ -1,6 +1,6 @@
 """Compare an exported model with PyTorch on the CPU: their outputs, then their latency at batch 1.
 
-    python scripts/bench_export.py [--checkpoint CKPT] [--size 960 544] [--repeats 5]
+    python -m benchmarks export [--checkpoint CKPT] [--size 960 544] [--repeats 5]
 
 Without a checkpoint, the model is PeopleNet's architecture with random weights. Both sides use PyTorch's number of
 threads, and they take turns.
@@ -13,8 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from bench_step import PEOPLENET
 
+from benchmarks.step import PEOPLENET
 from dino_extend import DinoExtendError, load
 from dino_extend.core.display import text_table
 from dino_extend.core.preprocessing import Preprocessing
@@ -72,7 +72,3 @@ def main() -> None:
         print(benchmark(detector, tuple(args.size), args.repeats))
     except DinoExtendError as error:
         parser.exit(1, f"Error: {error}\n")
-
-
-if __name__ == "__main__":
-    main()

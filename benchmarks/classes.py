@@ -1,7 +1,7 @@
 """How exact a merged class is, and whether the objects of a new kind keep their parent class.
 
-    python scripts/bench_classes.py merge CKPT IMAGES COCO_FILE Rook,Knight --input-size 256,448
-    python scripts/bench_classes.py kinds
+    python -m benchmarks classes merge CKPT IMAGES COCO_FILE Rook,Knight --input-size 256,448
+    python -m benchmarks classes kinds
 
 `merge` scores `remap --merge-class` against the old model's detections of the parts under one label. `kinds` teaches
 the toy detector "large circle", from scenes with no other boxes, without and with `model.class_parents`.
@@ -103,7 +103,3 @@ def main() -> None:
             print(merge(options.checkpoint, source, options.parts.split(","), options.input_size, Path(folder)))
         else:
             print(kinds(options.scenes, options.epochs, Path(folder)))
-
-
-if __name__ == "__main__":
-    main()

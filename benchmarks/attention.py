@@ -1,7 +1,7 @@
 """Time deformable attention, forward and backward, against the same arithmetic on `grid_sample`.
 
-The problem is one encoder layer at 960 x 544, batch 2. Run: python scripts/bench_attention.py --device cpu
-On a GPU, `--peer` (as for bench_step.py) puts the original CUDA op, from TAO, in the place of `grid_sample`.
+The problem is one encoder layer at 960 x 544, batch 2. Run: python -m benchmarks attention --device cpu
+On a GPU, `--peer` (as for benchmarks/step.py) puts the original CUDA op, from TAO, in the place of `grid_sample`.
 """
 
 import argparse
@@ -14,10 +14,10 @@ from itertools import accumulate
 from pathlib import Path
 
 import torch
-from bench_peer import original_op
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
+from benchmarks.peer import original_op
 from dino_extend.core.display import text_table
 from dino_extend.ops import backend_name, deformable_attention, reference
 from dino_extend.ops.reference import LevelShapes, Problem, random_problem
@@ -124,7 +124,3 @@ def main() -> None:
     parser.add_argument("--peer", type=Path)
     arguments = parser.parse_args()
     print(benchmark(arguments.device, DTYPES[arguments.precision], arguments.repeats, peer=arguments.peer))
-
-
-if __name__ == "__main__":
-    main()

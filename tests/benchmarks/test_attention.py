@@ -1,5 +1,6 @@
 import pytest
-from bench_attention import benchmark
+
+from benchmarks.attention import benchmark
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """Kills training with SIGKILL again and again, and checks that each rerun resumes from a whole checkpoint.
 
-    python scripts/kill_training.py [--kills 20] [--seed 0]
+    python -m tests.training.kill_training [--kills 20] [--seed 0]
 
 Every second kill lands inside a save. A run that gets to its end must have the weights of one that was never killed.
 It trains the tests' tiny detector on the CPU, so run it from a checkout, on Linux or macOS.
@@ -10,7 +10,6 @@ import argparse
 import os
 import random
 import signal
-import sys
 import tempfile
 import time
 from contextlib import redirect_stderr
@@ -18,8 +17,6 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import torch
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from dino_extend import train
 from tests.training.runs import changed, latest, output, processes, saved_step, write_experiment

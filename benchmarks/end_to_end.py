@@ -1,6 +1,6 @@
 """How far an end-to-end export's detections are from those of `predict`.
 
-    python scripts/bench_end_to_end.py MODEL IMAGES [--count 24]
+    python -m benchmarks end_to_end MODEL IMAGES [--count 24]
 
 Each detection of `predict` that scores 0.3 or more is paired with the nearest of its class from the whole ONNX file.
 """
@@ -41,7 +41,3 @@ def main() -> None:
                 title, *np.percentile(column, [50, 99, 100])
             )
         )
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """CPU-seconds of `inspect` and `remap`, each as a new process, beside `import torch` and the file's own cost.
 
-    python scripts/bench_startup.py [CHECKPOINT] [--repeats 5]
+    python -m benchmarks startup [CHECKPOINT] [--repeats 5]
 
 Without a checkpoint, it makes one of PeopleNet's shape. The file's cost is what a bare script needs, beyond the import,
 to load and hash it, and for `remap` also to save it. The limit is 1.5 times the import, plus that cost.
@@ -76,7 +76,3 @@ def main() -> None:
         figures = (seconds[command], torch_import, file, (seconds[command] - file) / torch_import)
         rows.append((command, *(f"{figure:.2f}" for figure in figures)))
     print(text_table(("Command", "CPU-seconds", "import torch", "The file", "Times the import, less the file"), rows))
-
-
-if __name__ == "__main__":
-    main()

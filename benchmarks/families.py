@@ -1,6 +1,6 @@
 """Each of transformers' detector families learns a class and keeps the old ones, on a tiny model of its own.
 
-    python scripts/bench_families.py -o OUT [--families rt_detr d_fine] [--modes distill exact]
+    python -m benchmarks families -o OUT [--families rt_detr d_fine] [--modes distill exact]
 
 A model is first trained on generated circles and squares, from random weights and with transformers alone. It then
 gains triangles, from scenes in which squares have no boxes.
@@ -180,7 +180,3 @@ def main() -> None:
             after = (f"{100 * entry['after']['AP']:.1f}" for entry in result["per_class"])
             lines.append([FAMILIES[family].title, mode, f"{100 * result['old_mAP_before']:.1f}", *after])
     print(text_table(["family", "mode", "old mean before", *OLD_CLASSES, NEW_CLASS], lines))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,9 +1,9 @@
 """What each retention mode costs, in training and at inference: the same run in each, in turn.
 
-    python scripts/bench_modes.py DATA/chess [--images 16] [--modes off distill exact decoder encoder backbone]
-    python scripts/bench_modes.py DATA/chess --peoplenet
+    python -m benchmarks modes [--images 16] [--modes off distill exact decoder encoder backbone]
+    python -m benchmarks modes --peoplenet
 
-The folder is one of bench_retention.py's. A depth stands for exact with that `branch_depth`. The spec's epochs all run,
+The data is the chess set. A depth stands for exact with that `branch_depth`. The spec's epochs all run,
 but on a few images and with no validation. A whole run includes the checks, the teacher's labels, filling the cache
 and saving. --peoplenet uses PeopleNet's architecture with random weights, at a short side of 544 and
 batch 2, with the published model's 900 queries. Its images are labelled for the new class alone, as the check of old
@@ -22,9 +22,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from bench_retention import Run, data_folder, new_classes, old_classes, read_coco
-from bench_step import PEOPLENET
 
+from benchmarks.datasets import dataset, new_classes, old_classes, read_coco
+from benchmarks.retention import Run
+from benchmarks.step import PEOPLENET
 from dino_extend import load, remap, train
 from dino_extend.checkpoint.detector import checkpoint_of
 from dino_extend.checkpoint.metadata import Metadata
@@ -51,12 +52,12 @@ class Cost(NamedTuple):
 
 def write_peoplenet(data: Path, folder: Path) -> None:
     """In place of the folder's own starting detector."""
-    classes = tuple([*old_classes(data), "a", "b", "c"][: PEOPLENET.num_classes])
+    classes = tuple([*old_classes(data.name), "a", "b", "c"][: PEOPLENET.num_classes])
     detector = Dino(PEOPLENET, classes)
     save_checkpoint(checkpoint_of(detector, None, Metadata(classes)), folder / "base.pth")
     (folder / "start.pth").unlink()
-    (folder / "extend.json").write_text(json.dumps(read_coco(folder / "extend.json", new_classes(data))))
-    remap(folder / "base.pth", new_classes(data), output=folder / "start.pth", input_size="544,960")
+    (folder / "extend.json").write_text(json.dumps(read_coco(folder / "extend.json", new_classes(data.name))))
+    remap(folder / "base.pth", new_classes(data.name), output=folder / "start.pth", input_size="544,960")
 
 
 @torch.inference_mode()
@@ -74,10 +75,8 @@ def latencies(start: Path, result: Path, size: tuple[int, int]) -> tuple[float, 
 
 def measure(data: Path, mode: str, images: int, peoplenet: bool) -> Cost:
     with tempfile.TemporaryDirectory() as name:
-        folder, is_depth = Path(name), mode not in ("off", "distill", "exact")
-        Run("same-domain", data, data, "exact" if is_depth else mode, 1, images).lay_out(folder)
-        settings = [f"results_dir={folder}", "dataset.val_data_sources=[]"]
-        settings += [f"train.retention.branch_depth={mode}"] * is_depth + PEOPLENET_SIZE * peoplenet
+        Run("same-domain", data, data, mode, 1, images).lay_out(folder := Path(name))
+        settings = [f"results_dir={folder}", "dataset.val_data_sources=[]", *PEOPLENET_SIZE * peoplenet]
         if peoplenet:
             write_peoplenet(data, folder)
         began = time.perf_counter()
@@ -89,7 +88,6 @@ def measure(data: Path, mode: str, images: int, peoplenet: bool) -> Cost:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=data_folder)
     parser.add_argument("--images", type=int, default=16)
     parser.add_argument("--modes", nargs="+", choices=MODES, help="default: all, or with --peoplenet off and exact")
     parser.add_argument("--repeats", type=int, default=1)
@@ -99,7 +97,7 @@ def main() -> None:
     # A process for each run, so that each has its own peak memory.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         rounds = [
-            [pool.submit(measure, args.data, mode, args.images, args.peoplenet).result() for mode in modes]
+            [pool.submit(measure, dataset("chess"), mode, args.images, args.peoplenet).result() for mode in modes]
             for _ in range(args.repeats)
         ]
     costs = [Cost(*map(statistics.median, zip(*runs, strict=True))) for runs in zip(*rounds, strict=True)]
@@ -109,7 +107,3 @@ def main() -> None:
     ]
     titles = ["mode", "whole run, s", f"{modes[0]} / this", "peak memory, GB", "inference, s", "over the old model's"]
     print(text_table(titles, lines))
-
-
-if __name__ == "__main__":
-    main()
