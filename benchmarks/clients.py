@@ -29,7 +29,7 @@ from dino_extend.evaluation.metrics import score
 from dino_extend.toy.scenes import SHAPES, write_scenes
 
 SIDE, EPOCHS = 128, 25
-SCENES = {"base": (320, SHAPES[:2]), "extend": (100, SHAPES[2:]), "test": (100, SHAPES)}
+SCENES = {"base": (320, SHAPES[:2]), "extend": (100, SHAPES[2:]), "test": (60, SHAPES)}
 MARGIN = 24  # pixels that a trimmed scene keeps around its shapes
 
 TRAIN = """
@@ -139,10 +139,8 @@ def main() -> None:
     write_scenes(folder / "square", SCENES["test"][0], seed=len(SCENES))
     base = trained_yolo(folder)
     clients = {
-        "Ultralytics, at 0.25": ("test", lambda model, images: in_ultralytics(model, images, 0.25, folder)),
         "Ultralytics, at 0.001": ("test", lambda model, images: in_ultralytics(model, images, 0.001, folder)),
         "Frigate's rules": ("square", by_frigates_rules),
-        "predict, at 0.001": ("test", lambda model, images: dino_extend.load(model).predict(images, 0.001)),
     }
     for kind in options.kinds:
         if not (result := folder / kind / "model.onnx").exists():

@@ -3,7 +3,7 @@
     python scripts/gpu_check.py [--peer PATH/peer.py] [--only TEXT ...]
 
 It checks the Triton kernels, trains in each precision, and prints benchmarks. It runs `train` and `evaluate` in every
-mode, `predict`, the plugin, `label` and the demo; with their extras, also video and each of transformers' families.
+mode and for each of transformers' families, and then `add` with both add-ons, `predict`, `label` and the plugin.
 It holds speed, memory and waits for the GPU to the targets in gpu_targets.py; the step's target needs `--peer`.
 With the tensorrt package, it also exports the demo's detector, builds engines from it and verifies them.
 A part that fails does not stop the others; the exit status is 1 if any did. `--device cpu --small` tries the script.
@@ -21,7 +21,7 @@ from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1]))  # for `benchmarks`
+sys.path.append(str(Path(__file__).parents[1]))  # for `benchmarks`, and the tests' tiny models
 
 import gpu_features as features
 import gpu_targets
@@ -84,7 +84,9 @@ def feature_parts(device: str, small: bool) -> dict[str, Callable[[], str]]:
         parts[f"train and evaluate, {mode}"] = in_a_folder(features.check_run, device, mode, effort)
     for family, mode in [("detr", "exact")] if small else product(FAMILIES, ("distill", "exact")):
         arguments = (device, mode, features.REHEARSAL, family)
-        parts[f"transformers' {family}, {mode}"] = in_a_folder(features.check_run, *arguments, needs="transformers")
+        parts[f"transformers' {family}, {mode}"] = in_a_folder(features.check_run, *arguments)
+    for kind in ("accurate", "fast"):
+        parts[f"add, {kind}"] = in_a_folder(features.check_add, device, effort, fast=kind == "fast", needs="pytest")
     parts["The plugin"] = in_a_folder(features.check_plugin, device)
     parts["predict"] = in_a_folder(features.check_predict, device)
     parts["predict in half precision"] = in_a_folder(features.check_predict, device, half=True)
@@ -92,7 +94,7 @@ def feature_parts(device: str, small: bool) -> dict[str, Callable[[], str]]:
     parts["Video"] = in_a_folder(features.check_video, device, needs="av")
     parts["label with a checkpoint"] = in_a_folder(features.check_label)
     for family in features.LABELLERS[:1] if small else features.LABELLERS:
-        parts[f"label with {family}"] = in_a_folder(features.check_label, family, needs="transformers pytest")
+        parts[f"label with {family}"] = in_a_folder(features.check_label, family, needs="pytest")
     return parts
 
 

@@ -4,7 +4,6 @@ A check returns what it measured, or raises with it. Each is given an empty fold
 """
 
 import json
-import runpy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +19,7 @@ from torchvision.ops import box_convert, box_iou
 from torchvision.transforms.v2.functional import to_dtype, to_image
 
 import dino_extend
+from benchmarks.families import write_random_model
 from dino_extend.core.detections import Detections
 from dino_extend.toy import DETECTOR, INPUT_SIDE, NEW_CLASS, OLD_CLASSES, TRAIN_YAML
 from dino_extend.toy.scenes import SCENE_SIDE, write_scenes
@@ -29,7 +29,6 @@ DEPTHS = ("decoder", "encoder", "backbone")
 LABELLERS = ("Owlv2", "OwlViT", "GroundingDino")
 CLEAR, FAINT = 0.5, 0.3  # scores: a clear detection on one side must be at least a faint one on the other
 SAME_BOX = 0.9  # IoU
-TINY_LABELLERS = Path(__file__).parents[1] / "tests/labelling/samples.py"
 
 
 @dataclass(frozen=True)
@@ -55,8 +54,6 @@ def check_run(folder: Path, device: str, mode: str, effort: Effort, family: str 
     """
     old = DETECTOR
     if family:
-        from benchmarks.families import write_random_model  # which needs transformers
-
         old = write_random_model(family, folder / "old")
     write_scenes(folder / "scenes/train", effort.scenes, seed=1, labelled=[NEW_CLASS])
     write_scenes(folder / "scenes/val", effort.scenes, seed=2)
@@ -91,6 +88,24 @@ def _has_same_old_outputs(old: Path, add_on: Path, device: str) -> bool:
     _, queries, classes = before.pred_logits.shape
     same_logits = torch.equal(before.pred_logits, after.pred_logits[:, :queries, :classes])
     return same_logits and torch.equal(before.pred_boxes, after.pred_boxes[:, :queries])
+
+
+def check_add(folder: Path, device: str, effort: Effort, *, fast: bool) -> str:
+    """`add` in fp16, with tiny random encoders. The add-on's best scores are then those that it has on the CPU."""
+    from tests.encoders import write_encoders  # which needs pytest
+
+    write_scenes(folder / "data/train", max(6, effort.scenes), seed=1, labelled=[NEW_CLASS])
+    write_scenes(folder / "data/val", 4, seed=2)
+    settings = [*write_encoders(folder), f"train.retention.cache_dir={folder / 'cache'}", "train.precision=fp16"]
+    settings += [f"train.num_epochs={effort.epochs[-1]}", f"train.num_gpus={int(device == 'cuda')}"]
+    added = dino_extend.add(DETECTOR, folder / "data", output=folder / "added", fast=fast, overrides=settings)
+    images, best = _scenes(folder / "test"), []
+    for each in ("cpu", device):
+        found = dino_extend.load(added.weights).to(each).predict(images, 0, classes=[NEW_CLASS])
+        best.append(np.array([one.scores.max(initial=0) for one in found]))
+    gap, is_same = np.abs(best[0] - best[1]).max(), _has_same_old_outputs(DETECTOR, added.add_on, device)
+    summary = f"{added.cost}\nScores within {gap:.1e} of the CPU's; identical old outputs: {is_same}"
+    return passed(summary, is_same and gap < 0.02 and best[0].max() > 0)
 
 
 def check_predict(folder: Path, device: str, *, half: bool = False, tiled: bool = False) -> str:
@@ -133,7 +148,11 @@ def _agreement(found: Sequence[Detections], expected: Sequence[Detections]) -> s
 
 def check_label(folder: Path, family: str | None = None) -> str:
     """With the demo's detector, or with a tiny random model of an open-vocabulary family."""
-    model = runpy.run_path(str(TINY_LABELLERS))["write_model"](folder / "model", family) if family else DETECTOR
+    model = DETECTOR
+    if family:
+        from tests.labelling.samples import write_model  # which needs pytest
+
+        model = write_model(folder / "model", family)
     images = write_scenes(folder, 4, seed=2)["image_dir"]
     text, threshold = (["fox", "cat"], 0.01) if family else ([], None)
     made = dino_extend.label(images, text, model=model, threshold=threshold, output=folder / "labels.json")

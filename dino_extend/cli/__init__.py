@@ -6,9 +6,10 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from dino_extend.cli import adding, deploying, labelling, preparing, reviewing, running, training
 from dino_extend.core.errors import DinoExtendError
@@ -16,39 +17,40 @@ from dino_extend.core.memory import is_out_of_memory
 
 _SAVE_MEMORY = "Free some, or lower the batch size, the input size or dataset.workers."
 
+_COMMANDS = {
+    "Start with these": (adding.add, reviewing.review, running.inference, deploying.export, training.demo),
+    "Models and add-ons": (preparing.inspect, preparing.combine, deploying.share, preparing.remap),
+    "Training from a spec": (
+        preparing.init,
+        preparing.spec,
+        preparing.validate,
+        preparing.preview,
+        training.train,
+        training.tune,
+    ),
+    "Labels and metrics": (labelling.label, running.evaluate, training.compare, training.view),
+    "TensorRT and DeepStream": (deploying.gen_trt_engine, deploying.verify),
+}
+
+
+class _Sections(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for title, commands in _COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(each.__name__, (each.__doc__ or "").partition("\n")[0]) for each in commands])
+
+
 app = typer.Typer(
+    cls=_Sections,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # plain help is quicker, and shows brackets as typed
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-for _command in (
-    adding.add,
-    reviewing.review,
-    training.demo,
-    labelling.label,
-    preparing.inspect,
-    preparing.remap,
-    preparing.init,
-    preparing.spec,
-    preparing.validate,
-    preparing.preview,
-    training.train,
-    training.tune,
-    preparing.combine,
-    running.evaluate,
-    running.inference,
-    training.compare,
-    training.view,
-    deploying.export,
-    deploying.verify,
-    deploying.gen_trt_engine,
-    deploying.share,
-):
-    app.command(_command.__name__)(_command)
+for _section in _COMMANDS.values():
+    for _command in _section:
+        app.command(_command.__name__)(_command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -68,7 +70,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Add classes to a trained DINO detector without catastrophic forgetting."""
+    """Add classes to a trained detector without catastrophic forgetting."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -187,7 +187,7 @@ def _add(draft: AddDraft, folder: AddFolder, work: Path, fast: bool, classes: Cl
         models = {path.name: path for path in save_model(result, (work / WEIGHTS).with_suffix(suffix))}
     final = next((folder.path / name for name in models), None)
 
-    earlier = folder.set_aside()
+    earlier = folder.archive_earlier()
     files = {path.name: path for path in (*add_ons, report, report.with_suffix(".json"))} | models
     folder.take(files | ({TEACHER: teacher} if teacher else {}))
     spec = final and draft.write(

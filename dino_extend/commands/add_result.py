@@ -9,7 +9,8 @@ from textwrap import fill
 from dino_extend.core.display import Displayed, Figure, Table
 from dino_extend.core.files import shortest
 from dino_extend.core.findings import counted
-from dino_extend.evaluation.comparison import INTERVAL_TITLE, Comparison, interval_text
+from dino_extend.evaluation.class_change import INTERVAL_TITLE, interval_text
+from dino_extend.evaluation.comparison import Comparison
 from dino_extend.evaluation.cost import Cost
 from dino_extend.evaluation.learning import Outcome
 from dino_extend.evaluation.metrics import points

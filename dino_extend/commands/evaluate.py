@@ -12,7 +12,7 @@ from dino_extend.core.files import StatusLog, atomic_write, write_json
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.progress import with_progress, working
 from dino_extend.deploy import tasks
-from dino_extend.evaluation.comparison import leak_note, leaks_json
+from dino_extend.evaluation.conditions import leak_note, leaks_json
 from dino_extend.evaluation.metrics import Scores, score
 from dino_extend.evaluation.predict import predict
 from dino_extend.prepare.evaluation import LabelledImages, without_leaks

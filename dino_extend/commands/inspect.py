@@ -12,7 +12,7 @@ from dino_extend.checkpoint.architecture import stored_architecture
 from dino_extend.checkpoint.hub import IsAnAddOnError
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, fingerprint_of
 from dino_extend.checkpoint.stored_size import stored_size
-from dino_extend.core.classes import display_names, is_background, short_list
+from dino_extend.core.classes import class_count, display_names, is_background, short_list
 from dino_extend.core.display import Displayed, Table, plain_text
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.preprocessing import Preprocessing
@@ -42,7 +42,7 @@ class InspectResult(Displayed):
         return plain_text(self._paragraphs(shorten=False))
 
     def _paragraphs(self, shorten: bool = True) -> list[object]:
-        facts = {"family": self.family, **self.architecture, "classes": str(len(self.classes))}
+        facts = {"family": self.family, **self.architecture, "classes": class_count(self.classes)}
         unknown = "not stored; `remap --input-size` stores one"
         facts["input size"] = self.preprocessing.size_text if self.preprocessing else unknown
         facts |= {

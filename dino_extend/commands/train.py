@@ -16,7 +16,8 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import StatusLog, write_json, write_text
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.progress import working
-from dino_extend.evaluation.comparison import Comparison, size_note
+from dino_extend.evaluation.comparison import Comparison
+from dino_extend.evaluation.conditions import size_note
 from dino_extend.evaluation.held_out import HeldOut
 from dino_extend.evaluation.learning import Learning
 from dino_extend.evaluation.report import gains_and_losses, write_report
@@ -170,7 +171,7 @@ class _Claim(Callback):
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         if stage == "fit" and trainer.is_global_zero:
             if self.starts_again:
-                self.folder.set_aside()
+                self.folder.archive_earlier()
             spec, copy = module.spec, self.folder.path / SPEC_FILE
             if spec.path is None or spec.path.resolve() != copy.resolve():
                 write_text(copy, spec.to_yaml())

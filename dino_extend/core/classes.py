@@ -42,7 +42,18 @@ def name_key(name: str) -> str:
 
 def is_background(name: str | None) -> bool:
     """Whether the class is the background or a gap in COCO's numbering."""
-    return _matches(_BACKGROUND, name) or _matches(_FILLER, name)
+    return _matches(_BACKGROUND, name) or is_unused_id(name)
+
+
+def is_unused_id(name: str | None) -> bool:
+    """Whether the name only fills a gap in COCO's numbering."""
+    return _matches(_FILLER, name)
+
+
+def class_count(names: Sequence[str | None]) -> str:
+    """As people count them: COCO has 80 classes, in 91 ids."""
+    used = sum(not is_unused_id(name) for name in names)
+    return f"{used}, in {len(names)} ids" if used < len(names) else str(used)
 
 
 def display_names(names: Sequence[str | None]) -> list[str]:
@@ -91,7 +102,7 @@ def check_names(names: Sequence[str | None], source: str) -> None:
         raise DinoExtendError(f"{source} has {len(names):,} classes, over the limit of {MAX_CLASSES:,}.")
     class_ids: dict[str, int] = {}
     for class_id, name in enumerate(names):
-        if name is None or _matches(_FILLER, name):
+        if name is None or is_unused_id(name):
             continue
         if not name_key(name):
             raise DinoExtendError(f"{source} has an empty class name for class id {class_id}. Name every class.")

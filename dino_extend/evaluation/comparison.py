@@ -7,23 +7,20 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from textwrap import fill
-from typing import Any, Literal
+from typing import Any
 
-from dino_extend.core.classes import short_list
 from dino_extend.core.detections import Detections
 from dino_extend.core.display import SHORT_ROWS, Displayed, Table
-from dino_extend.core.files import printable
-from dino_extend.core.findings import counted
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.data.image_set import ImageSet
-from dino_extend.evaluation.agreement import CONFIDENT, SURVIVING, Agreement, agreement
-from dino_extend.evaluation.agreement import survivors as survivors
+from dino_extend.evaluation.agreement import CONFIDENT, SURVIVING, agreement
 from dino_extend.evaluation.bootstrap import CONFIDENCE, RESAMPLES, SEED, Interval, Intervals, bootstrap
+from dino_extend.evaluation.class_change import INTERVAL_TITLE, ClassChange, interval_text, signed
+from dino_extend.evaluation.conditions import leak_note, leaks_json, size_note
 from dino_extend.evaluation.double_labels import DoubleLabel, find_double_labels
 from dino_extend.evaluation.held_out import HeldOut
 from dino_extend.evaluation.learning import Learning, judge_learning
-from dino_extend.evaluation.metrics import ClassScore, mean_of_measured, points, score
-from dino_extend.evaluation.thresholds import suggested_threshold
+from dino_extend.evaluation.metrics import ClassScore, mean_of_measured, points, score, without_boxes
 from dino_extend.evaluation.verdict import SPEC_ADVICE, Advice, Status, Verdict, judge
 
 FORMAT_VERSION = 1
@@ -32,71 +29,6 @@ AGREEMENT_NOTE = (
     "Agreement is not accuracy. Where an old class has no boxes, it counts how many of the old model's detections "
     f"that score {CONFIDENT} or more the new model still makes, at {SURVIVING} or more. Label some to measure AP."
 )
-INTERVAL_TITLE = f"{CONFIDENCE:.0%} interval"
-
-
-@dataclass(frozen=True)
-class ClassChange:
-    class_id: int
-    status: Literal["old", "new", "removed"]
-    before: ClassScore  # a new class has no metrics here, unless its add-on trained on
-    after: ClassScore
-    agreement: Agreement | None  # only where AP cannot be measured
-
-    @property
-    def name(self) -> str:
-        return self.after.name
-
-    @property
-    def drop(self) -> float | None:
-        """Points lost, of AP or else of agreement; negative for a gain; None if neither can be measured."""
-        if self.before.ap is not None and self.after.ap is not None:
-            return 100 * (self.before.ap - self.after.ap)
-        if self.status == "removed":
-            return 100.0
-        return None if self.agreement is None else 100 - 100 * self.agreement.share
-
-    @property
-    def loss_unit(self) -> str:
-        """What `drop` counts."""
-        if self.before.ap is not None:
-            return "points of AP"
-        return "points, since the class is gone" if self.status == "removed" else "points of agreement"
-
-    @cached_property
-    def threshold(self) -> float | None:
-        """None without enough evidence."""
-        suggested = self.after.matches and suggested_threshold(self.after.matches)
-        return round(suggested, 4) if suggested else None
-
-    @property
-    def precision_and_recall(self) -> tuple[float, float]:
-        """At its threshold, which it must have, and an IoU of 0.5."""
-        matches = self.after.matches
-        assert matches and self.threshold
-        hits = matches.hits[0, (matches.scores >= self.threshold) & ~matches.ignored[0]]
-        return hits.sum() / max(len(hits), 1), hits.sum() / self.after.boxes
-
-    def cells(self, interval: Interval | None = None) -> list[str]:
-        """Its row of the table."""
-        change = "" if self.drop is None or self.after.ap is None else signed(-self.drop)
-        threshold = "" if self.threshold is None else f"{self.threshold:.3f}"
-        before = "" if self.status == "new" and self.before.ap is None else points(self.before.ap)
-        after, spread = points(self.after.ap), interval_text(interval, is_change=self.status != "new")
-        return [self.name, self.status, str(self.after.boxes), before, after, change, spread, threshold]
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "row": self.class_id,
-            "name": self.name,
-            "status": self.status,
-            "boxes": self.after.boxes,
-            "before": {"AP": self.before.ap, "AP50": self.before.ap50},
-            "after": {"AP": self.after.ap, "AP50": self.after.ap50},
-            "agreement": self.agreement and self.agreement.to_json(),
-            "drop_points": self.drop,
-            "suggested_threshold": self.threshold,
-        }
 
 
 @dataclass(frozen=True)
@@ -272,7 +204,9 @@ class Comparison(Displayed):
     def _accuracy(self) -> Table:
         headers = ["Class", "Status", "Boxes", "AP before", "AP after", "Change", INTERVAL_TITLE, "Threshold"]
         intervals = self.intervals
-        lines = [change.cells(intervals.per_class.get(change.class_id)) for change in self.changes]
+        folded = {each.class_id: each.name for each in self.changes if each.status == "old" and each.after.ap is None}
+        shown = [change for change in self.changes if change.class_id not in folded]
+        lines = [change.cells(intervals.per_class.get(change.class_id)) for change in shown]
         means = self.means()
         before, after = means["old_mAP_before"], means["old_mAP_after"]
         if before is not None and after is not None:
@@ -282,17 +216,16 @@ class Comparison(Displayed):
             spread = interval_text(intervals.new_mean, is_change=False)
             lines.append(["Mean of new", "", "", "", points(learnt), "", spread, ""])
         hint = "These are the new classes and the largest losses. The report has every class."
-        return Table(headers, lines).shortened(hint, self._ranks(), totals=len(lines) - len(self.changes))
+        note = without_boxes(list(folded.values()))
+        return Table(headers, lines, note=note).shortened(hint, self._ranks(shown), totals=len(lines) - len(shown))
 
-    def _ranks(self) -> list[tuple[bool, int]]:
-        """Which of `changes` a shortened table shows. New classes cannot take more than half of it from the losses."""
+    def _ranks(self, changes: Sequence[ClassChange]) -> list[int]:
+        """Which of them a shortened table shows. New classes cannot take more than half of it from the losses."""
         shown_new = self.new[: SHORT_ROWS // 2]
         worst_first = sorted(self.old, key=lambda change: -(change.drop or 0))
         order = [*shown_new, *worst_first, *self.new[len(shown_new) :]]
         places = {change.class_id: place for place, change in enumerate(order)}
-        return [
-            (change.status == "old" and change.after.ap is None, places[change.class_id]) for change in self.changes
-        ]
+        return [places[change.class_id] for change in changes]
 
     def _agreement(self) -> list[object]:
         agreeing = [
@@ -307,41 +240,8 @@ class Comparison(Displayed):
         return [table, fill(AGREEMENT_NOTE, 100)] if lines else []
 
 
-def signed(change: float) -> str:
-    """A change in points as tables show it."""
-    return f"{change:+z.1f}"
-
-
-def interval_text(interval: Interval | None, is_change: bool = True) -> str:
-    """A new class's interval is of its AP, so it has no signs."""
-    if interval is None:
-        return ""
-    return str(interval) if is_change else f"{interval.low:.1f} to {interval.high:.1f}"
-
-
 def _bounds(interval: Interval | None) -> list[float] | None:
     return list(interval) if interval else None
-
-
-def leak_note(leaked: Sequence[Path], measures_seen: bool) -> str:
-    if measures_seen:
-        return "Every one of these images is also a training image, or a copy of one, so the metrics flatter."
-    names = short_list([printable(path.name) for path in leaked], 3)
-    return f"Left out, as copies of training images: {counted(len(leaked), 'image')} ({names})." if leaked else ""
-
-
-def leaks_json(leaked: Sequence[Path], measures_seen: bool) -> dict[str, Any]:
-    return {"leaked_images": [printable(path) for path in leaked], "measured_on_training_images": measures_seen}
-
-
-def size_note(before: Preprocessing, after: Preprocessing) -> str:
-    if before.size_text != after.size_text:
-        return (
-            f"The input sizes differ. Before: {before.size_text}. After: {after.size_text}. "
-            "The changes include the effect of the size."
-        )
-    normalisation = " The mean or std differs between the two models, and the changes include the effect of that."
-    return f"Input size: {after.size_text}." + normalisation * ((before.mean, before.std) != (after.mean, after.std))
 
 
 def compare_detections(

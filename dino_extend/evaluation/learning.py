@@ -13,7 +13,8 @@ from dino_extend.evaluation.metrics import points
 from dino_extend.evaluation.verdict import CLASS_TOLERANCE, DEFAULT_THRESHOLD, MIN_OBJECTS, SEEN, SHOWN_REASONS, block
 
 if TYPE_CHECKING:
-    from dino_extend.evaluation.comparison import ClassChange, Comparison
+    from dino_extend.evaluation.class_change import ClassChange
+    from dino_extend.evaluation.comparison import Comparison
 
 MIN_AP, MIN_AP50 = 0.05, 0.1
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dino_extend.core.classes import is_background
+from dino_extend.core.classes import is_background, short_list
 from dino_extend.core.detections import Detections
 from dino_extend.core.display import Displayed, Table
 from dino_extend.core.progress import working
@@ -93,12 +93,18 @@ class Scores(Displayed):
         return {"mAP": self.mAP, "mAP50": self.mAP50, "per_class": per_class}
 
     def _paragraphs(self) -> list[object]:
-        listed = self.listed().values()
+        listed = [entry for entry in self.listed().values() if entry.ap is not None]
+        note = without_boxes([entry.name for entry in self.listed().values() if entry.ap is None])
         lines = [(entry.name, entry.boxes, points(entry.ap), points(entry.ap50)) for entry in listed]
         total = ("Mean", sum(entry.boxes for entry in self.per_class), points(self.mAP), points(self.mAP50))
-        table = Table(["Class", "Boxes", "AP", "AP50"], [*lines, total])
+        table = Table(["Class", "Boxes", "AP", "AP50"], [*lines, total], note=note)
         hint = "These have the most boxes. results.json has every class."
         return [table.shortened(hint, [-entry.boxes for entry in listed], totals=1)]
+
+
+def without_boxes(names: Sequence[str]) -> str:
+    """In place of a row for each of these classes."""
+    return f"AP is {NOT_MEASURED} for the classes without boxes: {short_list(names, 3)}." if names else ""
 
 
 def points(fraction: float | None) -> str:

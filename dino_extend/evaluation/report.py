@@ -19,15 +19,8 @@ from dino_extend.core.progress import working
 from dino_extend.data.image_set import ImageSet
 from dino_extend.data.images import open_image
 from dino_extend.evaluation.agreement import CONFIDENT
-from dino_extend.evaluation.comparison import (
-    AGREEMENT_NOTE,
-    INTERVAL_TITLE,
-    SHOWN_CLASSES,
-    ClassChange,
-    Comparison,
-    interval_text,
-    signed,
-)
+from dino_extend.evaluation.class_change import INTERVAL_TITLE, ClassChange, interval_text, signed
+from dino_extend.evaluation.comparison import AGREEMENT_NOTE, SHOWN_CLASSES, Comparison
 from dino_extend.evaluation.crops import Crop, crop_around, jpeg_url
 from dino_extend.evaluation.drawing import class_color, draw_detections
 from dino_extend.evaluation.metrics import points

@@ -14,7 +14,8 @@ from dino_extend.evaluation.held_out import OldClass
 from dino_extend.evaluation.metrics import points
 
 if TYPE_CHECKING:
-    from dino_extend.evaluation.comparison import ClassChange, Comparison
+    from dino_extend.evaluation.class_change import ClassChange
+    from dino_extend.evaluation.comparison import Comparison
 
 # In points of AP. With about 50 boxes, a class moves by 2 or 3 from seed to seed, and a mean by less.
 CLASS_TOLERANCE = 5.0
@@ -43,7 +44,7 @@ class Advice(NamedTuple):
     """What to supply or change, in the terms of how the model was trained."""
 
     to_verify: str
-    to_settle: str
+    to_narrow: str
     to_keep: str
 
 
@@ -52,7 +53,7 @@ SPEC_ADVICE = Advice(
         "To verify them, add labelled images of {names} to dataset.val_data_sources, or train with more images that "
         "show them, labelled or not, as train.retention.replay_sources."
     ),
-    to_settle="To settle this, add more labelled images of {names} to dataset.val_data_sources.",
+    to_narrow="To settle this, add more labelled images of {names} to dataset.val_data_sources.",
     to_keep=(
         "To keep them, train with train.retention.mode exact, or with distill and images that show them, labelled or "
         "not, as train.retention.replay_sources."
@@ -258,10 +259,10 @@ def _why_kept(classes: Sequence[ClassVerdict], mean: ClassVerdict | None) -> lis
 
 
 def _advice(status: Status, classes: Sequence[ClassVerdict], comparison: "Comparison") -> str:
-    to_verify, to_settle, to_keep = comparison.advice
+    to_verify, to_narrow, to_keep = comparison.advice
     if status in (Status.LOST, Status.SMALL_LOSS):
         return f"{HOW_TO_RESIZE} {to_keep}" if comparison.sizes_differ else to_keep
     unsure = [entry for entry in classes if entry.status is Status.NOT_VERIFIED]
     # Replay images do not help where AP is measured but in doubt, since labels come first.
-    advice = to_verify if any(entry.basis != "AP" for entry in unsure) else to_settle
+    advice = to_verify if any(entry.basis != "AP" for entry in unsure) else to_narrow
     return advice.format(names=short_list([entry.name for entry in unsure or classes]))

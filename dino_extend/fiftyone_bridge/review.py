@@ -12,7 +12,7 @@ import numpy as np
 from dino_extend.core.detections import Detections
 from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.data.image_set import ImageSet
-from dino_extend.evaluation.comparison import SURVIVING
+from dino_extend.evaluation.agreement import SURVIVING
 from dino_extend.retention.pseudo_labels import MIN_SCORE, PseudoLabels
 
 MODEL_LABELLED = "model-labelled"

@@ -25,7 +25,7 @@ from dino_extend.retention.averaging import WeightAveraging
 
 ADVICE = Advice(
     to_verify="To verify them, add labelled images of {names} to the dataset of RetentionReport.",
-    to_settle="To settle this, add more labelled images of {names} to the dataset of RetentionReport.",
+    to_narrow="To settle this, add more labelled images of {names} to the dataset of RetentionReport.",
     to_keep=(
         "To keep them, train on a PseudoLabelDataset with images that show them, labelled or not. If you did, add "
         "more such images, or lower the learning rate."

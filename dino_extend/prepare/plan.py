@@ -15,7 +15,7 @@ from dino_extend.retention.disk_cache import Cache
 from dino_extend.retention.strategy import STRATEGIES, Distill
 from dino_extend.retention.teacher import Teacher
 from dino_extend.spec import Spec
-from dino_extend.spec.migration import MODE_KEY, UNGROUPED, left_open, pin
+from dino_extend.spec.migration import MODE_KEY, UNGROUPED, pin, undecided_values
 from dino_extend.spec.values import applies, as_typed
 
 FORMAT_VERSION = 1
@@ -66,11 +66,11 @@ def make_plan(given: Spec, stored: Mapping[str, Any], cache: Cache) -> Plan:
     spec = pin(spec, {MODE_KEY: choice.mode}, "train")
     retention = STRATEGIES[choice.mode](spec, start, retention.classes, retention.images, retention.is_replay)
     wanted = {**retention.defaults(), **({} if MODE_KEY in stored else retention.schedule())}
-    defaults = {key: value for key, value in left_open(spec, wanted).items() if applies(spec, key)}
+    defaults = {key: value for key, value in undecided_values(spec, wanted).items() if applies(spec, key)}
     spec, findings = pin(spec, defaults, "train"), Findings()
     retention = replace(retention, spec=spec)
     retention.check_spec(findings)
     raise_on_errors(findings)
-    values = left_open(given, {**stored, **sizes, MODE_KEY: choice.mode, **defaults})
+    values = undecided_values(given, {**stored, **sizes, MODE_KEY: choice.mode, **defaults})
     values |= {UNGROUPED: True} if UNGROUPED in stored else {}
     return Plan(spec, values, replace(experiment, retention=retention), choice.reason, defaults)

@@ -33,13 +33,13 @@ class Labelled:
     images: ImageSet
     digests: list[str]
     parts: np.ndarray  # (images,) the number of each image's source
-    held: np.ndarray  # (images,) bool; stated to be for validation or test
+    held_out: np.ndarray  # (images,) bool; stated to be for validation or test
     from_pool: np.ndarray  # (images,) bool; labelled by accepting a model's boxes, which would flatter it
 
     def unseen_by(self, subject: Subject, *, is_all: bool) -> np.ndarray:
         """The indices of the images that the model did not train on, nor on a copy or a neighbouring frame."""
-        held = self.held | is_all
-        unseen = subject.unseen(self.classes, self.digests, self.parts, held)
+        held_out = self.held_out | is_all
+        unseen = subject.unseen(self.classes, self.digests, self.parts, held_out)
         if unseen.any() and not unseen.all():
             unseen[list(SimilarImages(self.images.paths()).leaks(unseen, ~unseen))] = False
         return np.flatnonzero(unseen & ~self.from_pool)
@@ -50,7 +50,10 @@ def read_labelled(data: Sequence[Path], subject: Subject, validated: Sequence[st
     findings, vocabulary = Findings(), Vocabulary.of(subject.spec)
     datasets = [find_splits(path, findings) for path in data]
     raise_on_errors(findings)
-    stated = {*validated, *(one for path, splits in zip(data, datasets, strict=True) for one in _held(path, splits))}
+    stated = {
+        *validated,
+        *(one for path, splits in zip(data, datasets, strict=True) for one in _held_out_paths(path, splits)),
+    }
     joined = join_datasets(datasets, findings)
     sources = [_source(role, part, parts) for role, parts in joined.items() for part in parts]
     sources = with_decisions(sources, subject.spec.dataset.decisions, vocabulary, findings)
@@ -62,8 +65,11 @@ def read_labelled(data: Sequence[Path], subject: Subject, validated: Sequence[st
     images = join_images(aligned, len(classes))
     parts = np.arange(len(sources)).repeat([len(source.files.paths) for source in sources])
     digests, paths = file_digests(images.paths()), map(os.path.normpath, images.paths())
-    held, from_pool = np.array([path in stated for path in paths]), [one.annotations.format == KIND for one in sources]
-    return Labelled(classes, images, digests, parts, held, np.array(from_pool)[parts])
+    held_out, from_pool = (
+        np.array([path in stated for path in paths]),
+        [one.annotations.format == KIND for one in sources],
+    )
+    return Labelled(classes, images, digests, parts, held_out, np.array(from_pool)[parts])
 
 
 def _source(role: str, part: Part, split: Sequence[Part]) -> Source:
@@ -72,12 +78,14 @@ def _source(role: str, part: Part, split: Sequence[Part]) -> Source:
     return replace(part.source, role=role, spec=spec, boxed_elsewhere=frozenset(part.whole.boxed_categories))
 
 
-def _held(data: Path, splits: Splits) -> set[str]:
+def _held_out_paths(data: Path, splits: Splits) -> set[str]:
     """A validation file that is given alone is read as the training split."""
     words = set(words_in(data.stem)) - {"instances", "annotations", "labels"}
     name = [word for word in words if not word.isdigit()]  # all of it, since crash_test_dummies is no test set
-    is_held = len(name) == 1 and role_of(name[0]) in ("val", "test")
-    return {path for role, parts in splits.items() if role != "train" or is_held for one in parts for path in one.paths}
+    is_held_out = len(name) == 1 and role_of(name[0]) in ("val", "test")
+    return {
+        path for role, parts in splits.items() if role != "train" or is_held_out for one in parts for path in one.paths
+    }
 
 
 def _classes(sources: Sequence[Source], subject: Subject, vocabulary: Vocabulary, data: Sequence[Path]) -> list[str]:

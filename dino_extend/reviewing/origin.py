@@ -30,7 +30,7 @@ class Origin:
     @staticmethod
     def of(model: Path, add_ons: Sequence[Path]) -> "Origin":
         newest = add_ons[-1] if add_ons else model
-        if newest.is_absolute() and newest.suffix in (".pth", ".safetensors"):
+        if newest.is_absolute() and newest.suffix in (".pth", ".safetensors", ".onnx"):
             with suppress(DinoExtendError), quiet():  # a model can be reviewed without it
                 if (newest.parent / RECORD).is_file():
                     request = AddFolder(newest.parent).earlier_request(str(model), None)

@@ -83,22 +83,24 @@ class Subject:
         stored = self.opened.metadata.thresholds
         return np.array([stored.get(name, DEFAULT_THRESHOLD) if self.detects(name) else np.inf for name in names])
 
-    def unseen(self, names: Sequence[str], digests: Sequence[str], parts: np.ndarray, held: np.ndarray) -> np.ndarray:
+    def unseen(
+        self, names: Sequence[str], digests: Sequence[str], parts: np.ndarray, held_out: np.ndarray
+    ) -> np.ndarray:
         """(images,) whether the model did not train these classes on an image.
 
         An add-on stores the lowest digests of its images, which settle that for any digest up to the last of them.
-        Otherwise, an image counts as the others of its part do, or as the data's splits say in `held`.
+        Otherwise, an image counts as the others of its part do, or as the data's splits say in `held_out`.
         """
         short, unseen = np.array([digest[:SHORT_LENGTH] for digest in digests]), np.ones(len(digests), bool)
         for config in {self.add_on_for(name) for name in names if self.detects(name)}:
             if config is None or not (config.trained_on or config.is_from_names):
-                unseen &= held
+                unseen &= held_out
                 continue
             is_seen = np.isin(short, config.trained_on)
-            is_settled = (len(config.trained_on) < SAMPLE_SIZE) | (short <= max(config.trained_on, default=""))
-            has_evidence = np.bincount(parts, is_settled) >= MIN_EVIDENCE
-            is_clean = (np.bincount(parts, is_seen) == 0)[parts] & (held | has_evidence[parts])
-            unseen &= np.where(is_settled, ~is_seen, is_clean)
+            is_known = (len(config.trained_on) < SAMPLE_SIZE) | (short <= max(config.trained_on, default=""))
+            has_evidence = np.bincount(parts, is_known) >= MIN_EVIDENCE
+            is_clean = (np.bincount(parts, is_seen) == 0)[parts] & (held_out | has_evidence[parts])
+            unseen &= np.where(is_known, ~is_seen, is_clean)
         return unseen
 
     def detect(

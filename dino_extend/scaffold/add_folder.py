@@ -94,7 +94,7 @@ class AddFolder:
     def add_ons(self) -> list[Path]:
         return sorted(self.path.glob("*.safetensors"))
 
-    def set_aside(self) -> Path | None:
+    def archive_earlier(self) -> Path | None:
         """Keep an earlier result in a folder of its own. Its weights are left out, as `combine` makes them again."""
         if not self.add_ons():
             return None

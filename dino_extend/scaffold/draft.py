@@ -58,7 +58,7 @@ class Draft:
         }
         added = short_quoted(self.new_classes)
         comments = _COMMENTS | {
-            "dataset.num_classes": f"the checkpoint's {len(self.old_classes)} classes, then {added}",
+            "dataset.num_classes": f"the checkpoint's {len(self.old_classes)} class ids, then {added}",
             "model.backbone": f"the checkpoint was made with {self.backbone_code}; naming it here lets its code run",
         }
         header = f"{_HEADER}# {comment_text(str(self.size))}\n"

@@ -22,18 +22,20 @@ def with_validation(splits: Splits, findings: Findings) -> Splits:
     parts = splits["train"]
     if "val" in splits or sum(part.kept.sum() for part in parts) < MIN_IMAGES:
         return splits
-    trained, held = _hold_out([part.source for part in parts])
-    if not held.any():
+    trained, held_out = _hold_out([part.source for part in parts])
+    if not held_out.any():
         return splits
     train, val = [], []
-    for part, ours, gap in zip(parts, _by_part(held, parts), _by_part(~trained & ~held, parts), strict=True):
+    for part, ours, gap in zip(parts, _by_part(held_out, parts), _by_part(~trained & ~held_out, parts), strict=True):
         if ours.any():
             listed = part.new_list("val", ours)
             val.append(part.only(ours, listed))
             part = part.without(ours, listed)
         train.append(part.without(gap, part.new_list("gap", gap)) if gap.any() else part)
-    message = f"There is no validation set, so {held.sum():,} of the {len(held):,} training images are held out."
-    if between := (~trained & ~held).sum():
+    message = (
+        f"There is no validation set, so {held_out.sum():,} of the {len(held_out):,} training images are held out."
+    )
+    if between := (~trained & ~held_out).sum():
         message += f" {counted(between, 'video frame')} next to them will be neither trained nor validated on."
     findings.note(SPLIT, message)
     return splits | {"train": [part for part in train if part.kept.any()], "val": val}
@@ -53,11 +55,11 @@ def _hold_out(sources: Sequence[Source]) -> tuple[np.ndarray, np.ndarray]:
     shows, count = _classes_shown(sources), len(similar.paths)
     share, is_common = min(SHARE, MAX_HELD_OUT / count), shows.sum(0)[:-1] >= MIN_IMAGES
     longest = min(count // 2, 2 * MAX_HELD_OUT)
-    held = _stratified(shows, similar.groups(longest), similar.readable, share)
-    if ((held @ shows)[:-1] == 0)[is_common].any():  # a class may be in one clip alone
-        held = _stratified(shows, similar.groups(longest, cuts_all=True), similar.readable, share)
-    trained, held = similar.separate(held)
-    return (trained, held) if (held @ shows)[:-1].any() else (np.ones(count, bool), np.zeros(count, bool))
+    held_out = _stratified(shows, similar.groups(longest), similar.readable, share)
+    if ((held_out @ shows)[:-1] == 0)[is_common].any():  # a class may be in one clip alone
+        held_out = _stratified(shows, similar.groups(longest, cuts_all=True), similar.readable, share)
+    trained, held_out = similar.separate(held_out)
+    return (trained, held_out) if (held_out @ shows)[:-1].any() else (np.ones(count, bool), np.zeros(count, bool))
 
 
 def _classes_shown(sources: Sequence[Source]) -> csc_array:
@@ -78,7 +80,7 @@ def _stratified(shows: csc_array, groups: np.ndarray, readable: np.ndarray, shar
     counts = (csc_array((np.ones_like(groups), (groups, np.arange(len(groups))))) @ shows).tocsr()  # of each group
     totals, by_class = shows.sum(0), counts.tocsc()
     turns = np.random.default_rng(SEED).permutation(counts.shape[0])
-    is_free, held, taken = np.bincount(groups, ~readable) == 0, [], np.zeros_like(totals)
+    is_free, held_out, taken = np.bincount(groups, ~readable) == 0, [], np.zeros_like(totals)
     for column in np.argsort(totals, kind="stable").tolist():
         wanted, span = max(1, round(share * totals[column])), slice(*by_class.indptr[column : column + 2])
         showing, sizes = by_class.indices[span], by_class.data[span]
@@ -88,5 +90,5 @@ def _stratified(shows: csc_array, groups: np.ndarray, readable: np.ndarray, shar
                 continue
             if ((after := taken + counts[[group]].toarray()[0]) <= totals // 2).all():
                 is_free[group], taken = False, after
-                held.append(group)
-    return np.isin(groups, held)
+                held_out.append(group)
+    return np.isin(groups, held_out)

@@ -27,7 +27,7 @@ def former_values(recorded_keys: Collection[str]) -> dict[str, Any]:
     return {key: value for key, value in FORMER_VALUES.items() if key not in recorded_keys}
 
 
-def left_open(spec: Spec, values: Mapping[str, Any]) -> dict[str, Any]:
+def undecided_values(spec: Spec, values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `values` whose keys the spec does not decide. Retention is never turned off unasked."""
     keys = (key for key in values if key != UNGROUPED)
     open_keys = (key for key in keys if not is_set(spec, key) or given_value(spec, key) in (None, "auto"))
@@ -36,7 +36,7 @@ def left_open(spec: Spec, values: Mapping[str, Any]) -> dict[str, Any]:
 
 def pin(spec: Spec, values: Mapping[str, Any], task: str) -> Spec:
     """The spec with `values` wherever it leaves a key open, and where they have an effect."""
-    chosen = left_open(spec, values)
+    chosen = undecided_values(spec, values)
     if MODE_KEY in chosen:  # first, as it decides which of the others apply
         spec = load_spec(spec, [f"{MODE_KEY}={chosen.pop(MODE_KEY)}"], task=task)
     overrides = [f"{key}={value}" for key, value in chosen.items() if applies(spec, key)]

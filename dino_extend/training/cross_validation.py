@@ -32,10 +32,12 @@ def out_of_fold_detections(data: DinoDataModule, folds: int) -> dict[int, Detect
     candidates, found = np.flatnonzero(is_fit), dict[int, Detections]()
     fold_of = assign_folds(images.select(candidates), folds)
     for fold in with_progress(np.unique(fold_of).tolist(), "Cross-validating"):
-        held = candidates[fold_of == fold]
-        kept = np.setdiff1d(np.arange(len(images)), held)
+        held_out = candidates[fold_of == fold]
+        kept = np.setdiff1d(np.arange(len(images)), held_out)
         if images.select(kept).box_counts().any():
-            found |= zip(held.tolist(), _detect(_fitted(data.with_only(kept)), images.select(held)), strict=True)
+            found |= zip(
+                held_out.tolist(), _detect(_fitted(data.with_only(kept)), images.select(held_out)), strict=True
+            )
     return dict(sorted(found.items()))
 
 

@@ -8,7 +8,7 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.data.identity import file_digest
 from dino_extend.prepare.student import backbone_identity
 from dino_extend.spec import Spec
-from dino_extend.spec.migration import DEPTH_KEY, MODE_KEY, UNGROUPED, former_values, left_open
+from dino_extend.spec.migration import DEPTH_KEY, MODE_KEY, UNGROUPED, former_values, undecided_values
 from dino_extend.spec.target import short_name
 from dino_extend.spec.values import IMPLIED, applies, keeps_old_classes, value_of
 from dino_extend.training.data_module import DinoDataModule
@@ -105,7 +105,7 @@ def changed_settings(stored: Run, spec: Spec) -> list[str]:
     train = spec.train
     fixed = {"train.pretrained_model_path": train.pretrained_model_path, "train.retention.mode": train.retention.mode}
     then = _settings(Spec()) | stored["settings"] | fixed
-    now = _settings(spec) | left_open(spec, stored["pinned"]) | fixed
+    now = _settings(spec) | undecided_values(spec, stored["pinned"]) | fixed
     changed = [key for key in then | now if then.get(key) != now.get(key) and applies(now, key)]
     return [
         f"{key} was {then.get(key)} and is now {now.get(key)}"

@@ -61,11 +61,11 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other runs out. The first rank holds the lock for all, and the system frees it if that is killed."""
-        with ExitStack() as held:
+        with ExitStack() as locks:
             try:
                 if is_main_process():
                     self.path.mkdir(parents=True, exist_ok=True)
-                    held.enter_context(FileLock(self.path / "run.lock", timeout=0))
+                    locks.enter_context(FileLock(self.path / "run.lock", timeout=0))
             except Timeout:
                 raise DinoExtendError(
                     f"Another run is training in {self.path}. Wait for it to end, "
@@ -107,7 +107,7 @@ class RunFolder:
         stored = next(map(_run_in, self.checkpoints()), {})
         return bool(stored) and has_other_data(stored, run, _unreadable_in(self.path))
 
-    def set_aside(self) -> None:
+    def archive_earlier(self) -> None:
         """Move a run's files into a folder of their own. Those that show whose run it is go last."""
         folder = next(path for number in count(1) if not (path := self.path / f"earlier_{number}").exists())
         folder.mkdir()

@@ -10,7 +10,7 @@ from dino_extend import evaluate, export, load, remap, train
 from dino_extend.checkpoint.add_on_file import open_extended
 from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.cli import main
-from dino_extend.evaluation.comparison import ClassChange
+from dino_extend.evaluation.class_change import ClassChange
 from dino_extend.evaluation.predict import predict
 from dino_extend.toy import DETECTOR, INPUT_SIDE, NEW_CLASS
 from dino_extend.toy.scenes import write_scenes

@@ -22,7 +22,7 @@ from dino_extend.toy.scenes import SCENE_SIDE, SHAPES, write_scenes
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
-MANUAL = Path(__file__).parents[2] / "docs/plugin.md"
+MANUAL = Path(__file__).parents[2] / "docs/other-models.md"
 CLASSES = ["background", *SHAPES]
 SIDE, WIDTH = 64, 32
 TO_TENSOR = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
@@ -93,7 +93,7 @@ def test_it_forgets_without_the_plugin_and_not_with_it(tmp_path, monkeypatch):
     without = RetentionReport(val_set, unprotected, CLASSES, "triangle", output_dir="plain", every_n_epochs=0)
     fine_tune(unprotected, train_set, epochs=10, lr=1e-3, callbacks=[without])
     names = {"model": model, "train_set": train_set, "val_set": val_set}
-    exec(re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1], names)
+    exec(re.search(r"```python\n(import pytorch_lightning.*?)```", MANUAL.read_text(), re.DOTALL)[1], names)
     report = names["report"]
 
     lost, kept = without.comparison.means(), report.comparison.means()

@@ -104,9 +104,9 @@ def test_a_label_that_has_changed_since_the_review_wins(project, decided, now, i
 def pool(project):
     complete, partial, empty, rejected = (write_image(project.folder / "pool" / f"{name}.jpg") for name in "abcd")
     accepted, refused = decision(None, box("cat", CORNERS, 0.8)), decision(None, box("dog", MOVED, 0.6), False)
-    left_open = decision(None, box("dog", ELSEWHERE, 0.5), None)
+    undecided_values = decision(None, box("dog", ELSEWHERE, 0.5), None)
     return project.decide(
-        on_pool_image(complete, accepted, refused, left_open, complete=True),
+        on_pool_image(complete, accepted, refused, undecided_values, complete=True),
         on_pool_image(partial, accepted, refused),
         on_pool_image(empty, refused, complete=True),
         on_pool_image(rejected, refused),

@@ -15,5 +15,6 @@ def test_every_part_that_a_cpu_can_run_passes():
         assert expected in run.stdout
     for expected in ("identical old outputs: True", "pseudo-labels; ", "agree with the CPU's", "checkpoint\nBoxes in"):
         assert expected in run.stdout
+    assert "== add, accurate\nTime: " in run.stdout and "== add, fast\nTime: " in run.stdout
     assert "8 GB card\n" in run.stdout and "Trained dino_model_latest.pth" in run.stdout
     assert "== Engine in fp32, portable\nSkipped: " in run.stdout

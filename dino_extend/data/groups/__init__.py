@@ -49,32 +49,34 @@ class SimilarImages:
         ids: dict[int, int] = {}
         return np.array([ids.setdefault(joined[index], len(ids)) for index in range(len(self.paths))], np.int64)
 
-    def leaks(self, held: np.ndarray, seen: np.ndarray) -> dict[int, int]:
-        """For each `held` image that is a copy or a neighbouring frame of a `seen` one, the index of that one.
+    def leaks(self, held_out: np.ndarray, seen: np.ndarray) -> dict[int, int]:
+        """For each `held_out` image that is a copy or a neighbouring frame of a `seen` one, the index of that one.
 
         Both are (images,) bool.
         """
         found: dict[int, int] = {}
         by_path = {self.paths[index]: index for index in np.flatnonzero(seen).tolist()}
-        for image in np.flatnonzero(held).tolist():
+        for image in np.flatnonzero(held_out).tolist():
             if self.paths[image] in by_path:
                 found[image] = by_path[self.paths[image]]
-        images, others = (np.flatnonzero(side & self.readable) for side in (held, seen))
+        images, others = (np.flatnonzero(side & self.readable) for side in (held_out, seen))
         for image, other in self._copies.candidates(images, others):
             if image not in found and self._copies.are_copies(image, other):
                 found[image] = other
-        return dict(sorted((self._next_to(held, seen) | found).items()))
+        return dict(sorted((self._next_to(held_out, seen) | found).items()))
 
-    def separate(self, held: np.ndarray, always_trained: np.ndarray | bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """(images,) bool: those to train on, and those of `held` to measure on.
+    def separate(
+        self, held_out: np.ndarray, always_trained: np.ndarray | bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """(images,) bool: those to train on, and those of `held_out` to measure on.
 
         Where a clip was cut, the frames next to the cut are in neither, unless they are `always_trained`.
         """
-        trained, measured = ~held, held.copy()
-        trained[list(self._next_to(trained, held))] = False
+        trained, measured = ~held_out, held_out.copy()
+        trained[list(self._next_to(trained, held_out))] = False
         trained |= always_trained
-        measured[list(self.leaks(held, trained))] = False
-        return (trained, measured) if measured.any() else (np.ones_like(held), measured)
+        measured[list(self.leaks(held_out, trained))] = False
+        return (trained, measured) if measured.any() else (np.ones_like(held_out), measured)
 
     def _next_to(self, images: np.ndarray, others: np.ndarray) -> dict[int, int]:
         return {image: other for image, other in self._near_frames if images[image] and others[other]}

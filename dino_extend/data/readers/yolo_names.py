@@ -74,7 +74,7 @@ def _check_agreement(used: _Statement, other: _Statement, was_chosen: bool, find
         for number in (sorted(used.names | other.names) if other.names else ())
         if name_key(used.names.get(number, "")) != name_key(other.names.get(number, ""))
     ]
-    is_settled = was_chosen and other.origin != used.origin
+    is_decided = was_chosen and other.origin != used.origin
     if cases:
         problem = f"{used.origin} and {other.origin} disagree on the class names."
         fix = "Correct or remove one of them" + ("" if was_chosen else ", or set class_names on the source")
@@ -83,7 +83,7 @@ def _check_agreement(used: _Statement, other: _Statement, was_chosen: bool, find
         fix = "A missing name shifts those after it, so correct the names or nc"
     else:
         return
-    findings.add("warning" if is_settled else "error", "names_disagree", f"{problem} {fix}.", cases)
+    findings.add("warning" if is_decided else "error", "names_disagree", f"{problem} {fix}.", cases)
 
 
 def _name(statement: _Statement, number: int) -> str:

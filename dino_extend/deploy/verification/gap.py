@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 
 from dino_extend.core.detections import Detections
 from dino_extend.data.image_set import ImageSet
-from dino_extend.evaluation.comparison import CONFIDENT, SURVIVING, survivors
+from dino_extend.evaluation.agreement import CONFIDENT, SURVIVING, survivors
 from dino_extend.evaluation.metrics import mean_of_measured, overlaps, score
 from dino_extend.evaluation.outcomes import Difference
 

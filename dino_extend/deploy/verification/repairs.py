@@ -12,7 +12,7 @@ from dino_extend.deploy.parity import TOLERANCE
 from dino_extend.deploy.runtime import DeployedModel
 from dino_extend.deploy.verification.bench import Bench, Columns, Output, Pipeline, Setup, numbers
 from dino_extend.deploy.verification.gap import Cause, Trial
-from dino_extend.evaluation.comparison import CONFIDENT
+from dino_extend.evaluation.agreement import CONFIDENT
 
 MIN_QUERIES = 3  # per image, confident or not
 LOGIT_LIMIT = 15.0  # beyond it, all logits mean the same

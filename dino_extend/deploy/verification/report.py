@@ -31,7 +31,8 @@ from dino_extend.deploy.verification.gap import (
     Cause,
     ClassGap,
 )
-from dino_extend.evaluation.comparison import SHOWN_CLASSES, signed
+from dino_extend.evaluation.class_change import signed
+from dino_extend.evaluation.comparison import SHOWN_CLASSES
 from dino_extend.evaluation.metrics import points
 from dino_extend.evaluation.report import draw_pair, templates
 from dino_extend.models import Detector
