@@ -10,11 +10,13 @@ from rich.filesize import decimal
 from dino_extend.checkpoint.add_on_file import AddOnFile, AddOnsSource, open_extended, read_add_on
 from dino_extend.checkpoint.architecture import stored_architecture
 from dino_extend.checkpoint.hub import IsAnAddOnError
+from dino_extend.checkpoint.onnx import opens_as_base
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, fingerprint_of
 from dino_extend.checkpoint.stored_size import stored_size
-from dino_extend.core.classes import class_count, display_names, is_background, short_list
+from dino_extend.core.classes import class_count, display_names, is_background, is_unused_id, short_list
 from dino_extend.core.display import Displayed, Table, plain_text
 from dino_extend.core.errors import DinoExtendError
+from dino_extend.core.onnx_files import is_onnx
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.progress import working
 from dino_extend.models.add_ons.config import AddOnConfig
@@ -53,6 +55,7 @@ class InspectResult(Displayed):
             facts["made from"] = self.source_fingerprint[:16]
         facts["trains here"] = "yes" if self.why_not_trainable is None else f"no. {self.why_not_trainable}"
         rows = [(class_id, name, self._note(class_id)) for class_id, name in enumerate(display_names(self.classes))]
+        rows = [row for row in rows if not is_unused_id(row[1])]
         table = Table(("Id", "Class", "Note"), rows)
         if shorten and len(rows) > MAX_CLASSES_SHOWN:
             table = table.shortened("`inspect --all` lists every class.", [note != "untrained" for *_, note in rows])
@@ -87,8 +90,8 @@ def inspect(
         classes: Its class names, from class id 0: a file, a comma list, a list, "peoplenet" or "coco".
         add_ons: Add-on files to apply first.
     """
-    if (path := Path(checkpoint).expanduser()).suffix.lower() == ".onnx":
-        return _of_export(path, classes, add_ons)
+    if is_onnx(path := Path(checkpoint).expanduser()) and not opens_as_base(path, bool(add_ons)):
+        return _of_export(path, classes)
     try:
         opened = open_extended(checkpoint, classes, add_ons)
     except IsAnAddOnError:
@@ -114,21 +117,22 @@ def inspect(
     )
 
 
-def _of_export(path: Path, classes: ClassesSource | None, add_ons: AddOnsSource) -> InspectResult:
+def _of_export(path: Path, classes: ClassesSource | None) -> InspectResult:
     from dino_extend.deploy import tasks  # slow to import, and a checkpoint needs none of it
     from dino_extend.spec import Spec
 
-    model = cast(tasks.DeployedModel, tasks.open_any(path, Spec(), "inference", classes, add_ons))
+    model = cast(tasks.DeployedModel, tasks.open_any(path, Spec(), "inference", classes))
     form = "an image of any size, to boxes, scores and labels" if model.built_in_preprocessing else "TAO's tensors"
+    learns = {} if model.built_in_preprocessing else {"learns": "by add-ons only"}
     return InspectResult(
         path=model.path,
         family="exported model",
-        architecture={"interface": form, "precision": model.runtime.precision or "not known"},
+        architecture={"interface": form, "precision": model.runtime.precision or "not known"} | learns,
         classes=model.metadata.classes,
         untrained_rows=(),
         fingerprint=model.exported.fingerprint if model.exported else "not stored",
         source_fingerprint=None,
-        why_not_trainable="Train the checkpoint that it was exported from.",
+        why_not_trainable="Give `add` the model that it was exported from." if model.built_in_preprocessing else None,
         preprocessing=tasks.own_size(model),
         thresholds=model.metadata.thresholds,
     )

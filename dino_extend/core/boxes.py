@@ -82,3 +82,9 @@ def penalise_duplicates(logits: Tensor, boxes: Tensor, slack: float = 0.0) -> Te
     if slack < 0:
         same_box &= ~torch.eye(boxes.shape[1], dtype=torch.bool, device=boxes.device)
     return logits - PENALTY * (same_box[..., None] & outscored).any(2)
+
+
+def suppress_duplicates(logits: Tensor, boxes: Tensor, slack: float = 0.0) -> Tensor:
+    """As `penalise_duplicates`, but even the duplicate of a certain object ends under a score of 0.5."""
+    lowered = penalise_duplicates(logits, boxes, slack)
+    return torch.where(lowered < logits, lowered.clamp(max=-1), logits)

@@ -32,6 +32,8 @@ _COCO = (
     "N/A, dining table, N/A, N/A, toilet, N/A, tv, laptop, mouse, remote, keyboard, cell phone, microwave, oven, "
     "toaster, sink, refrigerator, N/A, book, clock, vase, scissors, teddy bear, hair drier, toothbrush"
 )
+_GAP_NAMES = ("street sign", "hat", "shoe", "eye glasses", "plate", "mirror", "window", "desk", "door", "blender")
+_COCO_GAPS = dict(zip((12, 26, 29, 30, 45, 66, 68, 69, 71, 83), _GAP_NAMES, strict=True))
 
 
 @lru_cache(maxsize=MAX_CLASSES)  # matching long lists asks for each many times
@@ -52,8 +54,8 @@ def is_unused_id(name: str | None) -> bool:
 
 def class_count(names: Sequence[str | None]) -> str:
     """As people count them: COCO has 80 classes, in 91 ids."""
-    used = sum(not is_unused_id(name) for name in names)
-    return f"{used}, in {len(names)} ids" if used < len(names) else str(used)
+    objects = sum(not is_background(name) for name in names)
+    return f"{objects}, in {len(names)} ids" if any(map(is_unused_id, names)) else str(len(names))
 
 
 def display_names(names: Sequence[str | None]) -> list[str]:
@@ -174,6 +176,12 @@ def _describe(source: object) -> str:
         return f"The preset {preset}"
     is_file = isinstance(source, Path) or (isinstance(source, str) and _is_path(source))
     return str(source) if is_file else "The class list"
+
+
+def without_coco_gaps(names: Sequence[str]) -> list[str]:
+    """Published configs name ids that COCO never labelled, such as "hat". A model that has them detects none."""
+    named = [_COCO_GAPS.get(class_id, name) for class_id, name in enumerate(_coco_names())]
+    return [names[0], *_coco_names()[1:]] if list(names[1:]) == named[1:] else list(names)
 
 
 def _coco_names() -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dino_extend.core.boxes import penalise_duplicates
+from dino_extend.core.boxes import suppress_duplicates
 
 FILLER_LOGIT = -50.0  # for a class that a query does not predict; finite in every precision
 MIN_SCORE = 1e-21  # just over that logit's: a lower score is a query that detects nothing
@@ -53,7 +53,7 @@ def select_top(output: DetectorOutput, query_sets: Sequence[QuerySet], count: in
         logits, own_boxes = (part[:, start : start + each.size].float() for part in output)
         if nms := list(each.nms_columns):
             logits = logits.index_copy(
-                2, logits.new_tensor(nms).long(), penalise_duplicates(logits[..., nms], own_boxes)
+                2, logits.new_tensor(nms).long(), suppress_duplicates(logits[..., nms], own_boxes)
             )
         scores = logits[..., list(each.columns)].sigmoid().flatten(1)
         scores, pairs = scores.topk(min(count, scores.shape[1]))

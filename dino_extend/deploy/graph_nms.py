@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from dino_extend.core.boxes import penalise_duplicates
+from dino_extend.core.boxes import suppress_duplicates
 from dino_extend.core.detections import DetectorOutput, QuerySet
 from dino_extend.models import Detector
 
@@ -39,7 +39,7 @@ class _WithNms(Detector):
             logits, boxes = (part[:, start : start + each.size] for part in output)
             if nms := each.nms_columns:
                 # Gathers, since the ONNX exporter mistranslates an indexed assignment.
-                lowered = penalise_duplicates(_columns(logits, list(nms)), boxes, slack)
+                lowered = suppress_duplicates(_columns(logits, list(nms)), boxes, slack)
                 places = [count + nms.index(column) if column in nms else column for column in range(count)]
                 logits = _columns(torch.cat([logits, lowered], dim=2), places)
             parts.append(logits)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from dino_extend import DinoExtendError, export, load, toy, verify
 from dino_extend.checkpoint.store import open_checkpoint, save_checkpoint
-from dino_extend.core.boxes import penalise_duplicates
+from dino_extend.core.boxes import suppress_duplicates
 from dino_extend.core.detections import QuerySet
 from dino_extend.deploy import checked_export
 from dino_extend.deploy.metadata import read_metadata
@@ -152,7 +152,7 @@ def test_stored_nms_is_in_the_graph(spec, scenes, tmp_path, traces):
     inputs = torch.stack([plain.preprocessing(Image.open(path)) for path in images])
     with torch.no_grad():
         logits, boxes = plain(inputs)
-    wanted = torch.stack([logits[..., 0], penalise_duplicates(logits, boxes)[..., 1]], dim=-1)
+    wanted = torch.stack([logits[..., 0], suppress_duplicates(logits, boxes)[..., 1]], dim=-1)
     assert not wanted.equal(logits)
     torch.testing.assert_close(load(result.onnx_file)(inputs).pred_logits[..., 1:], wanted, atol=1e-3, rtol=0)
     assert verify(checkpoint, result.onnx_file, spec, deepstream_config=result.files.nvinfer).ok

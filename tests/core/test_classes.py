@@ -2,6 +2,7 @@ import pytest
 
 from dino_extend import DinoExtendError
 from dino_extend.core import classes
+from dino_extend.core.classes import class_count, read_class_names, without_coco_gaps
 
 NAMES = ["BG", "Person", "Baseball bat", "Café"]
 
@@ -116,3 +117,14 @@ def test_the_coco_preset_is_torchvisions():
 def test_comments_in_a_names_file(tmp_path):
     (path := tmp_path / "labels.txt").write_text("# Stationery\nBG\n#2 pencil\n#\n# Others\nbolt # 2\n")
     assert classes.read_class_names(path) == ["BG", "#2 pencil", "#", "bolt # 2"]
+
+
+def test_the_ids_that_coco_never_labelled_are_no_classes():
+    published = read_class_names("coco")
+    gaps = [class_id for class_id, name in enumerate(published) if name.startswith("unused_")]
+    names = ["street sign", "hat", "shoe", "eye glasses", "plate", "mirror", "window", "desk", "door", "blender"]
+    for class_id, name in zip([0, *gaps], ["N/A", *names], strict=True):
+        published[class_id] = name
+    assert class_count(without_coco_gaps(published)) == "80, in 91 ids"
+    assert "hat" not in without_coco_gaps(published)
+    assert without_coco_gaps([*published[:-1], "comb"]) == [*published[:-1], "comb"]

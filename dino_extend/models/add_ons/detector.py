@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dino_extend.core.batch import Batch
-from dino_extend.core.boxes import penalise_duplicates
+from dino_extend.core.boxes import suppress_duplicates
 from dino_extend.core.detections import DetectorOutput
 from dino_extend.core.free_sizes import input_size, size_of
 from dino_extend.core.preprocessing import Preprocessing
@@ -29,7 +29,7 @@ class DetectorAddOn(AddOn):
         logits, boxes = self.detector(self.preprocessing.standardise(resized(features[0], size)))
         if columns := [column for each in self.detector.query_sets for column in each.nms_columns]:
             has_nms = torch.tensor([column in columns for column in range(logits.shape[2])], device=logits.device)
-            logits = torch.where(has_nms, penalise_duplicates(logits, boxes), logits)
+            logits = torch.where(has_nms, suppress_duplicates(logits, boxes), logits)
         return DetectorOutput(logits, boxes)
 
     def suppress(self, logits: Tensor, boxes: Tensor, slack: float) -> Tensor:
