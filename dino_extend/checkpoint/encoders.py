@@ -72,7 +72,6 @@ def _model(source: str, kinds: dict[str, str]) -> Any:
             name,
             revision=revision,
             dtype=torch.float32,
-            attn_implementation="eager",  # in bf16 on a CPU, twice as fast as the fused kernel
             use_safetensors=True,
             output_loading_info=True,
         )

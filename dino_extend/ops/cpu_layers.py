@@ -11,6 +11,7 @@ from torch import Tensor
 from dino_extend.ops.cpu import fastest_entry, run_job
 
 MIN_ROWS = 1024  # below this, oneDNN's set-up for each new shape outweighs any gain
+LARGE_WEIGHT = 2**19  # with more elements than this, half as many rows are enough
 # PyTorch's fp32 products go to MKL, which keeps its best code for Intel's processors. Only AMD's have SSE4a.
 PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and all(map(torch.cpu.get_capabilities().get, ("sse4a", "avx2")))
 HAS_BF16 = torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
@@ -29,7 +30,9 @@ BANDS = 16  # tasks per image
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The same as `F.linear`."""
-    if not may_take_fast_paths(x) or x.dtype == torch.float64 or x.numel() < MIN_ROWS * x.shape[-1]:
+    if not may_take_fast_paths(x) or x.dtype == torch.float64:
+        return F.linear(x, weight, bias)
+    if x.numel() < (MIN_ROWS // 2 if weight.numel() > LARGE_WEIGHT else MIN_ROWS) * x.shape[-1]:
         return F.linear(x, weight, bias)
     if not torch.is_autocast_enabled("cpu"):
         if PREFERS_ONEDNN and x.dtype == torch.float32:

@@ -7,8 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dino_extend.core.boxes import clipped
+from dino_extend.core.errors import require
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.resizing import resized
+from dino_extend.models.layers import Linear
+from dino_extend.ops.cpu_layers import self_attention
 
 CLIP = Preprocessing(mean=(0.4815, 0.4578, 0.4082), std=(0.2686, 0.2613, 0.2758))
 IMAGENET = Preprocessing()
@@ -41,10 +44,9 @@ class Encoders(nn.Module):
         self.descriptor_width = vision.hidden_size + self.patch_width
         self.register_buffer("box_bias", detector.compute_box_bias(rows, rows), persistent=False)
         self.requires_grad_(False).eval()
+        _use_fast_layers(self.vision, self.backbone)
         last = (self.box_head.dense2.weight, backbone.layernorm.weight, self.norm.weight)
-        self.key = (
-            f"encoders {[float(weight.double().abs().sum()) for weight in last]}"  # of their features in the cache
-        )
+        self.key = f"encoders {[float(weight.double().abs().sum()) for weight in last]}"  # in the feature cache
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """`Features` of (B, 3, H, W) RGB in 0..1, which is stretched to a square."""
@@ -74,3 +76,18 @@ class Encoders(nn.Module):
         cover = (torch.minimum(centres + reach, edges + 1) - torch.maximum(centres - reach, edges)).clamp(min=0) + 1e-6
         across, down = (cover / cover.sum(-1, keepdim=True)).unbind(2)
         return (down[..., None] * across[:, :, None]).flatten(2)
+
+
+def _use_fast_layers(*encoders: Any) -> None:
+    """On an AMD processor, ours take half the time of transformers' own."""
+    require("transformers").AttentionInterface.register(__name__, _attend)
+    for encoder in encoders:
+        encoder.config._attn_implementation = __name__
+        for layer in encoder.modules():
+            if type(layer) is nn.Linear:
+                layer.__class__ = Linear
+
+
+def _attend(_: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_mask: Any, **_more: Any) -> tuple[Tensor, None]:
+    """From (B, heads, tokens, channels). Both encoders see every token, with the usual scale."""
+    return self_attention(*(part.transpose(1, 2) for part in (query, key, value))), None
