@@ -93,7 +93,7 @@ class AddResult(Displayed):
         command = f"run `add` again with overrides={overrides}"
         if self.weights:
             command = shlex.join(["dino-extend", "remap", shortest(self.weights), *options])
-        return f"{' '.join(map(str, pairs))}\n  To keep only the new label: {command}"
+        return "\n  ".join([*map(str, pairs), f"To keep only the new label: {command}"])
 
     def _figures(self) -> list[Figure]:
         return gains_and_losses(self.comparison) if self.comparison else []

@@ -41,7 +41,7 @@ UNBOXED_SHARE = 0.2
 SAMPLE_SIZE = 16
 _VALIDATION_SHARE = 3  # images per category, beside training sources
 _MIN_VALIDATION_SAMPLE = 6
-_GLANCE_SHARE = MIN_CONFUSED + 1  # images per new category
+_NEW_CLASS_SHARE = MIN_CONFUSED + 1  # images per new category, beside a frozen base
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,7 @@ def check_by_evidence(
     *,
     frozen: bool = False,
     marks_incomplete: bool = False,
+    skips_new_classes: bool = False,
 ) -> list[Aligned]:
     """Returns `sources`. With `marks_incomplete`, a class that often lacks its boxes in one is incomplete there.
 
@@ -92,7 +93,8 @@ def check_by_evidence(
     since, nor on the validation data, nor on the names and the order of the images.
     """
     checked = list(sources)
-    sample = choose_sample(sources, start.new_ids, glance=frozen and not start.named_by_data)
+    new_share = (0 if skips_new_classes else _NEW_CLASS_SHARE) if frozen and not start.named_by_data else None
+    sample = choose_sample(sources, start.new_ids, new_share)
     if start.checkpoint is None or not sample:
         return checked
     paths = [sources[source].images.path(image) for source, image in sample]
@@ -239,15 +241,17 @@ def _warn_of_unboxed(aligned: Aligned, tallies: dict[int, str], classes: Sequenc
     )
 
 
-def choose_sample(sources: Sequence[Aligned], new_ids: Sequence[int], glance: bool = False) -> list[tuple[int, int]]:
-    """(source, image) indices. A `glance` takes only a few of training sources that have no old class."""
+def choose_sample(
+    sources: Sequence[Aligned], new_ids: Sequence[int], new_share: int | None = None
+) -> list[tuple[int, int]]:
+    """(source, image) indices. Of training sources without old classes, `new_share` limits the images of each class."""
     keys = [aligned.source.key for aligned in sources]
     distinct = {number: aligned for number, aligned in enumerate(sources) if keys[number] not in keys[:number]}
     trained = {number: aligned for number, aligned in distinct.items() if aligned.source.is_trained_on}
     if not trained:
         return _in_turns(*_queues(distinct, new_ids))[:SAMPLE_SIZE]
     old, new = _queues(trained, new_ids)
-    new = [queue[:_GLANCE_SHARE] for queue in new] if glance and not old else new
+    new = new if old else [queue[:new_share] for queue in new]
     sample = _in_turns(old, new)[:SAMPLE_SIZE]
     others, _ = _queues({number: aligned for number, aligned in distinct.items() if number not in trained}, new_ids)
     room = max(SAMPLE_SIZE - len(sample), _MIN_VALIDATION_SAMPLE)

@@ -81,7 +81,9 @@ def prepare_training(spec: Spec, *, as_released: bool = False) -> Experiment:
     findings = Findings()
     if not spec.dataset.train_data_sources:
         findings.error("no_sources", "dataset.train_data_sources is empty. Give it an image_dir and a json_file.")
-    return prepare(spec, training_sources(spec), spec.train.pretrained_model_path, findings, as_released)[0]
+    sources, checkpoint = training_sources(spec), spec.train.pretrained_model_path
+    will_validate = bool(sources["val"] or spec.train.folds)
+    return prepare(spec, sources, checkpoint, findings, as_released, will_validate)[0]
 
 
 def training_sources(spec: Spec) -> dict[str, Sequence[DataSource]]:
@@ -98,8 +100,12 @@ def prepare(
     checkpoint: Path | None,
     findings: Findings,
     as_released: bool = False,
+    will_validate: bool = False,
 ) -> tuple[Experiment, list[Aligned]]:
-    """The experiment, and each of its sources. With no training source, it is checked as for evaluation."""
+    """The experiment, and each of its sources. With no training source, it is checked as for evaluation.
+
+    A run that `will_validate` finds out then which old classes fire on the new ones, and saves the time here.
+    """
     vocabulary = Vocabulary.of(spec)
     sources = load_sources(by_role, findings, cache_folder(spec), skip_broken=spec.dataset.skip_broken)
     for source in sources:
@@ -142,7 +148,16 @@ def prepare(
             is_own = published_size(start.checkpoint) or (trains and is_unknown(start.checkpoint, spec))
             size = preprocessing.sized_as(baseline) if is_own else preprocessing
             is_frozen, marks = not retention.trains_old_weights, keeps_old_classes(spec) and not as_released
-            aligned = check_by_evidence(start, aligned, spec, size, findings, frozen=is_frozen, marks_incomplete=marks)
+            aligned = check_by_evidence(
+                start,
+                aligned,
+                spec,
+                size,
+                findings,
+                frozen=is_frozen,
+                marks_incomplete=marks,
+                skips_new_classes=will_validate,
+            )
             train = join_images([part for part in aligned if part.source.is_trained_on], len(start.classes))
             retention = replace(retention, images=train.select(kept))
     classes = summarise_classes(start, train)

@@ -133,7 +133,7 @@ def test_without_images_the_size_is_for_those_of_training(tmp_path):
 def test_images_that_no_one_size_suits_are_refused(scenes, tmp_path):
     (photos := tmp_path / "photos").mkdir()
     for number, path in enumerate(sorted(Path(scenes["image_dir"]).iterdir())):
-        size = (1024, 256) if number % 3 else (256, 768)
+        size = (1024, 256) if number % 3 else (256, 256)
         Image.open(path).resize((256, 256)).crop((0, 0, *size)).save(photos / path.name)
     options = {"checkpoint": toy.DETECTOR, "images": photos, "output": tmp_path / "m.onnx"}
     with pytest.raises(DinoExtendError, match=r"to 256 x 64 changes the detections.*--end-to-end"):

@@ -173,4 +173,4 @@ def test_with_no_starting_detector_there_is_no_verdict(make_spec):
     scratch = ["train.pretrained_model_path=null", "model.backbone=fan_tiny", *(f"model.{size}" for size in sizes)]
     result = train(make_spec(), [*scratch, "train.retention.mode=off", "dataset.augmentation.test_random_resize=64"])
     assert result.verdict is result.report is None
-    assert str(result).startswith("Input size: short side 64")
+    assert "Input size: short side 64" in str(result) and "Old classes" not in str(result)

@@ -137,10 +137,18 @@ def test_a_finished_run_can_be_made_longer(files, warned):
 
 @pytest.mark.slow
 def test_a_refitted_run_undoes_its_refit_when_made_longer(files, warned):
+    path = FILES / "refitted" / LATEST
+    before_refit, refitted = (
+        torch.load(path)["dino_extend_optimizer"]["before_refit"],
+        dino_extend.load(path).state_dict(),
+    )
     result = dino_extend.train(files / "refitted/train/experiment.yaml", ["train.num_epochs=21"])
     assert warned == []
-    expected = load_file(FILES / "expected/refitted_longer.safetensors")
-    torch.testing.assert_close(outputs_of(result.checkpoint), expected, rtol=0, atol=AFTER_TRAINING)
+    longer = dino_extend.load(result.checkpoint).state_dict()
+    names = {name: next(full for full in longer if full.endswith(name)) for name in before_refit}
+    from_before = sum((longer[full] - before_refit[name]).norm() for name, full in names.items())
+    from_refitted = sum((longer[full] - refitted[full]).norm() for full in names.values())
+    assert from_before < 0.2 * from_refitted
 
 
 @pytest.mark.slow

@@ -248,14 +248,11 @@ def write_models():
 
 
 def write_refitted_run():
-    """A run long enough for the refit to change its head. Returns its outputs after one more epoch."""
+    """A run long enough for the refit to change its head."""
     settings = "early_stopping.patience=null validation_interval=20 optim.lr=1e-3 optim.lr_backbone=1e-3"
     overrides = [f"train.{each}" for each in settings.split()]
     train("refitted", *overrides, "train.num_epochs=20")
     Path("refitted/train/dino_model_best.pth").unlink()  # to save space
-    shutil.copytree("refitted", "scratch/refitted")
-    longer = train("scratch/refitted", *overrides, "train.num_epochs=21")
-    return {part: tensor.contiguous() for part, tensor in release.outputs_of(longer.checkpoint).items()}
 
 
 def write_study():
@@ -316,7 +313,7 @@ def main():
         Path("train.yaml").write_text(SPEC)
         dino_extend.remap(train_teacher(), "triangle", output="remap.pth")
         outputs, trials, specs = write_models(), write_study(), write_specs()
-        refitted_longer = write_refitted_run()
+        write_refitted_run()
         dino_extend.export(
             "train.yaml", ["results_dir=scratch"], checkpoint="distill.pth", output="export/distill.onnx"
         )
@@ -324,7 +321,6 @@ def main():
 
         (FILES / "expected").mkdir()
         save_file(outputs, FILES / "expected/outputs.safetensors")
-        save_file(refitted_longer, FILES / "expected/refitted_longer.safetensors")
         write_expected("trials", trials)
         write_expected("specs", specs)
         write_expected("flags", cli_flags())

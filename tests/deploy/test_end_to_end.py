@@ -60,7 +60,8 @@ def assert_equals_predict(onnx_file, model, photos, count=5, atol=1e-4):
     whole = WholeFile(onnx.load(onnx_file))
     for photo in photos:
         found, expected = whole(photo)[0], model.predict(photo, threshold=0)
-        np.testing.assert_allclose(found.scores, expected.scores, atol=atol)
+        unused = (0, len(found) - len(expected))  # the file's list has a fixed length, and ends with scores of 0
+        np.testing.assert_allclose(found.scores, np.pad(expected.scores, unused), atol=atol)
         for box, _, label in expected[:count].entries():  # tied scores may come in either order
             assert np.abs(found.of_classes([label]).boxes - box).max(1).min() < atol * max(photo.size)
 

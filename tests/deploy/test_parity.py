@@ -23,7 +23,7 @@ def detector():
     """With an add-on, a real class at id 0, and proposals that are all but tied."""
     base = random_detector(("a", "c"))
     config = AddOnConfig("b", DecoderConfig("decoder", 30, 1), (1,), Preprocessing())
-    add_on = build_add_on(config.head, 1, base)
+    add_on = build_add_on(config.head, 1, base, {})
     with torch.no_grad():
         for parameter in add_on.parameters():
             parameter += 0.02 * torch.randn_like(parameter)
