@@ -71,13 +71,17 @@ def test_a_removed_class_has_lost_everything_even_if_no_image_shows_it():
     assert compared(DOG_UNLABELLED, [CAT], [CAT], removed_ids=[2]).worst_drop == 100
 
 
-def test_the_table_shows_points_and_a_threshold_that_keeps_the_hit():
-    table = str(compared(ALL_LABELLED, [CAT, DOG], [CAT, (3, RIGHT, 0.4567)])).split("\n\n")[1]
-    lines = [line.split() for line in table.splitlines()]
-    assert lines[3] == ["Dog", "old", "1", "100.0", "0.0", "-100.0", "-100.0", "to", "-100.0"]
-    assert lines[4] == ["Fox", "new", "1", "100.0", "100.0", "to", "100.0", "0.456"]
-    assert lines[5] == ["Mean", "of", "old", "100.0", "50.0", "-50.0", "-50.0", "to", "-50.0"]
-    assert lines[6] == ["Mean", "of", "new", "100.0", "100.0", "to", "100.0"]
+def table_of(comparison):
+    table = next(part for part in str(comparison).split("\n\n") if part.startswith("Class "))
+    return [line.split() for line in table.splitlines()]
+
+
+def test_the_table_shows_points_and_no_interval_or_threshold_from_one_image():
+    lines = table_of(compared(ALL_LABELLED, [CAT, DOG], [CAT, (3, RIGHT, 0.4567)]))
+    assert lines[3] == ["Dog", "old", "1", "100.0", "0.0", "-100.0"]
+    assert lines[4] == ["Fox", "new", "1", "100.0"]
+    assert lines[5] == ["Mean", "of", "old", "100.0", "50.0", "-50.0"]
+    assert lines[6] == ["Mean", "of", "new", "100.0"]
 
 
 def test_the_input_size_is_printed_and_a_difference_is_named():
@@ -91,19 +95,19 @@ def test_the_input_size_is_printed_and_a_difference_is_named():
     assert "mean or std differs" in str(replace(comparison, input_sizes=(small, replace(small, mean=(0, 0, 0)))))
 
 
-def test_the_table_cuts_a_long_list_of_unmeasured_classes_short():
+def test_the_table_folds_the_classes_without_boxes_into_one_line():
     classes = [f"kind {class_id}" for class_id in range(91)]
     comparison = compare_detections(image_set([[(90, LEFT)]], 91), classes, [found()], [found()], range(90))
-    rows = [line[:7].strip() for line in str(comparison).split("\n\n")[1].splitlines()[2:]]
-    assert rows[:2] == ["kind 90", "kind 0"] and rows[15:17] == ["76 more", "Mean of"]
+    row, mean, note = map(" ".join, table_of(comparison)[2:])
+    assert row.startswith("kind 90 new") and mean.startswith("Mean of new")
+    assert note.startswith("AP is not measured for the classes without boxes: kind 0, ") and "87 more" in note
     assert len(comparison.to_json()["per_class"]) == 91
 
 
 def test_a_long_table_shows_the_largest_loss_however_many_classes_are_new():
     classes, every = [f"kind {class_id}" for class_id in range(100)], [(n, LEFT, 0.9) for n in range(100)]
     images, after = image_set([[(n, LEFT) for n in range(100)]], 100), found(*every[:41], *every[42:])
-    text = str(compare_detections(images, classes, [found(*every[:50])], [after], range(50)))
-    rows = [line.split() for line in text.split("\n\n")[1].splitlines()[2:]]
+    rows = table_of(compare_detections(images, classes, [found(*every[:50])], [after], range(50)))[2:]
     assert [row[2] for row in rows[:8]] == ["new"] * 7 + ["old"] and rows[7][1] == "41"
     assert rows[16][:6] == ["Mean", "of", "old", "100.0", "98.0", "-2.0"]
 
