@@ -83,7 +83,9 @@ def remap(
 
 def combine(
     model: Annotated[Path, Argument(metavar="MODEL", help="The base.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .pth file to write, or .onnx for an ONNX base.")],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="FILE", help="The .pth file to write, or .onnx for an ONNX base.")
+    ],
     files: Annotated[list[str] | None, Argument(metavar="ADD_ON", help="The add-ons' files.")] = None,
     add_ons: AddOns = None,
     classes: Classes = None,

@@ -14,10 +14,12 @@ from dino_extend.evaluation.metrics import SAME_OBJECT_IOU, best_overlap
 from dino_extend.evaluation.mistakes import NEAR_IOU, Box, is_open
 
 Kind = Literal["missing", "misplaced", "misnamed", "spurious"]
-MIN_SUSPICION = 0.2
+# Evidence runs from 0 to 1, and is mostly small. A suspicion is its cube root, which spreads it over a slider.
+MIN_SUSPICION, MIN_SCORE = 0.4, 0.04
+# Every false positive looks like a missing label, and a label with no detection near it is most often a hard object.
+WEIGHTS = {"misplaced": 1.0, "misnamed": 0.7, "missing": 0.35, "spurious": 0.1}
 AGREEING_IOU = 0.4  # under COCO's 0.5, as a probe's own boxes are rough
 MIN_SIDE = 1  # pixels
-SPURIOUS = 0.3  # a label with no detection near it is most often a hard object
 
 
 @dataclass(frozen=True)
@@ -45,32 +47,44 @@ def _suspects(images: ImageSet, index: int, found: Detections) -> Iterator[Suspe
 
     Against a label there are two signs, its own low score and that detection. So even a faint one counts, by the
     root of its score. For a missing label there is one sign, which every false positive gives too: it is squared.
+    A detection inside a label, or around it, is usually a part or a group, and so counts less.
     """
     objects = np.arange(images.starts[index], images.starts[index + 1])[~images.crowd[images.span(index)]]
     found = found[(found.boxes[:, 2:] - found.boxes[:, :2]).min(1) >= MIN_SIDE]
     overlap = overlaps(found.boxes, images.boxes[objects])  # (detections, objects)
+    inside, around = (
+        overlaps(found.boxes, images.boxes[objects], crowd=True),
+        overlaps(images.boxes[objects], found.boxes, crowd=True).T,
+    )
     same_class = found.labels[:, None] == images.class_ids[objects]
+    nested = np.maximum(inside, around) * same_class
     agrees = same_class & (overlap >= AGREEING_IOU)
     support = (found.scores[:, None] * agrees).max(0, initial=0)
     is_rival = (overlap >= np.where(same_class, NEAR_IOU, SAME_OBJECT_IOU)) & (found.scores[:, None] > support)
     is_rival &= (images.coverage[index, found.labels] != Coverage.UNLABELLED)[:, None]
     could_be_missing = ~is_open(images, index, found) & (overlap.max(1, initial=0) < SAME_OBJECT_IOU)
     is_asked, proposed = np.zeros(len(objects), bool), list[int]()
-    for rank in np.flatnonzero(~agrees.any(1) & (found.scores >= MIN_SUSPICION**2)).tolist():
+
+    def suspect(kind: Kind, label: Box | None, proposal: Box | None, evidence: float) -> Suspect:
+        return Suspect(kind, index, label, proposal, float(np.cbrt(WEIGHTS[kind] * evidence)))
+
+    for rank in np.flatnonzero(~agrees.any(1) & (found.scores >= MIN_SCORE)).tolist():
         proposal, score = Box.detected(found, rank), float(found.scores[rank])
         doubts = (1 - support) * is_rival[rank] * ~is_asked
         if best_overlap(found.boxes[[rank]], found.boxes[proposed])[0] >= SAME_OBJECT_IOU:
             continue  # accepting both would give one object two boxes
         if doubts.any():
             is_asked[best := doubts.argmax()] = True
-            label, suspicion = Box.labelled(images, objects[best]), float(doubts[best]) * score**0.5
+            label, evidence = Box.labelled(images, objects[best]), doubts[best] * score**0.5
             if same_class[rank, best]:
-                yield Suspect("misplaced", index, label, proposal, suspicion)
+                yield suspect("misplaced", label, proposal, evidence * (1 - 0.8 * nested[rank, best] ** 2))
             else:  # the person's box stays
-                yield Suspect("misnamed", index, label, proposal._replace(corners=label.corners), suspicion)
+                yield suspect("misnamed", label, proposal._replace(corners=label.corners), evidence)
             proposed.append(rank)
-        elif could_be_missing[rank] and score**2 >= MIN_SUSPICION:
-            yield Suspect("missing", index, None, proposal, score**2)
-            proposed.append(rank)
+        elif could_be_missing[rank]:
+            missing = suspect("missing", None, proposal, score**2 * (1 - nested[rank].max(initial=0) / 2))
+            if missing.suspicion >= MIN_SUSPICION:
+                yield missing
+                proposed.append(rank)
     for at in np.flatnonzero(~is_asked).tolist():
-        yield Suspect("spurious", index, Box.labelled(images, objects[at]), None, SPURIOUS * float(1 - support[at]))
+        yield suspect("spurious", Box.labelled(images, objects[at]), None, 1 - support[at])
