@@ -155,8 +155,7 @@ def _paired(image: int, one: Detections, other: Detections, threshold: float) ->
     """Pairs the confident detections of either with any of the other's. Gives their labels, and the rest."""
     one, other = one.above(threshold - SAME_SCORE), other.above(threshold - SAME_SCORE)
     lone_one, lone_other = one.scores >= threshold, other.scores >= threshold
-    within_a_pixel = np.abs(one.boxes[:, None] - other.boxes).max(axis=2) < 1  # a box with no area has no IoU
-    same = (overlaps(one.boxes, other.boxes) >= SAME_IOU) | within_a_pixel
+    same = (overlaps(one.boxes, other.boxes) >= SAME_IOU) | _within_a_pixel(one, other)
     same &= (one.labels[:, None] == other.labels) & (np.abs(one.scores[:, None] - other.scores) <= SAME_SCORE)
     worth = same * (lone_one[:, None].astype(int) + lone_other)
     first, second = linear_sum_assignment(worth, maximize=True)
@@ -171,12 +170,18 @@ def _paired(image: int, one: Detections, other: Detections, threshold: float) ->
     )
 
 
+def _within_a_pixel(one: Detections, other: Detections) -> np.ndarray:
+    """(one's, other's). A box with no area has no IoU."""
+    return np.abs(one.boxes[:, None] - other.boxes).max(axis=2) < 1
+
+
 def _still_found(image: int, one: Detections, other: Detections) -> tuple[np.ndarray, Difference]:
     """The labels of the confident detections that `other` still makes, and the rest."""
-    confident = one.above(CONFIDENT)
-    kept = survivors(confident, other)
+    confident, others = one.above(CONFIDENT), other.above(SURVIVING)
+    is_same = _within_a_pixel(confident, others) & (confident.labels[:, None] == others.labels)
+    kept = survivors(confident, others) | is_same.any(1)
     lost = confident[~kept]
-    return confident.labels[kept], Difference(image, lost.boxes, lost.labels, confident, other.above(SURVIVING))
+    return confident.labels[kept], Difference(image, lost.boxes, lost.labels, confident, others)
 
 
 def _drift(one: Detections, other: Detections) -> float:

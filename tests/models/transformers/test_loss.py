@@ -25,7 +25,7 @@ def sample(boxes=(), class_ids=(), ignored=False, exhaustive=(True, True), image
 
 def bias_gradient(model, *samples):
     loss = model.train().loss(collate(samples), ModelSpec(), LossOptions()).total
-    return torch.autograd.grad(loss, model.output_layers().classes.bias)[0]
+    return torch.autograd.grad(loss, model._class_heads()[-1].bias)[0]
 
 
 @given(st.lists(st.floats(-30, 30), min_size=2, max_size=6))
