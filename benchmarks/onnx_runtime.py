@@ -3,7 +3,8 @@
     python -m benchmarks onnx_runtime OUT [--parts latency int8]
 
 OUT is that of the suite, whose accurate and fast tasks must have finished. `latency` exports DETR alone and with each
-of aquarium's add-ons, and runs the files in turn on one image. `int8` exports DETR with every set's accurate add-on.
+of aquarium's add-ons, and runs the files in turn on one image. `int8` exports every set's accurate add-on beside a
+tiny base, which has DETR's preprocessing and saves its time.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import torch
 import dino_extend
 from benchmarks import datasets
 from benchmarks.datasets import DETR, dataset
+from benchmarks.families import write_random_model
 from dino_extend.core.detections import Detections
 from dino_extend.core.display import text_table
 from dino_extend.data.images import open_image
@@ -32,16 +34,16 @@ def validation(name: str) -> dict:
     return datasets.read_coco(dataset(name) / "val_new.json")
 
 
-def exported(output: Path, runs: list[str], *, int8: bool = False) -> Path:
+def exported(output: Path, runs: list[str], *, int8: bool = False, base: str | Path = DETR) -> Path:
     """End to end. It is checked on one image of each run's set."""
-    folder = output / "onnx" / "+".join(["detr", *runs, *["int8"] * int8])
+    folder = output / "onnx" / "+".join([Path(base).name, *runs, *["int8"] * int8])
     if not (path := folder / "model.onnx").exists():
         (folder / "images").mkdir(parents=True, exist_ok=True)
         for name in [run.partition("-")[2] for run in runs] or SETS[:1]:
             shutil.copy(dataset(name) / "images" / validation(name)["images"][0]["file_name"], folder / "images")
         add_ons = [next((output / f"{run}-0/added").glob("*.safetensors")) for run in runs]
         options = {"images": folder / "images", "end_to_end": True, "int8": int8}
-        print(dino_extend.export(checkpoint=DETR, add_ons=add_ons, output=path, **options).checks)
+        print(dino_extend.export(checkpoint=base, add_ons=add_ons, output=path, **options).checks)
     return path
 
 
@@ -75,7 +77,9 @@ def latency(output: Path) -> str:
 
 
 def int8(output: Path) -> str:
-    model, rows = session(exported(output, [f"accurate-{name}" for name in SETS], int8=True)), []
+    tiny = write_random_model("detr", output / "onnx/random")
+    base = dino_extend.remap(tiny, input_size="800,1333", output=output / "onnx/tiny").output
+    model, rows = session(exported(output, [f"accurate-{name}" for name in SETS], int8=True, base=base)), []
     classes = json.loads(model.get_modelmeta().custom_metadata_map["classes"])
     for name in SETS:
         images = datasets.image_set(validation(name), dataset(name) / "images", classes)

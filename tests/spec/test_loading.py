@@ -43,7 +43,7 @@ def test_the_motivating_spec_hears_only_that_adamw_has_no_momentum(shared, capsy
 @pytest.mark.parametrize("task", ["train", "evaluate", "inference"])
 def test_the_peoplenet_config(task, capsys):
     spec = load_spec(CONFIGS / "peoplenet_baseball_bat.yaml", task=task)
-    assert spec.inference.checkpoint == spec.evaluate.checkpoint == spec.task_dir("train") / "dino_model_latest.pth"
+    assert spec.inference.checkpoint == spec.evaluate.checkpoint == spec.task_dir("train") / "dino_model_final.pth"
     assert spec.dataset.test_data_sources == spec.dataset.val_data_sources != []
     assert capsys.readouterr().err == ""
 
