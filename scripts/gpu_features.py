@@ -95,7 +95,7 @@ def check_add(folder: Path, device: str, effort: Effort, *, fast: bool) -> str:
     from tests.encoders import write_encoders  # which needs pytest
 
     write_scenes(folder / "data/train", max(6, effort.scenes), seed=1, labelled=[NEW_CLASS])
-    write_scenes(folder / "data/val", 4, seed=2)
+    write_scenes(folder / "data/val", 5, seed=2)
     settings = [*write_encoders(folder), f"train.retention.cache_dir={folder / 'cache'}", "train.precision=fp16"]
     settings += [f"train.num_epochs={effort.epochs[-1]}", f"train.num_gpus={int(device == 'cuda')}"]
     added = dino_extend.add(DETECTOR, folder / "data", output=folder / "added", fast=fast, overrides=settings)

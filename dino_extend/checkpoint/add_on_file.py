@@ -15,6 +15,7 @@ from torch import Tensor
 from dino_extend.checkpoint.embedded import embedded, is_detector
 from dino_extend.checkpoint.files import ADD_ON_KEY
 from dino_extend.checkpoint.hub import add_on_path
+from dino_extend.checkpoint.layouts.opaque import Onnx
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
 from dino_extend.checkpoint.stored_size import published_part, published_size, stored_size, with_stored_size
 from dino_extend.checkpoint.surgery import add_classes, add_ons_of, trained_part, with_add_ons
@@ -40,6 +41,7 @@ class BaseRecord:
     fingerprint: str
     preprocessing: Preprocessing | None = None  # this and the next serve a base whose own file does not store them
     settings: dict[str, int | float | list[int]] = field(default_factory=dict)
+    licence: str = ""  # as an ONNX base states it
 
     def __str__(self) -> str:
         return f"{self.name} ({self.family}, {self.fingerprint[:16]})"
@@ -77,10 +79,13 @@ def add_on_of(checkpoint: Checkpoint, name: str) -> AddOnFile:
     class_ids = sorted(class_id for config, _ in parts for class_id in config.columns)
     classes = tuple(names[class_id] for class_id in class_ids)
     fingerprint, size = checkpoint.base_fingerprint, stored_size(checkpoint)
+    licence = checkpoint.layout.graph.facts.licence if isinstance(checkpoint.layout, Onnx) else ""
     header = Header(
         classes,
         tuple(config.renumbered({old: new for new, old in enumerate(class_ids)}) for config, _ in parts),
-        BaseRecord(metadata.origin or "a model", checkpoint.layout.title, fingerprint, size, metadata.settings),
+        BaseRecord(
+            metadata.origin or "a model", checkpoint.layout.title, fingerprint, size, metadata.settings, licence
+        ),
         {name: metadata.thresholds[name] for name in classes if name in metadata.thresholds},
         {name: metadata.replaces[name] for name in classes if name in metadata.replaces},
         metadata.failures,
@@ -166,6 +171,10 @@ def _open_add_ons(path: Path, base: Checkpoint) -> list[AddOnFile]:
     if not is_detector(path):
         return [read_add_on(path)]
     other = published_part(open_checkpoint(path))
+    if other.layout.suffix is None:
+        raise DinoExtendError(
+            "A function cannot be an add-on. Give it as the model, and the other detector as its add-on."
+        )
     metadata, known = other.metadata, trained_part(base).metadata.classes
     if None in metadata.classes or stored_size(other) is None:
         raise DinoExtendError(

@@ -10,7 +10,15 @@ from typing import Any
 
 from PIL import Image
 
-from dino_extend.checkpoint.add_on_file import SUFFIX, AddOnsSource, as_paths, extended, open_extended, save_add_on
+from dino_extend.checkpoint.add_on_file import (
+    SUFFIX,
+    AddOnsSource,
+    as_paths,
+    extended,
+    open_extended,
+    read_add_on,
+    save_add_on,
+)
 from dino_extend.checkpoint.detector import build_extended
 from dino_extend.checkpoint.encoders import accurate_config, load_encoders
 from dino_extend.checkpoint.from_names import with_named_add_on
@@ -113,14 +121,17 @@ def add(
     request = given.after(folder.earlier_request(str(model), start.fingerprint))
     if gone := next((path for path in request.paths if path not in given.paths and not Path(path).exists()), None):
         raise DinoExtendError(
-            f"The add-on in {folder.path} learnt from {gone}, which is gone. Put it back, or choose another folder "
-            f"with -o. To keep what it learnt from those images, add --add-on {shlex.quote(str(folder.add_ons()[-1]))}."
+            f"The add-on in {folder.path} was trained with {gone}, which is gone. Put it back, or give all the data "
+            "with another folder as -o. To keep what it learnt without that, also give the model in "
+            f"{folder.path} in place of {model}."
         )
     findings = Findings()
     names = display_names(opened.metadata.classes) if classes is not None else []
     draft = draft_of(request, start, source, applied, names, folder.path / "crops", findings)
     _check_classes(draft, fast)
     folder.claim()
+    if not fast and any(read_add_on(path).header.parts[-1].head.kind != "accurate" for path in folder.add_ons()):
+        notice("The earlier add-on was fast, and this one is accurate. To keep it fast, add --fast.")
     for finding in findings.at("warning"):
         warn(str(finding))
     work = folder.work / hashlib.sha256(repr((request, fast)).encode()).hexdigest()[:12]
@@ -163,8 +174,16 @@ def _check_classes(draft: AddDraft, fast: bool) -> None:
     if fast and draft.named_only:
         raise DinoExtendError(
             f"The fast add-on learns from boxes, and there are none of {short_quoted(draft.named_only)}. Leave out "
-            "--fast, or make labels with `dino-extend label`."
+            "--fast, drop the class with --ignore NAME, or make labels with `dino-extend label`."
         )
+    accurate = {at for config in metadata.add_ons if isinstance(config.head, AccurateConfig) for at in config.columns}
+    if fast and (names := [name for name in draft.continued_classes if find_class(metadata.classes, name) in accurate]):
+        raise DinoExtendError(
+            f"{draft.model} has an accurate add-on for {short_list(names)}, which cannot become a fast one. Leave out "
+            "--fast, or give the model without that add-on, and all the labelled images."
+        )
+    if names := [name for name in draft.continued_classes if draft.phrases.get(name, name) != name]:
+        warn(f"The add-on for {short_list(names)} trains on with the phrase that it began with, and not with --text.")
 
 
 def _add(draft: AddDraft, folder: AddFolder, work: Path, fast: bool, classes: ClassesSource | None) -> AddResult:
@@ -173,7 +192,8 @@ def _add(draft: AddDraft, folder: AddFolder, work: Path, fast: bool, classes: Cl
     teacher = _teacher(draft, work / "teacher") if fast else None
     if draft.learnt_classes:
         trained = _train(draft.write(work, fast=fast, teacher=teacher, more_add_ons=named))
-        assert trained.weights and trained.report
+        if not (trained.weights and trained.report):
+            raise DinoExtendError("The dry run passed, and saved nothing. Leave out train.is_dry_run.")
         weights, report, add_ons = trained.weights, trained.report, [*named, *trained.add_ons]
     else:
         trained, weights, add_ons = TrainResult(None), work / WEIGHTS, named
@@ -184,7 +204,10 @@ def _add(draft: AddDraft, folder: AddFolder, work: Path, fast: bool, classes: Cl
     cost = _cost(result, draft.spec, add_ons)
     models = {WEIGHTS: weights} if suffix else {}
     if suffix and suffix != weights.suffix:
-        models = {path.name: path for path in save_model(result, (work / WEIGHTS).with_suffix(suffix))}
+        try:
+            models = {path.name: path for path in save_model(result, (work / WEIGHTS).with_suffix(suffix))}
+        except DinoExtendError as error:  # which must not cost the user a finished run
+            warn(f"There is no {suffix} file, so the result is {WEIGHTS}. {error}")
     final = next((folder.path / name for name in models), None)
 
     earlier = folder.archive_earlier()

@@ -17,6 +17,7 @@ from dino_extend.core.classes import short_list
 from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.core.files import StatusLog, write_together
+from dino_extend.core.onnx_files import is_onnx
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.progress import working
 from dino_extend.deploy import tasks
@@ -133,17 +134,23 @@ def export(
     name_files = [Path(each) for each in (classes, loaded.model.classes) if isinstance(each, str | Path)]
     name_files += filter(None, [loaded.dataset.infer_data_sources.classmap])
     inputs = [path, *loaded.export.add_ons, *(each for each in name_files if each.suffix == ".txt")]
+    if is_onnx(path):
+        raise _has_no_network(path)
     tasks.protect_inputs(ExportFiles.beside(onnx_file).paths, loaded, *inputs)
     with StatusLog(folder) if has_folder else nullcontext():
         opened = tasks.open_named(path, loaded, loaded.export.add_ons, classes)
         if opened.layout.takes_only_add_ons:
-            raise DinoExtendError(
-                f"{path} ({opened.layout.title}) has no network to export. To write an ONNX base and its add-ons as "
-                "one file, run `dino-extend combine BASE.onnx ADD_ON.safetensors -o NAME.onnx`."
-            )
+            raise _has_no_network(path)
         files = _files(loaded.export, onnx_file, opened)
         samples, opened = find_samples(loaded, opened, None if images is None else Path(images).expanduser())
         return _export(loaded, opened, samples, files)
+
+
+def _has_no_network(path: Path) -> DinoExtendError:
+    return DinoExtendError(
+        f"{path} has no network to export. To write an ONNX base and its add-ons as one file, run "
+        "`dino-extend combine BASE.onnx ADD_ON.safetensors -o NAME.onnx`."
+    )
 
 
 def _usable(settings: ExportSpec) -> ExportSpec:

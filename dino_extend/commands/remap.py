@@ -97,7 +97,7 @@ def remap(
 
     label = next(filter(None, (_slug(verb, names) for verb, names in edits.items())), "")
     label = "_".join(filter(None, [label, _size_slug(edited) if input_size else ""])) or "named"
-    path = _output_path(source.path, label, output, edited)
+    path = _output_path(source.path, label, output, edited, is_resized=input_size is not None)
     save_model(edited, path, classes)
     _warn_of_changes(source, origins)
     return remap_result(source, edited, origins, path)
@@ -200,11 +200,12 @@ def _slug(verb: str, names: Sequence[str]) -> str:
     return file_stem([verb, *names]) if names else ""
 
 
-def _output_path(source: Path, label: str, output: str | Path | None, edited: Checkpoint) -> Path:
+def _output_path(source: Path, label: str, output: str | Path | None, edited: Checkpoint, *, is_resized: bool) -> Path:
     is_named = source.is_dir() or is_hub_id(source)
     is_folder = is_named and not edited.metadata.add_ons
     named = Path(split_hub_id(source)[0]) if is_hub_id(source) else source.resolve()
-    suffix = (edited.layout.suffix if not edited.metadata.untrained_rows else None) or ".pth"
+    # An ONNX file has no place for an untrained class, nor for another size than its own.
+    suffix = (None if edited.metadata.untrained_rows or is_resized else edited.layout.suffix) or ".pth"
     name = f"{named.name if is_named else source.stem}_{label}" + suffix * (not is_folder)
     if output is None:
         path = Path(name) if is_hub_id(source) else (source.resolve() if is_named else source).with_name(name)

@@ -115,10 +115,17 @@ def review(
     with quiet():
         spec = load_spec(merged(origin.settings(), given_settings(merge, ignore, overrides)))
     decided = [path for path in dict.fromkeys([*spec.dataset.decisions, *decided]) if path not in origin.decisions]
+    if gone := next((path for path in origin.decisions if not path.is_file()), None):
+        raise DinoExtendError(
+            f"{model} was trained with the decisions in {gone}, which is gone. Put it back, or copy the model to "
+            "another folder."
+        )
     earlier = read_all([*origin.decisions, *decided])
+    for path in sorted(set(folder.path.glob("decisions_*.json")).difference(origin.decisions, decided)):
+        warn(f"The decisions in {shortest(path)} are not applied. To keep them, add --decisions with that file.")
     spec.dataset.decisions = list(earlier)
     subject = Subject.open(source, spec, classes, applied)
-    labelled = read_labelled(datasets, subject, origin.validated())
+    labelled = read_labelled(datasets, subject, origin.images())
     candidates = pool_images(unlabelled, set(labelled.digests), subject.cache_folder)
     contents = examine(subject, labelled, candidates, earlier.values(), count=count, is_unseen=unseen)
     if pools and not contents.to_label:

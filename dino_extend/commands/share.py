@@ -106,7 +106,7 @@ def _without_private_data(file: AddOnFile) -> Header:
     if local := [name for name in encoders_of(file.header) if not HUB_ID.fullmatch(name)]:
         raise DinoExtendError(
             f"{file.path} needs the encoder in the folder {local[0]}, which nobody else has. Put that on the hub, "
-            "name it in train.retention.encoders, and train the add-on again."
+            "name it in train.retention.encoders or fast_backbone, and train the add-on again."
         )
     if any(isinstance(part.head, DetectorConfig) for part in file.header.parts):
         raise DinoExtendError(f"{file.path} holds a whole detector. Put that on the hub as a model of its own.")
@@ -120,7 +120,8 @@ def _without_private_data(file: AddOnFile) -> Header:
 
 def _mention_gaps(card: Card) -> None:
     if card.license is None:
-        notice(f"The licence of {card.base.name} is not known, so the card states none. Give it with --license.")
+        stated = card.header.base.licence or "not known"
+        notice(f"The licence of {card.base.name} is {stated}. The card states none for the add-on: add --license.")
     elif card.header.reads_base and card.base.license not in (None, card.license):
         warn(f"{card.base.name} is under {card.base.license}. Check that it allows {card.license} for this add-on.")
     if not card.data_credit:

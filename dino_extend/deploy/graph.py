@@ -99,6 +99,8 @@ def fix_batch(model: "ModelProto", size: int) -> None:
 def _explained(size: tuple[int, int]) -> Iterator[None]:
     try:
         yield
+    except DinoExtendError:
+        raise
     except Exception as error:  # a backbone from elsewhere may raise anything when it is traced
         cause = str(error).strip().partition("\n")[0][:300]
         raise DinoExtendError(

@@ -58,7 +58,7 @@ class Extended(Student):
         base_ids = sorted(set(range(len(classes))).difference(*(each.columns for each in own_sets)))
         self.query_sets = (base.query_sets[0].renumbered(base_ids), *own_sets)
         self.encoders, self._encoder_configs = nn.ModuleList(encoders.values()), list(encoders)
-        self._preprocessing = preprocessing
+        self.input_size = preprocessing
         self._memo: Memo | None = None
         self._skips_base = False
 
@@ -113,7 +113,7 @@ class Extended(Student):
     def _detect(
         self, config: AddOnConfig, add_on: AddOn, images: Tensor, padding_mask: Tensor | None, known: _Features
     ) -> DetectorOutput:
-        has_own_size = config.input_size.size_text != self._preprocessing.size_text
+        has_own_size = config.input_size.size_text != self.input_size.size_text
         if padding_mask is not None and (has_own_size or not add_on.takes_padding):
             each = [self._detect(config, add_on, image[None], None, {}) for image in unpadded(images, padding_mask)]
             return DetectorOutput(*map(torch.cat, zip(*each, strict=True)))
@@ -126,16 +126,16 @@ class Extended(Student):
 
     def _size_key(self, images: Tensor, config: AddOnConfig | None = None) -> object:
         """A traced shape holds tensors, which would never match, and a graph would compute the features again."""
-        size = config.input_size if config and config.reads_base else self._preprocessing
+        size = config.input_size if config and config.reads_base else self.input_size
         return size.size_text if sizes_are_free() else size_of(images)
 
     def _features(self, config: AddOnConfig, add_on: AddOn, images: Tensor) -> list[Tensor]:
         compute: Callable[[Tensor], list[Tensor]]
         if config.head in self._encoder_configs:
             compute = encoders = cast(Encoders, self.encoders[self._encoder_configs.index(config.head)])
-            name, images = encoders.key, self._preprocessing.to_rgb(images)
+            name, images = encoders.key, self.input_size.to_rgb(images)
         elif not config.reads_base:
-            return [self._preprocessing.to_rgb(images)]
+            return [self.input_size.to_rgb(images)]
         elif add_on.stage:
             name, compute = add_on.stage, partial(self.base.feature_maps, stage=add_on.stage)
         else:

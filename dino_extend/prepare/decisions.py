@@ -45,6 +45,15 @@ def with_decisions(
             result = [editor.edited(*each) for each in zip(result, digests, strict=True)]
             # An image of the pool that has been labelled since keeps those labels.
             new = [one for one in decisions.images if one.exported and one.sha256 not in labelled and _teaches(one)]
+            relabelled = [
+                one.image for one in decisions.images if one.exported and one.sha256 in labelled and _teaches(one)
+            ]
+            if relabelled and trains:
+                message = (
+                    f"{path}: left out the decisions on {counted(len(relabelled), 'image')} that your data has labels "
+                    "for now. Those labels count, so delete from them any box that you rejected."
+                )
+                findings.warn(KIND, message, relabelled)
             if not takes_incomplete and (unfit := [one.image for one in new if not one.complete]):
                 new = [one for one in new if one.complete]
                 message = (

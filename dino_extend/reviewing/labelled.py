@@ -1,7 +1,7 @@
 """The labelled images of a review, read as `add` reads them and with any earlier decisions applied."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from dino_extend.prepare.decisions import KIND, with_decisions
 from dino_extend.prepare.negatives import with_negatives
 from dino_extend.prepare.report import raise_on_errors
 from dino_extend.reviewing.subject import Subject
-from dino_extend.scaffold.add_draft import join_datasets
+from dino_extend.scaffold.joining import join_datasets
 from dino_extend.scaffold.parts import Part, Splits, labelled_classes_key
 from dino_extend.scaffold.splits import find_splits
 from dino_extend.scaffold.tree import role_of, words_in
@@ -45,15 +45,13 @@ class Labelled:
         return np.flatnonzero(unseen & ~self.from_pool)
 
 
-def read_labelled(data: Sequence[Path], subject: Subject, validated: Sequence[str] = ()) -> Labelled:
-    """`validated` has the paths of the images that the model's training held out."""
+def read_labelled(data: Sequence[Path], subject: Subject, used: Mapping[str, set[str]]) -> Labelled:
+    """`used` has the paths of the "train" and "val" images of the model's training, which win over folder names."""
     findings, vocabulary = Findings(), Vocabulary.of(subject.spec)
-    datasets = [find_splits(path, findings) for path in data]
+    datasets = [find_splits(path, findings, skip_broken=subject.spec.dataset.skip_broken) for path in data]
     raise_on_errors(findings)
-    stated = {
-        *validated,
-        *(one for path, splits in zip(data, datasets, strict=True) for one in _held_out_paths(path, splits)),
-    }
+    named = {one for path, splits in zip(data, datasets, strict=True) for one in _held_out_paths(path, splits)}
+    stated = (named | used["val"]) - used["train"]
     joined = join_datasets(datasets, findings)
     sources = [_source(role, part, parts) for role, parts in joined.items() for part in parts]
     sources = with_decisions(sources, subject.spec.dataset.decisions, vocabulary, findings)

@@ -49,17 +49,20 @@ class Origin:
             return {}
         shared: dict[str, Any] = {
             "model": {"class_parents", "class_prompts"},
-            "dataset": {"class_aliases", "ignore_classes"},
+            "dataset": {"class_aliases", "ignore_classes", "skip_broken"},
             "train": {"precision": True, "retention": {"encoders", "cache_dir", "cache_size_gb"}},
         }
         stated = self.spec.model_dump(mode="json", include=shared, exclude_unset=True, exclude_none=True)
         return _merged_encoders(stated, self.request)
 
-    def validated(self) -> list[str]:
-        """The paths of its validation images."""
-        specs = self.spec.dataset.val_data_sources if self.spec else []
-        sources = load_sources({"val": specs}, Findings(), skip_broken=True)
-        return [os.path.normpath(path) for source in sources for path in source.files.paths]
+    def images(self) -> dict[str, set[str]]:
+        """The paths of its "train" and its "val" images."""
+        dataset = (self.spec or Spec()).dataset
+        by_role = {"train": dataset.train_data_sources, "val": dataset.val_data_sources}
+        paths: dict[str, set[str]] = {role: set() for role in by_role}
+        for source in load_sources(by_role, Findings(), skip_broken=True):
+            paths[source.role].update(map(os.path.normpath, source.files.paths))
+        return paths
 
 
 def _merged_encoders(settings: dict[str, Any], request: Request | None) -> dict[str, Any]:
@@ -88,7 +91,8 @@ def next_command(origin: Origin, given: Given, *, is_checkpoint: bool, can_add: 
     sets, decided = options("--set", given.overrides), options("--decisions", map(shortest, given.decisions))
     if origin.spec and origin.request and origin.spec.path and (base := origin.spec.train.pretrained_model_path):
         folder, spec = origin.spec.path.parent, origin.spec
-        words = [shortest(base), *(shortest(path) for path in given.data if str(path) not in origin.request.data)]
+        # `add` remembers its data. Other data here may be for testing, and is not to be trained on unasked.
+        words = [shortest(base), *([] if origin.request.data else data)]
         words += options("--add-on", (shortest(path) for path in spec.train.add_ons if path.parent != folder))
         words += options("--classes", [",".join(spec.model.classes)] if isinstance(spec.model.classes, list) else [])
         words += ["--fast"] * (spec.train.retention.add_on == "fast")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,24 +12,23 @@ import numpy as np
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.checkpoint.stored_size import published_size
 from dino_extend.core.classes import display_names, find_class, name_key, short_list
-from dino_extend.core.display import quiet
+from dino_extend.core.display import notice, quiet
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import write_text
 from dino_extend.core.findings import Findings, counted
-from dino_extend.data.identity import file_digest
 from dino_extend.prepare.class_names import Vocabulary
 from dino_extend.scaffold.add_folder import SPEC, Request
-from dino_extend.scaffold.crops import PASTED_FILE, crops_by_class, look_like_crops, write_pasted
+from dino_extend.scaffold.crops import crops_by_class, look_like_crops, write_pasted
 from dino_extend.scaffold.draft import relative_path, source_entry
-from dino_extend.scaffold.holdout import with_validation
-from dino_extend.scaffold.parts import Part, Splits, save_sources
+from dino_extend.scaffold.joining import count_images, join_datasets
+from dino_extend.scaffold.parts import Splits, save_sources
 from dino_extend.scaffold.splits import find_splits
 from dino_extend.scaffold.tree import NoAnnotationsError
 from dino_extend.spec import Spec, load_spec
 from dino_extend.spec.overrides import MISSING, merge
 from dino_extend.spec.yaml_io import Reference, dump_commented
+from dino_extend.training.cross_validation import PASTED_FILE
 
-MIN_TO_HOLD_OUT = 50  # images; a fifth of fewer would measure little, and be missed in training
 FOLDS = 3
 CACHE_SIZE_GB = 10
 HALF_SIZE_SHARE = 0.6  # of the base's short side; images up to this size lose nothing at half the base's size
@@ -66,33 +65,14 @@ def draft_of(
                 raise DinoExtendError(
                     f"{error} If each image is cut to one object, give the folder with --crops."
                 ) from None
-        for name, paths in crops_by_class(data, list(request.phrases)).items() if is_crops else ():
+            notice(f"{data} has no labels and only small images, so each is taken as an example crop of one object.")
+        for name, paths in (
+            crops_by_class(data, list(request.phrases), pasted_folder.parent).items() if is_crops else ()
+        ):
             crops.setdefault(name, []).extend(paths)
     return AddDraft(
         request, start, model, add_ons, model_classes, join_datasets(datasets, findings), crops, pasted_folder
     )
-
-
-def join_datasets(datasets: Sequence[Splits], findings: Findings) -> Splits:
-    """An image that several datasets have keeps the labels of the last."""
-    joined: Splits = {}
-    known: set[str] = set()
-    for number, splits in reversed(list(enumerate(datasets))):
-        own: set[str] = set()
-        for role, parts in splits.items():
-            for part in reversed(parts):
-                digests = [file_digest(Path(path)) for path in part.whole.files.paths] if len(datasets) > 1 else []
-                own.update(digest for digest, is_kept in zip(digests, part.kept, strict=False) if is_kept)
-                if (repeated := np.array([digest in known for digest in digests], bool)).any():
-                    part = part.without(repeated, part.new_list("replaced", repeated))
-                if part.kept.any():
-                    joined.setdefault(role, []).insert(0, replace(part, dataset=number))
-        known |= own
-    return with_validation(joined, findings) if _count(joined.get("train", [])) >= MIN_TO_HOLD_OUT else joined
-
-
-def _count(parts: Sequence[Part]) -> int:
-    return sum(int(part.kept.sum()) for part in parts)
 
 
 @dataclass(frozen=True)
@@ -136,16 +116,21 @@ class AddDraft:
         open_ids = (None, *metadata.continuable_ids, *metadata.untrained_rows)
         return [name for name in self.data_classes if find_class(metadata.classes, name) in open_ids]
 
+    @cached_property
+    def phrases(self) -> dict[str, str]:
+        """By class name, as the data spells it if it has that class."""
+        vocabulary = Vocabulary.of(self.spec)
+        given = {name: text for name, text in self.request.phrases.items() if not vocabulary.is_ignored(name)}
+        return dict(zip(vocabulary.as_in_model(list(given), self.data_classes), given.values(), strict=True))
+
     @property
     def named_only(self) -> dict[str, str]:
-        """The phrases of the classes that have no boxes, by name."""
-        return {
-            name: text for name, text in self.request.phrases.items() if find_class(self.data_classes, name) is None
-        }
+        """The phrases of the classes that have no boxes."""
+        return {name: text for name, text in self.phrases.items() if name not in self.data_classes}
 
     def summary(self) -> str:
         """What was found, and what comes of it."""
-        counts = {"labelled image": sum(_count(self.splits.get(role, [])) for role in ("train", "val"))}
+        counts = {"labelled image": sum(count_images(self.splits.get(role, [])) for role in ("train", "val"))}
         counts["example crop"] = sum(map(len, self.crops.values()))
         found = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
         unused = [name for name in self.data_classes if name not in self.learnt_classes]
@@ -180,25 +165,16 @@ class AddDraft:
         train = {
             "pretrained_model_path": relative_path(self.model, folder),
             "add_ons": add_ons,
-            "folds": FOLDS if "train" in sources and "val" not in sources and not self.crops else None,
+            "folds": FOLDS if "train" in sources and "val" not in sources else None,
             "validation_interval": 100,
             "keep_checkpoints": 0,
             "retention": self._retention(folder, fast, teacher),
         }
-        model = {
-            "classes": list(self.model_classes),
-            "add_classes": self.new_classes,
-            "class_prompts": {}
-            if fast
-            else {
-                name: text
-                for name, text in self.request.phrases.items()
-                if name != text and name not in self.named_only
-            },
-        }
+        prompts = {name: text for name, text in self.phrases.items() if name != text and name in self.data_classes}
+        model = {"classes": list(self.model_classes), "add_classes": self.new_classes}
         values = {
             "results_dir": "results",
-            "model": _without_empty(model),
+            "model": _without_empty({**model, "class_prompts": {} if fast else prompts}),
             "dataset": dataset | _without_empty({"augmentation": self._half_size() if fast else {}}),
             "train": _without_empty(train),
             "evaluate": {"checkpoint": Reference("${results_dir}/train/dino_model_final.pth")},

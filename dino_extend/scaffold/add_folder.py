@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from dino_extend.core.classes import name_key
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import write_json
 from dino_extend.spec.overrides import merge
@@ -42,9 +43,11 @@ class Request:
             key: (*(path for path in getattr(earlier, key) if path not in getattr(self, key)), *getattr(self, key))
             for key in ("data", "crops", "replay", "unlabelled", "decisions")
         }
-        phrases = earlier.phrases | {
-            name: text for name, text in self.phrases.items() if text != name or name not in earlier.phrases
-        }
+        by_key = {name_key(name): (name, text) for name, text in earlier.phrases.items()}
+        for name, text in self.phrases.items():  # a bare name does not erase an earlier phrase
+            if text != name or name_key(name) not in by_key:
+                by_key[name_key(name)] = name, text
+        phrases = dict(by_key.values())
         return replace(self, **paths, phrases=phrases, settings=merge(earlier.settings, self.settings))
 
 

@@ -15,22 +15,23 @@ from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write
 from dino_extend.data.images import list_images, open_image, probe_image
 from dino_extend.scaffold.tree import role_of
+from dino_extend.training.cross_validation import PASTED_FILE
 
-PASTED_FILE = "pasted.json"
+MAX_CROP_SIDE = 384  # of a typical image, for a folder to pass for crops unasked
 CANVAS = 480
 GRIDS = (2, 3, 4)  # cells along each side of an image, in turn
 MIN_IMAGES, MAX_IMAGES = 6, 48
 FADE = 9  # pixels over which a crop's edge turns into its cell's colour
 
 
-def crops_by_class(folder: Path, names: Sequence[str]) -> dict[str, list[Path]]:
+def crops_by_class(folder: Path, names: Sequence[str], output: Path) -> dict[str, list[Path]]:
     """A subfolder names its images' class. For the others it is the one of `names`, or else the folder itself."""
     if len(names) > 1 and any(path.parent == folder for path in list_images([folder])):
         raise DinoExtendError(
             f"The crops in {folder} could be of any of the names given. Put each class in a subfolder."
         )
     by_class: dict[str, list[Path]] = {}
-    for path in list_images([folder]):
+    for path in (path for path in list_images([folder]) if not path.is_relative_to(output)):
         parts = [part for part in path.relative_to(folder).parts[:-1] if role_of(part) is None]
         by_class.setdefault(parts[0] if parts else names[0] if names else folder.name, []).append(path)
     if not by_class:
@@ -39,9 +40,10 @@ def crops_by_class(folder: Path, names: Sequence[str]) -> dict[str, list[Path]]:
 
 
 def look_like_crops(folder: Path) -> bool:
-    """Crops have their objects' sizes, where photos have their camera's."""
+    """Crops have their objects' sizes, where photos have their camera's, or are large."""
     sizes = Counter(frozenset(probe_image(path)[0]) for path in list_images([folder])[:100])
-    return bool(sizes) and (sizes.total() == 1 or max(sizes.values()) <= sizes.total() / 2)
+    is_small = bool(sizes) and np.median([max(size) for size in sizes.elements()]) <= MAX_CROP_SIDE
+    return bool(is_small) and (sizes.total() == 1 or max(sizes.values()) <= sizes.total() / 2)
 
 
 def write_pasted(crops: Mapping[str, Sequence[Path]], folder: Path) -> None:

@@ -48,12 +48,12 @@ class Candidate:
         return any(name.lower().endswith(".txt") for name in self.label_files)
 
 
-def find_splits(data: Path, findings: Findings) -> Splits:
+def find_splits(data: Path, findings: Findings, *, skip_broken: bool = False) -> Splits:
     """The splits that the dataset at the absolute path `data` states. There is always one for training.
 
     Prints and writes nothing.
     """
-    tree = DatasetTree(data)
+    tree = DatasetTree(data, skip_broken)
     splits = with_stated_splits(_load_sources(tree, findings), tree, findings)
     if left_out := tree.folder.media.left_out():
         findings.warn("unsupported_media", *describe_left_out(left_out))
@@ -67,7 +67,7 @@ def _load_sources(tree: DatasetTree, findings: Findings) -> Splits:
     if is_yolo and (data_yaml := find_data_yaml(tree)):
         return stated_splits(data_yaml, tree, findings)
     return {
-        role: [Part.of(load_source(role, _source_of(found, tree), findings, skip_broken=False))]
+        role: [Part.of(load_source(role, _source_of(found, tree), findings, skip_broken=tree.skip_broken))]
         for role, found in _choose_splits(candidates, tree, findings).items()
     }
 

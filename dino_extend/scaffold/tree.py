@@ -52,7 +52,8 @@ class NoAnnotationsError(DinoExtendError):
 class DatasetTree:
     """The dataset that `data` is, or is a part of. Every name is relative to `root`, and "." is `root` itself."""
 
-    def __init__(self, data: Path) -> None:
+    def __init__(self, data: Path, skip_broken: bool = False) -> None:
+        self.skip_broken = skip_broken  # when its sources are read
         if not data.exists():
             raise DinoExtendError(f"{data} does not exist. Give the dataset's folder, or its training annotations.")
         start = self.root = data if data.is_dir() else data.parent

@@ -87,7 +87,7 @@ def _parts(path: Path, role: str, tree: DatasetTree, findings: Findings) -> list
             format=None if has_labels[folder] else "yolo",
             class_names=names_for(labels, path, tree),
         )
-        part = Part.of(load_source(role, spec, findings, skip_broken=False))
+        part = Part.of(load_source(role, spec, findings, skip_broken=tree.skip_broken))
         parts.append(part.only(part.listed_in(lists, Findings()), *lists) if lists else part)
     return [part for part in parts if part.kept.any()]
 

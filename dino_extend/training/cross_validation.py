@@ -15,19 +15,22 @@ from dino_extend.training.data_module import DinoDataModule
 from dino_extend.training.hardware import device_arguments, precision_plugins
 from dino_extend.training.module import DinoModule
 
+PASTED_FILE = "pasted.json"  # the labels beside images that were made of example crops
+
 
 def out_of_fold_detections(data: DinoDataModule, folds: int) -> dict[int, Detections]:
     """Of the add-ons' classes, by index into `data.experiment.train`.
 
-    Replay images are always trained on. An image is left out if the others have no box to learn from, or if an
-    add-on that trains on had learnt from it before.
+    Replay images and pasted crops are always trained on. An image is left out if the others have no box to learn
+    from, or if an add-on that trains on had learnt from it before.
     """
     experiment, learnt_ids = data.experiment, [*data.retention.new_ids, *data.retention.continued_ids]
     images, digests = experiment.train.with_classes(learnt_ids), data.identities[0].files
     is_seen = np.array([digests[str(path)] in experiment.learnt_digests for path in images.paths()])
     # Where only some objects have a box, the right detections of the others would count as false.
     is_partial = (images.coverage[:, learnt_ids] != Coverage.COMPLETE).all(1)
-    is_fit = ~experiment.replay & ~is_seen
+    is_pasted = np.array([path.with_name(PASTED_FILE).is_file() for path in images.paths()])
+    is_fit = ~experiment.replay & ~is_seen & ~is_pasted
     is_fit &= ~is_partial if (is_fit & ~is_partial).any() else True
     candidates, found = np.flatnonzero(is_fit), dict[int, Detections]()
     fold_of = assign_folds(images.select(candidates), folds)

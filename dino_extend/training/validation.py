@@ -13,6 +13,7 @@ from dino_extend.evaluation.comparison import Comparison, compare_detections
 from dino_extend.evaluation.matching import match_classes
 from dino_extend.evaluation.metrics import mean_of_measured
 from dino_extend.evaluation.thresholds import MIN_IMAGES, shift_to_half, suggested_threshold
+from dino_extend.evaluation.verdict import DEFAULT_THRESHOLD
 from dino_extend.models.extended import Extended
 from dino_extend.models.protocol import Student
 from dino_extend.training.data_module import DinoDataModule
@@ -35,7 +36,8 @@ class Validation:
         start, retention = self.data.experiment.checkpoint, self.data.retention
         stored = start.metadata.thresholds if start else {}
         frozen = set() if retention.trains_old_weights else {retention.classes[each] for each in retention.old_ids}
-        known = stored | self._suggested | {name: stored[name] for name in frozen.intersection(stored)}
+        defaults = {retention.classes[each]: DEFAULT_THRESHOLD for each in retention.new_ids if self.history}
+        known = defaults | stored | self._suggested | {name: stored[name] for name in frozen.intersection(stored)}
         return {name: known[name] for name in self.data.experiment.classes if name in known}
 
     def add(self, image: int, found: Detections) -> None:

@@ -11,7 +11,11 @@ from PIL import Image
 
 from dino_extend import DinoExtendError, add, inspect, load, remap, train
 from dino_extend.checkpoint.add_on_file import read_add_on
+from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.cli import main
+from dino_extend.core.findings import Findings
+from dino_extend.scaffold.add_draft import draft_of
+from dino_extend.scaffold.add_folder import Request
 from dino_extend.toy import DETECTOR, OLD_CLASSES
 from dino_extend.toy.scenes import write_scenes
 from dino_extend.training.module import DinoModule
@@ -22,6 +26,7 @@ from tests.training.runs import images
 
 pytestmark = pytest.mark.slow
 IMAGES = images()
+SHAPES = ("square", "triangle", "square")
 
 
 @pytest.fixture(scope="module")
@@ -173,3 +178,41 @@ def test_a_result_is_never_overwritten_for_another_model_or_as_an_input(first, t
     for model, message in ((tmp_path / "other.pth", "another model"), (first.weights, "never overwritten")):
         with pytest.raises(DinoExtendError, match=message):
             add(model, text="fox", output=first.weights.parent)
+
+
+def draft_for(*data, **request):
+    request = Request(data=tuple(map(str, data)), **request)
+    return draft_of(request, open_checkpoint(DETECTOR), DETECTOR, [], [], Path("unused/crops"), Findings())
+
+
+def counts_of(draft):
+    return {role: [int(part.kept.sum()) for part in parts] for role, parts in draft.splits.items()}
+
+
+def test_the_same_images_labelled_for_another_class_keep_the_first(tmp_path):
+    first, second, again = (scenes(tmp_path / name, 6, 1, [shape]) for name, shape in zip("abc", SHAPES, strict=True))
+    draft = draft_for(first, second, again)
+    assert draft.data_classes == ["triangle", "square"] and counts_of(draft) == {"train": [6, 6]}
+
+
+def test_a_stated_split_is_never_trained_on_and_a_further_class_is_measured_too(tmp_path):
+    for name, sizes in (("tiny", (8, 2)), ("split", (8, 6))):
+        scenes(tmp_path / name / "train", sizes[0], 1), scenes(tmp_path / name / "valid", sizes[1], 2)
+    assert counts_of(draft_for(tmp_path / "tiny")) == {"train": [8], "test": [2]}
+    same, further = scenes(tmp_path / "same", 20, 3), scenes(tmp_path / "further", 20, 4, ["square"])
+    assert counts_of(draft_for(tmp_path / "split", same)) == {"train": [8, 20], "val": [6]}
+    assert counts_of(draft_for(tmp_path / "split", further)) == {"train": [8, 16], "val": [6, 4]}
+
+
+def test_a_name_follows_the_datas_spelling_and_can_be_dropped(tmp_path):
+    settings = {"dataset": {"class_aliases": {"triangle": "sea_turtle"}, "ignore_classes": ["jelyfish"]}}
+    phrases = {"Sea turtle": "a turtle", "jelyfish": "jelyfish", "fox": "fox"}
+    draft = draft_for(scenes(tmp_path / "data", 2, 1), phrases=phrases, settings=settings)
+    assert draft.phrases == {"sea_turtle": "a turtle", "fox": "fox"} and list(draft.named_only) == ["fox"]
+
+
+def test_photos_without_labels_are_not_taken_for_crops(tmp_path):
+    for width in (600, 640, 700):
+        Image.new("RGB", (width, 480)).save(tmp_path / f"{width}.jpg")
+    with pytest.raises(DinoExtendError, match="give the folder with --crops"):
+        draft_for(tmp_path)

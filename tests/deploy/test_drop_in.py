@@ -73,12 +73,21 @@ def test_a_client_finds_the_old_detections_and_the_add_ons(tmp_path, layout):
     assert list(after.graph.input) == list(before.graph.input)
     assert [each.name for each in after.graph.output] == [each.name for each in before.graph.output]
     assert properties_of(after)["names"] == str(dict(enumerate([*NAMES, "dog", "elk"])))
-    labels_file = result.with_suffix(".labels.txt")
-    assert (
-        labels_file.read_text().split() == [*NAMES, "dog", "elk"]
-        if LAYOUTS[layout].advice
-        else not labels_file.exists()
-    )
+    assert result.with_suffix(".labels.txt").read_text().split() == [*NAMES, "dog", "elk"]
+
+
+@pytest.mark.parametrize("layout", ["yolov8", "rt-detr"])
+def test_two_onnx_detectors_become_one(tmp_path, layout):
+    base, other = write_base(tmp_path / "base.onnx", "yolov8"), write_base(tmp_path / "other.onnx", layout)
+    renamed = dino_extend.remap(other, classes=["dog", "elk", "fox"], output=tmp_path / "renamed.onnx").output
+    result, image = joined(base, renamed), photo(*SIZE)
+    onnx.checker.check_model(onnx.load(result))
+    assert_same(of_labels(client(result, "yolov8", image, 0.3), OLD), client(base, "yolov8", image, 0.3))
+    found, expected = of_labels(client(result, "yolov8", image, 0.3), [3, 4, 5]), client(other, layout, image, 0.3)
+    own, others = (np.column_stack([one.boxes / 100, one.scores, one.labels % 3]) for one in (found, expected))
+    assert len(own) >= 3 and np.abs(own[:, None] - others).max(2).min(1).max() < 1e-2
+    assert layout != "yolov8" or len(own) == len(others)
+    assert dino_extend.load(result).classes == [*NAMES, "dog", "elk", "fox"]
 
 
 def test_the_old_graph_and_its_rows_are_untouched(tmp_path):

@@ -16,7 +16,7 @@ START = {"circle": 0.001, "square": 0.002}
 def spec(tmp_path, monkeypatch):
     """The validation images have no labels for squares."""
     monkeypatch.chdir(tmp_path)
-    scenes = write_scenes(tmp_path / "scenes", 8, seed=1, labelled=["circle", NEW_CLASS])
+    scenes = write_scenes(tmp_path / "scenes", 16, seed=1, labelled=["circle", NEW_CLASS])
     start = dino_extend.remap(with_thresholds(tmp_path / "toy.pth", START), NEW_CLASS).output
     sizes = {"scales": [INPUT_SIDE], "train_random_resize": [INPUT_SIDE]}
     return {
@@ -35,7 +35,9 @@ def test_every_file_has_the_reports_thresholds_and_the_old_ones_that_it_lacks(sp
     result = dino_extend.train(spec, [f"train.validation_interval={interval}"])
     assert "circle" in suggested(result) and "square" not in suggested(result)
     files = list(result.checkpoint.parent.glob("*.pth"))
-    assert [dino_extend.inspect(file).thresholds for file in files] == [START | suggested(result)] * 4
+    assert [dino_extend.inspect(file).thresholds for file in files] == [
+        START | {NEW_CLASS: 0.5} | suggested(result)
+    ] * 4
     assert f"suggested threshold {suggested(result)['circle']:.3f}" in str(dino_extend.inspect(result.checkpoint))
 
 

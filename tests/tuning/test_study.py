@@ -119,7 +119,7 @@ def test_another_experiment_is_refused_once_there_is_a_result(tmp_path, change, 
 
 
 def test_a_later_format_is_refused():
-    assert "later version" in difference({"format_version": 2}, DESCRIPTION)
+    assert "later version" in difference({"format_version": 99}, DESCRIPTION)
 
 
 def test_a_damaged_file_is_named(tmp_path):

@@ -14,6 +14,7 @@ from dino_extend.checkpoint.onnx.drop_in import DROP_IN_KEY, Record, digest_of
 from dino_extend.checkpoint.onnx.stated import NAMES_KEY
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, save_checkpoint
 from dino_extend.core.classes import LABELS_FILE, display_names
+from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.core.files import refuse_to_overwrite, write_together
 from dino_extend.core.onnx_files import inputs_of, is_onnx, opset_of, properties_of
@@ -37,9 +38,8 @@ def save_model(checkpoint: Checkpoint, path: Path, classes: ClassesSource | None
         save_checkpoint(checkpoint, path)
         return [path]
     graph, names = cast(Onnx, checkpoint.layout).graph, display_names(checkpoint.metadata.classes)
-    # The makers of some layouts read no names from the file.
-    beside = {_labels_file(path): "".join(f"{name}\n" for name in names).encode()} if graph.layout.advice else {}
-    if beside and isinstance(classes, str | Path) and is_class_file(str(classes), Path()):
+    beside = {_labels_file(path): "".join(f"{name}\n" for name in names).encode()}  # most clients read none in the file
+    if isinstance(classes, str | Path) and is_class_file(str(classes), Path()):
         refuse_to_overwrite(_labels_file(path), [Path(classes)])
     write_together({path: _serialised(checkpoint, graph), **beside})
     return [path, *beside]
@@ -73,6 +73,8 @@ def _joined(checkpoint: Checkpoint, graph: Graph) -> bytes:
     onnx, extended, facts = require("onnx"), cast(ExtendedOpaque, build_extended(checkpoint)), graph.facts
     base, joiner = cast(GraphBase, extended.base), Joiner(extended, graph)
     model = graphs.in_opset(graph.parsed(), graphs.least_opset(joiner), graph.source)
+    if opset_of(model) > (own_opset := opset_of(graph.parsed())):
+        notice(f"The add-ons raise the opset from {own_opset} to {opset_of(model)}. Check that your runtime reads it.")
     is_half = any(each.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for each in inputs_of(model))
     cases = [joiner_inputs(joiner, base.session, images, is_half) for images in samples(facts)]
     part = graphs.traced(joiner, cases[0], opset_of(model), graph.source)

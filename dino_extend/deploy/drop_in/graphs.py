@@ -13,6 +13,7 @@ from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.core.onnx_files import opset_of
 from dino_extend.deploy.any_size import any_size
 from dino_extend.deploy.drop_in.rows import Joiner
+from dino_extend.deploy.drop_in.splicing import WithGaps, fill, gaps_in, graphs_in, port
 from dino_extend.deploy.graph import ANTIALIAS_OPSET, OPSETS, to_onnx
 from dino_extend.models.add_ons.dense import DenseAddOn
 from dino_extend.models.tracing import fixed_grids
@@ -25,10 +26,12 @@ DENSE_OPSET = 12  # which older runtimes, such as OpenCV's, ask for
 
 
 def least_opset(joiner: Joiner) -> int:
-    parts = list(joiner.model.parts())
-    if joiner.facts.has_free_size and not all(config.reads_base for config, _ in parts):
-        return ANTIALIAS_OPSET
-    return DENSE_OPSET if all(isinstance(add_on, DenseAddOn) for _, add_on in parts) else OPSETS[0]
+    parts, own_size = list(joiner.model.parts()), joiner.model.input_size.size_text
+    inner = [opset_of(base.graph.parsed()) for base in graphs_in(joiner)]
+    resizes = any(not config.reads_base or config.input_size.size_text != own_size for config, _ in parts)
+    if joiner.facts.has_free_size and resizes:
+        return max([ANTIALIAS_OPSET, *inner])
+    return DENSE_OPSET if all(isinstance(add_on, DenseAddOn) for _, add_on in parts) else max([OPSETS[0], *inner])
 
 
 def in_opset(model: "ModelProto", opset: int, source: object) -> "ModelProto":
@@ -60,9 +63,19 @@ def traced(joiner: Joiner, examples: Sequence[Tensor], opset: int, source: objec
         free = {4: (2, 3), 3: (2 if layout.is_transposed else 1,)}.get(example.ndim, ()) if is_free else ()
         inputs[f"in{at}"] = (example, {0: "batch"} | {axis: f"in{at}_{axis}" for axis in free})
     outputs = {f"out{at}": {0: "batch"} for at in range(len(layout.outputs))}
-    with _explained(source), torch.no_grad(), any_size() if is_free else fixed_grids(joiner, *examples):
-        model = to_onnx(joiner, inputs, outputs, min(opset, OPSETS[-1]))
-    return in_opset(runnable(model), opset, "The add-ons' graph")
+    with _explained(source), torch.no_grad(), gaps_in(joiner) as gaps:
+        if gaps:
+            joiner(*examples)  # which gives them their examples
+        for at, gap in enumerate(gaps):
+            results = zip(gap.base.graph.facts.outputs, gap.results, strict=True)
+            inputs |= {port(at, name): (example, {0: "batch"}) for name, example in results}
+            outputs |= {port(at, name): {0: "batch"} for name in gap.feeds}
+        with any_size() if is_free else fixed_grids(joiner, *examples):
+            model = to_onnx(WithGaps(joiner, len(examples), gaps), inputs, outputs, min(opset, OPSETS[-1]))
+    model = in_opset(runnable(model), opset, "The add-ons' graph")
+    for at, graph in enumerate(gap.base.graph for gap in gaps):
+        fill(model, at, in_opset(runnable(graph.parsed()), opset, graph.source))
+    return model
 
 
 def append(base: "ModelProto", part: "ModelProto", inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ from dino_extend.core.classes import short_list
 from dino_extend.core.findings import counted
 from dino_extend.deploy.sharing.metrics import Metrics
 from dino_extend.evaluation.metrics import points
-from dino_extend.models.add_ons.config import AccurateConfig
+from dino_extend.models.add_ons.config import AccurateConfig, PretrainedConfig
 from dino_extend.spec.base import HUB_ID, split_hub_id
 
 LIBRARY = "dino-extend"
@@ -114,7 +114,10 @@ class Card:
         return ["## Training data", credit]
 
     def _licences(self) -> list[str]:
-        parts = [("This add-on", self.license), (f"The base, {self.base}", self.base.license)]
+        parts = [
+            ("This add-on", self.license),
+            (f"The base, {self.base}", self.base.license or self.header.base.licence),
+        ]
         parts += [(f"The encoder {each}", each.license) for each in self.encoders]
         lines = "\n".join(f"- {part}: {as_text(license) if license else 'not stated here'}" for part, license in parts)
         rule = (
@@ -124,8 +127,9 @@ class Card:
 
 
 def encoders_of(header: Header) -> list[str]:
-    heads = (part.head for part in header.parts if isinstance(part.head, AccurateConfig))
-    return list(dict.fromkeys(name for head in heads for name in (head.detector, head.backbone)))
+    heads = [part.head for part in header.parts]
+    names = [name for head in heads if isinstance(head, AccurateConfig) for name in (head.detector, head.backbone)]
+    return list(dict.fromkeys([*names, *(head.backbone for head in heads if isinstance(head, PretrainedConfig))]))
 
 
 def as_text(text: str) -> str:

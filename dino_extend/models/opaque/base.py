@@ -23,6 +23,7 @@ class OpaqueBase(Base):
     """It has no parameters, and runs where it is, whatever device its inputs and outputs are on."""
 
     canvas: Canvas
+    can_be_traced = False
 
     @abstractmethod
     def detect(self, canvases: Tensor) -> tuple[DetectorOutput, list[Tensor]]:
@@ -32,10 +33,10 @@ class OpaqueBase(Base):
         self, images: Tensor, padding_mask: Tensor | None = None
     ) -> tuple[DetectorOutput, dict[Stage, list[Tensor]]]:
         check_inputs(images, padding_mask)
-        if torch.jit.is_tracing():  # which would take its outputs for constants
+        if torch.jit.is_tracing() and not self.can_be_traced:  # which would take its outputs for constants
             raise DinoExtendError(
-                "An ONNX file that is another model's add-on cannot become part of one graph. Run the two with "
-                "--add-on, or write them as a .pth file with `dino-extend combine`."
+                "This model has an ONNX file as an add-on, which joins only another ONNX file. Export the base alone, "
+                "and then run `dino-extend combine BASE.onnx ADD_ON.onnx -o BOTH.onnx`."
             )
         if padding_mask is not None:
             return each_unpadded(self.forward, images, padding_mask), {}

@@ -37,7 +37,7 @@ class Canvas:
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Frame]:
         """From unpadded (B, 3, H, W) images. A canvas comes back as it is."""
-        height, width = images.shape[2:]
+        height, width = map(int, images.shape[2:])  # which are tensors in a trace
         outer = self.size or (width + -width % self.step, height + -height % self.step)
         inner = (nearest_fit(width, height, outer) if self.size else (width, height)) if self.letterboxes else outer
         right, bottom = outer[0] - inner[0], outer[1] - inner[1]

@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
+import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from dino_extend.core.boxes import cornered
-from dino_extend.core.detections import DetectorOutput, QuerySet
+from dino_extend.core.boxes import cornered, iou
+from dino_extend.core.detections import FILLER_LOGIT, DetectorOutput, QuerySet
 from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.core.preprocessing import MAX_SIDE
 from dino_extend.models.opaque.base import OpaqueBase, as_queries
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 NMS_MIN_SCORE = 0.001  # as when Ultralytics validates
+TRACED_CANDIDATES, NMS_ROUNDS = 1000, 8
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 
@@ -123,6 +125,8 @@ class GraphBase(OpaqueBase):
                 f"{self.graph.source} gives the class id {unknown[0]}, but has names for only {len(self.classes)} "
                 "classes. Give one name for each, from class id 0, with --classes."
             )
+        if torch.jit.is_tracing():
+            return self._traceable_queries(boxes, scores, labels), maps
         each = map(self._queries, boxes, scores, labels)
         return DetectorOutput(*map(torch.cat, zip(*each, strict=True))), maps
 
@@ -150,3 +154,30 @@ class GraphBase(OpaqueBase):
             own = scores * torch.isin(labels, torch.tensor(each.columns))
             sets.append(as_queries(boxes, own, labels, each.size, len(self.classes)))
         return DetectorOutput(*(torch.cat(parts, dim=1) for parts in zip(*sets, strict=True)))
+
+    def _traceable_queries(self, boxes: Tensor, scores: Tensor, labels: Tensor) -> DetectorOutput:
+        """As `_queries`, for a batch. The rounds converge to ordinary NMS (Cluster-NMS, Zheng et al., 2021)."""
+        size = self.graph.num_queries
+        boxes, scores, labels = _best(boxes, scores, labels, TRACED_CANDIDATES)
+        if (nms_iou := self.graph.layout.nms_iou) is not None:
+            is_rival = (iou(boxes[:, :, None], boxes[:, None]) > nms_iou) & (labels[:, :, None] == labels[:, None])
+            ranks = torch.arange(int(scores.shape[1]))
+            suppresses, kept = (is_rival & (ranks[:, None] > ranks)).float(), torch.ones_like(scores)
+            for _ in range(NMS_ROUNDS):
+                kept = ((suppresses @ kept[..., None])[..., 0] < 0.5).float()
+            scores = scores * kept * (scores > NMS_MIN_SCORE)
+        boxes, scores, labels = _best(boxes, scores, labels, size)
+        is_own = (labels[..., None] == torch.arange(len(self.classes))) & (scores[..., None] > 0)
+        odds = scores.clamp(min=1e-30) / (1 - scores).clamp(min=1e-7)
+        logits, padding = (
+            torch.where(is_own, odds.log()[..., None], FILLER_LOGIT),
+            (0, 0, 0, size - int(scores.shape[1])),
+        )
+        return DetectorOutput(
+            F.pad(logits, padding, value=FILLER_LOGIT), F.pad(boxes * (scores[..., None] > 0), padding)
+        )
+
+
+def _best(boxes: Tensor, scores: Tensor, labels: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    scores, rows = scores.topk(min(count, int(scores.shape[1])))
+    return boxes.take_along_dim(rows[..., None], dim=1), scores, labels.gather(1, rows)

@@ -32,7 +32,8 @@ class OnnxLayout:
     nms_iou: float | None = None
     background_first: bool = False
     has_softmax_clients: bool = False
-    advice: str = ""  # what a client must change to see further classes
+    # What a client must change to see further classes.
+    advice: str = "Ultralytics reads the names from it. Give any other program those in {labels}."
 
     def rows(self, outputs: Sequence[Tensor], num_classes: int) -> Rows:
         """From the outputs, in the order of `self.outputs`. Raises RuntimeError if their widths do not fit."""

@@ -44,13 +44,14 @@ class GraphSession:
         filled = images[torch.arange(len(images) + -len(images) % fixed) % len(images)]
         return [torch.cat(parts)[: len(images)] for parts in zip(*map(self.run, filled.split(fixed)), strict=True)]
 
+    def feeds(self, images: Tensor) -> dict[str, Tensor]:
+        """By input. A graph that also takes the images' sizes gets those that they have here."""
+        pairs = zip(self._inputs, (images, sizes_of(images)), strict=False)
+        return {each.name: value.to("cpu", _TYPES[each.type[len("tensor(") : -1]]) for each, value in pairs}
+
     def run(self, images: Tensor) -> list[Tensor]:
-        """A graph that also takes the images' sizes gets those that they have here."""
         with self._explained():
-            feeds = {
-                each.name: value.detach().to("cpu", _TYPES[each.type[len("tensor(") : -1]]).contiguous().numpy()
-                for each, value in zip(self._inputs, (images, sizes_of(images)), strict=False)
-            }
+            feeds = {name: value.detach().contiguous().numpy() for name, value in self.feeds(images).items()}
             return [torch.from_numpy(array) for array in self._session.run(self._outputs, feeds)]
 
     @contextmanager
