@@ -27,7 +27,7 @@ from dino_extend.checkpoint.layouts.transformers import (
 )
 from dino_extend.checkpoint.metadata import ADD_ON_PREFIX, METADATA_KEY, Metadata
 from dino_extend.checkpoint.onnx import read_onnx_base
-from dino_extend.core.classes import LABELS_FILE, check_names, names_for_classes, without_coco_gaps
+from dino_extend.core.classes import LABELS_FILE, check_names, names_for_classes
 from dino_extend.core.classes import ClassesSource as ClassesSource
 from dino_extend.core.display import warn
 from dino_extend.core.errors import DinoExtendError
@@ -163,7 +163,6 @@ def _stored_metadata(weights: Weights, path: Path) -> Metadata:
     elif metadata.preprocessing is None:
         metadata = replace(metadata, preprocessing=layout.stored_preprocessing(extras))
     if names := layout.stored_names(extras):
-        names = names if METADATA_KEY in extras else without_coco_gaps(names)
         fits = len(names) == len(metadata.classes)
         metadata = metadata.renamed(names) if fits else replace(metadata, classes=tuple(names), untrained_rows=())
     for place, stated in {**layout.stored_counts(extras), "its list of names": len(metadata.classes)}.items():

@@ -21,6 +21,7 @@ from dino_extend.core.classes import (
     name_key,
     quoted,
     require_class,
+    with_gaps_freed,
 )
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.models.add_ons.config import AddOnConfig
@@ -38,6 +39,7 @@ def add_classes(checkpoint: Checkpoint, names: Sequence[str], init_from: str | N
     """Append one untrained row for each name. Old-class logits and all boxes stay as they are."""
     if not names:
         return checkpoint
+    checkpoint = with_names(checkpoint, with_gaps_freed(checkpoint.metadata.classes, names))
     metadata, count = checkpoint.metadata, checkpoint.num_classes
     classes = (*metadata.classes, *(name.strip() for name in names))
     _refuse_existing(checkpoint, names)

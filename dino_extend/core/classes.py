@@ -54,6 +54,7 @@ def is_unused_id(name: str | None) -> bool:
 
 def class_count(names: Sequence[str | None]) -> str:
     """As people count them: COCO has 80 classes, in 91 ids."""
+    names = with_gaps_freed(names)
     objects = sum(not is_background(name) for name in names)
     return f"{objects}, in {len(names)} ids" if any(map(is_unused_id, names)) else str(len(names))
 
@@ -178,10 +179,20 @@ def _describe(source: object) -> str:
     return str(source) if is_file else "The class list"
 
 
-def without_coco_gaps(names: Sequence[str]) -> list[str]:
+def named_coco_gaps(names: Sequence[str | None]) -> list[int]:
     """Published configs name ids that COCO never labelled, such as "hat". A model that has them detects none."""
-    named = [_COCO_GAPS.get(class_id, name) for class_id, name in enumerate(_coco_names())]
-    return [names[0], *_coco_names()[1:]] if list(names[1:]) == named[1:] else list(names)
+    ids = list(enumerate(names[1:91], 1))
+    is_coco = len(ids) == 90 and all(
+        name == own or at in _COCO_GAPS for (at, name), own in zip(ids, _coco_names()[1:], strict=True)
+    )
+    return [at for at, name in ids if name == _COCO_GAPS.get(at)] if is_coco else []
+
+
+def with_gaps_freed(names: Sequence[str | None], wanted: Iterable[str] | None = None) -> tuple[str | None, ...]:
+    """Those of `named_coco_gaps` give up their names, so that real classes can have them. By default, all do."""
+    keys = None if wanted is None else set(map(name_key, wanted))
+    freed = {at for at in named_coco_gaps(names) if keys is None or name_key(_COCO_GAPS[at]) in keys}
+    return tuple(f"unused_{at}" if at in freed else name for at, name in enumerate(names))
 
 
 def _coco_names() -> list[str]:

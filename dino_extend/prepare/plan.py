@@ -64,7 +64,9 @@ def make_plan(given: Spec, stored: Mapping[str, Any], cache: Cache) -> Plan:
         teacher = Teacher(start, spec, experiment.preprocessing, training_device(spec.train), cache)
         choice = confirmed(choice, cast(Distill, retention), teacher)
     spec = pin(spec, {MODE_KEY: choice.mode}, "train")
-    retention = STRATEGIES[choice.mode](spec, start, retention.classes, retention.images, retention.is_replay)
+    retention = STRATEGIES[choice.mode](
+        spec, start, retention.classes, retention.images, retention.is_replay, UNGROUPED in stored
+    )
     wanted = {**retention.defaults(), **({} if MODE_KEY in stored else retention.schedule())}
     defaults = {key: value for key, value in undecided_values(spec, wanted).items() if applies(spec, key)}
     spec, findings = pin(spec, defaults, "train"), Findings()

@@ -80,7 +80,8 @@ def _anchor_text(text: str, folder: Path, key: str) -> str:
 
 
 def _is_hub_model(path: str, folder: Path, key: str) -> bool:
-    return bool(re.search(r"\.(pretrained_model_path|checkpoint|add_ons(\.\d+)?)$", key)) and is_hub_id(path, folder)
+    models = r"pretrained_model_path|checkpoint|add_ons(\.\d+)?|teacher_add_on|fast_backbone|encoders\.\w+"
+    return bool(re.search(rf"\.({models})$", key)) and is_hub_id(path, folder)
 
 
 def _is_on_windows_drive(text: str) -> bool:

@@ -95,7 +95,8 @@ def test_combine_writes_one_file_that_needs_no_other(base, files, tmp_path, caps
 def test_combine_refuses_to_replace_its_input_or_to_do_nothing(base, files, tmp_path):
     for add_ons, output, message in [
         (files, base, "is an input"),
-        (files, files[0], r"End .* with \.pth"),
+        (files, files[0], "is an input"),
+        (files, tmp_path / "all.safetensors", r"End .* with \.pth"),
         ([], tmp_path / "all.pth", "nothing to combine"),
     ]:
         with pytest.raises(DinoExtendError, match=message):
@@ -163,7 +164,7 @@ def test_a_damaged_or_later_file_is_named(files, tmp_path, change, message):
 def test_other_files_in_the_place_of_an_add_on_or_of_its_base(files, tmp_path):
     (cut := tmp_path / "cut.safetensors").write_bytes(files[0].read_bytes()[:-100])
     save_file({"weight": torch.ones(1)}, other := tmp_path / "other.safetensors")
-    messages = dict.fromkeys([cut, other, DETECTOR], "is not an add-on, or is damaged")
+    messages = dict.fromkeys([cut, other], "is not an add-on, or is damaged") | {DETECTOR: "has every class of"}
     for path, message in (messages | {tmp_path: "is a folder", tmp_path / "absent": "does not exist"}).items():
         with pytest.raises(DinoExtendError, match=f"{path.name} {message}"):
             load(DETECTOR, add_ons=path)
@@ -229,11 +230,11 @@ def test_the_commands_run_a_base_with_add_ons_as_they_run_the_combined_file(file
 
 
 @pytest.mark.slow
-def test_export_and_verify_take_add_ons_and_an_exported_file_takes_none(files, scenes, tmp_path):
+def test_export_and_verify_take_add_ons_and_an_exported_file_is_another_base(files, scenes, tmp_path):
     pytest.importorskip("onnxruntime")
     spec = {"results_dir": tmp_path, "dataset": {"val_data_sources": scenes, "workers": 0}}
     exported = dino_extend.export(spec, checkpoint=DETECTOR, add_ons=files, fp16=True)
     assert exported.classes == ("BG", *ALL) and exported.input_size == (64, 64)
     assert dino_extend.verify(DETECTOR, exported.onnx_file, spec, add_ons=files, tolerance=5).ok
-    with pytest.raises(DinoExtendError, match="takes no add-on"):
+    with pytest.raises(DinoExtendError, match="has other weights"):
         load(exported.onnx_file, add_ons=files[1])

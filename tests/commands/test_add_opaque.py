@@ -150,7 +150,7 @@ def test_a_changed_function_is_measured_afresh(tmp_path):
         return found
 
     write_lamps(tmp_path / "data/train", 4)
-    write_lamps(tmp_path / "data/val", 4, seed=1, name="bee")
+    write_lamps(tmp_path / "data/val", 5, seed=1, name="bee")
     options = {"classes": NAMES, "output": tmp_path / "out", "overrides": [*QUICK, *write_encoders(tmp_path)]}
     options["overrides"].append("train.repeats=1")
     results = [dino_extend.add(function, tmp_path / "data", **options) for function in (corner_finder, lamp_finder)]

@@ -247,7 +247,7 @@ def test_the_starting_spec_loads_once_its_paths_are_filled_in(saved, editor, cap
     )
     for version in (text, uncommented):
         spec = load_spec(saved(version.replace("???", "here")), task="train")
-        assert spec.export.checkpoint == spec.task_dir("train") / "dino_model_latest.pth"
+        assert spec.export.checkpoint == spec.task_dir("train") / "dino_model_final.pth"
         editor.validate(yaml.safe_load(version))
     assert (spec.model.classes, spec.dataset.num_classes) == ("peoplenet", 5)
     assert capsys.readouterr().err == ""

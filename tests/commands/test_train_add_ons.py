@@ -103,12 +103,16 @@ def test_classes_that_the_spec_names_become_one_small_file_that_loses_nothing(fi
     assert min(change.after.ap50 for change in first.comparison.new) > 0.5
     triangle, ring = first.comparison.new
     assert ring.after.boxes < MIN_BOXES <= triangle.after.boxes
-    assert inspect(first.add_on).thresholds == {"triangle": triangle.threshold} == {"triangle": 0.5}
+    assert (
+        inspect(first.add_on).thresholds
+        == {"triangle": triangle.threshold, "ring": 0.5}
+        == {"triangle": 0.5, "ring": 0.5}
+    )
 
 
 def test_the_plan_is_stored(first):
     plan = json.loads(first.weights.with_name("plan.json").read_bytes())
-    assert plan["summary"].startswith("Plan: mode exact, as it loses nothing. A new add-on learns triangle, ring.")
+    assert plan["summary"].startswith("Plan: mode exact, as it loses nothing. A new fast add-on learns triangle, ring.")
     assert (plan["format_version"], plan["mode"], plan["values"]["train.retention.mode"]) == (1, "exact", "exact")
     assert [plan[f"{kind}_classes"] for kind in ("new", "continued", "old")] == [FIRST, [], list(OLD_CLASSES)]
     assert [plan[key]["short_side"] for key in ("input_size", "training_size")] == [INPUT_SIDE, OWN_SIDE]
@@ -189,7 +193,7 @@ def test_one_class_of_an_add_on_trains_on_while_a_further_class_gets_its_own(fir
     source = scenes(tmp_path / "mixed", 8, 4, ["triangle", "square"])
     spec = make_spec(tmp_path, first.weights, [source], [data["val"]], add_classes=[*FIRST, "box"])
     result = train(spec)
-    assert "A new add-on learns box. The add-on for triangle trains on" in capsys.readouterr().err
+    assert "A new fast add-on learns box. The add-on for triangle trains on" in capsys.readouterr().err
     assert kept(first.weights, result) == [*OLD_CLASSES, "ring"] and result.comparison.old_outputs_identical
     assert [inspect(file).classes for file in result.add_ons] == [tuple(FIRST), ("box",)]
     assert_files_agree(result)

@@ -104,13 +104,14 @@ def test_a_finished_run_can_be_made_longer(files, warned):
 
 
 @pytest.mark.slow
-def test_a_stored_add_on_trains_on(files, warned):
+def test_a_stored_add_on_trains_on(files, warned, capsys):
     start = files / "two_branches.pth"
     result = dino_extend.train(files / "train.yaml", [f"train.pretrained_model_path={start}", "train.num_epochs=1"])
     assert dino_extend.inspect(result.add_on).classes == ("triangle",) and result.comparison.old_outputs_identical
     before, after = (open_checkpoint(path).tensors for path in (start, result.weights))
     assert {key[:11] for key in before if not torch.equal(before[key], after[key])} == {"branches.0."}
-    assert len(warned) == 1 and "cannot be checked" in warned[0]  # that release kept no record of its images
+    # That release kept no record of its images, so those of the spec beside the file count as the earlier ones.
+    assert warned == [] and "AP on the earlier validation data" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -145,7 +145,7 @@ def test_a_refitted_run_undoes_its_refit_when_made_longer(files, warned):
     result = dino_extend.train(files / "refitted/train/experiment.yaml", ["train.num_epochs=21"])
     assert warned == []
     longer = dino_extend.load(result.checkpoint).state_dict()
-    names = {name: next(full for full in longer if full.endswith(name)) for name in before_refit}
+    names = {name: min((full for full in longer if full.endswith(name)), key=len) for name in before_refit}
     from_before = sum((longer[full] - before_refit[name]).norm() for name, full in names.items())
     from_refitted = sum((longer[full] - refitted[full]).norm() for full in names.values())
     assert from_before < 0.2 * from_refitted

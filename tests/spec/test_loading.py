@@ -172,3 +172,12 @@ def test_keys_with_no_effect_are_named_once_and_only_for_the_task(capsys):
 def test_loading_a_spec_does_not_import_torch():
     code = "import sys, dino_extend; dino_extend.load_spec({}); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=CONFIGS.parent).returncode == 0
+
+
+def test_an_encoder_may_be_a_hub_id_or_a_folder(tmp_path):
+    (tmp_path / "mine/owl").mkdir(parents=True)
+    (path := tmp_path / "train.yaml").write_text(
+        "train: {retention: {add_on: accurate, encoders: {detector: mine/owl}}}"
+    )
+    encoders = load_spec(path, ["train.retention.encoders.backbone=facebook/dinov2-base"]).train.retention.encoders
+    assert (encoders.detector, encoders.backbone) == (tmp_path / "mine/owl", Path("facebook/dinov2-base"))

@@ -53,10 +53,10 @@ RECIPES = {
 }
 
 
-def head_for(architecture: object, depth: Depth | Literal["auto"]) -> HeadConfig:
+def head_for(architecture: object, depth: Depth | Literal["auto"], *, has_stem: bool = True) -> HeadConfig:
     """Only a DINO's decoder can be copied. `depth` is train.retention.branch_depth."""
     if not isinstance(architecture, Architecture) or depth == "auto":
-        return DenseConfig(own_backbone=depth == "backbone", has_stem=True)
+        return DenseConfig(own_backbone=depth == "backbone", has_stem=has_stem)
     queries, layers = architecture.num_queries, architecture.decoder_layers
     return DecoderConfig(depth, min(queries, MAX_DECODER_QUERIES), min(layers, MAX_DECODER_LAYERS))
 

@@ -40,6 +40,7 @@ class Retention:
     classes: Sequence[str]
     images: ImageSet  # those that are trained on
     is_replay: np.ndarray  # (images,) bool
+    is_released_run: bool = False  # it resumes a run whose resume record is 1 or 2
 
     @property
     def new_ids(self) -> list[int]:

@@ -85,7 +85,7 @@ class Exact(Retention):
             return accurate_config(retention.encoders.detector, retention.encoders.backbone)
         architecture = architecture_of(self.start, self.spec.model)
         if (maps := getattr(architecture, "feature_map_names", None)) is None:
-            return head_for(architecture, retention.branch_depth)
+            return head_for(architecture, retention.branch_depth, has_stem=not self.is_released_run)
         return (
             DenseConfig(has_stem=True, maps=maps) if maps else pretrained_config(retention.fast_backbone, self._side())
         )
