@@ -135,7 +135,7 @@ def plan(device: str, small: bool, peer: Path | None) -> dict[str, Callable[[], 
             check_training, replace(workload, precision=precision, recompute=True)
         )
         parts[f"Attention in {precision}"] = partial(attention.benchmark, device, DTYPES[precision], 7, shapes)
-    for precision in dict.fromkeys(["fp32", fastest]):
+    for precision in dict.fromkeys([fastest] if small else ["fp32", fastest]):
         parts[f"Step in {precision}"] = partial(step.benchmark, replace(workload, precision=precision))
     parts |= feature_parts(device, small)
     for plugin, fp16 in product((False, True), repeat=2):

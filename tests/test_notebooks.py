@@ -123,7 +123,7 @@ def test_peoplenet_baseball_bat(run, fo, tmp_path, monkeypatch):
     bats = int(dict(zip(fetched.column("category"), fetched.column("boxes"), strict=True))["Baseball bat"])
     assert ast.literal_eval(ran.shown(".count_values(")["text/plain"])["Baseball bat"] == bats > 0
     assert ran.facts["valid"] and ran.page(".validate(").column("class")[-2:] == ["Face", "Baseball bat"]
-    assert ran.page(".train(").column("Status")[:4] == ["old", "old", "old", "new"]
+    assert ran.page(".train(").column("Status")[:3] == ["old", "old", "new"]  # Bag has no boxes
     assert {"ground_truth", "old_model", "new_model", "forgotten"} <= set(ran.facts["fields"])
     assert "Plan: mode exact" in ran.printed()
     assert "forgotten object" in ran.shown(".view(")["text/plain"]

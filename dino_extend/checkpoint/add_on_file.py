@@ -19,7 +19,15 @@ from dino_extend.checkpoint.layouts.opaque import Onnx
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, open_checkpoint
 from dino_extend.checkpoint.stored_size import published_part, published_size, stored_size, with_stored_size
 from dino_extend.checkpoint.surgery import add_classes, add_ons_of, trained_part, with_add_ons
-from dino_extend.core.classes import check_names, display_names, file_stem, find_class, is_background, short_list
+from dino_extend.core.classes import (
+    check_names,
+    display_names,
+    file_stem,
+    find_class,
+    is_background,
+    short_list,
+    with_gaps_freed,
+)
 from dino_extend.core.display import notice
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import atomic_write
@@ -175,13 +183,15 @@ def _open_add_ons(path: Path, base: Checkpoint) -> list[AddOnFile]:
         raise DinoExtendError(
             "A function cannot be an add-on. Give it as the model, and the other detector as its add-on."
         )
-    metadata, known = other.metadata, trained_part(base).metadata.classes
+    metadata, known = other.metadata, with_gaps_freed(trained_part(base).metadata.classes)
     if None in metadata.classes or stored_size(other) is None:
         raise DinoExtendError(
             f"{path} does not store its class names or its input size, which it needs as an add-on. Store them with "
             f"`dino-extend remap {shlex.quote(str(path))} --classes NAMES --input-size SIZE`, and give the result."
         )
-    names = {at: name for at, name in enumerate(display_names(metadata.classes)) if not is_background(name)}
+    names = {
+        at: name for at, name in enumerate(display_names(with_gaps_freed(metadata.classes))) if not is_background(name)
+    }
     new = {at: name for at, name in names.items() if find_class(known, name) is None}
     if not new:
         raise DinoExtendError(f"{base.path} has every class of {path}. Rename one with `dino-extend remap`.")
@@ -216,7 +226,7 @@ def _check_fit(file: AddOnFile, given: Checkpoint, so_far: Checkpoint, owners: d
             f"{given.base_fingerprint[:16]}). Give that base, or train the add-on again beside this model."
         )
     for name in file.header.classes:
-        if (class_id := find_class(so_far.metadata.classes, name)) is None:
+        if (class_id := find_class(with_gaps_freed(so_far.metadata.classes), name)) is None:
             continue
         other = ["--add-on", str(owners[class_id])] if class_id in owners else []
         command = ["dino-extend", "remap", str(given.path), *other, "--rename-class", f"{name}={name} 2"]

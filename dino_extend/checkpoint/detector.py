@@ -36,7 +36,8 @@ from dino_extend.models.add_ons.interface import AddOn
 from dino_extend.models.add_ons.kinds import build_add_on
 from dino_extend.models.dino.detector import Dino
 from dino_extend.models.extended import Extended
-from dino_extend.models.opaque.base import ExtendedOpaque, OpaqueBase
+from dino_extend.models.opaque.base import OpaqueBase
+from dino_extend.models.opaque.extended import ExtendedOpaque
 from dino_extend.models.opaque.graph import GraphBase
 from dino_extend.models.protocol import Base, Network, Student
 from dino_extend.spec import ModelSpec

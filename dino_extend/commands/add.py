@@ -160,7 +160,7 @@ def _check_classes(draft: AddDraft, fast: bool) -> None:
             f"{draft.model} has no names for its classes, so the new ones cannot be told from them. Give them from "
             "class id 0 with --classes: a file, a comma list, peoplenet or coco."
         )
-    trained = [name for at, name in enumerate(metadata.classes) if at not in metadata.untrained_rows]
+    trained = [name for at, name in enumerate(draft.known_classes) if at not in metadata.untrained_rows]
     if known := [name for name in draft.named_only if find_class(trained, name) is not None]:
         raise DinoExtendError(f"{draft.model} has {short_quoted(known)} already. Give --text another name.")
     if draft.data_classes and not draft.learnt_classes:

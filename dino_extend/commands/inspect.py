@@ -13,7 +13,14 @@ from dino_extend.checkpoint.hub import IsAnAddOnError
 from dino_extend.checkpoint.onnx import opens_as_base
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource, fingerprint_of
 from dino_extend.checkpoint.stored_size import stored_size
-from dino_extend.core.classes import class_count, display_names, is_background, is_unused_id, short_list
+from dino_extend.core.classes import (
+    class_count,
+    display_names,
+    is_background,
+    is_unused_id,
+    short_list,
+    with_gaps_freed,
+)
 from dino_extend.core.display import Displayed, Table, plain_text
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.onnx_files import is_onnx
@@ -55,7 +62,7 @@ class InspectResult(Displayed):
             facts["made from"] = self.source_fingerprint[:16]
         facts["trains here"] = "yes" if self.why_not_trainable is None else f"no. {self.why_not_trainable}"
         rows = [(class_id, name, self._note(class_id)) for class_id, name in enumerate(display_names(self.classes))]
-        rows = [row for row in rows if not is_unused_id(row[1])]
+        rows = [row for row, name in zip(rows, with_gaps_freed(self.classes), strict=True) if not is_unused_id(name)]
         table = Table(("Id", "Class", "Note"), rows)
         if shorten and len(rows) > MAX_CLASSES_SHOWN:
             table = table.shortened("`inspect --all` lists every class.", [note != "untrained" for *_, note in rows])

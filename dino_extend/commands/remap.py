@@ -8,7 +8,7 @@ from pathlib import Path
 from dino_extend.checkpoint.add_on_file import AddOnsSource, open_extended
 from dino_extend.checkpoint.files import CHECKPOINT_SUFFIXES
 from dino_extend.checkpoint.layouts.transformers import WEIGHT_FILES, is_unwritten
-from dino_extend.checkpoint.store import Checkpoint, open_checkpoint
+from dino_extend.checkpoint.store import Checkpoint, open_checkpoint, save_checkpoint
 from dino_extend.checkpoint.stored_size import stored_size, with_changed_size, with_stored_size
 from dino_extend.checkpoint.surgery import (
     add_classes,
@@ -25,10 +25,10 @@ from dino_extend.core.classes import display_names, file_stem, find_class, read_
 from dino_extend.core.display import notice, warn
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import refuse_to_overwrite
+from dino_extend.core.onnx_files import is_onnx
 from dino_extend.core.pairs import Entries, read_merges, read_renames, read_replacements
 from dino_extend.core.preprocessing import Preprocessing, SizeSource
 from dino_extend.core.progress import working
-from dino_extend.deploy.drop_in import save_model
 from dino_extend.spec.base import is_hub_id, split_hub_id
 
 _OTHER_FORMATS = (".safetensors", ".onnx", ".tlt", ".etlt", ".txt", ".names", ".json", ".yaml")
@@ -98,7 +98,12 @@ def remap(
     label = next(filter(None, (_slug(verb, names) for verb, names in edits.items())), "")
     label = "_".join(filter(None, [label, _size_slug(edited) if input_size else ""])) or "named"
     path = _output_path(source.path, label, output, edited, is_resized=input_size is not None)
-    save_model(edited, path, classes)
+    if is_onnx(path):
+        from dino_extend.deploy.drop_in import save_model  # slow to import, and a checkpoint needs none of it
+
+        save_model(edited, path, classes)
+    else:
+        save_checkpoint(edited, path)
     _warn_of_changes(source, origins)
     return remap_result(source, edited, origins, path)
 

@@ -14,6 +14,7 @@ from dino_extend.core.classes import (
     display_names,
     is_unused_id,
     short_list,
+    with_gaps_freed,
 )
 from dino_extend.core.display import Displayed, Table
 from dino_extend.core.errors import DinoExtendError
@@ -58,7 +59,7 @@ def _class_changes(source: Checkpoint, edited: Checkpoint, origins: list[list[in
     note = ""
     if unnamed := edited.metadata.classes.count(None):
         note = f"{unnamed} classes have no name. Give --classes, or training will look for names in the dataset."
-    counts = (sum(not is_unused_id(name) for name in names) for names in (before, after))
+    counts = (sum(not is_unused_id(name) for name in with_gaps_freed(names)) for names in (before, after))
     table = Table(("Id", "Class", "Change"), rows, "Classes: {} -> {}".format(*counts), note)
     ranks = [(change.startswith("renamed"), change.startswith("added")) for *_, change in rows]  # the bulk goes last
     return table.shortened("`inspect --all` lists every class.", ranks)

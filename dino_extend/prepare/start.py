@@ -17,6 +17,7 @@ from dino_extend.core.classes import (
     name_key,
     short_list,
     short_quoted,
+    with_gaps_freed,
 )
 from dino_extend.core.findings import Findings
 from dino_extend.data.source import Source
@@ -189,7 +190,7 @@ class StartChooser:
 
 def with_named_classes(checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
     """With an untrained class for each of these that it lacks, as `remap` would add it."""
-    lacking = [name for name in names if find_class(checkpoint.metadata.classes, name) is None]
+    lacking = [name for name in names if find_class(with_gaps_freed(checkpoint.metadata.classes), name) is None]
     grown, size = add_classes(checkpoint, lacking), stored_size(checkpoint)
     return with_stored_size(grown, size) if size else grown  # with untrained classes, it would pass for a default
 

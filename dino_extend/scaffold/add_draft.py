@@ -11,7 +11,7 @@ import numpy as np
 
 from dino_extend.checkpoint.store import Checkpoint
 from dino_extend.checkpoint.stored_size import published_size
-from dino_extend.core.classes import display_names, find_class, name_key, short_list
+from dino_extend.core.classes import display_names, find_class, name_key, short_list, with_gaps_freed
 from dino_extend.core.display import notice, quiet
 from dino_extend.core.errors import DinoExtendError
 from dino_extend.core.files import write_text
@@ -93,28 +93,33 @@ class AddDraft:
             return load_spec(merge({"train": {"retention": {"add_on": "accurate"}}}, self.request.settings))
 
     @cached_property
+    def known_classes(self) -> tuple[str | None, ...]:
+        """By class id, those that the model can detect."""
+        return with_gaps_freed(self.start.metadata.classes)
+
+    @cached_property
     def data_classes(self) -> list[str]:
         """Those that have boxes, as the model spells them if it has them."""
         vocabulary = Vocabulary.of(self.spec)
         names = vocabulary.lacking([part.source for part in self.splits.get("train", [])], [])
         names += [vocabulary.meaning(name) for name in self.crops if not vocabulary.is_ignored(name)]
-        spelt = vocabulary.as_in_model(names, display_names(self.start.metadata.classes))
+        spelt = vocabulary.as_in_model(names, display_names(self.known_classes))
         return list({name_key(name): name for name in reversed(spelt)}.values())[::-1]
 
     @property
     def new_classes(self) -> list[str]:
-        return [name for name in self.data_classes if name not in self.start.metadata.classes]
+        return [name for name in self.data_classes if name not in self.known_classes]
 
     @property
     def continued_classes(self) -> list[str]:
         metadata = self.start.metadata
-        return [name for name in self.data_classes if find_class(metadata.classes, name) in metadata.continuable_ids]
+        return [name for name in self.data_classes if find_class(self.known_classes, name) in metadata.continuable_ids]
 
     @property
     def learnt_classes(self) -> list[str]:
         metadata = self.start.metadata
         open_ids = (None, *metadata.continuable_ids, *metadata.untrained_rows)
-        return [name for name in self.data_classes if find_class(metadata.classes, name) in open_ids]
+        return [name for name in self.data_classes if find_class(self.known_classes, name) in open_ids]
 
     @cached_property
     def phrases(self) -> dict[str, str]:

@@ -13,6 +13,7 @@ from dino_extend import DinoExtendError, add, inspect, load, remap, train
 from dino_extend.checkpoint.add_on_file import read_add_on
 from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.cli import main
+from dino_extend.core.classes import read_class_names
 from dino_extend.core.findings import Findings
 from dino_extend.scaffold.add_draft import draft_of
 from dino_extend.scaffold.add_folder import Request
@@ -216,3 +217,12 @@ def test_photos_without_labels_are_not_taken_for_crops(tmp_path):
         Image.new("RGB", (width, 480)).save(tmp_path / f"{width}.jpg")
     with pytest.raises(DinoExtendError, match="give the folder with --crops"):
         draft_for(tmp_path)
+
+
+def test_a_name_that_coco_never_labelled_can_be_added(quick, tmp_path):
+    names = [{26: "hat"}.get(class_id, name) for class_id, name in enumerate(read_class_names("coco"))]
+    base, data = tiny_checkpoint(tmp_path / "coco.pth", names), scenes(tmp_path / "data", 2, 1)
+    overrides = [*quick, "train.repeats=1", "dataset.augmentation.test_random_resize=64"]
+    result = add(base, data, merge="triangle=hat", output=tmp_path / "out", overrides=overrides)
+    for model in (load(result.weights), load(base, add_ons=result.add_on)):
+        assert (model.classes[26], model.classes[91:]) == ("unused_26", ["hat"])

@@ -2,7 +2,7 @@ import pytest
 
 from dino_extend import DinoExtendError
 from dino_extend.core import classes
-from dino_extend.core.classes import class_count, read_class_names, without_coco_gaps
+from dino_extend.core.classes import class_count, read_class_names, with_gaps_freed
 
 NAMES = ["BG", "Person", "Baseball bat", "Café"]
 
@@ -125,6 +125,6 @@ def test_the_ids_that_coco_never_labelled_are_no_classes():
     names = ["street sign", "hat", "shoe", "eye glasses", "plate", "mirror", "window", "desk", "door", "blender"]
     for class_id, name in zip([0, *gaps], ["N/A", *names], strict=True):
         published[class_id] = name
-    assert class_count(without_coco_gaps(published)) == "80, in 91 ids"
-    assert "hat" not in without_coco_gaps(published)
-    assert without_coco_gaps([*published[:-1], "comb"]) == [*published[:-1], "comb"]
+    assert class_count(published) == "80, in 91 ids"
+    assert set(published) - set(with_gaps_freed(published, ["Hat", "person"])) == {"hat"}
+    assert with_gaps_freed([*published[:-1], "comb"]) == (*published[:-1], "comb")

@@ -25,7 +25,7 @@ def test_a_perfect_first_box_scores_one_and_nothing_is_printed(capsys):
 def test_a_class_without_boxes_is_not_measured_and_background_is_not_listed():
     scores = score(image_set([[(1, LEFT), (2, RIGHT, "crowd")]], 3), [found((2, LEFT, 0.9))], CLASSES)
     assert [(entry["name"], entry["AP"]) for entry in scores.to_json()["per_class"]] == [("Cat", 0), ("Dog", None)]
-    assert str(scores).splitlines()[3].split() == ["Dog", "0", "not", "measured", "not", "measured"]
+    assert str(scores).splitlines()[-1] == "AP is not measured for the classes without boxes: Dog."
 
 
 def test_no_detections_score_zero_and_no_boxes_score_nothing():

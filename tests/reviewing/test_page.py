@@ -55,7 +55,7 @@ def visit(browser, tmp_path):
 
 
 def small(folder, classes=("cat", "dog", "fox"), files=("a.png", "b.png", "c.png")):
-    """Its suspects are a missing dog, a misplaced cat, a cat that is a fox, and a faint missing cat."""
+    """Its suspects are a misplaced cat, a cat that is a fox, a missing dog, and a faint missing cat."""
     paths, pool = (
         [noise_image(folder / part / name, seed=seed + len(part)) for seed, name in enumerate(files)]
         for part in ("labelled", "pool")
@@ -102,9 +102,9 @@ def test_keys_decide_on_suspects_and_the_file_has_the_decisions(visit, tmp_path)
     contents = small(tmp_path)
     page = visit(contents)
     show(page, "suspects")
-    assert titles(page) == ["Add this dog?", "Move this cat?", "Rename cat to fox?"]
-    press(page, "a", "a", "u", "r", "Control+a")
-    first, second = saved(page).images
+    assert titles(page) == ["Move this cat?", "Rename cat to fox?", "Add this dog?"]
+    press(page, "a", "u", "r", "Control+a", "ArrowRight", "a")
+    first, second = sorted(saved(page).images, key=lambda image: image.image)
     assert (first.sha256, answers(first), first.decisions[0].label) == (
         contents.digests[0],
         [("dog", RIGHT, True)],

@@ -48,7 +48,7 @@ def test_a_transformers_folder_has_them(spec, tmp_path):
     old = with_thresholds(tmp_path / "old", START, write_random_model("deformable_detr", tmp_path / "random"))
     start = dino_extend.remap(old, NEW_CLASS).output
     result = dino_extend.train(spec, [f"train.pretrained_model_path={start}", "train.validation_interval=2"])
-    assert dino_extend.load(result.model_folder).thresholds == START | suggested(result)
+    assert dino_extend.load(result.model_folder).thresholds == START | {NEW_CLASS: 0.5} | suggested(result)
 
 
 def test_a_run_that_replays_a_video_and_has_no_validation_keeps_the_old_ones(spec, tmp_path):

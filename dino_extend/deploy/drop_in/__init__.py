@@ -22,7 +22,7 @@ from dino_extend.core.progress import working
 from dino_extend.deploy.drop_in import graphs
 from dino_extend.deploy.drop_in.check import check_joined, joiner_inputs, samples
 from dino_extend.deploy.drop_in.rows import Joiner
-from dino_extend.models.opaque.base import ExtendedOpaque
+from dino_extend.models.opaque.extended import ExtendedOpaque
 from dino_extend.models.opaque.graph import Graph, GraphBase, GraphFacts
 from dino_extend.spec.base import is_class_file
 

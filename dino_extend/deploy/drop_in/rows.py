@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dino_extend.core.boxes import iou
 from dino_extend.core.detections import FILLER_LOGIT, DetectorOutput, QuerySet
 from dino_extend.models.extended import SAME_OBJECT_IOU
-from dino_extend.models.opaque.base import ExtendedOpaque
+from dino_extend.models.opaque.extended import ExtendedOpaque
 from dino_extend.models.opaque.graph import Graph
 from dino_extend.models.opaque.layouts import Rows
 from dino_extend.models.protocol import Base, Stage

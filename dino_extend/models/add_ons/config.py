@@ -10,6 +10,7 @@ from dino_extend.core.preprocessing import MAX_SIDE, MIN_SIDE, Preprocessing
 
 # The first part of the base of which an add-on has its own copy. It reads what the frozen parts before that give.
 Depth = Literal["decoder", "encoder", "backbone"]
+STRIDES = (8, 16, 32)  # of the maps that a dense head reads
 QueryCount = Annotated[int, Field(ge=1, le=10_000)]
 
 

@@ -16,7 +16,7 @@ from dino_extend.core.batch import Batch, PaddedBoxes, Targets, unpadded
 from dino_extend.core.boxes import generalized_iou, iou
 from dino_extend.core.detections import FILLER_LOGIT, DetectorOutput
 from dino_extend.core.free_sizes import at_most, length, size_of, sizes_are_free, steps_in
-from dino_extend.models.add_ons.config import DenseConfig
+from dino_extend.models.add_ons.config import STRIDES, DenseConfig
 from dino_extend.models.add_ons.interface import AddOn
 from dino_extend.models.layers import evaluating, in_full_precision
 from dino_extend.models.protocol import Base, Losses, Network, ParameterGroup
@@ -24,7 +24,6 @@ from dino_extend.models.supervision import known_background
 from dino_extend.models.transformers.forward import backbone_maps
 from dino_extend.spec import ModelSpec
 
-STRIDES = (8, 16, 32)
 PRIOR_LOGIT = -log(99)
 PRIOR_REACH = 2.0  # in strides, from a location to the sides of its first box
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from dino_extend.models.add_ons.dense import STRIDES
+from dino_extend.models.add_ons.config import STRIDES
 from dino_extend.models.opaque.session import GraphSession
 
 if TYPE_CHECKING:

@@ -16,7 +16,8 @@ transformers = pytest.importorskip("transformers")
 from benchmarks.families import training_spec, write_random_model  # noqa: E402
 
 TWO_STAGE = {"two_stage": True, "with_box_refine": True, "two_stage_num_proposals": 12}
-VARIANTS = [*((family, {}) for family in FAMILIES), ("deformable_detr", TWO_STAGE)]
+# Of our code, RT-DETRv2 runs the same as RT-DETR. tests/deploy/test_model.py has every family.
+VARIANTS = [*((family, {}) for family in FAMILIES if family != "rt_detr_v2"), ("deformable_detr", TWO_STAGE)]
 each_variant = pytest.mark.parametrize(("family", "changes"), VARIANTS, ids=lambda value: str(value or ""))
 IMAGES = torch.rand(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
 
