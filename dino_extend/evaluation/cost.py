@@ -37,7 +37,7 @@ class Cost(NamedTuple):
 def measure_cost(model: Extended, image: Tensor, files: Sequence[Path]) -> Cost:
     """`image` (3, H, W) is an input of the model, on its device."""
     images, (base, whole) = image[None], (list[float](), list[float]())
-    model.eval()
+    model.eval().base(images)  # a first run is slower, and a large model gets only one more
     while sum(base + whole) < SECONDS and len(base) < MAX_RUNS:
         for times, part in ((whole, model), (base, model.base)):
             start = time.perf_counter()
