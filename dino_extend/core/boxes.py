@@ -88,3 +88,15 @@ def suppress_duplicates(logits: Tensor, boxes: Tensor, slack: float = 0.0) -> Te
     """As `penalise_duplicates`, but even the duplicate of a certain object ends under a score of 0.5."""
     lowered = penalise_duplicates(logits, boxes, slack)
     return torch.where(lowered < logits, lowered.clamp(max=-1), logits)
+
+
+def cell_shares(boxes: Tensor, rows: int, columns: int, zoom: float = 1.0) -> Tensor:
+    """(B, N, rows * columns): each grid cell's share of each box, enlarged `zoom` times about its centre."""
+
+    def along(axis: int, cells: int) -> Tensor:
+        centres, reach = cells * boxes[..., axis, None], cells * (zoom / 2 * boxes[..., 2 + axis, None])
+        edges = torch.arange(cells, device=boxes.device).to(boxes.dtype)
+        cover = (torch.minimum(centres + reach, edges + 1) - torch.maximum(centres - reach, edges)).clamp(min=0) + 1e-6
+        return cover / cover.sum(-1, keepdim=True)
+
+    return (along(1, rows)[..., None] * along(0, columns)[:, :, None]).flatten(2)

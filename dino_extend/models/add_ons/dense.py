@@ -18,6 +18,7 @@ from dino_extend.core.detections import FILLER_LOGIT, DetectorOutput
 from dino_extend.core.free_sizes import at_most, length, size_of, sizes_are_free, steps_in
 from dino_extend.models.add_ons.config import STRIDES, DenseConfig
 from dino_extend.models.add_ons.interface import AddOn
+from dino_extend.models.add_ons.running_prototypes import RunningPrototypes
 from dino_extend.models.layers import evaluating, in_full_precision
 from dino_extend.models.protocol import Base, Losses, Network, ParameterGroup
 from dino_extend.models.supervision import known_background
@@ -38,6 +39,7 @@ class DensePredictions(NamedTuple):
     logits: Tensor  # (B, S, C)
     boxes: Tensor  # (B, S, 4) centre x, centre y, width, height in 0..1
     cells: Tensor  # (B, S, 4) the locations themselves, as boxes
+    finest: Tensor  # (B, channels, H, W) the backbone's map that says least about an object's surroundings
 
 
 def _convolution(channels: int, width: int, size: int, stride: int = 1, *, activates: bool = True) -> nn.Sequential:
@@ -69,6 +71,7 @@ class DenseAddOn(AddOn):
         self.fusions = nn.ModuleList(_convolution(width, width, 3) if self.stem else nn.Identity() for _ in STRIDES)
         self.tower = nn.Sequential(*(_convolution(width, width, 3) for _ in range(depth)))
         self.class_head, self.box_head = nn.Linear(width, num_classes), nn.Linear(width, 4)
+        self.prototypes = RunningPrototypes(num_classes, maps[0].shape[-1]) if config.has_stem else None
         for head, bias in ((self.class_head, PRIOR_LOGIT), (self.box_head, log(PRIOR_REACH))):
             nn.init.normal_(head.weight, std=0.01)
             nn.init.constant_(head.bias, bias)
@@ -79,6 +82,8 @@ class DenseAddOn(AddOn):
         count = at_most(length(dense.logits, 1), self.num_queries)
         chosen = dense.logits.amax(-1).topk(count).indices
         logits, boxes = (part.take_along_dim(chosen[..., None], dim=1) for part in dense[:2])
+        if self.prototypes:
+            logits = logits - self.prototypes(dense.finest, boxes)
         if not sizes_are_free() and count == self.num_queries:
             return DetectorOutput(logits, boxes)
         padding = (0, 0, 0, self.num_queries - count)  # a small image has fewer locations
@@ -92,7 +97,17 @@ class DenseAddOn(AddOn):
             maps = [torch.stack(level) for level in zip(*(features[index] for index in group), strict=True)]
             together = self._everywhere(base.fitted(torch.stack([images[index] for index in group])), maps)
             dense |= {index: DensePredictions(*(part[at, None] for part in together)) for at, index in enumerate(group)}
-        return dense_loss([dense[index] for index in range(len(images))], batch.targets)
+        return self._dense_loss([dense[index] for index in range(len(images))], batch.targets)
+
+    def _dense_loss(self, images: Sequence[DensePredictions], targets: Targets) -> Losses:
+        """Cross-entropy against each positive's quality, and GIoU. Each entry of `images` is a batch of one."""
+        each = (_terms(dense, targets.of_images([index]), self.prototypes) for index, dense in enumerate(images))
+        terms = torch.stack(list(each)).sum(0)
+        if not terms.isfinite().all():
+            raise FloatingPointError
+        # A batch of negatives must not outweigh one with objects.
+        classes, l1, giou = terms[:3] / terms[3].clamp(min=POSITIVES * len(images) / 2)
+        return Losses(classes + GIOU_WEIGHT * giou, torch.stack([classes, l1, giou])[None])
 
     def parameter_group(self, name: str) -> ParameterGroup:
         """Its class head starts from random weights like the rest, and so needs no higher learning rate."""
@@ -120,7 +135,8 @@ class DenseAddOn(AddOn):
         reach = in_full_precision(self.box_head, tokens).clamp(max=8).exp() * cell[..., 2:].tile(2)
         before, after = reach[..., :2], reach[..., 2:]
         boxes = torch.cat([cell[..., :2] + (after - before) / 2, before + after], dim=-1)
-        return DensePredictions(in_full_precision(self.class_head, tokens), boxes, cell.expand_as(boxes))
+        logits = in_full_precision(self.class_head, tokens)
+        return DensePredictions(logits, boxes, cell.expand_as(boxes), _pyramid_inputs(maps)[0])
 
 
 def _cells(rows: int, columns: int) -> Tensor:
@@ -129,22 +145,15 @@ def _cells(rows: int, columns: int) -> Tensor:
     return torch.stack([x, y, torch.ones_like(x), torch.ones_like(y)], dim=-1).flatten(0, 1)
 
 
-def dense_loss(images: Sequence[DensePredictions], targets: Targets) -> Losses:
-    """Cross-entropy against each positive's quality, and GIoU. Each entry of `images` is a batch of one."""
-    terms = torch.stack([_terms(dense, targets.of_images([index])) for index, dense in enumerate(images)]).sum(0)
-    if not terms.isfinite().all():
-        raise FloatingPointError
-    # A batch of negatives must not outweigh one with objects.
-    classes, l1, giou = terms[:3] / terms[3].clamp(min=POSITIVES * len(images) / 2)
-    return Losses(classes + GIOU_WEIGHT * giou, torch.stack([classes, l1, giou])[None])
-
-
-def _terms(dense: DensePredictions, targets: Targets) -> Tensor:
+def _terms(dense: DensePredictions, targets: Targets, prototypes: RunningPrototypes | None) -> Tensor:
     """The sums of the class, L1 and GIoU terms, and of the positives' weights."""
-    logits, boxes, cells = (part[0] for part in dense)
+    logits, boxes, cells = (part[0] for part in dense[:3])
     objects = PaddedBoxes(*(column[0, : targets.counts[0]] for column in targets.objects))
     locations, owners, quality = _assign(logits, boxes, cells, objects)
-    wanted = torch.zeros_like(logits).index_put((locations, objects.class_ids[owners]), quality)
+    positives = locations, objects.class_ids[owners]
+    wanted = torch.zeros_like(logits).index_put(positives, quality)
+    if prototypes and len(objects.boxes):  # the head learns to make up what a rare look of its class loses
+        logits = logits.index_put(positives, logits[positives] - prototypes.learn(dense.finest, objects)[owners])
     known = (wanted > 0) | known_background(dense.boxes[None].detach(), (wanted > 0)[None, None], targets)[0, 0]
     classes = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none") * known
     found, true = boxes[locations], objects.boxes[owners]

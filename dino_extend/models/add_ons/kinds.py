@@ -38,7 +38,7 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "decoder": Recipe(None, 30),
-    "dense": Recipe(2e-3, 50),
+    "dense": Recipe(2e-3, 100),
     "pretrained": Recipe(2e-3, 50),
     "accurate": Recipe(
         2e-3,

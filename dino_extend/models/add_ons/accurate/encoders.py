@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dino_extend.core.boxes import clipped
+from dino_extend.core.boxes import cell_shares, clipped
 from dino_extend.core.errors import require
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.resizing import resized
@@ -63,19 +63,12 @@ class Encoders(nn.Module):
     def _proposals(self, tokens: Tensor, patches: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         boxes, head = clipped((self.box_head(tokens) + self.box_bias).sigmoid()), self.class_head
         embeddings = torch.cat([F.normalize(head.dense0(tokens), dim=-1), head.logit_shift(tokens)], dim=-1)
-        core, whole, around = (F.normalize(self._cover(boxes, zoom) @ patches, dim=-1) for zoom in ZOOMS)
+        shares = (cell_shares(boxes, self.grid, self.grid, zoom) for zoom in ZOOMS)
+        core, whole, around = (F.normalize(each @ patches, dim=-1) for each in shares)
         # The core says what the object is, and the change on zooming out says whether the box holds all of it.
         # Their lengths set how strongly the probe's one ridge penalty holds each.
         descriptors = torch.cat([4 * F.normalize(tokens, dim=-1), 4 * core, 8 * (around - whole)], dim=-1)
         return boxes, embeddings * (F.elu(head.logit_scale(tokens)) + 1), descriptors
-
-    def _cover(self, boxes: Tensor, zoom: float) -> Tensor:
-        """(B, N, G * G): each patch's share of each box, enlarged `zoom` times about its centre."""
-        centres, reach = self.grid * boxes[..., :2, None], self.grid * zoom / 2 * boxes[..., 2:, None]
-        edges = torch.arange(self.grid, device=boxes.device, dtype=boxes.dtype)
-        cover = (torch.minimum(centres + reach, edges + 1) - torch.maximum(centres - reach, edges)).clamp(min=0) + 1e-6
-        across, down = (cover / cover.sum(-1, keepdim=True)).unbind(2)
-        return (down[..., None] * across[:, :, None]).flatten(2)
 
 
 def _use_fast_layers(*encoders: Any) -> None:
