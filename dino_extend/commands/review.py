@@ -79,7 +79,7 @@ def review(
     add_ons: AddOnsSource = (),
     overrides: Sequence[str] = (),
 ) -> ReviewResult:
-    """Find a model's mistakes, the labels that may be wrong, and the unlabelled images that would teach most.
+    """Find a model's mistakes, the labels that may be wrong, and the unlabelled images to label next.
 
     Writes a page on which a person accepts or rejects the proposed boxes, and the same as JSON. No input changes.
 

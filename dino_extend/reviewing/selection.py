@@ -1,4 +1,7 @@
-"""Which unlabelled images would teach most: those that a probe doubts, and that are unlike each other."""
+"""Which unlabelled images to label next: a random sample, without empty scenes and look-alikes.
+
+Choosing the most doubtful and most unusual images teaches no more than that.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -12,6 +15,7 @@ from dino_extend.models.add_ons.accurate.encoders import Features
 from dino_extend.reviewing.probes import detect
 
 MIN_SCORE = 0.1  # or the hundreds of boxes of plain background would add up to doubt
+LOOK_ALIKE = 0.98  # the cosine similarity of two embeddings, from which the second image adds little
 
 
 class Candidate(NamedTuple):
@@ -29,13 +33,14 @@ def describe(add_on: AccurateAddOn, features: Features, shifts: Mapping[int, flo
 
 
 def choose(candidates: Sequence[Candidate], count: int) -> list[int]:
-    """Each next one has the highest product of its doubt and its distance from the nearest of those before it."""
-    doubts = np.array([one.doubt for one in candidates]) + 1e-3  # so that distance decides where nothing is doubted
-    embeddings, distances = np.array([one.embedding for one in candidates]), np.ones(len(candidates))
+    """The most doubtful first. Empty scenes and look-alikes only make up the number."""
+    order = np.random.default_rng(0).permutation(len(candidates)).tolist()
+    order.sort(key=lambda at: candidates[at].doubt == 0)
     chosen: list[int] = []
-    for _ in range(min(count, len(candidates))):
-        gains = doubts * distances
-        gains[chosen] = -np.inf
-        chosen.append(int(gains.argmax()))
-        distances = np.minimum(distances, 1 - embeddings @ embeddings[chosen[-1]])
-    return chosen
+    for at in order:
+        if len(chosen) == count:
+            break
+        if all(candidates[at].embedding @ candidates[other].embedding < LOOK_ALIKE for other in chosen):
+            chosen.append(at)
+    rest = [at for at in order if at not in chosen][: count - len(chosen)]
+    return [at for part in (chosen, rest) for at in sorted(part, key=lambda at: -candidates[at].doubt)]
