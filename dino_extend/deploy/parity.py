@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 TOLERANCE = 1e-3
+# Rounding grows with a logit's size. Under this logit, this width is less than a tenth of TOLERANCE in the score.
+FAINT_LOGIT, FAINT_TIE_WIDTH = -5.0, 1e-2
 
 
 class Expected(NamedTuple):
@@ -63,7 +65,8 @@ class _Following(TorchFunctionMode):
         if ranking.scores.shape != scores.shape or ranking.chosen.shape != best.shape:
             return False
         pairs = ((ranking.scores, scores), (scores.gather(1, ranking.chosen), best))
-        return all(torch.allclose(*pair, rtol=0, atol=self.tolerance) for pair in pairs)
+        faint = max(self.tolerance, FAINT_TIE_WIDTH)
+        return all(((a - b).abs() <= torch.where(b < FAINT_LOGIT, faint, self.tolerance)).all() for a, b in pairs)
 
 
 @dataclass(frozen=True)

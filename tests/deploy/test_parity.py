@@ -85,6 +85,13 @@ def test_wrong_encoder_scores_fail(detector, model, head):
     assert not check(detector, with_noisy_ranking(model, head, 5e-3)).ok()
 
 
+@pytest.mark.parametrize(("size", "ok"), [(5e-3, True), (5e-2, False)])
+def test_proposals_that_score_next_to_nothing_may_round_further(detector, size, ok):
+    faint = deepcopy(detector)
+    faint.base.head.proposals.class_head.bias.data -= 10
+    assert check(faint, with_noisy_ranking(traced(faint), 0, size)).ok() == ok
+
+
 def test_a_topk_that_takes_the_worst_fails(detector, model):
     model = deepcopy(model)
     node = nodes(model, "TopK")[0]
