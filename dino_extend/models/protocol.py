@@ -39,9 +39,10 @@ class Distillation(NamedTuple):
 
 @dataclass(frozen=True)
 class LossOptions:
-    """What a retention strategy asks of the loss. `class_weights` has one entry per class, or none."""
+    """What a retention strategy asks of the loss. Each tuple has one entry per class, or none."""
 
     class_weights: tuple[float, ...] = ()
+    iou_targets: tuple[bool, ...] = ()  # a matched query's target score is its IoU, rather than 1
     distillation: Distillation | None = None
 
 

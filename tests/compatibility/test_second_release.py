@@ -4,6 +4,7 @@ That release ended a run by tuning the head or refitting an add-on's output laye
 """
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 
 import dino_extend
 from dino_extend.checkpoint.store import open_checkpoint
+from dino_extend.retention.strategy.distill import Distill
 from tests.compatibility.release import CLASSES, LATEST, SECOND_FILES, key_paths, outputs_of, read_json, unpack
 from tests.compatibility.test_stored_files import AFTER_TRAINING, ROUNDING, history_of
 from tests.videos import make_video
@@ -75,9 +77,11 @@ def test_a_stopped_dense_head_ends_with_the_boxes_of_the_unbroken_one(files, war
 
 
 @pytest.mark.slow
-def test_a_stopped_distill_run_ends_as_an_unbroken_one_does_today(files, warned):
+def test_a_stopped_distill_run_ends_as_an_unbroken_one_does_today(files, warned, monkeypatch):
     """The release's head tuning moved every output, so its own are no reference. Its first six steps must be ours."""
     found = outputs_of(resumed(files, "distill", warned))
+    options = Distill.loss_options  # a released run keeps its IoU targets, so its unbroken twin needs them too
+    monkeypatch.setattr(Distill, "loss_options", lambda own, *rest: options(replace(own, is_released_run=True), *rest))
     unbroken = dino_extend.train(files / "train.yaml", ["train.retention.mode=distill"]).weights
     torch.testing.assert_close(found, outputs_of(unbroken), rtol=0, atol=AFTER_TRAINING)
 

@@ -29,6 +29,7 @@ def test_a_rare_new_class_gets_more_weight(tmp_path, new_boxes, weight):
     distill = Distill(spec, checkpoint, checkpoint.metadata.classes, image_set([], 4), np.zeros(0, bool))
     options = distill.loss_options(supervision, None)
     assert options.class_weights == pytest.approx((1, 1, 1, weight))
+    assert not options.iou_targets
 
 
 @pytest.mark.parametrize("mode", ["distill", "exact", "off"])

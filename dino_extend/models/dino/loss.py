@@ -11,7 +11,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from dino_extend.core.batch import PaddedBoxes, Targets
-from dino_extend.core.boxes import generalized_iou
+from dino_extend.core.boxes import generalized_iou, iou
 from dino_extend.models.dino.decoder import Denoising, HeadOutput, QueryHead, Stages
 from dino_extend.models.dino.encoder import Memory
 from dino_extend.models.protocol import Losses, LossOptions
@@ -80,7 +80,8 @@ class DinoLoss:
     proposal_weight: float = 1.0
     proposal_box_loss: bool = True
     every_layer: bool = True
-    class_weights: tuple[float, ...] = ()  # as in LossOptions
+    iou_targets: tuple[bool, ...] = ()  # these two are as in LossOptions
+    class_weights: tuple[float, ...] = ()
     multi_label: bool = False  # targets with the same box share one query, which is a positive for all their classes
 
     @staticmethod
@@ -91,6 +92,7 @@ class DinoLoss:
             proposal_weight=settings.interm_loss_coef,
             proposal_box_loss=not settings.no_interm_box_loss,
             every_layer=settings.aux_loss,
+            iou_targets=options.iou_targets,
             class_weights=options.class_weights,
             multi_label=bool(settings.class_parents),
         )
@@ -114,8 +116,7 @@ class DinoLoss:
         """(stages, 3) sums, given the query (stages, B, T) of each object."""
         matched = queries != UNMATCHED
         boxes = predictions.boxes.take_along_dim(queries.clamp(min=0)[..., None], dim=2)
-        class_weights = torch.tensor(self.class_weights or [1.0] * predictions.logits.shape[-1])
-        class_weights = class_weights.to(boxes.device, non_blocking=True)
+        class_weights = _by_class(self.class_weights, 1.0, predictions.logits)
         counted = matched * class_weights[objects.class_ids]
         l1 = (boxes - objects.boxes).abs().sum(-1) * counted
         giou = (1 - generalized_iou(boxes, objects.boxes)) * counted
@@ -123,14 +124,16 @@ class DinoLoss:
             class_ids = objects.class_ids[..., None]  # (B, T, K) all the classes of each object
             if self.multi_label:
                 class_ids = torch.where(_twins(objects), class_ids.mT, class_ids)
-            positive = _positives(predictions.logits, queries[..., None], class_ids)
+            by_overlap = _by_class(self.iou_targets, False, predictions.logits)[class_ids]
+            scores = torch.where(by_overlap, iou(boxes, objects.boxes)[..., None], 1.0)
+            target_scores, positive = _class_targets(predictions.logits, queries[..., None], class_ids, scores)
             # With subclasses, an object of one class may be of another too, so a match says nothing of the others.
             supervised = positive | known_background(predictions.boxes, positive & (not self.multi_label), targets)
-        classes = self._focal(predictions.logits, positive) * supervised * class_weights
+        classes = self._focal(predictions.logits, target_scores, positive) * supervised * class_weights
         return torch.stack([term.flatten(1).sum(1) for term in (classes, l1, giou)], dim=1)
 
-    def _focal(self, logits: Tensor, positive: Tensor) -> Tensor:
-        target_scores = positive.to(logits.dtype)
+    def _focal(self, logits: Tensor, target_scores: Tensor, positive: Tensor) -> Tensor:
+        """The focal loss, in the form that also takes scores between 0 and 1 (Li et al., 2020)."""
         balance = torch.where(positive, self.focal_alpha, 1 - self.focal_alpha)
         cross_entropy = F.binary_cross_entropy_with_logits(logits, target_scores, reduction="none")
         return balance * (target_scores - logits.sigmoid()).square() * cross_entropy
@@ -155,12 +158,21 @@ def head_loss(
     return losses
 
 
-def _positives(logits: Tensor, queries: Tensor, class_ids: Tensor) -> Tensor:
-    """The mask of matched queries and their classes, shaped as `logits`."""
+def _by_class(values: tuple[float, ...], default: float, logits: Tensor) -> Tensor:
+    return torch.tensor(values or [default] * logits.shape[-1]).to(logits.device, non_blocking=True)
+
+
+def _class_targets(logits: Tensor, queries: Tensor, class_ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The target score per query and class, and the mask of positives; both shaped as `logits`."""
     stages, batch, count, classes = logits.shape
     spare = count * classes  # unmatched objects land here, and are cut off
     cells = torch.where(queries == UNMATCHED, spare, queries * classes + class_ids).flatten(2)
-    return logits.new_zeros(stages, batch, spare + 1).scatter(2, cells, 1.0)[..., :spare].reshape(logits.shape) > 0
+    target_scores = (
+        logits.new_full((stages, batch, spare + 1), -1)
+        .scatter(2, cells, scores.flatten(2))[..., :spare]
+        .reshape(logits.shape)
+    )
+    return target_scores.clamp(min=0), target_scores >= 0
 
 
 def _denoising_matches(predictions: Stages, objects: PaddedBoxes) -> tuple[Tensor, PaddedBoxes, int]:

@@ -90,7 +90,11 @@ class Distill(Retention):
         is_new = np.isin(np.arange(len(counts)), self.new_ids)
         weight = NEW_CLASS_SHARE / (1 - NEW_CLASS_SHARE) * counts[~is_new].sum() / max(counts[is_new].sum(), 1)
         weights = np.where(is_new, np.clip(weight, 1, MAX_NEW_CLASS_WEIGHT), 1.0)
-        return LossOptions(tuple(weights.tolist()), self._distillation(teacher))
+        return LossOptions(
+            class_weights=tuple(weights.tolist()),
+            iou_targets=tuple((~is_new).tolist()) if self.is_released_run else (),  # they sink scores
+            distillation=self._distillation(teacher),
+        )
 
     @property
     def _projects(self) -> bool:

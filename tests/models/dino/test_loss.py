@@ -28,10 +28,10 @@ def stages(boxes, images=1):
     return Stages(torch.zeros(*boxes.shape[:3], CLASSES, requires_grad=True), boxes)
 
 
-def pushes(boxes, wanted):
+def pushes(boxes, wanted, loss=None):
     """(queries, classes): +1 where the loss raises a score, -1 where it lowers it, 0 where it has no opinion."""
     predictions = stages(boxes)
-    DinoLoss()(HeadOutput(predictions, None), wanted).total.backward()
+    (loss or DinoLoss())(HeadOutput(predictions, None), wanted).total.backward()
     return (-predictions.logits.grad[-1, 0].sign()).tolist()
 
 
@@ -61,6 +61,12 @@ def test_an_object_inside_a_crowd_is_still_learnt():
 def test_an_unlabelled_class_has_background_only_on_known_objects():
     wanted = targets(labels((HERE, 1, 1, OBJECT)), exhaustive=(True, True, False))
     assert pushes([HERE, THERE], wanted) == [[-1, 1, -1], [-1, -1, 0]]
+
+
+def test_an_iou_target_lowers_the_score_of_a_loose_box():
+    wanted, loss = targets(labels((HERE, 1, 1, OBJECT))), DinoLoss(iou_targets=(False, True, False))
+    assert pushes([[0.2, 0.2, 0.2, 0.18]], wanted, loss)[0][1] == 1  # IoU 0.9, against a score of 0.5
+    assert pushes([[0.2, 0.2, 0.2, 0.06]], wanted, loss)[0][1] == -1  # IoU 0.3
 
 
 def test_a_class_weight_scales_all_terms_of_its_class():
