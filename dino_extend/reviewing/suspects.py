@@ -16,6 +16,7 @@ from dino_extend.evaluation.mistakes import NEAR_IOU, Box, is_open
 Kind = Literal["missing", "misplaced", "misnamed", "spurious"]
 # Evidence runs from 0 to 1, and is mostly small. A suspicion is its cube root, which spreads it over a slider.
 MIN_SUSPICION, MIN_SCORE = 0.4, 0.04
+MIN_MISSING_SCORE = 0.45  # from which a detection without a label is listed, however low it ranks
 # Every false positive looks like a missing label, and a label with no detection near it is most often a hard object.
 WEIGHTS = {"misplaced": 1.0, "misnamed": 0.7, "missing": 0.35, "spurious": 0.1}
 AGREEING_IOU = 0.4  # under COCO's 0.5, as a probe's own boxes are rough
@@ -39,7 +40,8 @@ class Suspect:
 def find_suspects(images: ImageSet, detections: Sequence[Detections]) -> list[Suspect]:
     """The likeliest errors first. The detections' best threshold must be about 0.5."""
     found = (suspect for index, each in enumerate(detections) for suspect in _suspects(images, index, each))
-    return sorted((one for one in found if one.suspicion >= MIN_SUSPICION), key=lambda one: -one.suspicion)
+    listed = (one for one in found if one.suspicion >= MIN_SUSPICION or one.kind == "missing")
+    return sorted(listed, key=lambda one: -one.suspicion)
 
 
 def _suspects(images: ImageSet, index: int, found: Detections) -> Iterator[Suspect]:
@@ -47,7 +49,8 @@ def _suspects(images: ImageSet, index: int, found: Detections) -> Iterator[Suspe
 
     Against a label there are two signs, its own low score and that detection. So even a faint one counts, by the
     root of its score. For a missing label there is one sign, which every false positive gives too: it is squared.
-    A detection inside a label, or around it, is usually a part or a group, and so counts less.
+    A detection inside a label, or around it, is usually a part or a group, and so counts less. So does one that is
+    fainter than the image's labelled objects, since whoever labelled them drew the line somewhere.
     """
     objects = np.arange(images.starts[index], images.starts[index + 1])[~images.crowd[images.span(index)]]
     found = found[(found.boxes[:, 2:] - found.boxes[:, :2]).min(1) >= MIN_SIDE]
@@ -81,10 +84,10 @@ def _suspects(images: ImageSet, index: int, found: Detections) -> Iterator[Suspe
             else:  # the person's box stays
                 yield suspect("misnamed", label, proposal._replace(corners=label.corners), evidence)
             proposed.append(rank)
-        elif could_be_missing[rank]:
-            missing = suspect("missing", None, proposal, score**2 * (1 - nested[rank].max(initial=0) / 2))
-            if missing.suspicion >= MIN_SUSPICION:
-                yield missing
-                proposed.append(rank)
+        elif could_be_missing[rank] and score >= MIN_MISSING_SCORE:
+            outscored = ((support[same_class[rank]] < score).sum() + 0.5) / (same_class[rank].sum() + 1)
+            evidence = score**2 * (1 - nested[rank].max(initial=0) / 2) * (1 + 2 * outscored) / 3
+            yield suspect("missing", None, proposal, evidence)
+            proposed.append(rank)
     for at in np.flatnonzero(~is_asked).tolist():
         yield suspect("spurious", Box.labelled(images, objects[at]), None, 1 - support[at])

@@ -39,5 +39,11 @@ def test_two_signs_against_a_label_outrank_a_surer_detection_that_has_none():
     assert [kind for kind, *_ in suspects] == ["misplaced", "missing"]
 
 
+def test_a_missing_box_is_likelier_where_fainter_objects_have_a_label():
+    detections = [found((0, LEFT, 0.95), (0, RIGHT, 0.75)), found((0, RIGHT, 0.7), (0, LEFT, 0.6))]
+    suspects = find_suspects(image_set([[(0, LEFT)]] * 2, 2), detections)
+    assert [(one.kind, one.image) for one in suspects] == [("missing", 1), ("missing", 0)]
+
+
 def test_no_box_is_missing_from_labels_that_are_known_to_be_incomplete():
     assert suspects_of([(0, LEFT)], (0, LEFT, 0.9), (0, RIGHT, 0.9), coverage=Coverage.INCOMPLETE) == []
