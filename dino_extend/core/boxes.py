@@ -10,6 +10,7 @@ EPS = 1e-12
 
 NMS_IOU = 0.6
 PENALTY = 5.0  # logits; a duplicate is pushed far down the ranking, and stays finite
+MATRIX_IOU, MATRIX_SLOPE = 0.3, 10.0  # a box loses so many logits for each unit of IoU over that
 
 
 def iou(a: Tensor, b: Tensor) -> Tensor:
@@ -88,6 +89,15 @@ def suppress_duplicates(logits: Tensor, boxes: Tensor, slack: float = 0.0) -> Te
     """As `penalise_duplicates`, but even the duplicate of a certain object ends under a score of 0.5."""
     lowered = penalise_duplicates(logits, boxes, slack)
     return torch.where(lowered < logits, lowered.clamp(max=-1), logits)
+
+
+def matrix_nms(logits: Tensor, boxes: Tensor, slack: float = 0.0) -> Tensor:
+    """As `suppress_duplicates`, but a box loses more, the more it overlaps a better one (Wang et al., 2020)."""
+    overlaps = iou(boxes[:, :, None], boxes[:, None]) * (1 - torch.eye(int(boxes.shape[1]), device=boxes.device))
+    outscored = logits[:, :, None] + slack < logits[:, None]  # (B, Q, Q, C)
+    excess = ((overlaps[..., None] * outscored).amax(2) - MATRIX_IOU).clamp(min=0)
+    # The second term keeps the duplicates of even the surest object under a score of 0.5.
+    return logits - MATRIX_SLOPE * excess - logits.clamp(min=0) * (excess / MATRIX_IOU).clamp(max=1)
 
 
 def cell_shares(boxes: Tensor, rows: int, columns: int, zoom: float = 1.0) -> Tensor:

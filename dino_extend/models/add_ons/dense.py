@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dino_extend.core.batch import Batch, PaddedBoxes, Targets, unpadded
-from dino_extend.core.boxes import generalized_iou, iou
+from dino_extend.core.boxes import generalized_iou, iou, matrix_nms
 from dino_extend.core.detections import FILLER_LOGIT, DetectorOutput
 from dino_extend.core.free_sizes import at_most, length, size_of, sizes_are_free, steps_in
 from dino_extend.models.add_ons.config import STRIDES, DenseConfig
@@ -39,7 +39,14 @@ class DensePredictions(NamedTuple):
     logits: Tensor  # (B, S, C)
     boxes: Tensor  # (B, S, 4) centre x, centre y, width, height in 0..1
     cells: Tensor  # (B, S, 4) the locations themselves, as boxes
-    finest: Tensor  # (B, channels, H, W) the backbone's map that says least about an object's surroundings
+    maps: Sequence[Tensor]  # (B, channels, H, W) each, the backbone's
+
+    def each_image(self) -> list["DensePredictions"]:
+        """As batches of one."""
+        return [
+            DensePredictions(logits[None], boxes[None], cells[None], [level[None] for level in maps])
+            for logits, boxes, cells, *maps in zip(*self[:3], *self.maps, strict=True)
+        ]
 
 
 def _convolution(channels: int, width: int, size: int, stride: int = 1, *, activates: bool = True) -> nn.Sequential:
@@ -71,7 +78,7 @@ class DenseAddOn(AddOn):
         self.fusions = nn.ModuleList(_convolution(width, width, 3) if self.stem else nn.Identity() for _ in STRIDES)
         self.tower = nn.Sequential(*(_convolution(width, width, 3) for _ in range(depth)))
         self.class_head, self.box_head = nn.Linear(width, num_classes), nn.Linear(width, 4)
-        self.prototypes = RunningPrototypes(num_classes, maps[0].shape[-1]) if config.has_stem else None
+        self.prototypes = RunningPrototypes(num_classes, sum(one.shape[-1] for one in maps)) if self.stem else None
         for head, bias in ((self.class_head, PRIOR_LOGIT), (self.box_head, log(PRIOR_REACH))):
             nn.init.normal_(head.weight, std=0.01)
             nn.init.constant_(head.bias, bias)
@@ -83,11 +90,15 @@ class DenseAddOn(AddOn):
         chosen = dense.logits.amax(-1).topk(count).indices
         logits, boxes = (part.take_along_dim(chosen[..., None], dim=1) for part in dense[:2])
         if self.prototypes:
-            logits = logits - self.prototypes(dense.finest, boxes)
+            logits = logits - self.prototypes(dense.maps, boxes)
         if not sizes_are_free() and count == self.num_queries:
             return DetectorOutput(logits, boxes)
         padding = (0, 0, 0, self.num_queries - count)  # a small image has fewer locations
         return DetectorOutput(F.pad(logits, padding, value=FILLER_LOGIT), F.pad(boxes, padding))
+
+    def suppress(self, logits: Tensor, boxes: Tensor, slack: float) -> Tensor:
+        """A stored add-on without a stem keeps the NMS that its thresholds were measured with."""
+        return matrix_nms(logits, boxes, slack) if self.stem else super().suppress(logits, boxes, slack)
 
     def loss(self, batch: Batch, features: Sequence[Sequence[Tensor]], settings: ModelSpec, base: Base) -> Losses:
         """Images of one size run together, and none is padded."""
@@ -96,7 +107,7 @@ class DenseAddOn(AddOn):
             group = [index for index, image in enumerate(images) if image.shape == shape]
             maps = [torch.stack(level) for level in zip(*(features[index] for index in group), strict=True)]
             together = self._everywhere(base.fitted(torch.stack([images[index] for index in group])), maps)
-            dense |= {index: DensePredictions(*(part[at, None] for part in together)) for at, index in enumerate(group)}
+            dense |= zip(group, together.each_image(), strict=True)
         return self._dense_loss([dense[index] for index in range(len(images))], batch.targets)
 
     def _dense_loss(self, images: Sequence[DensePredictions], targets: Targets) -> Losses:
@@ -136,7 +147,7 @@ class DenseAddOn(AddOn):
         before, after = reach[..., :2], reach[..., 2:]
         boxes = torch.cat([cell[..., :2] + (after - before) / 2, before + after], dim=-1)
         logits = in_full_precision(self.class_head, tokens)
-        return DensePredictions(logits, boxes, cell.expand_as(boxes), _pyramid_inputs(maps)[0])
+        return DensePredictions(logits, boxes, cell.expand_as(boxes), _pyramid_inputs(maps))
 
 
 def _cells(rows: int, columns: int) -> Tensor:
@@ -153,7 +164,7 @@ def _terms(dense: DensePredictions, targets: Targets, prototypes: RunningPrototy
     positives = locations, objects.class_ids[owners]
     wanted = torch.zeros_like(logits).index_put(positives, quality)
     if prototypes and len(objects.boxes):  # the head learns to make up what a rare look of its class loses
-        logits = logits.index_put(positives, logits[positives] - prototypes.learn(dense.finest, objects)[owners])
+        logits = logits.index_put(positives, logits[positives] - prototypes.learn(dense.maps, objects)[owners])
     known = (wanted > 0) | known_background(dense.boxes[None].detach(), (wanted > 0)[None, None], targets)[0, 0]
     classes = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none") * known
     found, true = boxes[locations], objects.boxes[owners]

@@ -11,7 +11,7 @@ from dino_extend.core.detections import DetectorOutput
 from dino_extend.core.preprocessing import Preprocessing
 from dino_extend.core.resizing import resized
 from dino_extend.models.add_ons.config import DenseConfig
-from dino_extend.models.add_ons.dense import DenseAddOn, DensePredictions
+from dino_extend.models.add_ons.dense import DenseAddOn
 from dino_extend.models.protocol import Base, Losses, Stage
 from dino_extend.spec import ModelSpec
 
@@ -46,6 +46,4 @@ class PretrainedAddOn(DenseAddOn):
 
     def loss(self, batch: Batch, features: Sequence[Sequence[Tensor]], settings: ModelSpec, base: Base) -> Losses:
         pixels, *maps = (torch.stack(level) for level in zip(*features, strict=True))
-        together = self._everywhere(pixels, maps)
-        each = [DensePredictions(*(part[at, None] for part in together)) for at in range(len(pixels))]
-        return self._dense_loss(each, batch.targets)
+        return self._dense_loss(self._everywhere(pixels, maps).each_image(), batch.targets)

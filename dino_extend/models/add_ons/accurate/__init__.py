@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dino_extend.core.batch import Batch
-from dino_extend.core.boxes import clipped, generalized_iou, iou, with_sides_moved
+from dino_extend.core.boxes import clipped, generalized_iou, iou, matrix_nms, with_sides_moved
 from dino_extend.core.detections import DetectorOutput
 from dino_extend.models.add_ons.accurate.encoders import Encoders, Features
 from dino_extend.models.add_ons.accurate.examples import MIN_IOU, Example, Examples, score_targets
@@ -28,7 +28,6 @@ COPIES = 6  # of each labelled box, each jittered differently
 GIOU_WEIGHT = 3.0
 MAX_TRUST = 0.75  # a box moves by a share of the refiner's correction, since the two make independent errors
 HALF_EVIDENCE_IMAGES = 5  # of a class, from which that share and the prototypes have half their full effect
-NMS_IOU, NMS_SLOPE = 0.3, 10.0
 
 
 class AccurateAddOn(AddOn):
@@ -63,12 +62,7 @@ class AccurateAddOn(AddOn):
         return DetectorOutput(logits + NAME_BIAS, voted_boxes(logits, clipped(with_sides_moved(boxes, trust * shifts))))
 
     def suppress(self, logits: Tensor, boxes: Tensor, slack: float) -> Tensor:
-        """Matrix NMS (Wang et al., 2020): a box loses more, the more it overlaps one that outscores it."""
-        overlaps = iou(boxes[:, :, None], boxes[:, None]) * (1 - torch.eye(int(boxes.shape[1]), device=boxes.device))
-        outscored = logits[:, :, None] + slack < logits[:, None]  # (B, Q, Q, C)
-        excess = ((overlaps[..., None] * outscored).amax(2) - NMS_IOU).clamp(min=0)
-        # The second term keeps the duplicates of even the surest object under a score of 0.5.
-        return logits - NMS_SLOPE * excess - logits.clamp(min=0) * (excess / NMS_IOU).clamp(max=1)
+        return matrix_nms(logits, boxes, slack)
 
     def fit_probe(self, *, has_earlier_images: bool) -> None:
         """Call before the steps, which draw their hard negatives from its scores.
