@@ -1,5 +1,6 @@
 """The accurate add-on's parts, on features that are made up."""
 
+import io
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 from dino_extend.core.batch import Labels, join_labels
 from dino_extend.core.boxes import iou
-from dino_extend.models.add_ons.accurate import AccurateAddOn
+from dino_extend.models.add_ons.accurate import AccurateAddOn, voted_boxes
 from dino_extend.models.add_ons.accurate.encoders import Features
 from dino_extend.models.add_ons.accurate.examples import Example, Examples, score_targets
 from dino_extend.models.add_ons.accurate.refiner import CELLS, CONTEXT, _crop_map
@@ -117,3 +118,24 @@ def test_a_small_crop_of_the_maps_is_bilinear_sampling():
     grid = 2 * torch.stack(torch.meshgrid(x, y, indexing="ij"), dim=-1)[None] - 1
     expected = F.grid_sample(maps.permute(0, 3, 1, 2), grid, align_corners=False).permute(0, 2, 3, 1)
     torch.testing.assert_close(_crop_map(maps, box[None, None])[0], expected)
+
+
+def test_rounding_does_not_pull_a_faint_box_towards_a_sure_one_that_starts_to_overlap_it():
+    def faint_box(width):
+        boxes = torch.tensor([[[0.5, 0.5, width, 1.0], [0.5, 0.5, 1.0, 1.0]]])
+        return voted_boxes(torch.tensor([[[-14.0], [5.0]]]), boxes)[0, 0]
+
+    widths = torch.linspace(0.37, 0.38, 101).tolist()
+    assert max((faint_box(width + 1e-6) - faint_box(width)).abs().max() for width in widths) < 5e-4
+
+
+def test_faint_boxes_vote_alike_in_onnx_runtime():
+    onnxruntime, generator = pytest.importorskip("onnxruntime"), torch.Generator().manual_seed(0)
+    logits, boxes = torch.rand(1, 300, 1, generator=generator) * 6 - 18, torch.rand(1, 300, 4, generator=generator)
+    voting, file = torch.nn.Module(), io.BytesIO()
+    voting.forward = voted_boxes
+    torch.onnx.export(voting, (logits, boxes), file, input_names=["logits", "boxes"], dynamo=False)
+    (found,) = onnxruntime.InferenceSession(file.getvalue()).run(
+        None, {"logits": logits.numpy(), "boxes": boxes.numpy()}
+    )
+    torch.testing.assert_close(torch.from_numpy(found), voted_boxes(logits, boxes), atol=1e-5, rtol=0)

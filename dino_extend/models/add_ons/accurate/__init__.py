@@ -115,6 +115,7 @@ class AccurateAddOn(AddOn):
 def voted_boxes(logits: Tensor, boxes: Tensor) -> Tensor:
     """An object has several boxes, and their weighted mean is better than the one that scores best."""
     overlaps = iou(boxes[:, :, None], boxes[:, None])
-    nearness = overlaps.square() * (20 * (overlaps - MIN_IOU) + 0.5).clamp(0, 1)  # a ramp, which rounding cannot tip
-    weights = nearness * logits.amax(-1).sigmoid()[:, None]
+    # A ramp with a smooth foot. At a step or a kink, rounding would pull a faint box towards a sure one.
+    nearness = (overlaps * (20 * (overlaps - MIN_IOU) + 0.5).clamp(0, 1)).square()
+    weights = nearness / (1 + (-logits.amax(-1)).exp())[:, None]  # ONNX Runtime's Sigmoid is too coarse near 0
     return (weights @ boxes + 1e-4 * boxes) / (weights.sum(-1, keepdim=True) + 1e-4)
