@@ -17,6 +17,7 @@ from dino_extend.evaluation.metrics import points
 from dino_extend.evaluation.report import gains_and_losses
 
 _MORE_LABELS = "Label more images, and run `add` again with them and the same output folder."
+_FIRST_LABELS = "Label five images a class, and run `add` again with them and the same output folder."
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ class AddResult(Displayed):
     def _verdicts(self) -> list[str]:
         comparison = self.comparison
         if comparison is None or comparison.learning is None:
-            return [f"New classes: not verified. {_MORE_LABELS}", "Old classes: kept, with identical outputs."]
+            advice = _MORE_LABELS if self._data else _FIRST_LABELS
+            return [f"New classes: not verified. {advice}", "Old classes: kept, with identical outputs."]
         learning, verdict = comparison.learning, comparison.verdict
         kept = "Old classes: kept, with identical outputs." if comparison.old_outputs_identical else str(verdict or "")
         advice = [_MORE_LABELS] * (learning.status in (Outcome.NOT_LEARNT, Outcome.NOT_VERIFIED))

@@ -13,7 +13,7 @@ from dino_extend.checkpoint.layouts import TAO
 from dino_extend.checkpoint.store import Checkpoint, ClassesSource
 from dino_extend.checkpoint.stored_size import stored_size
 from dino_extend.checkpoint.surgery import with_names
-from dino_extend.core.classes import short_list
+from dino_extend.core.classes import is_unused_id, short_list, with_gaps_freed
 from dino_extend.core.display import Displayed, Table, notice, warn
 from dino_extend.core.errors import DinoExtendError, require
 from dino_extend.core.files import StatusLog, write_together
@@ -60,7 +60,8 @@ class ExportResult(Displayed):
     def _paragraphs(self) -> list[object]:
         size = size_text(self.input_size) if self.input_size else "its own shape"
         size = f"an RGB image of any size, which the network sees at {size}" if self.metadata.end_to_end else size
-        summary = f"Input: {size} ({self.size_reason})\nClasses: {short_list(self.classes)}\n{self.checks}"
+        classes = short_list([name for name in with_gaps_freed(self.classes) if name and not is_unused_id(name)])
+        summary = f"Input: {size} ({self.size_reason})\nClasses: {classes}\n{self.checks}"
         table = Table(["File", "Path"], list(zip(_FILE_TITLES, self.files.paths, strict=False)))
         return [summary, table, self._how_to_run(), *(f"Training's verdict: {each}" for each in self.failures)]
 

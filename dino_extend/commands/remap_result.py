@@ -39,7 +39,7 @@ def remap_result(source: Checkpoint, edited: Checkpoint, origins: list[list[int]
     return RemapResult(path, edited.metadata.classes, (f"Wrote {path}", *changes, _next_step(edited, path)))
 
 
-def _class_changes(source: Checkpoint, edited: Checkpoint, origins: list[list[int]]) -> Table:
+def _class_changes(source: Checkpoint, edited: Checkpoint, origins: list[list[int]]) -> str | Table:
     before, after = display_names(source.metadata.classes), display_names(edited.metadata.classes)
     rows: list[tuple[object, str, str]] = []
     for class_id, (name, ids) in enumerate(zip_longest(after, origins)):
@@ -49,6 +49,8 @@ def _class_changes(source: Checkpoint, edited: Checkpoint, origins: list[list[in
             rows.append((class_id, name, f"merged from {short_list([before[each] for each in ids])}"))
         elif source.metadata.classes[ids[0]] != edited.metadata.classes[class_id]:
             rows.append((class_id, name, f"renamed from {before[ids[0]]}"))
+        elif (replaced := edited.metadata.replaces.get(name, ())) != source.metadata.replaces.get(name, ()):
+            rows.append((class_id, name, f"replaces {short_list(replaced) or 'no label'}"))
         elif len(after) <= MAX_CLASSES_SHOWN:
             rows.append((class_id, name, "" if ids[0] == class_id else f"was id {ids[0]}"))
     dropped_ids = sorted(set(range(len(before))).difference(*origins))
@@ -62,7 +64,7 @@ def _class_changes(source: Checkpoint, edited: Checkpoint, origins: list[list[in
     counts = (sum(not is_unused_id(name) for name in with_gaps_freed(names)) for names in (before, after))
     table = Table(("Id", "Class", "Change"), rows, "Classes: {} -> {}".format(*counts), note)
     ranks = [(change.startswith("renamed"), change.startswith("added")) for *_, change in rows]  # the bulk goes last
-    return table.shortened("`inspect --all` lists every class.", ranks)
+    return table.shortened("`inspect --all` lists every class.", ranks) if rows else f"{table.title}\n{note}".strip()
 
 
 def _tensor_changes(source: Checkpoint, edited: Checkpoint) -> str | Table:

@@ -138,6 +138,7 @@ class AddDraft:
         counts = {"labelled image": sum(count_images(self.splits.get(role, [])) for role in ("train", "val"))}
         counts["example crop"] = sum(map(len, self.crops.values()))
         found = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+        found += ", with the decisions of your review" * bool(self.request.decisions)
         unused = [name for name in self.data_classes if name not in self.learnt_classes]
         sentences = {
             f"Trained {{}} on {found}.": self.learnt_classes,

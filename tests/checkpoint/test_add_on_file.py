@@ -194,6 +194,7 @@ def test_remap_edits_an_add_ons_classes(base, files, capsys):
 def test_remap_stores_which_labels_a_class_replaces(base, files, tmp_path, capsys):
     assert inspect(base, add_ons=files).replaces == {}
     assert cli("remap", base, "--add-on", files[1], "--replace-label", "moon=circle, square") == 0
+    assert "replaces circle, square" in capsys.readouterr().out
     stored = inspect(tmp_path / "base_replace_moon.pth")
     assert stored.replaces == {"moon": OLD_CLASSES} and "replaces circle, square" in str(stored)
     assert inspect(remap(stored.path, replace_label={"moon": []}, output=tmp_path / "off.pth").output).replaces == {}
