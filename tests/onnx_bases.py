@@ -127,7 +127,7 @@ def write_backbone(folder):
     return folder
 
 
-def write_add_on(base, *names, head=None, replaces=None, bias=3.0):
+def write_add_on(base, *names, head=None, replaces=None, bias=4.0):
     """An untrained add-on beside `base` whose scores spread widely. By default it reads the base's maps."""
     grown = add_classes(open_checkpoint(base), names)
     head = head or DenseConfig(has_stem=True, maps=architecture_of(grown).feature_map_names)
@@ -141,6 +141,7 @@ def write_add_on(base, *names, head=None, replaces=None, bias=3.0):
             class_head.weight.normal_(std=0.2)
             class_head.bias += bias
             model.add_ons[-1].box_head.bias -= 0.7
+            model.add_ons[-1].refiner.head.weight.normal_(std=0.02)
     path = base.with_name(f"{config.name}.safetensors")
     save_add_on(checkpoint_of(model, start, replace(start.metadata)), config.name, path)
     return path

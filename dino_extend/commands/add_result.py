@@ -78,8 +78,8 @@ class AddResult(Displayed):
     def _verdicts(self) -> list[str]:
         comparison = self.comparison
         if comparison is None or comparison.learning is None:
-            advice = _MORE_LABELS if self._data else _FIRST_LABELS
-            return [f"New classes: not verified. {advice}", "Old classes: kept, with identical outputs."]
+            step = _MORE_LABELS if self._data else _FIRST_LABELS
+            return [f"New classes: not verified. {step}", "Old classes: kept, with identical outputs."]
         learning, verdict = comparison.learning, comparison.verdict
         kept = "Old classes: kept, with identical outputs." if comparison.old_outputs_identical else str(verdict or "")
         advice = [_MORE_LABELS] * (learning.status in (Outcome.NOT_LEARNT, Outcome.NOT_VERIFIED))

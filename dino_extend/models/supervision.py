@@ -1,12 +1,14 @@
-"""Which of a detector's outputs the labels say anything about."""
+"""What the labels say about a detector's outputs."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dino_extend.core.batch import Targets
 from dino_extend.core.boxes import box_ioa, iou
 
 IGNORED_OVERLAP = 0.5
+MIN_IOU, FULL_IOU = 0.4, 0.95  # a box's target score rises from 0 to 1 between these
 
 
 def known_background(boxes: Tensor, positive: Tensor, targets: Targets) -> Tensor:
@@ -21,3 +23,14 @@ def known_background(boxes: Tensor, positive: Tensor, targets: Targets) -> Tenso
     near = (overlap > IGNORED_OVERLAP) & ignored.present[:, None]  # (stages, B, Q, I)
     hits = torch.zeros_like(positive, dtype=boxes.dtype)
     return known & (hits.scatter_add(3, ignored.class_ids[:, None].expand_as(near), near.to(hits.dtype)) == 0)
+
+
+def score_targets(boxes: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
+    """For one image's (N, 4) boxes: target scores (N, C), whether the labels determine each, and nearest objects."""
+    objects, class_ids = (column[0, : targets.counts[0]] for column in targets.objects[:2])
+    overlaps = iou(boxes[:, None], objects)
+    by_class = overlaps[..., None] * F.one_hot(class_ids, targets.exhaustive.shape[1])
+    highest = F.pad(by_class, (0, 0, 0, 1)).amax(1)  # padded, as there may be no object
+    wanted = ((highest - MIN_IOU) / (FULL_IOU - MIN_IOU)).clamp(0, 1)
+    known = (wanted > 0) | known_background(boxes[None, None], (wanted > 0)[None, None], targets)[0, 0]
+    return wanted, known, objects[overlaps.argmax(1)] if len(objects) else boxes

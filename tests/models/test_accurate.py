@@ -11,8 +11,8 @@ from dino_extend.core.batch import Labels, join_labels
 from dino_extend.core.boxes import iou
 from dino_extend.models.add_ons.accurate import AccurateAddOn, voted_boxes
 from dino_extend.models.add_ons.accurate.encoders import Features
-from dino_extend.models.add_ons.accurate.examples import Example, Examples, score_targets
-from dino_extend.models.add_ons.accurate.refiner import CELLS, CONTEXT, _crop_map
+from dino_extend.models.add_ons.accurate.examples import Example, Examples
+from dino_extend.models.supervision import score_targets
 
 ENCODERS = SimpleNamespace(num_boxes=16, text_width=4, descriptor_width=8, patch_width=6)
 CENTRES = torch.cartesian_prod(*[torch.arange(4) / 4 + 0.125] * 2)
@@ -110,14 +110,6 @@ def test_the_duplicate_of_a_sure_object_scores_under_a_half():
     boxes = torch.tensor([[[0.5, 0.5, 0.2, 0.2], [0.52, 0.5, 0.2, 0.2], [0.1, 0.1, 0.1, 0.1]]])
     logits = AccurateAddOn(1, ENCODERS).suppress(torch.tensor([[[12.0], [11.0], [3.0]]]), boxes, 0.0)[0, :, 0]
     assert logits[0] == 12 and logits[1] < 0 and logits[2] == 3
-
-
-def test_a_small_crop_of_the_maps_is_bilinear_sampling():
-    maps, box = torch.randn(1, 16, 16, 32), torch.tensor([0.4, 0.6, 0.2, 0.3])
-    x, y = (box[axis] + ((torch.arange(CELLS) + 0.5) / CELLS - 0.5) * CONTEXT * box[2 + axis] for axis in (0, 1))
-    grid = 2 * torch.stack(torch.meshgrid(x, y, indexing="ij"), dim=-1)[None] - 1
-    expected = F.grid_sample(maps.permute(0, 3, 1, 2), grid, align_corners=False).permute(0, 2, 3, 1)
-    torch.testing.assert_close(_crop_map(maps, box[None, None])[0], expected)
 
 
 def test_rounding_does_not_pull_a_faint_box_towards_a_sure_one_that_starts_to_overlap_it():

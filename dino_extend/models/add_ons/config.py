@@ -18,7 +18,7 @@ QueryCount = Annotated[int, Field(ge=1, le=10_000)]
 class DenseConfig:
     own_backbone: bool = False
     num_queries: QueryCount = 300  # before NMS, so an object takes up to ten
-    has_stem: bool = False  # and so prototypes and matrix NMS, which those of checkpoint entries 1 to 3 lack
+    has_stem: bool = False  # and so prototypes, a refiner and matrix NMS. Checkpoint entries 1 to 3 have none
     maps: tuple[str, ...] = ()  # the tensors that it reads, if the base is a graph
     kind: Literal["dense"] = "dense"
 

@@ -1,6 +1,7 @@
 """The dense add-on: a small head on a feature pyramid of the base's backbone maps, for any family.
 
 A head with many positives per object learns from few images in far fewer steps than a copy of a decoder does.
+A refiner then corrects its best boxes.
 """
 
 from collections.abc import Sequence
@@ -13,11 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dino_extend.core.batch import Batch, PaddedBoxes, Targets, unpadded
-from dino_extend.core.boxes import generalized_iou, iou, matrix_nms
+from dino_extend.core.boxes import generalized_iou, iou, matrix_nms, with_sides_moved
 from dino_extend.core.detections import FILLER_LOGIT, DetectorOutput
 from dino_extend.core.free_sizes import at_most, length, size_of, sizes_are_free, steps_in
 from dino_extend.models.add_ons.config import STRIDES, DenseConfig
 from dino_extend.models.add_ons.interface import AddOn
+from dino_extend.models.add_ons.refiner import TRUST, Refiner, TrainingImage
 from dino_extend.models.add_ons.running_prototypes import RunningPrototypes
 from dino_extend.models.layers import evaluating, in_full_precision
 from dino_extend.models.protocol import Base, Losses, Network, ParameterGroup
@@ -31,6 +33,7 @@ PRIOR_REACH = 2.0  # in strides, from a location to the sides of its first box
 POSITIVES = 10  # locations per object
 SCORE_POWER, IOU_POWER = 0.5, 6.0  # of task-aligned assignment (Feng et al., 2021)
 GIOU_WEIGHT = 4.0
+PROPOSALS = 300  # from which the refiner draws its hard negatives
 
 
 class DensePredictions(NamedTuple):
@@ -39,14 +42,26 @@ class DensePredictions(NamedTuple):
     logits: Tensor  # (B, S, C)
     boxes: Tensor  # (B, S, 4) centre x, centre y, width, height in 0..1
     cells: Tensor  # (B, S, 4) the locations themselves, as boxes
-    maps: Sequence[Tensor]  # (B, channels, H, W) each, the backbone's
+    pixels: Tensor  # (B, 3, H, W)
+    maps: Sequence[Tensor]  # (B, channels, rows, columns) each, the backbone's
 
     def each_image(self) -> list["DensePredictions"]:
         """As batches of one."""
         return [
-            DensePredictions(logits[None], boxes[None], cells[None], [level[None] for level in maps])
-            for logits, boxes, cells, *maps in zip(*self[:3], *self.maps, strict=True)
+            DensePredictions(logits[None], boxes[None], cells[None], pixels[None], [level[None] for level in maps])
+            for logits, boxes, cells, pixels, *maps in zip(*self[:4], *self.maps, strict=True)
         ]
+
+    def patches(self) -> Tensor:
+        """The middle map, as a refiner reads it."""
+        middle = self.maps[1].permute(0, 2, 3, 1)
+        return F.layer_norm(middle, [int(middle.shape[3])])
+
+    @torch.no_grad()
+    def proposals(self) -> tuple[Tensor, Tensor]:
+        """Of a batch of one: the best boxes, and their scores."""
+        scores, chosen = self.logits[0].amax(1).sigmoid().topk(min(PROPOSALS, self.logits.shape[1]))
+        return self.boxes[0, chosen], scores
 
 
 def _convolution(channels: int, width: int, size: int, stride: int = 1, *, activates: bool = True) -> nn.Sequential:
@@ -79,6 +94,7 @@ class DenseAddOn(AddOn):
         self.tower = nn.Sequential(*(_convolution(width, width, 3) for _ in range(depth)))
         self.class_head, self.box_head = nn.Linear(width, num_classes), nn.Linear(width, 4)
         self.prototypes = RunningPrototypes(num_classes, sum(one.shape[-1] for one in maps)) if self.stem else None
+        self.refiner = Refiner(num_classes, maps[1].shape[-1]) if self.stem else None
         for head, bias in ((self.class_head, PRIOR_LOGIT), (self.box_head, log(PRIOR_REACH))):
             nn.init.normal_(head.weight, std=0.01)
             nn.init.constant_(head.bias, bias)
@@ -91,10 +107,13 @@ class DenseAddOn(AddOn):
         logits, boxes = (part.take_along_dim(chosen[..., None], dim=1) for part in dense[:2])
         if self.prototypes:
             logits = logits - self.prototypes(dense.maps, boxes)
-        if not sizes_are_free() and count == self.num_queries:
+        if sizes_are_free() or count < self.num_queries:  # a small image has fewer locations
+            padding = (0, 0, 0, self.num_queries - count)
+            logits, boxes = F.pad(logits, padding, value=FILLER_LOGIT), F.pad(boxes, padding)
+        if not self.refiner:
             return DetectorOutput(logits, boxes)
-        padding = (0, 0, 0, self.num_queries - count)  # a small image has fewer locations
-        return DetectorOutput(F.pad(logits, padding, value=FILLER_LOGIT), F.pad(boxes, padding))
+        corrections, shifts = self.refiner(images, dense.patches(), boxes)
+        return DetectorOutput(logits + corrections * (boxes[..., 2:3] > 0), with_sides_moved(boxes, TRUST * shifts))
 
     def suppress(self, logits: Tensor, boxes: Tensor, slack: float) -> Tensor:
         """A stored add-on without a stem keeps the NMS that its thresholds were measured with."""
@@ -118,7 +137,18 @@ class DenseAddOn(AddOn):
             raise FloatingPointError
         # A batch of negatives must not outweigh one with objects.
         classes, l1, giou = terms[:3] / terms[3].clamp(min=POSITIVES * len(images) / 2)
-        return Losses(classes + GIOU_WEIGHT * giou, torch.stack([classes, l1, giou])[None])
+        total = classes + GIOU_WEIGHT * giou
+        if self.refiner:
+            total = (
+                total
+                + self.refiner.loss(
+                    [
+                        TrainingImage(dense.pixels, dense.patches(), *dense.proposals(), targets.of_images([index]))
+                        for index, dense in enumerate(images)
+                    ]
+                ).total
+            )
+        return Losses(total, torch.stack([classes, l1, giou])[None])
 
     def parameter_group(self, name: str) -> ParameterGroup:
         """Its class head starts from random weights like the rest, and so needs no higher learning rate."""
@@ -147,7 +177,7 @@ class DenseAddOn(AddOn):
         before, after = reach[..., :2], reach[..., 2:]
         boxes = torch.cat([cell[..., :2] + (after - before) / 2, before + after], dim=-1)
         logits = in_full_precision(self.class_head, tokens)
-        return DensePredictions(logits, boxes, cell.expand_as(boxes), _pyramid_inputs(maps))
+        return DensePredictions(logits, boxes, cell.expand_as(boxes), images, _pyramid_inputs(maps))
 
 
 def _cells(rows: int, columns: int) -> Tensor:

@@ -6,28 +6,24 @@ Untrained, it is that detector asked for the class names. It reads nothing of th
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dino_extend.core.batch import Batch
-from dino_extend.core.boxes import clipped, generalized_iou, iou, matrix_nms, with_sides_moved
+from dino_extend.core.boxes import clipped, iou, matrix_nms, with_sides_moved
 from dino_extend.core.detections import DetectorOutput
 from dino_extend.models.add_ons.accurate.encoders import Encoders, Features
-from dino_extend.models.add_ons.accurate.examples import MIN_IOU, Example, Examples, score_targets
+from dino_extend.models.add_ons.accurate.examples import Example, Examples
 from dino_extend.models.add_ons.accurate.probe import Probe
 from dino_extend.models.add_ons.accurate.prototypes import Prototypes
-from dino_extend.models.add_ons.accurate.refiner import JITTER, Refiner
 from dino_extend.models.add_ons.interface import AddOn
+from dino_extend.models.add_ons.refiner import TRUST, Refiner, TrainingImage
 from dino_extend.models.protocol import Base, Losses, ParameterGroup
+from dino_extend.models.supervision import MIN_IOU
 from dino_extend.spec import ModelSpec
 
 MAX_QUERIES = 300
 NAME_BIAS = 2.0  # OWL-ViT's scores are low: its customary threshold of about 0.12 becomes 0.5
-OBJECT_BOXES, PROPOSAL_BOXES = 24, 8  # the most that the refiner trains on, in one image and step
-COPIES = 6  # of each labelled box, each jittered differently
-GIOU_WEIGHT = 3.0
-MAX_TRUST = 0.75  # a box moves by a share of the refiner's correction, since the two make independent errors
-HALF_EVIDENCE_IMAGES = 5  # of a class, from which that share and the prototypes have half their full effect
+HALF_EVIDENCE_IMAGES = 5  # of a class, from which the refiner's shifts and the prototypes have half their full effect
 
 
 class AccurateAddOn(AddOn):
@@ -53,12 +49,11 @@ class AccurateAddOn(AddOn):
         evidence = self.images_per_class / (self.images_per_class + HALF_EVIDENCE_IMAGES)
         logits = logits - evidence * self.prototypes(features.descriptors)
         logits, boxes = (part.take_along_dim(chosen, dim=1) for part in (logits, features.boxes.float()))
-        maps = self.refiner.reduce(features.patches)
-        before, shifts = self.refiner([(features.pixels, maps, boxes)])
+        before, shifts = self.refiner(features.pixels, features.patches, boxes)
         # A poor box that has been repaired must score well.
-        after, _ = self.refiner([(features.pixels, maps, with_sides_moved(boxes, shifts))])
+        after, _ = self.refiner(features.pixels, features.patches, with_sides_moved(boxes, shifts))
         logits = logits + (before + after) / 2
-        trust = MAX_TRUST * evidence
+        trust = TRUST * evidence
         return DetectorOutput(logits + NAME_BIAS, voted_boxes(logits, clipped(with_sides_moved(boxes, trust * shifts))))
 
     def suppress(self, logits: Tensor, boxes: Tensor, slack: float) -> Tensor:
@@ -79,34 +74,14 @@ class AccurateAddOn(AddOn):
         """The refiner's. It never sees the probe's logit, which is too good on the training images."""
         assert self.examples is not None
         keys = [(image, (batch.seed + image) % self.examples.views) for image in batch.indices]
-        examples = [self.examples[key] for key in keys]
-        drawn = [self._training_boxes(*pair) for pair in zip(keys, examples, strict=True)]
-        inputs = [
-            (example.features.pixels, self.refiner.reduce(example.features.patches), boxes[None])
-            for example, boxes in zip(examples, drawn, strict=True)
-        ]
-        (logits,), (shifts,) = self.refiner(inputs, mirror=bool(torch.rand(()) < 0.5))
-        each = (score_targets(boxes, example.targets) for example, boxes in zip(examples, drawn, strict=True))
-        wanted, known, nearest = map(torch.cat, zip(*each, strict=True))
-        refined, is_near = with_sides_moved(torch.cat(drawn), shifts), wanted.amax(1) > 0
-        classes = F.binary_cross_entropy_with_logits(logits, wanted, known.float(), reduction="sum")
-        l1, giou = (refined - nearest).abs().sum(-1), 1 - generalized_iou(refined, nearest)
-        terms = torch.stack([classes, (l1 * is_near).sum(), (giou * is_near).sum()]) / len(logits)
-        if not terms.isfinite().all():
-            raise FloatingPointError
-        return Losses(terms[0] + GIOU_WEIGHT * terms[2], terms[None])
+        return self.refiner.loss([self._training_image(key, self.examples[key]) for key in keys])
 
     @torch.no_grad()
-    def _training_boxes(self, key: tuple[int, int], example: Example) -> Tensor:
-        """Labelled boxes and high-scoring proposals, jittered: even one label gives endless examples of geometry."""
+    def _training_image(self, key: tuple[int, int], example: Example) -> TrainingImage:
+        features = example.features
         if key not in self._scores:
-            self._scores[key] = self.probe(example.features)[0].amax(1).float().sigmoid()
-        scores, proposals = self._scores[key], example.features.boxes[0]
-        drawn = torch.multinomial(scores + 1e-4, min(PROPOSAL_BOXES, len(scores)))
-        objects = example.targets.objects.boxes[0].repeat(COPIES, 1)
-        boxes = torch.cat([objects[torch.randperm(len(objects))[:OBJECT_BOXES]], proposals[drawn].float()])
-        noise = torch.randn_like(boxes).clamp(-2, 2) * torch.rand_like(boxes[:, :1]) * JITTER
-        return with_sides_moved(boxes, noise * boxes[:, 2:].tile(2))
+            self._scores[key] = self.probe(features)[0].amax(1).float().sigmoid()
+        return TrainingImage(features.pixels, features.patches, features.boxes[0], self._scores[key], example.targets)
 
     def parameter_group(self, name: str) -> ParameterGroup:
         return "add_on"

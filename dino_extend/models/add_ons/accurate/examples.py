@@ -1,18 +1,13 @@
-"""The training images as frozen features, and what their labels say about any box."""
+"""The training images as frozen features, with their labels."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from dino_extend.core.batch import Targets
-from dino_extend.core.boxes import iou
 from dino_extend.models.add_ons.accurate.encoders import Features
-from dino_extend.models.supervision import known_background
 
-MIN_IOU, FULL_IOU = 0.4, 0.95  # a box's target score rises from 0 to 1 between these
 MAX_KEPT_BYTES = 2 * 10**9
 MAX_FITTED = 3000  # images; more would only fill the memory, as the probe has few weights
 
@@ -51,14 +46,3 @@ class Examples:
             if len(self._kept) * sum(part.nbytes for part in example.features) < MAX_KEPT_BYTES:
                 self._kept[key] = example
         return example.to(self._device)
-
-
-def score_targets(boxes: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
-    """For (N, 4) boxes: the target scores (N, C), whether the labels determine each, and the nearest objects (N, 4)."""
-    objects, class_ids = targets.objects.boxes[0], targets.objects.class_ids[0]
-    overlaps = iou(boxes[:, None], objects)
-    by_class = overlaps[..., None] * F.one_hot(class_ids, targets.exhaustive.shape[1])
-    highest = F.pad(by_class, (0, 0, 0, 1)).amax(1)  # padded, as there may be no object
-    wanted = ((highest - MIN_IOU) / (FULL_IOU - MIN_IOU)).clamp(0, 1)
-    known = (wanted > 0) | known_background(boxes[None, None], (wanted > 0)[None, None], targets)[0, 0]
-    return wanted, known, objects[overlaps.argmax(1)] if len(objects) else boxes

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from dino_extend.core.progress import with_progress
 from dino_extend.models.add_ons.accurate.encoders import Features
-from dino_extend.models.add_ons.accurate.examples import Example, Examples, score_targets
+from dino_extend.models.add_ons.accurate.examples import Example, Examples
+from dino_extend.models.supervision import score_targets
 
 # Against a loss that is summed over boxes, so that many labels outweigh the name and a few do not.
 RIDGE, GAIN_RIDGE, BIAS_RIDGE = 1.5, 9.0, 1.0

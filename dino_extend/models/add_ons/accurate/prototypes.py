@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dino_extend.models.add_ons.accurate.examples import Examples, score_targets
+from dino_extend.models.add_ons.accurate.examples import Examples
+from dino_extend.models.supervision import score_targets
 
 MAX_FLOOR = 0.4  # the cosine similarity from which a box loses nothing
 FLOOR_QUANTILE = 0.02  # a class of varied looks has a lower floor, which nearly all its labelled objects reach
