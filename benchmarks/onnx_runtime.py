@@ -3,16 +3,17 @@
     python -m benchmarks onnx_runtime OUT [--parts latency int8]
 
 OUT is that of the suite, whose accurate and fast tasks must have finished. `latency` exports DETR alone and with each
-of aquarium's add-ons, and runs the files in turn on one image. `int8` exports every set's accurate add-on beside a
-tiny base, which has DETR's preprocessing and saves its time.
+of aquarium's add-ons, and runs the files, and then the same models in PyTorch, in turn on one image.
+`int8` exports every set's accurate add-on beside a tiny base, which has DETR's preprocessing and saves its time.
 """
 
 import argparse
 import json
 import shutil
-import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from statistics import median
+from timeit import timeit
 
 import numpy as np
 import onnxruntime
@@ -27,11 +28,15 @@ from dino_extend.core.display import text_table
 from dino_extend.data.images import open_image
 from dino_extend.evaluation.metrics import score
 
-SETS, ROUNDS = ("aquarium", "helmets", "thermal", "raccoon"), 5
+SETS, ROUNDS = ("aquarium", "helmets", "thermal", "raccoon"), 7
 
 
 def validation(name: str) -> dict:
     return datasets.read_coco(dataset(name) / "val_new.json")
+
+
+def add_ons_of(output: Path, runs: list[str]) -> list[Path]:
+    return [next((output / f"{run}-0/added").glob("*.safetensors")) for run in runs]
 
 
 def exported(output: Path, runs: list[str], *, int8: bool = False, base: str | Path = DETR) -> Path:
@@ -41,9 +46,8 @@ def exported(output: Path, runs: list[str], *, int8: bool = False, base: str | P
         (folder / "images").mkdir(parents=True, exist_ok=True)
         for name in [run.partition("-")[2] for run in runs] or SETS[:1]:
             shutil.copy(dataset(name) / "images" / validation(name)["images"][0]["file_name"], folder / "images")
-        add_ons = [next((output / f"{run}-0/added").glob("*.safetensors")) for run in runs]
         options = {"images": folder / "images", "end_to_end": True, "int8": int8}
-        print(dino_extend.export(checkpoint=base, add_ons=add_ons, output=path, **options).checks)
+        print(dino_extend.export(checkpoint=base, add_ons=add_ons_of(output, runs), output=path, **options).checks)
     return path
 
 
@@ -55,25 +59,24 @@ def session(path: Path) -> onnxruntime.InferenceSession:
 
 
 def latency(output: Path) -> str:
-    files = {
-        "DETR": exported(output, []),
-        "With the fast add-on": exported(output, ["fast-aquarium"]),
-        "With the accurate add-on": exported(output, ["accurate-aquarium"]),
-        "The same in INT8": exported(output, ["accurate-aquarium"], int8=True),
-    }
+    runs = {"DETR": [], "With the fast add-on": ["fast-aquarium"], "With the accurate add-on": ["accurate-aquarium"]}
+    files = {title: exported(output, own) for title, own in runs.items()}
+    files["The same in INT8"] = exported(output, ["accurate-aquarium"], int8=True)
     image = np.asarray(open_image(next((files["DETR"].parent / "images").iterdir())))
-    sessions, times = [session(path) for path in files.values()], [list[float]() for _ in files]
-    for _ in range(ROUNDS + 1):
-        for each, own in zip(sessions, times, strict=True):
-            start = time.perf_counter()
-            each.run(None, {"image": image})
-            own.append(time.perf_counter() - start)
-    medians = [median(own[1:]) for own in times]
-    rows = [
-        (title, f"{1000 * seconds:.0f}", f"{seconds / medians[0]:.2f}", f"{path.stat().st_size / 1e6:.0f}")
-        for (title, path), seconds in zip(files.items(), medians, strict=True)
-    ]
-    return text_table(("Model", "ms an image", "Over the base's", "File, MB"), rows)
+    in_onnx = timed([partial(session(path).run, None, {"image": image}) for path in files.values()])
+    in_torch = timed(
+        [partial(dino_extend.load(DETR, add_ons=add_ons_of(output, own)).predict, image) for own in runs.values()]
+    )
+    sizes = (f"{path.stat().st_size / 1e6:.0f}" for path in files.values())
+    rows = list(zip(files, in_onnx, sizes, [*in_torch, ""], strict=True))
+    return text_table(("Model", "ONNX Runtime", "File, MB", "PyTorch"), rows)
+
+
+def timed(calls: list[Callable[[], object]]) -> list[str]:
+    """Each one's median time, and its ratio to the first's. They take turns, so that drift affects them alike."""
+    rounds = [[timeit(call, number=1) for call in calls] for _ in range(ROUNDS + 1)]
+    medians = np.median(rounds[1:], axis=0)
+    return [f"{1000 * seconds:,.0f} ms ({seconds / medians[0]:.2f})" for seconds in medians]
 
 
 def int8(output: Path) -> str:

@@ -19,7 +19,7 @@ from dino_extend.core.detections import FILLER_LOGIT, DetectorOutput
 from dino_extend.core.free_sizes import at_most, length, size_of, sizes_are_free, steps_in
 from dino_extend.models.add_ons.config import STRIDES, DenseConfig
 from dino_extend.models.add_ons.interface import AddOn
-from dino_extend.models.add_ons.refiner import TRUST, Refiner, TrainingImage
+from dino_extend.models.add_ons.refiner import Refiner, TrainingImage
 from dino_extend.models.add_ons.running_prototypes import RunningPrototypes
 from dino_extend.models.layers import evaluating, in_full_precision
 from dino_extend.models.protocol import Base, Losses, Network, ParameterGroup
@@ -34,6 +34,7 @@ POSITIVES = 10  # locations per object
 SCORE_POWER, IOU_POWER = 0.5, 6.0  # of task-aligned assignment (Feng et al., 2021)
 GIOU_WEIGHT = 4.0
 PROPOSALS = 300  # from which the refiner draws its hard negatives
+TRUST = 0.75  # a box moves by this share of the refiner's shifts, since the two make independent errors
 
 
 class DensePredictions(NamedTuple):

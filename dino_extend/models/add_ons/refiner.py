@@ -26,7 +26,6 @@ DROPOUT = 0.1
 OBJECT_BOXES, PROPOSAL_BOXES = 24, 8  # the most that it trains on, in one image and step
 COPIES = 6  # of each labelled box, each jittered differently
 GIOU_WEIGHT = 3.0
-TRUST = 0.75  # a box moves by this share of the shifts, since it and the refiner make independent errors
 
 
 class TrainingImage(NamedTuple):

@@ -16,14 +16,14 @@ from dino_extend.models.add_ons.accurate.examples import Example, Examples
 from dino_extend.models.add_ons.accurate.probe import Probe
 from dino_extend.models.add_ons.accurate.prototypes import Prototypes
 from dino_extend.models.add_ons.interface import AddOn
-from dino_extend.models.add_ons.refiner import TRUST, Refiner, TrainingImage
+from dino_extend.models.add_ons.refiner import Refiner, TrainingImage
 from dino_extend.models.protocol import Base, Losses, ParameterGroup
 from dino_extend.models.supervision import MIN_IOU
 from dino_extend.spec import ModelSpec
 
 MAX_QUERIES = 300
 NAME_BIAS = 2.0  # OWL-ViT's scores are low: its customary threshold of about 0.12 becomes 0.5
-HALF_EVIDENCE_IMAGES = 5  # of a class, from which the refiner's shifts and the prototypes have half their full effect
+HALF_EVIDENCE_IMAGES = 5  # of a class, from which the refiner's boxes and the prototypes have half their full effect
 
 
 class AccurateAddOn(AddOn):
@@ -50,11 +50,12 @@ class AccurateAddOn(AddOn):
         logits = logits - evidence * self.prototypes(features.descriptors)
         logits, boxes = (part.take_along_dim(chosen, dim=1) for part in (logits, features.boxes.float()))
         before, shifts = self.refiner(features.pixels, features.patches, boxes)
-        # A poor box that has been repaired must score well.
-        after, _ = self.refiner(features.pixels, features.patches, with_sides_moved(boxes, shifts))
+        refined = with_sides_moved(boxes, shifts)
+        after, _ = self.refiner(features.pixels, features.patches, refined)  # a repaired box must score well
         logits = logits + (before + after) / 2
-        trust = TRUST * evidence
-        return DetectorOutput(logits + NAME_BIAS, voted_boxes(logits, clipped(with_sides_moved(boxes, trust * shifts))))
+        # With few labels the proposals' vote is the better box, and with many the refiner's is.
+        boxes = (1 - evidence) * voted_boxes(logits, boxes) + evidence * clipped(refined)
+        return DetectorOutput(logits + NAME_BIAS, boxes)
 
     def suppress(self, logits: Tensor, boxes: Tensor, slack: float) -> Tensor:
         return matrix_nms(logits, boxes, slack)
