@@ -21,7 +21,7 @@ _HEAVY = {"Conv": 3, "Gemm": 3, "MatMul": 2}
 _FOLLOWERS = {"Add": 2, "Relu": 1, "MaxPool": 1, "Reshape": 1, "Transpose": 1}  # half only after a half node
 # Half precision cannot place a box or a sample to the pixel, or rank close scores. A node is named for its module.
 _EXACT_MODULES = re.compile(
-    r"/(sampling_offsets|position|proposals|box_head|class_head|reference_points|integral"
+    r"/(sampling_offsets|position|proposals|box_head|class_head|reference_points|integral|prototypes|refiner"
     r"|\w*(bbox|class|score)_(embed|head|predictor|labels_classifier)[.\d]*)(_\d+)?/"
 )
 _MAX_F16 = float(np.finfo(np.float16).max)

@@ -146,8 +146,8 @@ class Extended(Student):
 
     def _joined(self, outputs: Sequence[DetectorOutput], slack: float = 0.0) -> DetectorOutput:
         by_set = [outputs[0].pred_logits]
-        for (config, add_on), (logits, boxes) in zip(self.parts(), outputs[1:], strict=True):
-            by_set.append(add_on.suppress(_by_class(logits, config), boxes, slack))
+        for (config, add_on), output in zip(self.parts(), outputs[1:], strict=True):
+            by_set.append(_calibrated(add_on, config, output, slack))
         pairs = zip(by_set, self.query_sets, strict=True)
         logits = torch.cat([widen(own, queries.columns, len(self.classes)) for own, queries in pairs], dim=1)
         boxes = torch.cat([output.pred_boxes for output in outputs], dim=1)
@@ -205,9 +205,17 @@ class Extended(Student):
             configure_layers(add_on, dropout, drop_path, recompute, compiled)
 
 
-def _by_class(logits: Tensor, config: AddOnConfig) -> Tensor:
-    """Calibrated, with a column for each of `config.columns`. Merged classes take their highest logit."""
-    logits = logits + logits.new_tensor(config.offsets) if config.offsets else logits
-    if config.class_ids == config.columns:
-        return logits
-    return torch.stack([logits[..., config.outputs_of(class_id)].amax(-1) for class_id in config.columns], dim=-1)
+def _calibrated(add_on: AddOn, config: AddOnConfig, output: DetectorOutput, slack: float) -> Tensor:
+    """After NMS, with a column for each of `config.columns`. Merged classes take their highest logit.
+
+    The offsets come last, as they were measured on what NMS gives, and so cannot change the ranking.
+    """
+    (logits, boxes), offsets = output, config.offsets or (0.0,) * len(config.class_ids)
+    groups = [config.outputs_of(class_id) for class_id in config.columns]
+    if config.class_ids != config.columns:
+        relative = (
+            logits[..., own] + logits.new_tensor([offsets[at] - offsets[own[0]] for at in own]) for own in groups
+        )
+        logits = torch.stack([each.amax(-1) for each in relative], dim=-1)
+    logits = add_on.suppress(logits, boxes, slack)
+    return logits + logits.new_tensor([offsets[own[0]] for own in groups]) if config.offsets else logits

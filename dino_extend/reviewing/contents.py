@@ -15,7 +15,7 @@ from dino_extend.reviewing.pool import PoolImage
 from dino_extend.reviewing.suspects import Suspect
 
 FORMAT, FORMAT_VERSION = "dino-extend review", 1
-LIKELY = 0.5  # the suspicion from which a suspect is counted and shown at first
+LIKELY = 0.45  # the suspicion from which a suspect is counted and shown at first
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ def folder(tmp_path_factory):
     photo(SIDE, 75).save(folder / "photo.png")
     ultralytics(EXPORT, folder, *map(json.dumps, (EXPORTS, NAMES, SIDE)))
     for name in EXPORTS:
-        add_on = write_add_on(folder / f"{name}.onnx", "dog", bias=2).rename(folder / f"{name}.safetensors")
+        add_on = write_add_on(folder / f"{name}.onnx", "dog", bias=3.5).rename(folder / f"{name}.safetensors")
         dino_extend.combine(folder / f"{name}.onnx", add_on, output=folder / f"{name}_dog.onnx")
     ultralytics(PREDICT, folder, THRESHOLD, SIDE, *(path.name for path in folder.glob("*.onnx")))
     return folder

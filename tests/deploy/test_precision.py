@@ -1,11 +1,15 @@
 import pytest
 import torch
 
+from dino_extend.checkpoint.detector import build_detector
+from dino_extend.checkpoint.store import open_checkpoint
 from dino_extend.deploy.detection_check import DetectionCheck
 from dino_extend.deploy.onnx_runtime import Session
 from dino_extend.deploy.parity import check_parity
 from dino_extend.deploy.precision import to_half
 from dino_extend.ops.onnx_plugin import runnable
+from dino_extend.toy import DETECTOR
+from tests.add_ons import with_add_on
 from tests.deploy.graphs import batch, onnx, random_detector, traced
 
 HALF = onnx.TensorProto.FLOAT16
@@ -37,6 +41,17 @@ def test_only_heavy_layers_become_half():
     assert {each.type.tensor_type.elem_type for each in (*model.graph.input, *model.graph.output)} == {1}
     assert model.ByteSize() < size
     assert check_parity(detector, model, [batch()], 0.01).ok(0.01)
+
+
+def test_an_add_ons_prototypes_and_refiner_stay_float32():
+    model = traced(build_detector(with_add_on(open_checkpoint(DETECTOR), "new")).eval())
+    to_half(model)
+    inferred = onnx.shape_inference.infer_shapes(runnable(model)).graph
+    halves = {each.name for each in inferred.value_info if each.type.tensor_type.elem_type == HALF}
+    products = [node for node in inferred.node if node.op_type in ("MatMul", "Gemm", "Conv")]
+    for part, is_half in (("prototypes", False), ("refiner", False), ("laterals", True)):
+        assert {node.output[0] in halves for node in products if part in node.name} == {is_half}
+    assert "GridSample" not in {node.op_type for node in inferred.node}
 
 
 def test_the_cpu_rounds_and_overflows_as_a_gpu_would():

@@ -78,7 +78,7 @@ class Refiner(nn.Module):
         """(B, rows, columns, WIDTH). Dropout takes whole channels, by way of the weight, which is cheaper."""
         weight = self.project.weight * F.dropout(torch.ones_like(self.project.weight[0]), DROPOUT, self.training)
         is_cast = torch.is_autocast_enabled(patches.device.type)
-        return F.linear(patches if is_cast else patches.float(), weight, self.project.bias)
+        return F.linear(patches if is_cast else patches.to(weight.dtype), weight, self.project.bias)
 
     def _look(self, groups: Sequence[tuple[Tensor, Tensor, Tensor]], mirror: bool = False) -> tuple[Tensor, Tensor]:
         """As `forward`, for the groups' boxes one after another. Each has pixels, reduced maps and boxes."""
@@ -88,7 +88,8 @@ class Refiner(nn.Module):
         # Each crop is standardised, so that brightness and contrast do not matter.
         crops = crops - crops.mean((2, 3), keepdim=True)
         crops = crops / (crops.square().mean((1, 2, 3), keepdim=True).sqrt() + 0.05)
-        cells = self.stem(crops.contiguous(memory_format=torch.channels_last)) + cells.permute(0, 3, 2, 1)
+        crops = crops.to(self.project.weight.dtype).contiguous(memory_format=torch.channels_last)
+        cells = self.stem(crops) + cells.permute(0, 3, 2, 1)
         hidden = self.hidden(self.tower(cells.flip(3) if mirror else cells).permute(0, 2, 3, 1).flatten(1))
         output = in_full_precision(self.head, hidden).view(-1, int(sides.shape[1]), self.head.out_features)
         shifts = output[..., [2, 1, 0, 3]] * output.new_tensor([-1, 1, -1, 1]) if mirror else output[..., :4]
@@ -108,7 +109,7 @@ def _crop_map(maps: Tensor, boxes: Tensor) -> Tensor:
         reach = (cells * (boxes[..., 2 + axis, None, None] * (CONTEXT / CELLS))).clamp(min=1)
         places = cells * _positions(boxes, CELLS)[:, :, axis, :, None] - 0.5
         weights = (1 - (places - torch.arange(cells, device=boxes.device).to(boxes.dtype)).abs() / reach).clamp(min=0)
-        return weights / weights.sum(-1, keepdim=True).clamp(min=1)
+        return (weights / weights.sum(-1, keepdim=True).clamp(min=1)).to(maps.dtype)
 
     count, columns = int(boxes.shape[1]), length(maps, 2)
     rows = (along(1, length(maps, 1)).flatten(1, 2) @ maps.flatten(2)).view(-1, count, CELLS, columns, WIDTH)
@@ -121,7 +122,7 @@ def _crop_pixels(pixels: Tensor, boxes: Tensor) -> Tensor:
         return _gathered(pixels, boxes)
     x, y = (2 * _positions(boxes, PIXELS) - 1).unbind(2)
     grid = torch.stack(torch.broadcast_tensors(x[:, :, None], y[..., None]), dim=-1)
-    crops = F.grid_sample(pixels, grid.flatten(1, 2), align_corners=False)
+    crops = F.grid_sample(pixels, grid.flatten(1, 2).float(), align_corners=False)
     return crops.view(-1, 3, int(boxes.shape[1]), PIXELS, PIXELS).transpose(1, 2)
 
 
