@@ -44,9 +44,14 @@ def test_cached_features_give_the_outputs_of_the_whole_model(tmp_path, depth, fr
             assert all(map(torch.equal, detector(batch.images), expected))
     assert frozen_passes.count((64, 80)) == 1
     settings = data.spec.model.model_copy(update={"use_dn": False})
+
+    def loss():
+        torch.manual_seed(batch.seed)  # as a training step does, for the refiner's jitter
+        return detector.loss(batch, settings, LossOptions()).total.item()
+
     with detector.caching(FeatureCache("model", cache, "fp32")):
-        halved = detector.loss(batch, settings, LossOptions()).total
-    assert halved.item() == pytest.approx(detector.loss(batch, settings, LossOptions()).total.item(), rel=0.01)
+        halved = loss()
+    assert halved == pytest.approx(loss(), rel=0.01)
 
 
 @pytest.mark.slow
