@@ -28,12 +28,17 @@ def loss_of(prototypes, *features):
 
 def test_only_a_box_that_is_unlike_the_objects_of_its_class_loses_score():
     assert loss_of(shown(LOOKS[0]), LOOKS[0]) == [0, 0]
-    own, without_objects = loss_of(shown(LOOKS[0]), LOOKS[1])
-    assert own > 20 and without_objects == 0
+    assert loss_of(shown(LOOKS[0]), LOOKS[1]) == [pytest.approx(180, abs=1e-3), 0]  # the second has had no object
 
 
 def test_new_surroundings_and_a_slightly_different_look_cost_nothing():
     assert loss_of(shown(LOOKS[0]), 5 * LOOKS[0] + LOOKS[1], LOOKS[1]) == [0, 0]
+
+
+def test_a_class_of_two_looks_keeps_both():
+    prototypes = shown(*LOOKS[[0, 0, 1, 1]])
+    torch.testing.assert_close(prototypes.means[0], LOOKS[[0, 0, 1, 1]], atol=1e-4, rtol=0)
+    assert [loss_of(prototypes, look)[0] < 1e-3 for look in LOOKS] == [True, True, False]
 
 
 def test_a_rare_look_gets_a_prototype_of_its_own():
@@ -51,4 +56,4 @@ def test_a_map_with_small_values_counts_as_much_as_one_with_large_values():
 def test_the_loss_is_told_what_a_look_without_a_prototype_will_lose():
     prototypes = shown(*LOOKS[[0] * CLUSTERS + [0] * 20])
     lost = prototypes.learn([level(-LOOKS[0] + LOOKS[1])], OBJECT)
-    assert lost.tolist() == loss_of(prototypes, -LOOKS[0] + LOOKS[1])[:1] and lost > 5
+    assert lost.tolist() == loss_of(prototypes, -LOOKS[0] + LOOKS[1])[:1] and lost > 20
