@@ -96,7 +96,7 @@ def matrix_nms(logits: Tensor, boxes: Tensor, slack: float = 0.0) -> Tensor:
     overlaps = iou(boxes[:, :, None], boxes[:, None]) * (1 - torch.eye(int(boxes.shape[1]), device=boxes.device))
     outscored = logits[:, :, None] + slack < logits[:, None]  # (B, Q, Q, C)
     excess = ((overlaps[..., None] * outscored).amax(2) - MATRIX_IOU).clamp(min=0)
-    # The second term keeps the duplicates of even the surest object under a score of 0.5.
+    # The second term keeps the duplicates of even the surest object under a logit of 0, before any calibration.
     return logits - MATRIX_SLOPE * excess - logits.clamp(min=0) * (excess / MATRIX_IOU).clamp(max=1)
 
 

@@ -132,23 +132,16 @@ class DenseAddOn(AddOn):
 
     def _dense_loss(self, images: Sequence[DensePredictions], targets: Targets) -> Losses:
         """Cross-entropy against each positive's quality, and GIoU. Each entry of `images` is a batch of one."""
-        each = (_terms(dense, targets.of_images([index]), self.prototypes) for index, dense in enumerate(images))
-        terms = torch.stack(list(each)).sum(0)
+        labelled = [(dense, targets.of_images([index])) for index, dense in enumerate(images)]
+        terms = torch.stack([_terms(dense, own, self.prototypes) for dense, own in labelled]).sum(0)
         if not terms.isfinite().all():
             raise FloatingPointError
         # A batch of negatives must not outweigh one with objects.
         classes, l1, giou = terms[:3] / terms[3].clamp(min=POSITIVES * len(images) / 2)
         total = classes + GIOU_WEIGHT * giou
         if self.refiner:
-            total = (
-                total
-                + self.refiner.loss(
-                    [
-                        TrainingImage(dense.pixels, dense.patches(), *dense.proposals(), targets.of_images([index]))
-                        for index, dense in enumerate(images)
-                    ]
-                ).total
-            )
+            for_refiner = [TrainingImage(one.pixels, one.patches(), *one.proposals(), own) for one, own in labelled]
+            total = total + self.refiner.loss(for_refiner).total
         return Losses(total, torch.stack([classes, l1, giou])[None])
 
     def parameter_group(self, name: str) -> ParameterGroup:
